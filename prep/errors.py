@@ -1,0 +1,53 @@
+"""Errors that the user can mend. The command line shows them as one message, with no traceback."""
+
+import errno
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class UserError(Exception):
+    """Bad input or a bad environment. The message names the cause and the remedy."""
+
+
+class FormatError(UserError):
+    """A stored folder or file is missing, cut, damaged or not the one expected."""
+
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some disk space, or write to another disk.",
+    errno.EDQUOT: "Free some of your quota, or write to another disk.",
+    errno.EFBIG: "Raise the limit on file size, or write to another disk.",
+    errno.EROFS: "Write to another disk.",
+    errno.EACCES: "Change its permissions, or choose another path.",
+    errno.EPERM: "Change its permissions, or choose another path.",
+    errno.ENOTDIR: "A part of that path is a file: choose another path.",
+    errno.EEXIST: "Move it away, or choose another path.",
+    errno.EISDIR: "Give the path of a file.",
+    errno.ENAMETOOLONG: "Choose a shorter path.",
+}
+
+
+@contextmanager
+def explain_os_errors() -> Iterator[None]:
+    """Turn a full disk, a missing permission and their like into a `UserError`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _REMEDIES:
+            raise
+        where = f"{error.filename}: " if error.filename else ""
+        raise UserError(f"{where}{error.strerror}. {_REMEDIES[error.errno]}") from error
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise UserError(
+            f"{purpose} needs {package}, which is not installed. Run `pip install {package}`, "
+            f"or `pip install '.[{extra}]'` in loftshard's folder."
+        ) from error

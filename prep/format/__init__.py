@@ -1,0 +1,1 @@
+"""What is stored on disk: codes, scales, manifests and rank files."""

@@ -1,0 +1,1 @@
+"""Read users' data files into texts, completions and conversations."""

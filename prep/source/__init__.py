@@ -1,0 +1,1 @@
+"""Find a Hugging Face model, build its skeleton and stream its tensors."""

@@ -1,0 +1,1 @@
+"""Products with packed weights: Triton kernels, the PyTorch path and the autograd function."""

@@ -1,0 +1,1 @@
+"""A transformers model whose decoder layers compute on packed weights."""
