@@ -1,0 +1,207 @@
+"""`manifest.json`: all that is needed to read a stage-one folder or a shard folder."""
+
+import hashlib
+import json
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from prep.errors import FormatError
+from prep.format.codebook import Codebook
+from prep.format.layout import BIT_WIDTHS, SCALE_FORMATS, LayerSpec, MatrixSpec
+
+MANIFEST_NAME = "manifest.json"
+BUFFERS_NAME = "buffers.safetensors"
+FORMAT_NAME = "loftshard"
+FORMAT_VERSION = 1
+STAGE_ONE, SHARDS = "stage-one", "shards"
+WEIGHTS, MODEL, REPORT = "weights", "model", "report"
+
+
+@dataclass(frozen=True)
+class SourceIdentity:
+    name: str  # the hub id or folder, as the user gave it
+    revision: str | None  # the hub's commit
+    model_type: str
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    """One ZeRO-3 parameter: a layer's `packed` or `lora`, or an ordinary one such as a norm."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors spells it
+    sha256: str  # of the whole parameter's bytes, so the same at any world size
+    aliases: tuple[str, ...] = ()  # other names tied to it
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class FileSpec:
+    name: str
+    role: str  # WEIGHTS; MODEL for config, tokenizer and buffers; REPORT, which stays in stage one
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str  # STAGE_ONE or SHARDS
+    world_size: int | None  # None in stage one
+    source: SourceIdentity
+    settings: dict[str, Any]  # how stage one was run; for people, never needed to decode
+    layers: tuple[LayerSpec, ...]
+    parameters: tuple[ParameterSpec, ...]
+    files: tuple[FileSpec, ...]
+
+    @cached_property
+    def model_id(self) -> str:
+        """Names these very weights, whatever the world size. Rank files and runs carry it."""
+        document = _weights_document(self)
+        return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def matrices(self) -> list[MatrixSpec]:
+        return [matrix for layer in self.layers for matrix in layer.matrices]
+
+    @property
+    def ordinary_parameters(self) -> list[ParameterSpec]:
+        """The parameters that are stored as transformers has them: embeddings, head, norms, biases, routers."""
+        flat = {name for layer in self.layers for name in (layer.packed_name, layer.lora_name)}
+        return [parameter for parameter in self.parameters if parameter.name not in flat]
+
+    @cached_property
+    def parameter_by_name(self) -> dict[str, ParameterSpec]:
+        return {name: spec for spec in self.parameters for name in (spec.name, *spec.aliases)}
+
+    @cached_property
+    def file_by_name(self) -> dict[str, FileSpec]:
+        return {file.name: file for file in self.files}
+
+    def files_with(self, role: str) -> list[FileSpec]:
+        return [file for file in self.files if file.role == role]
+
+
+def layer_to_json(layer: LayerSpec) -> dict[str, Any]:
+    """A layer's entry in the manifest, where a codebook is a name in the `codebooks` table."""
+    matrices = [
+        {**vars(matrix), "codebook": matrix.codebook and matrix.codebook.name} for matrix in layer.matrices
+    ]
+    return {**vars(layer), "matrices": matrices}
+
+
+def layer_from_json(entry: dict[str, Any], codebooks: dict[str, Codebook]) -> LayerSpec:
+    matrices = tuple(
+        MatrixSpec(**{**matrix, "codebook": matrix["codebook"] and codebooks[matrix["codebook"]]})
+        for matrix in entry["matrices"]
+    )
+    return LayerSpec(**{**entry, "matrices": matrices})
+
+
+def parameter_from_json(entry: dict[str, Any]) -> ParameterSpec:
+    return ParameterSpec(**{**entry, "shape": tuple(entry["shape"]), "aliases": tuple(entry["aliases"])})
+
+
+def _weights_document(manifest: Manifest) -> dict[str, Any]:
+    # Released ids hash this document. A field added to a spec must stay out of it while at its default.
+    return {
+        "codebooks": {m.codebook.name: m.codebook.values for m in manifest.matrices if m.codebook},
+        "layers": [layer_to_json(layer) for layer in manifest.layers],
+        "parameters": [asdict(parameter) for parameter in manifest.parameters],
+    }
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    document = {
+        "format": FORMAT_NAME,
+        "format_version": FORMAT_VERSION,
+        "kind": manifest.kind,
+        "world_size": manifest.world_size,
+        "model_id": manifest.model_id,
+        "source": asdict(manifest.source),
+        "settings": manifest.settings,
+        "files": [asdict(file) for file in manifest.files],
+        **_weights_document(manifest),
+    }
+    (folder / MANIFEST_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    remedy = "Copy it again, or make the folder again with `prep`."
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged: it is not valid JSON ({error}). {remedy}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT_NAME:
+        raise FormatError(f"{path} is not a loftshard manifest. Give a folder that `prep` wrote.")
+    version = document.get("format_version")
+    if version != FORMAT_VERSION:
+        raise FormatError(
+            f"{path} has format version {version}, and this loftshard reads up to version {FORMAT_VERSION}. "
+            "Upgrade loftshard."
+        )
+    try:
+        manifest = _parse(document)
+        _check(manifest, document["model_id"])
+    except KeyError as error:
+        raise FormatError(f"{path} is damaged: {error} is missing. {remedy}") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise FormatError(f"{path} is damaged: {error}. {remedy}") from None
+    return manifest
+
+
+def _parse(document: dict[str, Any]) -> Manifest:
+    codebooks = {name: Codebook(name, tuple(values)) for name, values in document["codebooks"].items()}
+    return Manifest(
+        kind=document["kind"],
+        world_size=document["world_size"],
+        source=SourceIdentity(**document["source"]),
+        settings=dict(document["settings"]),
+        layers=tuple(layer_from_json(entry, codebooks) for entry in document["layers"]),
+        parameters=tuple(parameter_from_json(entry) for entry in document["parameters"]),
+        files=tuple(FileSpec(**entry) for entry in document["files"]),
+    )
+
+
+def _check(manifest: Manifest, stored_id: str) -> None:
+    if manifest.model_id != stored_id:
+        raise ValueError("its layers and parameters do not give its model_id")
+    if manifest.kind not in (STAGE_ONE, SHARDS):
+        raise ValueError(f"its kind is {manifest.kind!r}")
+    if manifest.kind == SHARDS and manifest.world_size != len(manifest.files_with(WEIGHTS)):
+        raise ValueError("its world_size is not the number of its rank files")
+    for file in manifest.files:
+        parts = PurePosixPath(file.name)
+        if parts.is_absolute() or ".." in parts.parts or not parts.parts:
+            raise ValueError(f"the file {file.name!r} lies outside the folder")
+    # Kernels trust these offsets, and one past the end would read other memory.
+    for layer in manifest.layers:
+        if manifest.parameter_by_name[layer.packed_name].elements * 2 != layer.packed_bytes:
+            raise ValueError(f"{layer.packed_name} is not the size of its layer")
+        for matrix in layer.matrices:
+            if not _fits(matrix, layer):
+                raise ValueError(f"{matrix.name} does not fit its layer")
+
+
+def _fits(matrix: MatrixSpec, layer: LayerSpec) -> bool:
+    segments = (
+        (matrix.codes_offset, matrix.codes_bytes, layer.packed_bytes),
+        (matrix.block_scales_offset, matrix.block_scales_bytes, layer.packed_bytes),
+        (matrix.row_scales_offset, matrix.row_scales_bytes, layer.packed_bytes),
+        (matrix.lora_a_offset, matrix.lora_a_elements, layer.lora_elements),
+        (matrix.lora_b_offset, matrix.lora_b_elements, layer.lora_elements),
+    )
+    levels = len(matrix.codebook.values) if matrix.codebook else 2**16
+    return (
+        matrix.bits in BIT_WIDTHS
+        and levels == 2**matrix.bits
+        and matrix.scale_format in SCALE_FORMATS
+        and all(0 <= offset <= offset + size <= end for offset, size, end in segments)
+    )

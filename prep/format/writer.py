@@ -1,0 +1,98 @@
+"""Write the files of a stage-one folder or a shard folder."""
+
+import hashlib
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prep.format.manifest import MODEL, SHARDS, WEIGHTS, FileSpec, Manifest, ParameterSpec, write_manifest
+from prep.format.partition import rank_file_name
+from prep.format.reader import ModelFolder, partition_entries
+from prep.format.tensorfile import TensorEntry, TensorFileWriter, dtype_name, file_sha256, tensor_bytes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, "Tensor"],
+    role: str = WEIGHTS,
+    metadata: Mapping[str, str] | None = None,
+) -> FileSpec:
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    entries = [
+        TensorEntry(name, dtype_name(tensors[name].dtype), tuple(tensors[name].shape)) for name in names
+    ]
+    with TensorFileWriter(path, entries, metadata) as writer:
+        for name in names:
+            writer.write(tensor_bytes(tensors[name]))
+    return FileSpec(path.name, role, writer.size, writer.sha256)
+
+
+def describe_parameter(name: str, tensor: "Tensor", aliases: tuple[str, ...] = ()) -> ParameterSpec:
+    digest = hashlib.sha256(tensor_bytes(tensor)).hexdigest()
+    return ParameterSpec(name, tuple(tensor.shape), dtype_name(tensor.dtype), digest, aliases)
+
+
+def describe_file(folder: Path, name: str, role: str) -> FileSpec:
+    return FileSpec(name, role, (folder / name).stat().st_size, file_sha256(folder / name))
+
+
+def copy_model_files(origin: Path, names: Iterable[str], folder: Path) -> list[FileSpec]:
+    """Copy config and tokenizer files, byte for byte."""
+    copied = []
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(origin / name, folder / name)
+        copied.append(describe_file(folder, name, MODEL))
+    return copied
+
+
+def write_shards(
+    origin: ModelFolder, folder: Path, world_size: int, advance: Callable[[int], object]
+) -> Manifest:
+    """Stream `origin` into one file per rank. Only bytes move, a few megabytes at a time."""
+    model_files = origin.manifest.files_with(MODEL)
+    for file in model_files:
+        origin.check_file(file)
+    files = copy_model_files(origin.path, (file.name for file in model_files), folder)
+    entries = partition_entries(origin.manifest.parameters, world_size)
+    names = [rank_file_name(process_rank, world_size) for process_rank in range(world_size)]
+    with ExitStack() as stack:
+        identity = {"model_id": origin.manifest.model_id}
+        writers = [
+            stack.enter_context(TensorFileWriter(folder / name, entries, {**identity, "file": name}))
+            for name in names
+        ]
+        for entry in entries:
+            _deal(origin.pieces(entry.name), writers, entry.size_bytes, advance)
+    files += [FileSpec(name, WEIGHTS, w.size, w.sha256) for name, w in zip(names, writers, strict=True)]
+    manifest = replace(origin.manifest, kind=SHARDS, world_size=world_size, files=tuple(files))
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def _deal(
+    pieces: Iterable[memoryview],
+    writers: list[TensorFileWriter],
+    share: int,
+    advance: Callable[[int], object],
+) -> None:
+    """Give each writer in turn `share` bytes of one parameter, and zeros once it runs out."""
+    position = 0
+
+    def give(piece: memoryview) -> None:
+        nonlocal position
+        while len(piece):
+            count = min(len(piece), share - position % share)
+            writers[position // share].write(piece[:count])
+            piece, position = piece[count:], position + count
+
+    for piece in pieces:
+        give(piece)
+        advance(len(piece))
+    give(memoryview(bytes(share * len(writers) - position)))

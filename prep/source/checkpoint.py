@@ -1,0 +1,138 @@
+"""Read a checkpoint's tensors under the names and shapes that the model has.
+
+Checkpoint keys are not parameter names: transformers renames them and stacks experts as it loads.
+This module drives that same machinery one tensor at a time, and is the only user of its internals.
+"""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from prep.errors import UserError
+from prep.format.tensorfile import TensorFile
+
+_FULL_PRECISION = ("BF16", "F16", "F32", "F64")
+
+
+@dataclass
+class _Recipe:
+    """The stored tensors that make one of the model's, or several where a converter splits them."""
+
+    first_name: str
+    converter: Any  # None where the key is only renamed
+    keys: list[tuple[str, str | None]] = field(default_factory=list)  # each with the pattern that it matched
+
+
+class Checkpoint:
+    def __init__(self, model: Any, paths: Iterable[Path], aliases: dict[str, tuple[str, ...]]) -> None:
+        files = [TensorFile(path, "Download or copy the model again.") for path in paths]
+        self._file_of = {key: file for file in files for key in file.entries}
+        self._model = model
+        self._expected = model.state_dict()
+        self._recipes = self._match_keys()
+        for name, others in aliases.items():
+            self._resolve_tie(name, others)
+        for name, _ in model.named_parameters():
+            self._check_header(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._recipes
+
+    def read(self, name: str) -> Tensor:
+        """One parameter or buffer, on the CPU, in the checkpoint's dtype. NaN and infinity are refused."""
+        recipe = self._recipes[name]
+        if recipe.converter is None:
+            tensor = self._read_key(recipe.keys[0][0])
+        else:
+            tensor = self._convert(recipe)[name]
+        self._check_shape(name, tuple(tensor.shape))
+        return tensor
+
+    def _read_key(self, key: str) -> Tensor:
+        file = self._file_of[key]
+        tensor = file.read(key)
+        # NaN and infinity both reach the extremes, which need no temporary of the tensor's size.
+        if tensor.is_floating_point() and tensor.numel() and not all(map(torch.isfinite, tensor.aminmax())):
+            raise file.fault(f"has NaN or infinite weights in {key}")
+        return tensor
+
+    def _convert(self, recipe: _Recipe) -> dict[str, Tensor]:
+        converter = copy.deepcopy(recipe.converter)
+        for key, pattern in recipe.keys:
+            converter.add_tensor(recipe.first_name, key, pattern, partial(self._read_key, key))
+        try:
+            made = converter.convert(recipe.first_name, model=self._model, config=self._model.config)
+        except RuntimeError as error:
+            raise UserError(
+                f"The stored tensors of {recipe.first_name} do not fit together ({error}). "
+                "Download or copy the model again."
+            ) from error
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def _match_keys(self) -> dict[str, _Recipe]:
+        transforms = get_model_conversion_mapping(self._model)
+        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        converter_of = {pattern: c for c in converters for pattern in c.source_patterns}
+        prefix = self._model.base_model_prefix
+        recipes: dict[str, _Recipe] = {}
+        for key in sorted(self._file_of, key=dot_natural_key):  # or expert 10 would come before expert 2
+            name, pattern = rename_source_key(key, renamings, converters, prefix, self._expected)
+            if name not in self._expected and key in self._expected:
+                name, pattern = key, None
+            if name not in self._expected:
+                continue
+            recipe = recipes.setdefault(name, _Recipe(name, converter_of.get(pattern)))
+            recipe.keys.append((key, pattern))
+            targets = recipe.converter.target_patterns if recipe.converter else []
+            for target in targets[1:]:
+                recipes[name.replace(targets[0], target)] = recipe
+        return recipes
+
+    def _resolve_tie(self, name: str, others: tuple[str, ...]) -> None:
+        stored = [tied for tied in (name, *others) if tied in self]
+        if stored[1:] and not torch.equal(self.read(stored[0]), self.read(stored[1])):
+            raise UserError(
+                f"config.json ties {stored[0]} to {stored[1]}, but the checkpoint holds different values for them. "
+                'Set "tie_word_embeddings": false in config.json.'
+            )
+        if stored:
+            self._recipes.setdefault(name, self._recipes[stored[0]])
+
+    def _check_header(self, name: str) -> None:
+        if name not in self:
+            raise UserError(
+                f"The checkpoint has no tensor for {name}. It is incomplete, already quantized, or not the model "
+                "that config.json describes. Give --model a whole 16- or 32-bit causal language model."
+            )
+        recipe = self._recipes[name]
+        for key, _ in recipe.keys:
+            entry = self._file_of[key].entries[key]
+            if entry.dtype not in _FULL_PRECISION:
+                raise UserError(
+                    f"The model is already quantized: {key} is stored as {entry.dtype}. "
+                    "Give --model the original 16- or 32-bit weights."
+                )
+            if recipe.converter is None:
+                self._check_shape(name, entry.shape)
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        expected = tuple(self._expected[name].shape)
+        if shape != expected:
+            raise UserError(
+                f"{name} has the shape {list(shape)} in the checkpoint, but config.json gives {list(expected)}. "
+                "Use the config that belongs to these weights, and weights that are not yet quantized."
+            )

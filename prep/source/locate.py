@@ -1,0 +1,176 @@
+"""Find a model's files, in a folder or on the Hugging Face hub. The weights are fetched last."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from prep.errors import UserError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TOKENIZER_PATTERNS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_MODEL_FILE_PATTERNS = (
+    "config.json",
+    "generation_config.json",
+    *_TOKENIZER_PATTERNS,
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+)
+_PICKLE_PATTERNS = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str  # as the user gave it
+    folder: Path  # holds the model files; from the hub, the weights arrive with `weight_files`
+    revision: str | None  # the hub's commit; None for a folder
+    listing: tuple[str, ...]  # every file that the model has, fetched or not
+    model_files: tuple[str, ...]  # config, tokenizer and trusted code: what travels with the weights
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(_matching(self.model_files, _TOKENIZER_PATTERNS))
+
+
+def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Location:
+    """Fetch all but the weights, and refuse a model that is not full precision."""
+    patterns = (*_MODEL_FILE_PATTERNS, "*.py") if trust_remote_code else _MODEL_FILE_PATTERNS
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        commit, listing = None, _listing(folder)
+    elif folder.is_file():
+        raise UserError(f"{name} is a file. Give --model the folder that holds config.json and the weights.")
+    elif not name or name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
+        raise UserError(
+            f"The model folder {name!r} does not exist. Check the path, or give a Hugging Face id."
+        )
+    else:
+        folder, listing = _fetch_model_files(name, revision, patterns)
+        commit = folder.name
+    location = Location(name, folder, commit, listing, tuple(_matching(listing, patterns)))
+    _refuse_derived_models(location)
+    return location
+
+
+def weight_files(location: Location) -> list[Path]:
+    """The model's safetensors files, downloaded if need be."""
+    if _INDEX in location.listing:
+        index = _read_json(_fetch(location, [_INDEX])[0])
+        names = sorted(set(index.get("weight_map", {}).values()))
+    elif _SINGLE in location.listing:
+        names = [_SINGLE]
+    elif pickles := _matching(location.listing, _PICKLE_PATTERNS):
+        raise UserError(
+            f"{location.name} has only pickled weights ({pickles[0]}), which can run code and are never loaded. "
+            "If you trust them, load the model with transformers and call `save_pretrained` to get safetensors."
+        )
+    else:
+        raise UserError(
+            f"{location.name} has no {_SINGLE} and no {_INDEX}. Download or copy the weights again."
+        )
+    if missing := [name for name in names if name not in location.listing]:
+        raise UserError(
+            f"{location.name} is missing the weight file {missing[0]}, which {_INDEX} names. "
+            "Download or copy the model again."
+        )
+    return _fetch(location, names)
+
+
+def _refuse_derived_models(location: Location) -> None:
+    name, listing = location.name, location.listing
+    original = "Give --model the original 16- or 32-bit weights"
+    if "manifest.json" in listing and any(file.startswith(("rank-", "layer-")) for file in listing):
+        raise UserError(
+            f"{name} is already quantized by loftshard. {original}, or reshard it with `prep pack`."
+        )
+    if "config.json" not in listing:
+        if "adapter_config.json" in listing:
+            raise UserError(f"{name} is a PEFT adapter, not a model. Merge it into its base first.")
+        if _matching(listing, ("*.gguf",)):
+            raise UserError(f"{name} is in GGUF, which is already quantized. {original}.")
+        raise UserError(f"{name} has no config.json. Give --model a model saved by transformers.")
+    config = _read_json(location.folder / "config.json")
+    if scheme := config.get("quantization_config") or config.get("quantization"):
+        method = scheme.get("quant_method", "its config says so") if isinstance(scheme, dict) else scheme
+        raise UserError(
+            f"{name} is already quantized ({method}), and LoftQ needs the weights that it approximates. {original}."
+        )
+
+
+def _fetch_model_files(
+    name: str, revision: str | None, patterns: tuple[str, ...]
+) -> tuple[Path, tuple[str, ...]]:
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+
+    with _explain_hub_errors(name):
+        try:
+            listing = tuple(HfApi().list_repo_files(name, revision=revision))
+        except Exception as error:
+            # Offline or refused: a model that is already in the cache still serves.
+            try:
+                folder = Path(
+                    hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
+                ).parent
+            except Exception:
+                raise error from None
+            return folder, _listing(folder)
+        wanted = _matching(listing, patterns) or ["config.json"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted)), listing
+
+
+def _fetch(location: Location, names: list[str]) -> list[Path]:
+    paths = [location.folder / name for name in names]
+    if location.revision and not all(path.is_file() for path in paths):
+        from huggingface_hub import snapshot_download
+
+        with _explain_hub_errors(location.name):
+            snapshot_download(location.name, revision=location.revision, allow_patterns=names)
+    return paths
+
+
+@contextmanager
+def _explain_hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"{name} has no such revision. Check --revision.") from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno and error.filename:
+            raise  # a fault of the local disk
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise UserError(
+            f"The model {name} was not found: it is not a folder here, and the Hugging Face hub did not give it "
+            f"({cause}). Check the name and the network; for a private or gated model, run `hf auth login`."
+        ) from error
+
+
+def _listing(folder: Path) -> tuple[str, ...]:
+    paths = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
+    return tuple(sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file()))
+
+
+def _matching(names: tuple[str, ...], patterns: tuple[str, ...]) -> list[str]:
+    return sorted(n for n in names if any(fnmatch(n, p) and n.count("/") == p.count("/") for p in patterns))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Download or copy it again.") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{path} is not a JSON object. Download or copy it again.")
+    return document
