@@ -1,0 +1,5 @@
+"""`python -m prep`."""
+
+from prep.cli import main
+
+main(prog_name="prep")

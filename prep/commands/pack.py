@@ -1,0 +1,50 @@
+"""`prep pack`: cut a stage-one folder, or shards of another world size, into one file per rank."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from prep.console import note, size_text
+from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
+from prep.format.publish import building, check_destination, check_disk_space
+from prep.format.reader import ModelFolder
+from prep.format.tensorfile import element_bytes
+from prep.format.writer import write_shards
+from prep.options import option, validate
+
+
+@dataclass(frozen=True)
+class PackSettings:
+    from_: Path = option(Path("out/loftq"), "A stage-one folder, or shards to reshard.", metavar="DIR")
+    world_size: int | None = option(
+        None, "Ranks to cut for. Default: the number of GPUs, else 1.", minimum=1, maximum=4096, metavar="N"
+    )
+    out: Path = option(Path("out"), "The shard folder to write.", metavar="DIR")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def run_pack(settings: PackSettings) -> Path:
+    from tqdm import tqdm
+
+    origin = ModelFolder(settings.from_)
+    manifest, out = origin.manifest, settings.out
+    check_destination(out, SHARDS)
+    check_disk_space(out, sum(file.size for file in manifest.files if file.role != REPORT))
+    world_size = settings.world_size or _gpu_count() or 1
+    replacing = ", in place of the shards there" if (out / MANIFEST_NAME).exists() else ""
+    note(f"Packing {origin.path} for a world size of {world_size} into {out}{replacing}.")
+    total = sum(parameter.elements * element_bytes(parameter.dtype) for parameter in manifest.parameters)
+    with (
+        building(out, SHARDS) as work,
+        tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress,
+    ):
+        packed = write_shards(origin, work, world_size, progress.update)
+    note(f"Each rank's file is {size_text(packed.files_with(WEIGHTS)[0].size)}. Next: train --shards {out}")
+    return out
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.accelerator.device_count()
