@@ -1,0 +1,186 @@
+"""Recognise what a row's columns mean, and make a record of it."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from prep.errors import UserError
+from prep.records.cells import cell_list, cell_messages, cell_text
+from prep.records.record import Chat, Pair, Record, Text
+from prep.records.settings import RecordSettings
+
+_FLAGS = "--text-column, --messages-column, or --prompt-column and --completion-column"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The column that plays each part. `context` and the fields below it may be absent from a file."""
+
+    text: str | None = None
+    messages: str | None = None
+    prompt: tuple[str, ...] = ()
+    completion: str | None = None
+    context: str | None = None
+    history: str | None = None
+    system: str | None = "system"
+    tools: str | None = "tools"
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.text, self.messages, *self.prompt, self.completion) if name)
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.context, self.history, self.system, self.tools) if name)
+
+
+_TEXT = Layout(text="text", system=None, tools=None)
+_ALPACA = Layout(prompt=("instruction",), completion="output", context="input", history="history")
+_PAIRS = (
+    Layout(prompt=("prompt",), completion="completion"),
+    Layout(prompt=("prompt",), completion="response"),
+    Layout(prompt=("question",), completion="answer"),
+    Layout(prompt=("instruction",), completion="response", context="context"),
+    _ALPACA,
+)
+_CHATS = tuple(Layout(messages=name) for name in ("messages", "conversations", "conversation"))
+
+
+def _plain(name: str) -> str:
+    """`Question `, `QUESTION` and `question` are one name; so are `my_text` and `My text`."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold()
+
+
+def _listed(names: Iterable[str]) -> str:
+    shown = [f"`{name.strip()[:40]}`" for name in names]
+    return ", ".join(shown[:20]) + (", ..." if len(shown) > 20 else "")
+
+
+class Columns:
+    """The layouts that the settings allow. Each row is matched alone, so a file may mix them."""
+
+    def __init__(self, settings: RecordSettings) -> None:
+        self._mapped = settings.maps_columns
+        self._layouts: tuple[Layout, ...] = (*_CHATS, *_PAIRS, _TEXT)
+        if settings.text_column:
+            self._layouts = (replace(_TEXT, text=settings.text_column),)
+        elif settings.messages_column:
+            self._layouts = (Layout(messages=settings.messages_column),)
+        elif settings.prompt_column and settings.completion_column:
+            self._layouts = (Layout(prompt=settings.prompt_column, completion=settings.completion_column),)
+        elif settings.prompt_column:
+            answers = dict.fromkeys(pair.completion for pair in _PAIRS)
+            self._layouts = tuple(Layout(prompt=settings.prompt_column, completion=name) for name in answers)
+        elif settings.completion_column:
+            prompts = {pair.prompt: pair for pair in _PAIRS}.values()
+            self._layouts = tuple(replace(pair, completion=settings.completion_column) for pair in prompts)
+        self._matches = functools.lru_cache(maxsize=256)(self._match)
+
+    def recognises(self, names: Iterable[str]) -> bool:
+        present = set(map(_plain, names))
+        return any(present.issuperset(map(_plain, layout.required)) for layout in self._layouts)
+
+    def useful(self, names: Iterable[str]) -> list[str]:
+        wanted = {_plain(name) for layout in self._layouts for name in layout.required + layout.optional}
+        return [name for name in names if _plain(name) in wanted]
+
+    def unknown(self, names: Sequence[str], where: str) -> UserError:
+        found = f"the columns are {_listed(names)}" if names else "the record is empty"
+        if self._mapped:
+            wanted = " or ".join(" with ".join(f"`{n}`" for n in each.required) for each in self._layouts)
+            return UserError(f"{where}: expected {wanted}, but {found}. Check the names in the column flags.")
+        return UserError(
+            f"{where}: {found}, but expected `text`, `prompt` and `completion`, `question` and `answer`, "
+            f"`instruction` and `output`, `messages` or `conversations`. Name your own with {_FLAGS}."
+        )
+
+    def layout(self, names: Sequence[str], where: str, cells: Mapping[str, Any] | None = None) -> Layout:
+        """The one layout that fits, with the names spelled as the file spells them."""
+        try:
+            found = self._matches(tuple(names))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        if not found:
+            raise self.unknown(names, where)
+        if len(found) > 1 and cells is not None:
+            # Data sets that were joined have every column, with nulls in those that a row does not use.
+            filled = [each for each in found if all(cells[name] is not None for name in each.required)]
+            found = filled or found[:1]
+        if len(found) > 1:
+            choices = " or ".join(" with ".join(f"`{name}`" for name in each.required) for each in found)
+            raise UserError(f"{where}: it is ambiguous whether to learn {choices}. Choose with {_FLAGS}.")
+        return found[0]
+
+    def _match(self, names: tuple[str, ...]) -> list[Layout]:
+        def spelled(wanted: str | None) -> str | None:
+            same = [name for name in names if wanted and _plain(name) == _plain(wanted)]
+            if len(same) > 1 and not (self._mapped and same.count(wanted or "") == 1):
+                raise UserError(f"the columns {_listed(same)} have the same name. Rename all but one.")
+            return wanted if len(same) > 1 else next(iter(same), None)
+
+        present = set(map(_plain, names))
+        fitting = [each for each in self._layouts if present.issuperset(map(_plain, each.required))]
+        # The original Alpaca's `text` only repeats its other columns.
+        if _ALPACA in fitting and _TEXT in fitting:
+            fitting.remove(_TEXT)
+        return [
+            Layout(
+                prompt=tuple(spelled(name) or name for name in each.prompt),
+                **{part: spelled(name) for part, name in vars(each).items() if part != "prompt"},
+            )
+            for each in fitting
+        ]
+
+    def record(self, where: str, cells: Mapping[str, Any]) -> Record:
+        layout = self.layout(tuple(cells), where, cells)
+
+        def text(column: str | None) -> str:
+            return cell_text(cells[column], column, where) if column else ""
+
+        def listed(column: str | None) -> list[Any]:
+            return cell_list(cells[column], column, where) if column else []
+
+        def turns(column: str, role: str) -> list[tuple[dict[str, Any], bool]]:
+            value = cells[column]
+            messages = value if isinstance(value, list) else [{"role": role, "content": value}]
+            return cell_messages(messages, column, where)
+
+        if layout.text:
+            return Text(text(layout.text), where)
+        system = "" if layout.system in layout.required else text(layout.system)
+        if layout.messages:
+            messages = cell_messages(cells[layout.messages], layout.messages, where)
+            return _chat(messages, system, listed(layout.tools), where)
+        assert layout.completion is not None
+        if len(layout.prompt) == 1 and _holds_messages(cells[layout.prompt[0]]):
+            given = [(message, False) for message, _ in turns(layout.prompt[0], "user")]
+            return _chat(given + turns(layout.completion, "assistant"), system, listed(layout.tools), where)
+        prompt = "\n\n".join(part for part in map(text, (*layout.prompt, layout.context)) if part.strip())
+        completion = text(layout.completion)
+        if history := listed(layout.history):
+            return _chat(_exchanges([*history, [prompt, completion]], where), system, [], where)
+        # A `completion` goes on from its `prompt` exactly as typed; an answer starts a new line.
+        as_typed = [_plain(name) for name in layout.required] == ["prompt", "completion"]
+        apart = as_typed or not prompt or prompt[-1].isspace() or completion[:1].isspace()
+        return Pair(prompt, completion, "" if apart else "\n", system, where)
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
+
+
+def _exchanges(pairs: list[Any], where: str) -> list[tuple[dict[str, Any], bool]]:
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError(f"{where}: `history` must be a list of [prompt, answer] pairs. Mend it.")
+    roles = ("user", "assistant")
+    messages = [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
+    return cell_messages(messages, "history", where)
+
+
+def _chat(turns: list[tuple[dict[str, Any], bool]], system: str, tools: list[Any], where: str) -> Chat:
+    if system.strip() and turns and turns[0][0]["role"] != "system":
+        turns = [({"role": "system", "content": system}, False), *turns]
+    learned = tuple(index for index, (_, is_learned) in enumerate(turns) if is_learned)
+    return Chat(tuple(message for message, _ in turns), learned, tuple(tools), where)

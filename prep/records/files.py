@@ -1,0 +1,112 @@
+"""Tell a file's format from its name and its first bytes, and stream its rows."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from prep.console import warn
+from prep.errors import UserError
+from prep.records.columns import Columns
+from prep.records.decoding import open_text
+from prep.records.json_rows import json_rows
+from prep.records.parquet_rows import parquet_rows
+from prep.records.record import Row
+from prep.records.settings import RecordSettings
+from prep.records.table_rows import HEAD_LINES, find_header, table_rows
+from prep.records.text_rows import looks_wrapped, text_rows
+
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".json", ".ndjson", ".jsonlines"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".txt", ".text", ".raw", ".md", ".rst", ""), "text"),
+}
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV UTF-8",
+    b"%PDF-": "a PDF. Extract its text",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
+    b"\xfd7zXZ": "compressed with xz. Unpack it",
+    b"BZh91AY": "compressed with bzip2. Unpack it",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+_JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
+_HEAD_CHARACTERS = 1 << 16
+
+
+def suffix_of(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def file_rows(path: Path, name: str, settings: RecordSettings, columns: Columns) -> Iterator[Row]:
+    """The rows of `path`. `name` is what messages call it, and gives the suffix."""
+    kind = _format(path, name, settings, columns)
+    if kind == "parquet":
+        yield from parquet_rows(path, name, columns)
+        return
+    with open_text(path, name, settings.encoding) as file:
+        if kind == "json":
+            for row in json_rows(file):
+                yield from _unwrapped(row, columns)
+        elif kind == "table":
+            yield from table_rows(file, columns)
+        else:
+            yield from text_rows(file, settings.text_unit)
+
+
+def _format(path: Path, name: str, settings: RecordSettings, columns: Columns) -> str:
+    with path.open("rb") as raw:
+        magic = raw.read(32)
+    for start, description in _FOREIGN.items():
+        if magic.startswith(start):
+            raise UserError(f"{name} is {description}.")
+    kind = FORMATS.get(suffix_of(name))
+    if kind == "parquet" or magic.startswith(b"PAR1\x15"):
+        return "parquet"
+    with open_text(path, name, settings.encoding) as file:
+        start_text = file.read(_HEAD_CHARACTERS)
+    if _JSON_START.match(start_text):
+        return "json"
+    if kind in ("json", "table"):
+        return kind
+    # Excel saves its "Unicode text", a table with tabs, as .txt.
+    head = list(itertools.islice(re.findall(r".*\n|.+", start_text), HEAD_LINES))
+    header = find_header(head, columns)
+    if header and (header.delimiter == "\t" or (header.first_line == 1 and _all_labels(header.names))):
+        return "table"
+    if settings.maps_columns and (header or settings.text_column != "text"):
+        return "table"
+    if kind is None:
+        raise UserError(
+            f"{name}: unknown format. End its name with .jsonl, .json, .csv, .tsv, .parquet or .txt."
+        )
+    if settings.text_unit == "line" and looks_wrapped(head):
+        warn(f"each line of {name} is one example, but its lines seem to run on. See --text-unit.")
+    return kind
+
+
+def _all_labels(names: tuple[str, ...]) -> bool:
+    """Tells the header `id,text` from the sentence `Text, in short, is data.`"""
+    return len(names) > 1 and all(re.fullmatch(r"\w*", name.strip()) for name in names)
+
+
+def _unwrapped(row: Row, columns: Columns) -> Iterator[Row]:
+    """The records in a wrapper such as `{"version": 1, "data": [...]}`; else the row itself."""
+    where, cells = row
+    lists = [key for key, value in cells.items() if isinstance(value, list) and value]
+    if lists and not columns.recognises(cells):
+        lists = [
+            key for key in lists if isinstance(cells[key][0], Mapping) and columns.recognises(cells[key][0])
+        ]
+        if len(lists) > 1:
+            raise UserError(
+                f"{where}: `{lists[0]}` and `{lists[1]}` both hold records. Save each in its own file."
+            )
+        if lists and not {"role", "from", "speaker"} & cells[lists[0]][0].keys():
+            for number, item in enumerate(cells[lists[0]], start=1):
+                if not isinstance(item, Mapping):
+                    raise UserError(f"{where}: item {number} of `{lists[0]}` is not an object. Remove it.")
+                yield f"{where}, item {number} of `{lists[0]}`", item
+            return
+    yield row

@@ -1,0 +1,87 @@
+"""Data sets on the Hugging Face hub, or in a folder laid out like one, through the `datasets` library."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from prep.errors import UserError, import_extra
+from prep.records.columns import Columns
+from prep.records.files import FORMATS, file_rows, suffix_of
+from prep.records.record import Row, check_limits
+from prep.records.settings import RecordSettings
+
+_TIMEOUT_SECONDS = 5
+
+
+def hub_revision(repository: str) -> str:
+    """The data set's current commit. One request with no retries, so that a wrong name fails quickly."""
+    from huggingface_hub import HfApi
+
+    try:
+        return str(HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS).sha)
+    except Exception as error:  # The HTTP library, and so its errors, changes with the hub's version.
+        raise UserError(
+            f"{repository}: no such file or folder, and the hub gave no such data set ({_first_line(error)}). "
+            "Check the name and the network; for a private or gated data set, run `hf auth login`."
+        ) from None
+
+
+def dataset_rows(
+    location: str, split: str, revision: str | None, settings: RecordSettings, columns: Columns
+) -> Iterator[Row]:
+    datasets = import_extra("datasets", "datasets", f"Reading the data set {location}")
+    with _explained(location):
+        if any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json")):
+            rows = datasets.load_from_disk(location)
+            if isinstance(rows, dict):
+                rows = _chosen(rows, split, location)
+        else:
+            builder = datasets.load_dataset_builder(location, settings.dataset_config, revision=revision)
+            files = [str(file) for file in _chosen(builder.config.data_files, split, location)]
+            # Its own readers guess types: they turn `NA` into null, `007` into 7 and dates into timestamps.
+            if all(FORMATS.get(suffix_of(file)) in ("json", "table", "text") for file in files):
+                for file in files:
+                    yield from file_rows(_fetched(datasets, file), file, settings, columns)
+                return
+            rows = builder.as_streaming_dataset(split)
+        if rows.column_names:
+            if not columns.recognises(rows.column_names):
+                raise columns.unknown(rows.column_names, location)
+            rows = rows.select_columns(columns.useful(rows.column_names))
+        for number, cells in enumerate(rows, start=1):
+            where = f"{location}:{split}, row {number}"
+            check_limits(cells, where)
+            yield where, cells
+
+
+def _chosen(splits: Any, split: str, location: str) -> Any:
+    if split not in splits:
+        names = [str(name) for name in splits]
+        raise UserError(
+            f"{location} has no split `{split}`, only {', '.join(names)}. Name one as in {location}:{names[0]}."
+        )
+    return splits[split]
+
+
+def _fetched(datasets: ModuleType, file: str) -> Path:
+    return Path(datasets.DownloadManager().download(file) if "://" in file else file)
+
+
+@contextmanager
+def _explained(location: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # `datasets` passes on the errors of Arrow, fsspec, YAML and HTTP as they are.
+        cause = re.sub(r"\s+", " ", str(error).partition("Example of usage")[0]).strip(" .")[:400]
+        raise UserError(
+            f"The data set {location} cannot be read: {cause}. Check its files, and --dataset-config."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__

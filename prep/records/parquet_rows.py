@@ -1,0 +1,32 @@
+"""Stream a Parquet file, reading only the columns that are used."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from prep.errors import UserError, import_extra
+from prep.records.columns import Columns
+from prep.records.record import Row, check_limits
+
+_BATCH_ROWS = 128
+
+
+def parquet_rows(path: Path, name: str, columns: Columns) -> Iterator[Row]:
+    arrow = import_extra("pyarrow", "parquet", "Reading Parquet")
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+    number = 0
+    try:
+        # Without a buffer size, Arrow reads a whole row group, which is often the whole file.
+        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            names = file.schema_arrow.names
+            if not columns.recognises(names):
+                raise columns.unknown(names, name)
+            for batch in file.iter_batches(_BATCH_ROWS, columns=columns.useful(names), use_threads=False):
+                for cells in batch.to_pylist():
+                    number += 1
+                    where = f"{name}, row {number}"
+                    check_limits(cells, where)
+                    yield where, cells
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise UserError(
+            f"{name}, row {number + 1}: the file is cut, damaged or not Parquet ({error}). Copy it again."
+        ) from None

@@ -1,0 +1,32 @@
+"""The one data reader: any supported source, as a stream of records."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from prep.errors import explain_os_errors
+from prep.records.columns import Columns
+from prep.records.files import file_rows
+from prep.records.hub import dataset_rows
+from prep.records.locate import Source, locate
+from prep.records.record import Record
+from prep.records.settings import RecordSettings
+
+
+def read_records(source: str | Path | Source, settings: RecordSettings) -> Iterator[Record]:
+    """Stream the records. A missing source is refused at once, and a broken record when it is reached.
+
+    Blank rows are skipped. A record with nothing to learn, such as an empty answer, is passed on
+    for the caller to count.
+    """
+    return _records(source if isinstance(source, Source) else locate(str(source)), settings)
+
+
+def _records(source: Source, settings: RecordSettings) -> Iterator[Record]:
+    columns = Columns(settings)
+    if source.kind == "file":
+        rows = file_rows(Path(source.location), source.location, settings, columns)
+    else:
+        rows = dataset_rows(source.location, source.split, source.revision, settings, columns)
+    with explain_os_errors():
+        for where, cells in rows:
+            yield columns.record(where, cells)

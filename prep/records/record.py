@@ -1,0 +1,65 @@
+"""What a data file holds, whatever its format, and how large one record may be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from prep.errors import UserError
+
+MAX_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+
+# A record's place ("data.csv, line 7") and its cells, before their meaning is known.
+Row = tuple[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    where: str = field(default="the text", compare=False)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A prompt and its completion. Without a chat template, `separator` opens the completion."""
+
+    prompt: str
+    completion: str
+    separator: str = ""
+    system: str = ""
+    where: str = field(default="the prompt", compare=False)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages as chat templates take them. `learned` indexes the assistant's turns that are labels."""
+
+    messages: tuple[Mapping[str, Any], ...]
+    learned: tuple[int, ...]
+    tools: tuple[Any, ...] = ()
+    where: str = field(default="the chat", compare=False)
+
+
+Record = Text | Pair | Chat
+
+
+def too_large(where: str, remedy: str = "Split it into smaller records.") -> UserError:
+    return UserError(f"{where}: the record is over the limit of {MAX_CHARACTERS:,} characters. {remedy}")
+
+
+def too_deep(where: str) -> UserError:
+    return UserError(f"{where}: the record is nested over the limit of {MAX_NESTING} levels. Flatten it.")
+
+
+def check_limits(value: Any, where: str) -> None:
+    """Refuse a parsed value that is too large or too deep."""
+    level, characters = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        characters += sum(len(item) for item in level if isinstance(item, str | bytes))
+        if characters > MAX_CHARACTERS:
+            raise too_large(where)
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    raise too_deep(where)

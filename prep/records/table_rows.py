@@ -1,0 +1,124 @@
+"""Stream CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from prep.console import note
+from prep.errors import UserError
+from prep.records.columns import Columns
+from prep.records.decoding import TextFile
+from prep.records.record import MAX_CHARACTERS, Row, too_large
+
+HEAD_LINES = 50
+_DELIMITERS = ",\t;|"
+# A file of one column has no delimiter. `TextFile` refuses zero bytes, so this one splits nothing.
+_NO_DELIMITER = "\0"
+_QUOTING = (
+    "Put quotes around a cell that holds a delimiter, a quote or a line end, and double its own quotes."
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    names: tuple[str, ...]
+    delimiter: str
+    spaced: bool  # `question, answer`: the space after a delimiter is no part of the cell
+    first_line: int
+    last_line: int
+
+
+def find_header(head: Sequence[str], columns: Columns) -> Header | None:
+    """The first row, under any delimiter, that names columns we can use."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
+    found = []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+        first_line = 1
+        for cells in reader:
+            if columns.recognises(cells):
+                line = head[first_line - 1]
+                spaced = line.count(delimiter + " ") >= len(cells) - 1 > 0
+                used = delimiter if len(cells) > 1 else _NO_DELIMITER
+                found.append(Header(tuple(cells), used, spaced, first_line, reader.line_num))
+                break
+            first_line = reader.line_num + 1
+    return min(found, key=lambda header: (header.first_line, -len(header.names)), default=None)
+
+
+def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
+    lines = iter(file)
+    head = list(itertools.islice(lines, HEAD_LINES))
+    header = find_header(head, columns)
+    if header is None:
+        if any(line.strip() for line in head):
+            raise _no_header(head, file.name, columns)
+        return
+    if titles := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in head[: header.first_line - 1]):
+        note(f"{file.name}: the header is on line {header.first_line}; lines skipped above it: {titles}.")
+    layout = columns.layout(header.names, f"{file.name}, line {header.first_line}")
+    needed = 1 + max(header.names.index(name) for name in layout.required)
+    width = 1 + max(index for index, name in enumerate(header.names) if name.strip())
+    repeats = 0
+    for where, cells in _cells(itertools.chain(head[header.last_line :], lines), header, file.name):
+        if not any(cell.strip() for cell in cells):
+            continue
+        if tuple(cells) == header.names and len(cells) > 1:
+            repeats += 1
+            continue
+        if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+            raise UserError(
+                f"{where}: the header names {width} columns, but this row has {len(cells)}. {_QUOTING}"
+            )
+        yield where, dict(itertools.zip_longest(header.names[:width], cells[:width], fillvalue=""))
+    if repeats:
+        note(f"{file.name}: rows skipped because they repeat the header: {repeats}.")
+
+
+def _cells(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[str, list[str]]]:
+    taken: list[str] = []
+    first_line = header.last_line + 1
+
+    def watched() -> Iterator[str]:
+        characters = 0
+        for line in lines:
+            characters = len(line) + (characters if taken else 0)
+            if characters > MAX_CHARACTERS:
+                raise too_large(f"{name}, line {first_line}", "Look for a quote that is never closed.")
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(watched(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    while True:
+        first_line += len(taken)
+        taken.clear()
+        where = f"{name}, line {first_line}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            unclosed = "end of data" in str(error) or len(taken) > 1
+            cells = taken[0].rstrip("\n").split(header.delimiter)
+            # Much TSV is written with no quoting at all: `"Hello," she said` is then just a cell.
+            if unclosed or header.delimiter not in ("\t", _NO_DELIMITER) or len(cells) != len(header.names):
+                cause = "a quote is not properly closed" if unclosed else "text follows a closing quote"
+                raise UserError(f"{where}: {cause}. {_QUOTING}") from None
+        yield where, cells
+
+
+def _no_header(head: Sequence[str], name: str, columns: Columns) -> UserError:
+    """Report the row that looks most like a header: the first of the commonest width."""
+    best: tuple[int, int, list[str]] = (0, 1, [])
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(head, delimiter=delimiter)
+        rows = [(reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells)]
+        widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+        if not rows:
+            continue
+        width = max(widths, key=widths.count)
+        score = widths.count(width) if width > 1 else 0
+        if score > best[0] or not best[2]:
+            best = (score, *rows[widths.index(width)])
+    return columns.unknown(best[2], f"{name}, line {best[1]}")

@@ -1,0 +1,48 @@
+"""What became of a file's records."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Counts:
+    """`examples`, `tokens` and `supervised_tokens` count what is trained on."""
+
+    seq_len: int
+    records: int = 0
+    examples: int = 0
+    tokens: int = 0
+    supervised_tokens: int = 0
+    split: int = 0  # long texts that became several examples, with nothing lost
+    truncated: int = 0
+    truncated_tokens: int = 0
+    dropped_empty: int = 0
+    dropped_long_prompt: int = 0
+    longest_record: int = 0  # in tokens, before any cut
+
+    @property
+    def dropped(self) -> int:
+        return self.dropped_empty + self.dropped_long_prompt
+
+    def drop_reasons(self) -> str:
+        reasons = (
+            (self.dropped_empty, "with no text or answer to learn"),
+            (self.dropped_long_prompt, f"whose prompt fills all {self.seq_len:,} tokens of --seq-len"),
+        )
+        return ", ".join(f"{count:,} {reason}" for count, reason in reasons if count)
+
+    def summary(self) -> str:
+        cut = (
+            f" at --seq-len {self.seq_len} ({self.truncated_tokens:,} tokens lost)" if self.truncated else ""
+        )
+        parts = [
+            f"{_counted(self.examples, 'example')}, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised",
+            f"{self.truncated:,} truncated{cut}",
+            f"{self.dropped:,} dropped" + (f" ({self.drop_reasons()})" if self.dropped else ""),
+        ]
+        if self.split:
+            parts.append(f"{_counted(self.split, 'long text')} split over several examples")
+        return "; ".join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,104 @@
+"""Which examples each step trains on. A step is a function of its index, so resuming needs no state."""
+
+import functools
+import math
+
+import numpy as np
+
+from train.data.batch import Step, collate, filler
+from train.data.packing import RowPlan, plan_rows
+from train.data.store import TokenizedData
+
+
+class Sampler:
+    """`batch_size` counts rows over all ranks. A step's rows depend on no rank, world size or micro-batch."""
+
+    def __init__(
+        self,
+        data: TokenizedData,
+        *,
+        seq_len: int,
+        batch_size: int,
+        micro_batch_size: int,
+        packing: bool,
+        seed: int,
+        process_rank: int,
+        world_size: int,
+        shuffle: bool = True,
+    ) -> None:
+        if min(batch_size, micro_batch_size) < 1 or not 0 <= process_rank < world_size:
+            raise ValueError("Batch sizes must be positive, and process_rank below world_size.")
+        self._data = data
+        self._seq_len = seq_len
+        self._batch_size = batch_size
+        self._micro_batch_size = micro_batch_size
+        self._packing = packing
+        self._seed = seed
+        self._process_rank = process_rank
+        self._world_size = world_size
+        self._shuffle = shuffle
+        unpacked = None if packing else RowPlan(data.lengths, np.arange(len(data) + 1))
+        self._plan = unpacked or plan_rows(data.lengths, seq_len)
+        self._current: tuple[int, np.ndarray, np.ndarray] | None = None
+        self.rows_per_epoch = self._plan.rows
+        self.steps_per_epoch = math.ceil(self.rows_per_epoch / batch_size)
+
+    @functools.cached_property
+    def waste(self) -> float:
+        """The share of padding: of full `seq_len` rows if packed, else of the first epoch's micro-batches."""
+        if self._packing:
+            return 1 - self._data.counts.tokens / (self.rows_per_epoch * self._seq_len)
+        size = min(self._batch_size, self.rows_per_epoch)
+        lengths = np.zeros(self.steps_per_epoch * size, dtype=np.int32)
+        lengths[: self.rows_per_epoch] = self._data.lengths[self._epoch(0)[1]]
+        steps = np.sort(lengths.reshape(-1, size), axis=1)[:, ::-1]
+        padded = 0
+        for process_rank in range(self._world_size):
+            own = steps[:, process_rank :: self._world_size]
+            for start in range(0, own.shape[1], self._micro_batch_size):
+                rows = own[:, start : start + self._micro_batch_size]
+                padded += int((rows[:, 0] * np.count_nonzero(rows, axis=1)).sum())
+        return 1 - self._data.counts.tokens / padded
+
+    def rows(self, index: int) -> list[np.ndarray]:
+        """The examples in each row of step `index` (from 0), over all ranks, longest row first."""
+        if index < 0:
+            raise IndexError(f"There is no step {index}.")
+        epoch, step = divmod(index, self.steps_per_epoch)
+        examples, order = self._epoch(epoch)
+        starts = self._plan.starts
+        chosen = order[step * self._batch_size : (step + 1) * self._batch_size]
+        rows = [examples[starts[row] : starts[row + 1]] for row in chosen]
+        # Dealt out in this order, ranks get equal work and a micro-batch gets rows of like length.
+        return sorted(rows, key=lambda row: -int(self._data.lengths[row].sum()))
+
+    def step(self, index: int) -> Step:
+        rows, size = self.rows(index), self._micro_batch_size
+        own = [
+            [self._data.example(example) for example in row]
+            for row in rows[self._process_rank :: self._world_size]
+        ]
+        # Every forward and backward gathers parameters from all ranks, so all must make equally many.
+        passes = math.ceil(len(rows) / (self._world_size * size))
+        shares = [own[number * size : (number + 1) * size] for number in range(passes)]
+        examples = np.concatenate(rows)
+        return Step(
+            micro_batches=tuple(collate(share) if share else filler() for share in shares),
+            label_count=int(self._data.label_counts[examples].sum()),
+            token_count=int(self._data.lengths[examples].sum()),
+        )
+
+    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The example in each slot of the plan, and the order of the rows."""
+        if self._current is None or self._current[0] != epoch:
+            # Unlike `Generator`, RandomState promises the same stream in every version of NumPy.
+            random = np.random.RandomState([self._seed % 2**32, (self._seed >> 32) % 2**32, epoch % 2**32])
+            arrange = random.permutation if self._shuffle else np.arange
+            order = arrange(self.rows_per_epoch)
+            examples = np.arange(len(self._data))
+            if self._packing:
+                drawn = arrange(len(self._data))
+                drawn = drawn[np.argsort(self._data.lengths[drawn], kind="stable")]
+                examples[np.argsort(self._plan.slot_lengths, kind="stable")] = drawn
+            self._current = (epoch, examples, order)
+        return self._current[1:]

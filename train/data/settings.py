@@ -1,0 +1,15 @@
+"""The options that turn records into training sequences."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from prep.options import option
+from prep.records.settings import RecordSettings
+
+SAMPLE_PATH = Path(__file__).with_name("sample.jsonl")
+
+
+@dataclass(frozen=True)
+class DataSettings(RecordSettings):
+    seq_len: int = option(1024, "Most tokens in one sequence.", minimum=2, maximum=2**24)
+    packing: bool = option(True, "Fill each sequence with several examples, which cannot see one another.")

@@ -1,0 +1,82 @@
+"""`train data`: what training would see of a file."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from prep.records.tokenizer import load_tokenizer
+from train.data.packing import plan_rows
+from train.data.settings import DataSettings
+from train.data.tokenized import TokenizedData, tokenize
+
+_OPEN, _CLOSE = "[[", "]]"
+_SHOWN_CHARACTERS = 600
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def show_data(source: str, tokenizer_folder: Path, settings: DataSettings, as_json: bool) -> None:
+    data = tokenize(source, tokenizer_folder, settings)
+    report = _report(data, settings)
+    if as_json:
+        click.echo(json.dumps(report))
+        return
+    lengths = ", ".join(f"{name} {value:,}" for name, value in report["lengths"].items())
+    click.echo(f"{source}: {data.counts.summary()}")
+    click.echo(f"Tokens in an example: {lengths}")
+    if data.counts.truncated or data.counts.dropped_long_prompt:
+        click.echo(
+            f"The longest record has {data.counts.longest_record:,} tokens: raise --seq-len to keep more."
+        )
+    if settings.packing:
+        click.echo(
+            f"Packed sequences of {settings.seq_len:,} tokens: {report['sequences']:,}, "
+            f"with {report['packing_waste']:.1%} unused"
+        )
+    click.echo(f"\nThe first example, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
+    click.echo(_marked(data, load_tokenizer(tokenizer_folder)))
+
+
+def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
+    counts = data.counts
+    lengths = np.percentile(data.lengths, list(_PERCENTILES.values()), method="nearest")
+    sequences = plan_rows(data.lengths, settings.seq_len).rows if settings.packing else len(data)
+    return {
+        "examples": counts.examples,
+        "tokens": counts.tokens,
+        "supervised_tokens": counts.supervised_tokens,
+        "truncated": counts.truncated,
+        "dropped": counts.dropped,
+        "records": counts.records,
+        "split": counts.split,
+        "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
+        "sequences": sequences,
+        "packing_waste": 1 - counts.tokens / (sequences * settings.seq_len) if settings.packing else None,
+    }
+
+
+def _marked(data: TokenizedData, tokenizer: Any) -> str:
+    ids, supervised = data.example(0)
+    pieces, shown, end = [], "", 0
+    for is_label, run in itertools.groupby(supervised):
+        end += len(list(run))
+        # Decoded from the start: on its own, a run would lose SentencePiece's leading space.
+        text = tokenizer.decode(ids[:end].tolist(), clean_up_tokenization_spaces=False)
+        text = text.rstrip("\ufffd") if end < len(ids) else text
+        piece, shown = _printable(text[len(shown) :]), text
+        pieces.append(click.style(_OPEN + piece + _CLOSE, fg="green") if is_label else piece)
+    return "".join(pieces)
+
+
+def _printable(text: str) -> str:
+    """Shortened, and with no control character that a terminal would act on."""
+    if len(text) > 2 * _SHOWN_CHARACTERS:
+        left_out = len(text) - 2 * _SHOWN_CHARACTERS
+        text = (
+            f"{text[:_SHOWN_CHARACTERS]} ... ({left_out:,} more characters) ... {text[-_SHOWN_CHARACTERS:]}"
+        )
+    controls = [code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"]
+    return text.translate({code: f"\\x{code:02x}" for code in controls})

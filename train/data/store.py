@@ -1,0 +1,108 @@
+"""Tokenized examples on disk.
+
+tokens.bin   little-endian uint32, example after example; the top bit marks a label
+index.bin    two little-endian uint32 per example: its length and its number of labels
+counts.json  the counts, and one checksum over them and both files
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from prep.errors import UserError
+from prep.records.encode import Encoded
+from prep.records.locate import file_digest
+from train.data.counts import Counts
+
+_WORD = np.dtype("<u4")
+_LABEL_BIT = np.uint32(1 << 31)
+_SCAN_TOKENS = 1 << 18
+
+
+def write_examples(folder: Path, examples: Iterable[Encoded]) -> None:
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
+        for example in examples:
+            words = np.array(example.ids, dtype=_WORD)
+            words[np.array(example.supervised, dtype=bool)] |= _LABEL_BIT
+            tokens.write(words.tobytes())
+            index.write(np.array([len(words), sum(example.supervised)], dtype=_WORD).tobytes())
+
+
+def seal(folder: Path, counts: Counts) -> None:
+    stored = {"counts": dataclasses.asdict(counts), "checksum": _checksum(_fingerprint(folder), counts)}
+    (folder / "counts.json").write_text(json.dumps(stored))
+
+
+def open_store(folder: Path) -> "TokenizedData | None":
+    """The stored examples, or None if they are missing or damaged."""
+    try:
+        stored = json.loads((folder / "counts.json").read_bytes())
+        counts, fingerprint = Counts(**stored["counts"]), _fingerprint(folder)
+        if stored["checksum"] == _checksum(fingerprint, counts):
+            return TokenizedData(folder, counts, fingerprint)
+    except (OSError, ValueError, KeyError, TypeError, UserError):
+        pass
+    return None
+
+
+def _fingerprint(folder: Path) -> str:
+    digests = file_digest(folder / "tokens.bin") + file_digest(folder / "index.bin")
+    return hashlib.sha256(digests.encode()).hexdigest()
+
+
+def _checksum(fingerprint: str, counts: Counts) -> str:
+    return hashlib.sha256(f"{fingerprint}{dataclasses.astuple(counts)}".encode()).hexdigest()
+
+
+class TokenizedData:
+    """Examples by index. `fingerprint` hashes the tokens and labels, and nothing about the source file.
+
+    Tokens are read with `pread` and not mapped: mapped pages would count as the process's memory until
+    it held the whole file. The file stays open, so a run outlives the deletion of its cache.
+    """
+
+    def __init__(self, folder: Path, counts: Counts, fingerprint: str) -> None:
+        self.counts = counts
+        self.fingerprint = fingerprint
+        index = np.fromfile(folder / "index.bin", dtype=_WORD).reshape(-1, 2)
+        self.lengths: np.ndarray = index[:, 0]
+        self.label_counts: np.ndarray = index[:, 1]
+        self._ends = np.cumsum(self.lengths, dtype=np.int64)
+        self._descriptor = os.open(folder / "tokens.bin", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The token ids (int64), and whether each is a label."""
+        length = int(self.lengths[index])
+        return self._read(int(self._ends[index]) - length, length)
+
+    @property
+    def max_token_id(self) -> int:
+        return max(int(ids.max()) for ids, _ in self._scan())
+
+    def supervised_token_ids(self) -> list[int]:
+        """The distinct ids that are labels, in order."""
+        seen: set[int] = set()
+        for ids, supervised in self._scan():
+            seen.update(np.flatnonzero(np.bincount(ids[supervised])).tolist())
+        return sorted(seen)
+
+    def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for start in range(0, self.counts.tokens, _SCAN_TOKENS):
+            yield self._read(start, min(_SCAN_TOKENS, self.counts.tokens - start))
+
+    def _read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        raw = os.pread(self._descriptor, length * _WORD.itemsize, start * _WORD.itemsize)
+        if len(raw) != length * _WORD.itemsize:
+            raise UserError("The cache of tokens was cut while in use. Run again, and it will be rebuilt.")
+        words = np.frombuffer(raw, dtype=_WORD)
+        return (words & ~_LABEL_BIT).astype(np.int64), words >= _LABEL_BIT

@@ -1,0 +1,148 @@
+"""Tokenize a source once, into a cache that every rank and every later run shares."""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from prep.errors import UserError
+from prep.options import options_of
+from prep.records.encode import Encoded, Encoder
+from prep.records.locate import Source, file_digest, locate
+from prep.records.read import read_records
+from prep.records.record import Pair, Record, Text
+from prep.records.settings import NO_TEMPLATE, RecordSettings
+from prep.records.tokenizer import given_template, load_tokenizer
+from train.data.settings import DataSettings
+from train.data.store import TokenizedData, open_store, seal, write_examples
+from train.data.windows import Windows
+
+__all__ = ["TokenizedData", "cache_folder", "tokenize"]
+
+# Raise this with any change that gives a file other tokens, labels or counts.
+ENCODER_VERSION = 1
+_TOKENIZER_FILES = (
+    "*token*.json",
+    "*vocab*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "config.json",
+)
+_BATCH_RECORDS = 256
+_BATCH_CHARACTERS = 250_000
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LOFTSHARD_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loftshard"
+
+
+def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
+    """The examples of `source`. Of several processes that call this at once, one does the work."""
+    located = locate(str(source))
+    identity = located.identity()
+    folder = cache_folder() / "tokens" / _key(identity, tokenizer_folder, settings)
+    data = open_store(folder)
+    if data is None:
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):
+                data = open_store(folder) or _build(folder, located, identity, tokenizer_folder, settings)
+        except OSError as error:
+            raise UserError(
+                f"The tokens of {source} cannot be cached in {cache_folder()}: {error.strerror or error}. "
+                "Set LOFTSHARD_CACHE to a writable folder with free space."
+            ) from error
+    counts = data.counts
+    if not counts.records:
+        raise UserError(f"{source} holds no records. Check that it is the file you meant.")
+    if not counts.examples:
+        remedy = "Raise --seq-len." if counts.dropped_long_prompt else "Check which columns hold the answers."
+        raise UserError(
+            f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}"
+        )
+    return data
+
+
+def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
+    files = {
+        path for pattern in _TOKENIZER_FILES for path in tokenizer_folder.glob(pattern) if path.is_file()
+    }
+    if not files:
+        raise UserError(f"{tokenizer_folder} holds no tokenizer. Give the folder that `prep pack` wrote.")
+    # `settings` may be of a subclass, whose other options must not matter.
+    options = {spec.name: getattr(settings, spec.name) for spec in options_of(RecordSettings)}
+    options["chat_template"] = settings.chat_template == NO_TEMPLATE or given_template(settings)
+    parts = [
+        ENCODER_VERSION,
+        [importlib.metadata.version(name) for name in ("transformers", "tokenizers")],
+        identity,
+        {path.name: file_digest(path) for path in sorted(files)},
+        options,
+        settings.seq_len,
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def _build(
+    folder: Path, source: Source, identity: str, tokenizer_folder: Path, settings: DataSettings
+) -> TokenizedData:
+    """Runs under the lock, so a partial folder that it finds was left by a killed process."""
+    partial = folder.with_suffix(".partial")
+    for stale in (partial, folder):
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    try:
+        # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
+        total = None if source.kind == "hub" else sum(1 for _ in read_records(source, settings))
+        encoder = Encoder(load_tokenizer(tokenizer_folder), settings)
+        windows = Windows(settings.seq_len, encoder.opening)
+        records = read_records(source, settings)
+        with tqdm(records, "Tokenizing", total, unit=" records", leave=False, disable=None, delay=1) as shown:
+            write_examples(partial, _examples(shown, encoder, windows))
+        if source.identity() != identity:
+            raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
+        seal(partial, windows.counts)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    data = open_store(folder)
+    if data is None:
+        raise OSError("what was written cannot be read back")
+    return data
+
+
+def _examples(records: Iterable[Record], encoder: Encoder, windows: Windows) -> Iterator[Encoded]:
+    for batch in _batches(records):
+        for record, encoded in zip(batch, encoder.encode_batch(batch), strict=True):
+            yield from windows.fit(record, encoded)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    characters = 0
+    for record in records:
+        batch.append(record)
+        characters += _characters(record)
+        if len(batch) == _BATCH_RECORDS or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _characters(record: Record) -> int:
+    if isinstance(record, Text):
+        return len(record.text)
+    if isinstance(record, Pair):
+        return len(record.prompt) + len(record.completion)
+    return sum(len(message["content"]) for message in record.messages)
