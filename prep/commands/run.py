@@ -1,0 +1,25 @@
+"""`prep run`: both stages, from a recipe."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from prep.commands.loftq import run_loftq
+from prep.commands.pack import PackSettings, run_pack
+from prep.format.manifest import SHARDS
+from prep.format.publish import check_destination
+from prep.recipe import load_recipe
+from prep.settings import LoftqSettings
+
+
+def run_pipeline(pipeline: str, overrides: Mapping[str, Any], world_size: int | None, out: Path) -> Path:
+    """Write stage one to `out`/loftq and the shards to `out`. `overrides` take the place of the recipe's values."""
+    recipe = load_recipe(pipeline)
+    loftq = LoftqSettings(**{**recipe.loftq, **overrides, "out": out / "loftq"})
+    pack = PackSettings(
+        from_=loftq.out, world_size=recipe.world_size if world_size is None else world_size, out=out
+    )
+    check_destination(out, SHARDS)
+    run_loftq(loftq)
+    run_pack(pack)
+    return out
