@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +16,13 @@ _FLAGS = "--text-column, --messages-column, or --prompt-column and --completion-
 
 @dataclass(frozen=True)
 class Layout:
-    """The column that plays each part. `context` and the fields below it may be absent from a file."""
+    """The column that plays each part. `input` and the fields below it may be absent from a file."""
 
     text: str | None = None
     messages: str | None = None
     prompt: tuple[str, ...] = ()
     completion: str | None = None
+    input: str | None = None
     context: str | None = None
     history: str | None = None
     system: str | None = "system"
@@ -33,16 +34,20 @@ class Layout:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return tuple(name for name in (self.context, self.history, self.system, self.tools) if name)
+        return tuple(
+            name for name in (self.input, self.context, self.history, self.system, self.tools) if name
+        )
 
 
 _TEXT = Layout(text="text", system=None, tools=None)
-_ALPACA = Layout(prompt=("instruction",), completion="output", context="input", history="history")
+_ALPACA = Layout(
+    prompt=("instruction",), completion="output", input="input", context="context", history="history"
+)
 _PAIRS = (
     Layout(prompt=("prompt",), completion="completion"),
     Layout(prompt=("prompt",), completion="response"),
     Layout(prompt=("question",), completion="answer"),
-    Layout(prompt=("instruction",), completion="response", context="context"),
+    replace(_ALPACA, completion="response"),
     _ALPACA,
 )
 _CHATS = tuple(Layout(messages=name) for name in ("messages", "conversations", "conversation"))
@@ -59,9 +64,14 @@ def _listed(names: Iterable[str]) -> str:
 
 
 class Columns:
-    """The layouts that the settings allow. Each row is matched alone, so a file may mix them."""
+    """The layouts that the settings allow. Each row is matched alone, so a file may mix them.
 
-    def __init__(self, settings: RecordSettings) -> None:
+    `report` takes the notes for the user on what is skipped.
+    """
+
+    def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
+        self.report = report
+        self._unused_reported = settings.maps_columns
         self._mapped = settings.maps_columns
         self._layouts: tuple[Layout, ...] = (*_CHATS, *_PAIRS, _TEXT)
         if settings.text_column:
@@ -82,9 +92,16 @@ class Columns:
         present = set(map(_plain, names))
         return any(present.issuperset(map(_plain, layout.required)) for layout in self._layouts)
 
-    def useful(self, names: Iterable[str]) -> list[str]:
+    def useful(self, names: Sequence[str], where: str) -> list[str]:
+        """Those of a table's columns that are worth reading."""
+        if not self.recognises(names):
+            raise self.unknown(names, where)
         wanted = {_plain(name) for layout in self._layouts for name in layout.required + layout.optional}
-        return [name for name in names if _plain(name) in wanted]
+        useful = [name for name in names if _plain(name) in wanted]
+        if len(set(useful)) < len(useful):
+            raise UserError(f"{where}: two of the columns {_listed(useful)} have one name. Rename one.")
+        self._report_unused(names, useful, where)
+        return useful
 
     def unknown(self, names: Sequence[str], where: str) -> UserError:
         found = f"the columns are {_listed(names)}" if names else "the record is empty"
@@ -111,7 +128,14 @@ class Columns:
         if len(found) > 1:
             choices = " or ".join(" with ".join(f"`{name}`" for name in each.required) for each in found)
             raise UserError(f"{where}: it is ambiguous whether to learn {choices}. Choose with {_FLAGS}.")
+        self._report_unused(names, found[0].required + found[0].optional, where)
         return found[0]
+
+    def _report_unused(self, names: Sequence[str], used: Sequence[str], where: str) -> None:
+        """Once: a column that was left out may be one that the user meant to train on."""
+        if not self._unused_reported and (unused := [n for n in names if n.strip() and n not in used]):
+            self._unused_reported = True
+            self.report(f"{where}: using {_listed(used)}, and not {_listed(unused)}.")
 
     def _match(self, names: tuple[str, ...]) -> list[Layout]:
         def spelled(wanted: str | None) -> str | None:
@@ -157,7 +181,9 @@ class Columns:
         if len(layout.prompt) == 1 and _holds_messages(cells[layout.prompt[0]]):
             given = [(message, False) for message, _ in turns(layout.prompt[0], "user")]
             return _chat(given + turns(layout.completion, "assistant"), system, listed(layout.tools), where)
-        prompt = "\n\n".join(part for part in map(text, (*layout.prompt, layout.context)) if part.strip())
+        prompt = "\n\n".join(
+            part for part in map(text, (*layout.prompt, layout.input, layout.context)) if part.strip()
+        )
         completion = text(layout.completion)
         if history := listed(layout.history):
             return _chat(_exchanges([*history, [prompt, completion]], where), system, [], where)

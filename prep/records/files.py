@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from prep.console import warn
 from prep.errors import UserError
 from prep.records.columns import Columns
 from prep.records.decoding import open_text
@@ -82,7 +81,7 @@ def _format(path: Path, name: str, settings: RecordSettings, columns: Columns) -
             f"{name}: unknown format. End its name with .jsonl, .json, .csv, .tsv, .parquet or .txt."
         )
     if settings.text_unit == "line" and looks_wrapped(head):
-        warn(f"each line of {name} is one example, but its lines seem to run on. See --text-unit.")
+        columns.report(f"{name}: each line is one example, but the lines seem to run on. See --text-unit.")
     return kind
 
 

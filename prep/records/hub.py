@@ -48,9 +48,7 @@ def dataset_rows(
                 return
             rows = builder.as_streaming_dataset(split)
         if rows.column_names:
-            if not columns.recognises(rows.column_names):
-                raise columns.unknown(rows.column_names, location)
-            rows = rows.select_columns(columns.useful(rows.column_names))
+            rows = rows.select_columns(columns.useful(rows.column_names, location))
         for number, cells in enumerate(rows, start=1):
             where = f"{location}:{split}, row {number}"
             check_limits(cells, where)

@@ -17,10 +17,8 @@ def parquet_rows(path: Path, name: str, columns: Columns) -> Iterator[Row]:
     try:
         # Without a buffer size, Arrow reads a whole row group, which is often the whole file.
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            if not columns.recognises(names):
-                raise columns.unknown(names, name)
-            for batch in file.iter_batches(_BATCH_ROWS, columns=columns.useful(names), use_threads=False):
+            names = columns.useful(file.schema_arrow.names, name)
+            for batch in file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
                 for cells in batch.to_pylist():
                     number += 1
                     where = f"{name}, row {number}"

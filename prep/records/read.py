@@ -1,8 +1,9 @@
 """The one data reader: any supported source, as a stream of records."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from prep.console import note
 from prep.errors import explain_os_errors
 from prep.records.columns import Columns
 from prep.records.files import file_rows
@@ -12,17 +13,19 @@ from prep.records.record import Record
 from prep.records.settings import RecordSettings
 
 
-def read_records(source: str | Path | Source, settings: RecordSettings) -> Iterator[Record]:
+def read_records(
+    source: str | Path | Source, settings: RecordSettings, report: Callable[[str], None] = note
+) -> Iterator[Record]:
     """Stream the records. A missing source is refused at once, and a broken record when it is reached.
 
     Blank rows are skipped. A record with nothing to learn, such as an empty answer, is passed on
-    for the caller to count.
+    for the caller to count. `report` is told of skipped titles and unused columns.
     """
-    return _records(source if isinstance(source, Source) else locate(str(source)), settings)
+    located = source if isinstance(source, Source) else locate(str(source))
+    return _records(located, settings, Columns(settings, report))
 
 
-def _records(source: Source, settings: RecordSettings) -> Iterator[Record]:
-    columns = Columns(settings)
+def _records(source: Source, settings: RecordSettings, columns: Columns) -> Iterator[Record]:
     if source.kind == "file":
         rows = file_rows(Path(source.location), source.location, settings, columns)
     else:

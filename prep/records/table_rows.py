@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from prep.console import note
 from prep.errors import UserError
 from prep.records.columns import Columns
 from prep.records.decoding import TextFile
@@ -56,7 +55,9 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
             raise _no_header(head, file.name, columns)
         return
     if titles := sum(bool(line.strip(_DELIMITERS + ' "\n')) for line in head[: header.first_line - 1]):
-        note(f"{file.name}: the header is on line {header.first_line}; lines skipped above it: {titles}.")
+        columns.report(
+            f"{file.name}: the header is on line {header.first_line}; lines skipped above it: {titles}."
+        )
     layout = columns.layout(header.names, f"{file.name}, line {header.first_line}")
     needed = 1 + max(header.names.index(name) for name in layout.required)
     width = 1 + max(index for index, name in enumerate(header.names) if name.strip())
@@ -73,7 +74,7 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
             )
         yield where, dict(itertools.zip_longest(header.names[:width], cells[:width], fillvalue=""))
     if repeats:
-        note(f"{file.name}: rows skipped because they repeat the header: {repeats}.")
+        columns.report(f"{file.name}: rows skipped because they repeat the header: {repeats}.")
 
 
 def _cells(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[str, list[str]]]:

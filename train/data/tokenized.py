@@ -104,7 +104,9 @@ def _build(
     partial.mkdir()
     try:
         # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
-        total = None if source.kind == "hub" else sum(1 for _ in read_records(source, settings))
+        total = (
+            None if source.kind == "hub" else sum(1 for _ in read_records(source, settings, lambda _: None))
+        )
         encoder = Encoder(load_tokenizer(tokenizer_folder), settings)
         windows = Windows(settings.seq_len, encoder.opening)
         records = read_records(source, settings)
