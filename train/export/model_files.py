@@ -1,0 +1,99 @@
+"""The config, the tokenizer and the generation config of an export."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from prep.console import note, warn
+from prep.errors import UserError
+from prep.format.manifest import BUFFERS_NAME, MODEL
+from prep.format.writer import copy_model_files
+from prep.records.encode import Encoder
+from prep.records.settings import RecordSettings
+from prep.source.skeleton import load_tokenizer
+from train.export.settings import ExportSettings
+from train.export.stream import write_json
+from train.export.weights import TrainedModel
+
+CHAT_TEMPLATE_NAME = "chat_template.jinja"
+_GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
+
+
+def write_model_files(
+    model: TrainedModel, settings: ExportSettings, folder: Path, quantization_config: dict[str, Any] | None
+) -> Any:
+    """Write all but the weights, and return the tokenizer, or None if there is none that loads."""
+    names = [file.name for file in model.manifest.files_with(MODEL) if file.name != BUFFERS_NAME]
+    copy_model_files(model.shards.path, names, folder)
+    if settings.run and (settings.run / CHAT_TEMPLATE_NAME).is_file():
+        _replace_chat_template(folder, settings.run / CHAT_TEMPLATE_NAME)
+    if _GENERATION_NAME not in names:
+        generation = GenerationConfig.from_model_config(model.skeleton.config)
+        (folder / _GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
+    tokenizer = _tokenizer(folder, names, settings)
+    if settings.run and tokenizer is not None:
+        _add_stop_tokens(folder / _GENERATION_NAME, tokenizer)
+    _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
+    return tokenizer
+
+
+def place_adapter_tokenizer(model: TrainedModel, tokenizer: Any, folder: Path) -> bool:
+    """Put the tokenizer beside the adapter too, unless AutoPeftModel would then resize the embeddings."""
+    if len(tokenizer) > model.skeleton.get_input_embeddings().weight.shape[0]:
+        return False
+    # Saved, not copied: with no config.json beside it, a tokenizer must name its own class.
+    tokenizer.save_pretrained(folder)
+    return True
+
+
+def _edit_config(
+    path: Path, architecture: str, dtype: str, quantization_config: dict[str, Any] | None
+) -> None:
+    """Edit the source's own file. Saving it through transformers would rename keys that other tools read."""
+    config = json.loads(path.read_bytes())
+    for stale in ("_name_or_path", "transformers_weights"):
+        config.pop(stale, None)
+    config |= {"architectures": [architecture], "dtype": dtype}
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
+    if quantization_config:
+        config["quantization_config"] = quantization_config
+    write_json(path, config)
+
+
+def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
+    # Given only a config, transformers may build an empty tokenizer and say nothing.
+    if all(name in ("config.json", _GENERATION_NAME) or name.endswith(".py") for name in names):
+        warn(f"{settings.shards} has no tokenizer, so the export has none.")
+        return None
+    try:
+        return load_tokenizer(folder, settings.trust_remote_code)
+    except UserError:
+        warn(f"the tokenizer in {settings.shards} does not load here. Its files are copied as they are.")
+        return None
+
+
+def _replace_chat_template(folder: Path, template: Path) -> None:
+    note(f"The chat template is the run's, {template}.")
+    (folder / CHAT_TEMPLATE_NAME).write_bytes(template.read_bytes())
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    if (folder / _TOKENIZER_CONFIG_NAME).is_file():
+        config = json.loads((folder / _TOKENIZER_CONFIG_NAME).read_bytes())
+        if config.pop("chat_template", None) is not None:
+            write_json(folder / _TOKENIZER_CONFIG_NAME, config)
+
+
+def _add_stop_tokens(path: Path, tokenizer: Any) -> None:
+    """A base model that has learned a chat template ends its turn with a token that its config lacks."""
+    try:
+        learned = Encoder(tokenizer, RecordSettings()).stop_ids
+    except UserError:  # training cannot have used this template or end-of-text token either
+        return
+    config = json.loads(path.read_bytes())
+    stated = config.get("eos_token_id")
+    known = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if added := [token for token in learned if token not in known]:
+        config.pop("_from_model_config", None)
+        write_json(path, {**config, "eos_token_id": [*known, *added]})

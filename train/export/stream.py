@@ -1,0 +1,63 @@
+"""Write safetensors files whose headers are planned first, so that no file is ever held in memory."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from prep.format.tensorfile import TensorEntry, TensorFileWriter, dtype_name, tensor_bytes
+
+Advance = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Tensors that are computed together and stay in one file."""
+
+    entries: tuple[TensorEntry, ...]
+    compute: Callable[[], Iterable[Tensor]]  # their values, in order
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(entry.size_bytes for entry in self.entries)
+
+
+def write_file(path: Path, pieces: Sequence[Piece], advance: Advance) -> None:
+    with TensorFileWriter(path, [entry for piece in pieces for entry in piece.entries]) as writer:
+        for piece in pieces:
+            _write_piece(writer, piece)
+            advance(piece.size_bytes)
+
+
+def write_model(folder: Path, pieces: Sequence[Piece], max_shard_bytes: int, advance: Advance) -> None:
+    """Write the weights as transformers does: one file, or several and an index."""
+    files: list[list[Piece]] = []
+    room = -1
+    for piece in pieces:
+        if piece.size_bytes > room:
+            files.append([])
+            room = max_shard_bytes
+        files[-1].append(piece)
+        room -= piece.size_bytes
+    if len(files) == 1:
+        write_file(folder / "model.safetensors", pieces, advance)
+        return
+    weight_map = {}
+    for number, held in enumerate(files, 1):
+        name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        write_file(folder / name, held, advance)
+        weight_map |= {entry.name: name for piece in held for entry in piece.entries}
+    index = {"metadata": {"total_size": sum(piece.size_bytes for piece in pieces)}, "weight_map": weight_map}
+    write_json(folder / "model.safetensors.index.json", index)
+
+
+def write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+
+def _write_piece(writer: TensorFileWriter, piece: Piece) -> None:
+    for entry, tensor in zip(piece.entries, piece.compute(), strict=True):
+        assert (dtype_name(tensor.dtype), tuple(tensor.shape)) == (entry.dtype, entry.shape), entry.name
+        writer.write(tensor_bytes(tensor))
