@@ -51,7 +51,8 @@ def cell_text(value: Any, column: str, where: str) -> str:
             raise UserError(f"{where}: `{column}` holds bytes that are not UTF-8. Store text.") from None
     kind = "a list" if isinstance(value, list) else "an object"
     raise UserError(
-        f"{where}: `{column}` holds {kind}, not text. Store text there, or for chats use --messages-column."
+        f"{where}: `{column}` holds {kind}, not text. Store one example in each record "
+        '(in pandas, `orient="records"`); for chats, use --messages-column.'
     )
 
 
@@ -83,7 +84,9 @@ def cell_messages(value: Any, column: str, where: str) -> list[tuple[dict[str, A
 
 
 def _message(item: Any, where: str) -> tuple[dict[str, Any], bool]:
-    fields = {key.strip().lower(): value for key, value in item.items()} if isinstance(item, Mapping) else {}
+    fields = (
+        {str(key).strip().lower(): value for key, value in item.items()} if isinstance(item, Mapping) else {}
+    )
     has_content = any(key in fields for key in (*_CONTENT_KEYS, "tool_calls"))
     # Arrow gives every message every key, with null where the file had none.
     fields = {key: value for key, value in fields.items() if value is not None}

@@ -189,7 +189,7 @@ class Columns:
             return _chat(_exchanges([*history, [prompt, completion]], where), system, [], where)
         # A `completion` goes on from its `prompt` exactly as typed; an answer starts a new line.
         as_typed = [_plain(name) for name in layout.required] == ["prompt", "completion"]
-        apart = as_typed or not prompt or prompt[-1].isspace() or completion[:1].isspace()
+        apart = as_typed or prompt[-1:].isspace() or completion[:1].isspace()
         return Pair(prompt, completion, "" if apart else "\n", system, where)
 
 

@@ -11,7 +11,7 @@ from prep.errors import UserError
 from prep.records.cells import check_unicode
 from prep.records.record import Chat, Pair, Record, Text
 from prep.records.settings import RecordSettings
-from prep.records.template import ChatTemplate, Span
+from prep.records.template import ChatTemplate, Rendered, Span
 from prep.records.tokenizer import chat_template_of
 
 
@@ -24,6 +24,7 @@ class Encoded:
 
     ids: list[int]
     supervised: list[bool]
+    omitted_messages: int = 0  # those that the chat template does not print
 
 
 class Encoder:
@@ -45,7 +46,7 @@ class Encoder:
         for index, record in enumerate(records):
             if isinstance(record, Text) and record.text.strip():
                 texts[index] = record
-            elif isinstance(record, Pair) and record.completion.strip():
+            elif isinstance(record, Pair) and record.prompt.strip() and record.completion.strip():
                 if self._uses_template(record.prompt):
                     chats[index] = _as_chat(record)
                 else:
@@ -75,9 +76,7 @@ class Encoder:
         assert self._template_text is not None
         template = ChatTemplate(self._tokenizer, self._template_text)
         if not template.end_of_turn:
-            warn(
-                "the chat template ends the assistant's turn with no token, so the model cannot learn to stop."
-            )
+            warn("the chat template has no end-of-turn token, so the model cannot learn to stop.")
         return template
 
     @functools.cached_property
@@ -127,7 +126,7 @@ class Encoder:
         for given, whole, answer in zip(self._ids(prompts), wholes, answers, strict=True):
             # In use the model sees the prompt's own tokens, so no token may straddle the join.
             learned = whole[len(given) :] if whole[: len(given)] == given else self._continuation(answer)
-            encoded.append(self._closed(self._opened(given) or [self._eos], learned))
+            encoded.append(self._closed(self._opened(given), learned))
         return encoded
 
     def _continuation(self, text: str) -> list[int]:
@@ -145,19 +144,14 @@ class Encoder:
             )
         rendered = [self._template.render(chat) for chat in chats]
         if not self._tokenizer.is_fast:
-            return [self._labelled_by_prefix(text, spans) for text, spans in rendered]
-        batch = self._tokenized([text for text, _ in rendered], return_offsets_mapping=True)
-        return [
-            self._labelled(ids, offsets, spans)
-            for ids, offsets, (_, spans) in zip(
-                batch["input_ids"], batch["offset_mapping"], rendered, strict=True
-            )
-        ]
+            return [self._labelled_by_prefix(each) for each in rendered]
+        batch = self._tokenized([each.text for each in rendered], return_offsets_mapping=True)
+        return list(map(self._labelled, rendered, batch["input_ids"], batch["offset_mapping"]))
 
-    def _labelled(self, ids: list[int], offsets: list[Span], spans: list[Span]) -> Encoded:
+    def _labelled(self, rendered: Rendered, ids: list[int], offsets: list[Span]) -> Encoded:
         ends = [end for _, end in offsets]
         tokens = []
-        for start, end in spans:
+        for start, end in rendered.spans:
             first, last = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
             # A header token that strips the whitespace after it (Phi-3's) can reach into the answer.
             if first < last and ids[first] in self._added and offsets[first][0] < start:
@@ -166,13 +160,14 @@ class Encoder:
             if last < len(ids) and offsets[last][0] < end:
                 last += 1
             tokens.append((first, last))
-        return _with_labels(ids, tokens)
+        return _with_labels(ids, tokens, rendered)
 
-    def _labelled_by_prefix(self, text: str, spans: list[Span]) -> Encoded:
+    def _labelled_by_prefix(self, rendered: Rendered) -> Encoded:
         """For tokenizers that give no offsets."""
-        ids, *prefixes = self._ids([text, *(text[:edge] for span in spans for edge in span)])
+        text = rendered.text
+        ids, *prefixes = self._ids([text, *(text[:edge] for span in rendered.spans for edge in span)])
         edges = [_shared_length(ids, prefix) for prefix in prefixes]
-        return _with_labels(ids, list(zip(edges[::2], edges[1::2], strict=True)))
+        return _with_labels(ids, list(zip(edges[::2], edges[1::2], strict=True)), rendered)
 
 
 def _as_chat(pair: Pair) -> Chat:
@@ -188,9 +183,9 @@ def _shared_length(first: list[int], second: list[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def _with_labels(ids: list[int], spans: list[Span]) -> Encoded:
+def _with_labels(ids: list[int], spans: list[Span], rendered: Rendered) -> Encoded:
     supervised = [False] * len(ids)
     for first, last in spans:
         first = max(first, 1)
         supervised[first:last] = [True] * (last - first)
-    return Encoded(ids, supervised)
+    return Encoded(ids, supervised, rendered.omitted_messages)

@@ -72,7 +72,7 @@ def _format(path: Path, name: str, settings: RecordSettings, columns: Columns) -
     # Excel saves its "Unicode text", a table with tabs, as .txt.
     head = list(itertools.islice(re.findall(r".*\n|.+", start_text), HEAD_LINES))
     header = find_header(head, columns)
-    if header and (header.delimiter == "\t" or (header.first_line == 1 and _all_labels(header.names))):
+    if header and (header.delimiter == "\t" or (header.first_line == 1 and header.labels > 1)):
         return "table"
     if settings.maps_columns and (header or settings.text_column != "text"):
         return "table"
@@ -85,27 +85,24 @@ def _format(path: Path, name: str, settings: RecordSettings, columns: Columns) -
     return kind
 
 
-def _all_labels(names: tuple[str, ...]) -> bool:
-    """Tells the header `id,text` from the sentence `Text, in short, is data.`"""
-    return len(names) > 1 and all(re.fullmatch(r"\w*", name.strip()) for name in names)
-
-
 def _unwrapped(row: Row, columns: Columns) -> Iterator[Row]:
     """The records in a wrapper such as `{"version": 1, "data": [...]}`; else the row itself."""
     where, cells = row
-    lists = [key for key, value in cells.items() if isinstance(value, list) and value]
-    if lists and not columns.recognises(cells):
-        lists = [
-            key for key in lists if isinstance(cells[key][0], Mapping) and columns.recognises(cells[key][0])
-        ]
-        if len(lists) > 1:
-            raise UserError(
-                f"{where}: `{lists[0]}` and `{lists[1]}` both hold records. Save each in its own file."
-            )
-        if lists and not {"role", "from", "speaker"} & cells[lists[0]][0].keys():
-            for number, item in enumerate(cells[lists[0]], start=1):
-                if not isinstance(item, Mapping):
-                    raise UserError(f"{where}: item {number} of `{lists[0]}` is not an object. Remove it.")
-                yield f"{where}, item {number} of `{lists[0]}`", item
-            return
-    yield row
+    keys = [key for key, value in cells.items() if _holds_records(value, columns)]
+    if not keys or columns.recognises(cells):
+        yield row
+        return
+    if len(keys) > 1:
+        raise UserError(f"{where}: `{keys[0]}` and `{keys[1]}` both hold records. Save each in its own file.")
+    for number, item in enumerate(cells[keys[0]], start=1):
+        place = f"{where}, item {number} of `{keys[0]}`"
+        if not isinstance(item, Mapping):
+            raise UserError(f"{place}: expected a JSON object. Mend or remove it.")
+        yield place, item
+
+
+def _holds_records(value: object, columns: Columns) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    # The turns of a dialogue are not records, even if each has a `text`.
+    is_object = isinstance(first, Mapping) and not {"role", "from", "speaker"} & first.keys()
+    return is_object and columns.recognises(first or ())

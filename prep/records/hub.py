@@ -24,7 +24,7 @@ def hub_revision(repository: str) -> str:
         return str(HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS).sha)
     except Exception as error:  # The HTTP library, and so its errors, changes with the hub's version.
         raise UserError(
-            f"{repository}: no such file or folder, and the hub gave no such data set ({_first_line(error)}). "
+            f"{repository}: no such file or folder, and the hub lookup failed ({_first_line(error)}). "
             "Check the name and the network; for a private or gated data set, run `hf auth login`."
         ) from None
 
@@ -39,7 +39,9 @@ def dataset_rows(
             if isinstance(rows, dict):
                 rows = _chosen(rows, split, location)
         else:
-            builder = datasets.load_dataset_builder(location, settings.dataset_config, revision=revision)
+            # `datasets` would take a folder called `json` or `text` for one of its own readers.
+            name = location if revision else str(Path(location).resolve())
+            builder = datasets.load_dataset_builder(name, settings.dataset_config, revision=revision)
             files = [str(file) for file in _chosen(builder.config.data_files, split, location)]
             # Its own readers guess types: they turn `NA` into null, `007` into 7 and dates into timestamps.
             if all(FORMATS.get(suffix_of(file)) in ("json", "table", "text") for file in files):
@@ -74,7 +76,7 @@ def _explained(location: str) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except Exception as error:  # `datasets` passes on the errors of Arrow, fsspec, YAML and HTTP as they are.
+    except Exception as error:  # `datasets` passes on the errors of Arrow, fsspec, YAML and HTTP.
         cause = re.sub(r"\s+", " ", str(error).partition("Example of usage")[0]).strip(" .")[:400]
         raise UserError(
             f"The data set {location} cannot be read: {cause}. Check its files, and --dataset-config."

@@ -1,5 +1,6 @@
 """Stream JSON objects, whether they stand one on a line, one after another, or in an array."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -38,13 +39,16 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=TypedNumber)
 
 
 def parse_json_cell(text: str, column: str, where: str) -> Any:
-    """A list or object that a table holds as JSON text."""
+    """A list or object that a table holds as text: JSON, or the Python literal that pandas writes."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
         raise too_deep(where) from None
     except ValueError as error:
-        raise UserError(f"{where}: `{column}` is not valid JSON: {error}. Write it as JSON.") from None
+        try:
+            value = ast.literal_eval(text.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise UserError(f"{where}: `{column}` is not valid JSON: {error}. Write it as JSON.") from None
     check_limits(value, where)
     return value
 

@@ -40,7 +40,7 @@ class RecordSettings:
                 "a".encode(self.encoding)
             except (LookupError, ValueError):
                 raise UserError(
-                    f"--encoding {self.encoding} is not a text encoding. Use a name such as cp1252 or shift_jis."
+                    f"--encoding {self.encoding} is not a text encoding. Use a name such as cp1252."
                 ) from None
 
     @property

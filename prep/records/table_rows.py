@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ HEAD_LINES = 50
 _DELIMITERS = ",\t;|"
 # A file of one column has no delimiter. `TextFile` refuses zero bytes, so this one splits nothing.
 _NO_DELIMITER = "\0"
+# A table copied from a chat or a README stands between two of these.
+_FENCE = "```"
 _QUOTING = (
     "Put quotes around a cell that holds a delimiter, a quote or a line end, and double its own quotes."
 )
@@ -27,23 +30,37 @@ class Header:
     first_line: int
     last_line: int
 
+    @property
+    def labels(self) -> int:
+        """How many cells are single words. Tells the header `id,text` from the prose `Text, as we know`."""
+        filled = [name.strip() for name in self.names if name.strip()]
+        return len(filled) if all(re.fullmatch(r"\w+", name) for name in filled) else 0
+
 
 def find_header(head: Sequence[str], columns: Columns) -> Header | None:
     """The first row, under any delimiter, that names columns we can use."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
-    found = []
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        first_line = 1
-        for cells in reader:
-            if columns.recognises(cells):
-                line = head[first_line - 1]
-                spaced = line.count(delimiter + " ") >= len(cells) - 1 > 0
-                used = delimiter if len(cells) > 1 else _NO_DELIMITER
-                found.append(Header(tuple(cells), used, spaced, first_line, reader.line_num))
-                break
-            first_line = reader.line_num + 1
-    return min(found, key=lambda header: (header.first_line, -len(header.names)), default=None)
+    found = [header for delimiter in _DELIMITERS for header in _candidates(head, delimiter, columns)]
+    found.sort(key=lambda header: (header.first_line, -len(header.names)))
+    if found and found[0].labels == 1:
+        # A lone `Conversations` may be a title, with the real header below it.
+        return next((header for header in found if header.labels > 1), found[0])
+    return next(iter(found), None)
+
+
+def _candidates(head: Sequence[str], delimiter: str, columns: Columns) -> Iterator[Header]:
+    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+    first_line, widths_above = 1, set()
+    for cells in reader:
+        width = sum(bool(cell.strip()) for cell in cells)
+        # Below rows as wide as itself, a row with the one word `text` in it is data.
+        is_data = width > 1 and width in widths_above and any(columns.recognises([cell]) for cell in cells)
+        if columns.recognises(cells) and not is_data:
+            spaced = head[first_line - 1].count(delimiter + " ") >= len(cells) - 1 > 0
+            used = delimiter if len(cells) > 1 else _NO_DELIMITER
+            yield Header(tuple(cells), used, spaced, first_line, reader.line_num)
+        widths_above.add(width)
+        first_line = reader.line_num + 1
 
 
 def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
@@ -61,9 +78,10 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
     layout = columns.layout(header.names, f"{file.name}, line {header.first_line}")
     needed = 1 + max(header.names.index(name) for name in layout.required)
     width = 1 + max(index for index, name in enumerate(header.names) if name.strip())
+    fenced = any(line.startswith(_FENCE) for line in head[: header.first_line - 1])
     repeats = 0
     for where, cells in _cells(itertools.chain(head[header.last_line :], lines), header, file.name):
-        if not any(cell.strip() for cell in cells):
+        if not any(cell.strip() for cell in cells) or (fenced and cells == [_FENCE]):
             continue
         if tuple(cells) == header.names and len(cells) > 1:
             repeats += 1

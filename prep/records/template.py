@@ -9,6 +9,7 @@ template's frame; what the real text has between the pieces of that frame is the
 import datetime
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from prep.errors import UserError
@@ -23,13 +24,21 @@ _ASKED: Message = {"role": "user", "content": "Hello"}
 _ANSWERED: Message = {"role": "assistant", "content": _PLACEHOLDER}
 # Some templates print today's date. The same file must give the same tokens when a run is resumed.
 _DATE = datetime.datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    spans: list[Span]  # the characters of each learned turn, with its end-of-turn token
+    omitted_messages: int
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
-        self._template = template
-        where = "a chat of one question and one answer"
+        self._template = _TODAY.sub(lambda call: call[1] + _DATE.strftime(call[2]) + call[1], template)
+        where = "A trial chat"
         frames = self._render([_ASKED, _ANSWERED] * 2, where).split(_PLACEHOLDER)
         single = self._render([_ASKED, _ANSWERED], where).split(_PLACEHOLDER)
         if len(single) != 2:
@@ -44,8 +53,12 @@ class ChatTemplate:
         self._lead = lead if self._prompts or lead.isspace() else ""
         self._header = "" if self._lead or not single[0].startswith(asked) else lead
         self._closings = [self._closing(single[1])]
-        if len(frames) == 3 and not frames[0].endswith(frames[1].lstrip()):
-            self._closings.append(self._closing(frames[1]))
+        if len(frames) == 3:
+            # An earlier turn may close in another way than the last, or be followed at once by a header.
+            closing = self._closing(frames[1])
+            closes_user = frames[1].partition(_ASKED["content"])[2].startswith(closing)
+            if closes_user or not frames[0].endswith(frames[1].lstrip()):
+                self._closings.append(closing)
 
     @property
     def end_of_turn(self) -> str:
@@ -56,20 +69,17 @@ class ChatTemplate:
         """One user's turn, up to where the assistant starts to write."""
         return self._render([{"role": "user", "content": text}], "the prompt", prompt=True) + self._header
 
-    def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The template's text, and the characters of each learned turn with its end-of-turn token."""
+    def render(self, chat: Chat) -> Rendered:
         text = self._render(chat.messages, chat.where, chat.tools)
         check_unicode(text, chat.where)
-        for number, message in enumerate(chat.messages):
-            if message["role"] != "assistant" and message["content"].strip() not in text:
-                self._check_printed(chat, number)
         spans = self._spans_by_frame(chat, text) or self._spans_by_prefix(chat, text)
         if not spans:
             raise UserError(
                 f"{chat.where}: the assistant's turns cannot be told apart in what the chat template "
                 "prints. Use another --chat-template."
             )
-        return text, spans
+        omitted = sum(self._is_omitted(chat, index, text) for index in range(len(chat.messages)))
+        return Rendered(text, spans, omitted)
 
     def _closing(self, after: str) -> str:
         """The end-of-turn marker at the start of `after`, or else its leading whitespace."""
@@ -78,7 +88,7 @@ class ChatTemplate:
         added = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
         if known := [token for token in added if rest.startswith(token)]:
             return space + max(known, key=len)
-        marker = re.match(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\S*", rest)
+        marker = re.match(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.*\S", rest)
         return space + (marker.group() if marker else "")
 
     def _spans_by_frame(self, chat: Chat, text: str) -> list[Span] | None:
@@ -112,15 +122,13 @@ class ChatTemplate:
             spans.append((len(before), len(through)))
         return spans
 
-    def _check_printed(self, chat: Chat, number: int) -> None:
+    def _is_omitted(self, chat: Chat, index: int, text: str) -> bool:
         """A template may escape a message, but some silently leave out the roles that they do not know."""
         messages = list(chat.messages)
-        messages[number] = {**messages[number], "content": _PLACEHOLDER}
-        if _PLACEHOLDER not in self._render(messages, chat.where, chat.tools):
-            raise UserError(
-                f"{chat.where}: the chat template leaves out message {number + 1}, whose role is "
-                f"`{messages[number]['role']}`. Remove it, or use another --chat-template."
-            )
+        if index in chat.learned or messages[index]["content"].strip() in text:
+            return False
+        messages[index] = {**messages[index], "content": _PLACEHOLDER}
+        return _PLACEHOLDER not in self._render(messages, chat.where, chat.tools)
 
     def _render(
         self, messages: Sequence[Message], where: str, tools: Sequence[Any] = (), prompt: bool = False
@@ -132,7 +140,6 @@ class ChatTemplate:
                 chat_template=self._template,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                strftime_now=_DATE.strftime,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise UserError(

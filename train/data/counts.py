@@ -17,6 +17,7 @@ class Counts:
     truncated_tokens: int = 0
     dropped_empty: int = 0
     dropped_long_prompt: int = 0
+    omitted_messages: int = 0
     longest_record: int = 0  # in tokens, before any cut
 
     @property
@@ -25,7 +26,7 @@ class Counts:
 
     def drop_reasons(self) -> str:
         reasons = (
-            (self.dropped_empty, "with no text or answer to learn"),
+            (self.dropped_empty, "with an empty text, prompt or answer"),
             (self.dropped_long_prompt, f"whose prompt fills all {self.seq_len:,} tokens of --seq-len"),
         )
         return ", ".join(f"{count:,} {reason}" for count, reason in reasons if count)
@@ -34,13 +35,16 @@ class Counts:
         cut = (
             f" at --seq-len {self.seq_len} ({self.truncated_tokens:,} tokens lost)" if self.truncated else ""
         )
+        examples = _counted(self.examples, "example")
         parts = [
-            f"{_counted(self.examples, 'example')}, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised",
+            f"{examples}, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised",
             f"{self.truncated:,} truncated{cut}",
             f"{self.dropped:,} dropped" + (f" ({self.drop_reasons()})" if self.dropped else ""),
         ]
         if self.split:
             parts.append(f"{_counted(self.split, 'long text')} split over several examples")
+        if self.omitted_messages:
+            parts.append(f"{_counted(self.omitted_messages, 'message')} left out by the chat template")
         return "; ".join(parts)
 
 

@@ -52,6 +52,7 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
         "dropped": counts.dropped,
         "records": counts.records,
         "split": counts.split,
+        "omitted_messages": counts.omitted_messages,
         "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
         "sequences": sequences,
         "packing_waste": 1 - counts.tokens / (sequences * settings.seq_len) if settings.packing else None,

@@ -26,7 +26,7 @@ from train.data.windows import Windows
 __all__ = ["TokenizedData", "cache_folder", "tokenize"]
 
 # Raise this with any change that gives a file other tokens, labels or counts.
-ENCODER_VERSION = 1
+ENCODER_VERSION = 2
 _TOKENIZER_FILES = (
     "*token*.json",
     "*vocab*",
@@ -67,7 +67,11 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
     if not counts.records:
         raise UserError(f"{source} holds no records. Check that it is the file you meant.")
     if not counts.examples:
-        remedy = "Raise --seq-len." if counts.dropped_long_prompt else "Check which columns hold the answers."
+        remedy = (
+            "Raise --seq-len."
+            if counts.dropped_long_prompt
+            else "Check the columns; for text with no prompt, use --text-column."
+        )
         raise UserError(
             f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}"
         )

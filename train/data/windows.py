@@ -27,6 +27,7 @@ class Windows:
         if not any(first.supervised):
             tally["dropped_long_prompt" if any(encoded.supervised) else "dropped_empty"] += 1
             return []
+        tally["omitted_messages"] += encoded.omitted_messages
         examples = [first]
         if length > self._seq_len and isinstance(record, Text):
             tally["split"] += 1
