@@ -1,0 +1,82 @@
+"""A model of one rank's device memory in training. `prep plan` reports it, and `train` recomputes by it.
+
+It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
+"""
+
+from dataclasses import dataclass
+
+from prep.format.layout import LayerSpec
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: tuple[LayerSpec, ...]
+    ordinary_elements: int  # embeddings, head, norms and the like
+    hidden_size: int
+    vocab_size: int
+    experts_per_token: int = 1
+
+
+@dataclass(frozen=True)
+class Workload:
+    world_size: int
+    tokens: int  # in one micro-batch
+    trained_elements: int  # at one time: the largest block under BAdam
+    largest_trained: int  # elements of the largest trained parameter
+    offload: bool = False
+    accumulates: bool = False  # several micro-batches a step, whose gradients add up in float32
+    value_bytes: int = 2
+    fused: bool = True  # the fused layer keeps less for backward than the general path
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    optimizer: int
+    activations: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer + self.activations + self.workspace
+
+
+def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
+    width, layers = work.value_bytes, shape.layers
+    layer_bytes = [layer.packed_bytes + layer.lora_elements * width for layer in layers]
+    stored = sum(layer_bytes) + 2 * shape.ordinary_elements
+    weights = (work.trained_elements * width if work.offload else stored) // work.world_size
+    # A float32 master and two moments, and the summed gradient.
+    optimizer = work.trained_elements * (12 + (4 if work.accumulates else width)) // work.world_size
+
+    kept = [_kept_per_token(layer, shape, work) * work.tokens * width for layer in layers]
+    inputs = shape.hidden_size * work.tokens * width
+    activations = recomputed * inputs + sum(kept[recomputed:]) + 3 * inputs
+
+    # The peak is in the head, in a layer's backward, or in the update, when no activation is left.
+    copies = 0 if work.world_size == 1 and not work.offload else 1 if work.world_size == 1 else 2
+    head = copies * 2 * shape.vocab_size * shape.hidden_size + 10 * min(work.tokens * shape.vocab_size, 2**26)
+    unpacked = (
+        width * max(sum(m.weight_count for m in layer.matrices if m.quantized) for layer in layers) // 2
+    )
+    gathered = 2 * copies * max(layer_bytes)
+    layer = gathered + unpacked + max(kept) * (2 if recomputed else 1) + 2 * width * work.largest_trained
+    update = 8 * work.largest_trained // work.world_size - activations
+    return Footprint(weights, optimizer, activations, max(head + gathered // 2, layer, update))
+
+
+def layers_to_recompute(shape: ModelShape, work: Workload, memory_bytes: int) -> int | None:
+    """The fewest layers to recompute for the run to fit, with a margin; None if it does not fit at all."""
+    counts = range(len(shape.layers) + 1)
+    return next((n for n in counts if footprint(shape, work, n).total <= usable_bytes(memory_bytes)), None)
+
+
+def usable_bytes(memory_bytes: int) -> int:
+    """What is left of a device after its context, the collectives' buffers and fragmentation."""
+    return int(0.9 * memory_bytes) - 2**30
+
+
+def _kept_per_token(layer: LayerSpec, shape: ModelShape, work: Workload) -> int:
+    """Values that a layer keeps for backward: about its matrices' outputs, and as much again if not fused."""
+    outputs = sum(m.rows * (shape.experts_per_token if m.experts else 1) for m in layer.matrices)
+    return outputs + shape.hidden_size if work.fused else 2 * outputs + 8 * shape.hidden_size

@@ -1,0 +1,147 @@
+"""ZeRO-3 on 1, 2 and 3 ranks, against plain PyTorch with stock PEFT."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from prep.format.matrix import view_lora
+from prep.format.partition import rank_file_name
+from prep.format.reader import ModelFolder
+from tests.support import reference, runs
+from tests.support.ranks import run_ranks
+from tests.support.runs import column
+from tests.support.shards import make_shards, reshard
+from train.zero.step import take_step
+
+STEPS = 5
+CLIP = 0.5  # below the gradients' norm, so that clipping takes part
+VARIANTS = {
+    "plain": {},
+    "recomputed": {"recompute": "all", "micro_batch_size": 2},
+    "bf16": {"compute": "bf16", "recompute": "1"},
+    "unpacked": {"packing": False, "micro_batch_size": 3},
+    "embeddings": {"train_embeddings": True},
+}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    shards = make_shards(folder, model_details={"num_hidden_layers": 4})
+    shutil.rmtree(folder / "source")
+    shutil.rmtree(folder / "loftq")
+    return shards, runs.write_pairs(folder / "pairs.jsonl")
+
+
+def run_variants(world, folder, data):
+    shards = folder / f"only-{world.process_rank}"
+    common = {"shards": shards, "data": data, "steps": STEPS, "max_grad_norm": CLIP}
+    found = {name: runs.train(world, out=folder / name, **common, **more) for name, more in VARIANTS.items()}
+    runs.train(world, out=folder / "still", **{**common, "steps": 1}, compute="bf16", lr=0.0)
+    found["evaluation"] = runs.evaluate(world, shards=shards, data=data, run=folder / "plain")
+    for recompute in ("none", "all"):
+        found[f"watched {recompute}"] = watch_memory(
+            world, out=folder / "unused", recompute=recompute, **common
+        )
+    return found
+
+
+def watch_memory(world, **settings):
+    """The layers whose gathered data is still alive when the head runs; and whether the frozen bytes last."""
+    training = runs.prepare(world, **settings)
+    partitions = training.optimizer.partitions
+    engine, gathered, alive = training.optimizer.engine_for(0), {}, []
+
+    def remember(module, _):
+        gathered[module] = [StorageWeakRef(p.untyped_storage()) for p in (module.packed, module.lora)]
+
+    def count(*_):
+        layers = [layer.module for layer in partitions.model.layers]
+        alive.append(
+            [i for i, layer in enumerate(layers) if not all(ref.expired() for ref in gathered[layer])]
+        )
+
+    for layer in partitions.model.layers:
+        layer.module.register_forward_pre_hook(remember)
+    partitions.model.causal_lm.lm_head.register_forward_hook(count)
+    for index in range(3):
+        take_step(engine, training.sampler.step(index), 1e-2)
+    frozen = {
+        name: torch.equal(partitions.value(name).to(stored.dtype).view(torch.int16), stored.view(torch.int16))
+        for name, stored in load_file(partitions.folder.rank_file(world.process_rank).path).items()
+        if not name.endswith(".lora")
+    }
+    training.optimizer.close()
+    return {"alive": alive, "frozen": frozen}
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3])
+def ranks(request, job, tmp_path_factory):
+    """Each rank trains from a folder that holds no other rank's file, with the source deleted."""
+    world_size, folder = request.param, tmp_path_factory.mktemp("ranks")
+    shards = reshard(job[0], world_size, folder / "shards")
+    for process_rank in range(world_size):
+        own = shutil.copytree(
+            shards, folder / f"only-{process_rank}", ignore=shutil.ignore_patterns("rank-*")
+        )
+        shutil.copy(shards / rank_file_name(process_rank, world_size), own)
+    return folder, run_ranks(world_size, run_variants, folder, job[1])
+
+
+def plain_run(job, metrics, packing=True, embeddings=False):
+    model = reference.peft_model(job[0])
+    model.get_input_embeddings().requires_grad_(embeddings)
+    steps = reference.examples_by_step(*job, STEPS, packing=packing)
+    return model, *reference.train_plainly(model, steps, column(metrics, "lr"), max_grad_norm=CLIP)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_losses_and_gradient_norms_match_plain_pytorch(job, ranks, variant):
+    metrics = ranks[1][0][variant]
+    _, losses, norms = plain_run(job, metrics, variant != "unpacked", variant == "embeddings")
+    assert column(metrics, "step") == list(range(1, STEPS + 1))
+    assert max(norms) > CLIP
+    loss_tolerance, norm_tolerance = (2e-3, 3e-2) if variant == "bf16" else (1e-5, 1e-4)
+    assert column(metrics, "loss") == pytest.approx(losses, rel=loss_tolerance)
+    assert column(metrics, "grad_norm") == pytest.approx(norms, rel=norm_tolerance)
+
+
+def test_the_adapter_and_its_evaluation_match_plain_pytorch(job, ranks):
+    folder, results = ranks
+    model, _, _ = plain_run(job, results[0]["plain"])
+    adapter = load_file(folder / "plain" / "adapter.safetensors")
+    for layer in ModelFolder(job[0]).manifest.layers:
+        for matrix in layer.matrices:
+            module = model.get_submodule(matrix.label)
+            a, b = view_lora(adapter[layer.lora_name], matrix)
+            torch.testing.assert_close(a, module.lora_A.default.weight, atol=1e-4, rtol=0)
+            torch.testing.assert_close(b, module.lora_B.default.weight, atol=1e-4, rtol=0)
+    (examples,) = reference.examples_by_step(*job, 1, batch_size=1000)
+    evaluation = results[0]["evaluation"]
+    assert evaluation.tokens == sum((labels[1:] != -100).sum() for _, labels in examples)
+    assert evaluation.loss == pytest.approx(reference.mean_loss(model, examples).item(), rel=1e-5)
+
+
+def test_masters_start_from_the_stored_float32_and_not_from_bf16(job, ranks):
+    adapter = load_file(ranks[0] / "still" / "adapter.safetensors")
+    assert torch.equal(adapter["model.layers.0.lora"], ModelFolder(job[0]).read("model.layers.0.lora"))
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_no_gathered_layer_outlives_its_forward(ranks, recompute):
+    if len(ranks[1]) == 1:
+        pytest.skip("one rank's partition is the whole parameter, and nothing is gathered")
+    for result in ranks[1]:
+        alive = result[f"watched {recompute}"]["alive"]
+        assert len(alive) >= 3
+        assert all(set(layers) <= {3} for layers in alive), "only the last layer is in the prefetch window"
+
+
+def test_training_leaves_the_frozen_bytes_alone(ranks):
+    for result in ranks[1]:
+        frozen = result["watched none"]["frozen"]
+        assert "model.layers.0.packed" in frozen
+        assert all(frozen.values())

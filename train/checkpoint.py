@@ -1,0 +1,109 @@
+"""Checkpoints and the adapter: what is trained, whole, in one sealed file that names no world size.
+
+A checkpoint adds Adam's moments for the active block. Its step is all the other state there is: the
+learning rate, the data position, BAdam's block and the random state are each a function of the step.
+"""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from prep.console import note, warn
+from prep.errors import FormatError, UserError
+from prep.format.tensorfile import TensorEntry, TensorFile, dtype_name
+from train.adapter import ADAPTER_NAME, check_run_metadata, run_metadata
+from train.run_folder import RunFolder
+from train.sealed import open_sealed
+from train.zero.engine import MOMENTS
+from train.zero.optimizer import BlockOptimizer
+from train.zero.partitions import Partitions
+from train.zero.transfer import load_partition, save_whole, shared_entries
+
+
+def save_adapter(partitions: Partitions, run: Path, step: int) -> None:
+    manifest = partitions.folder.manifest
+    entries = [
+        # Trained in full, `packed` holds real weights, and is stored as the shards store it.
+        TensorEntry(spec.name, "BF16" if spec.name.endswith(".packed") else "F32", spec.shape)
+        for spec in manifest.parameters
+        if spec.name in partitions.model.options.trained
+    ]
+    save_whole(
+        partitions.world, run / ADAPTER_NAME, entries, partitions.value, run_metadata(manifest.model_id, step)
+    )
+
+
+def load_values(partitions: Partitions, file: TensorFile | None, entries: list[TensorEntry]) -> None:
+    """Lay a file's parameters over the shards'. Every rank calls this; only the first has `file`."""
+    for entry in entries:
+        if entry.name in partitions.parameters:
+            partitions.set_value(entry.name, load_partition(partitions.world, file, entry))
+
+
+def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int, keep: int) -> None:
+    """Save the state after `step` steps, and only then drop the oldest checkpoints."""
+    partitions = optimizer.partitions
+    manifest, world = partitions.folder.manifest, partitions.world
+    tensors: dict[str, Tensor] = {name: partitions.value(name) for name in optimizer.plan.names}
+    if optimizer.plan.locate(step)[1]:  # else the next step starts a fresh Adam
+        engine = optimizer.engine_for(step)
+        tensors |= {f"{kind}/{name}": engine.moment(name, kind) for name in engine.names for kind in MOMENTS}
+    entries = [
+        TensorEntry(key, dtype_name(tensor.dtype), manifest.parameter_by_name[key.rpartition("/")[2]].shape)
+        for key, tensor in tensors.items()
+    ]
+    path = run.checkpoint_path(step)
+    try:
+        if world.leads:
+            path.parent.mkdir(exist_ok=True)
+        save_whole(world, path, entries, tensors.__getitem__, run_metadata(manifest.model_id, step))
+    except OSError as error:
+        raise UserError(
+            f"The checkpoint {path} could not be written: {error.strerror}. Earlier checkpoints are intact. "
+            "Free some disk space, then continue with --resume."
+        ) from error
+    if world.leads:
+        for old in run.checkpoints()[keep:]:
+            old.unlink()
+
+
+def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
+    """Restore the newest whole checkpoint, and return its step; 0 if the run has none yet."""
+    partitions = optimizer.partitions
+    world = partitions.world
+    with world.together():
+        file = _newest_whole(run, partitions) if world.leads else None
+    step = world.from_leader(int(file.metadata["step"]) if file else 0)
+    entries = shared_entries(world, file)
+    load_values(partitions, file, entries)
+    if steps_taken := optimizer.plan.locate(step)[1]:
+        engine = optimizer.engine_for(step)
+        engine.start_moments(steps_taken)
+        for entry in entries:
+            kind, _, name = entry.name.rpartition("/")
+            if kind:
+                engine.moment(name, kind).copy_(load_partition(world, file, entry))
+    return step
+
+
+def _newest_whole(run: RunFolder, partitions: Partitions) -> TensorFile | None:
+    damaged: list[Path] = []
+    for path in run.checkpoints():
+        try:
+            file = open_sealed(path, "Falling back to an earlier checkpoint.")
+        except FormatError as error:
+            warn(str(error))
+            damaged.append(path)
+            continue
+        check_run_metadata(file, partitions.folder)
+        for broken in damaged:  # or they would count as the newest, and whole ones would be dropped for them
+            broken.replace(broken.with_suffix(".damaged"))
+        note(f"Resuming from {path}, after step {file.metadata['step']}.")
+        return file
+    if damaged:
+        raise FormatError(
+            f"Every checkpoint in {damaged[0].parent} is damaged. "
+            "Restore one, or delete them to start this run again from its first step."
+        )
+    note(f"{run.path} has no checkpoint yet, so the run starts from its first step.")
+    return None

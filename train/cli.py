@@ -1,0 +1,80 @@
+"""The `train` command. Torch is imported inside the commands, so that `--help` is instant."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from prep.console import Commands
+from prep.errors import UserError
+from prep.options import click_options, typed_values
+from train.data.settings import DataSettings
+from train.export.settings import ExportSettings
+from train.settings import EvalSettings, ModelSettings, TrainSettings
+
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.group(
+    cls=Commands,
+    invoke_without_command=True,
+    subcommand_metavar="[COMMAND [ARGS]...]",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="loftshard")
+@click_options(TrainSettings)
+@click.option(
+    "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of these options."
+)
+@click.option("--local_rank", type=int, hidden=True, expose_value=False)  # the DeepSpeed launcher passes it
+@click.pass_context
+def main(context: click.Context, config: Path | None, **values: Any) -> None:
+    """Fine-tune on the shards that `prep pack` wrote, with one rank for each of their files."""
+    typed = typed_values(values)
+    if context.invoked_subcommand:
+        if typed or config:
+            raise UserError(
+                f"Put the options after the command: train {context.invoked_subcommand} --shards ..."
+            )
+        return
+    from train.jobs import run_job
+    from train.preflight import resolve_train_settings
+
+    if run := run_job(resolve_train_settings(typed, config)):
+        click.echo(run)
+
+
+@main.command()
+@click.argument("file")
+@click_options(ModelSettings, only=["shards"])
+@click_options(DataSettings)
+@_JSON
+def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
+    """Show what a data file becomes: counts, lengths and an example."""
+    from prep.format.reader import ModelFolder
+    from train.data.show import show_data
+
+    show_data(file, ModelFolder(Path(shards)).path, DataSettings(**values), as_json)
+
+
+@main.command("eval")
+@click_options(EvalSettings)
+@_JSON
+def evaluate(as_json: bool, **values: Any) -> None:
+    """Give the loss and perplexity on a file."""
+    from train.jobs import run_job
+
+    if result := run_job(EvalSettings(**values)):
+        text = "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens."
+        click.echo(json.dumps(result) if as_json else text.format(**result))
+
+
+@main.command("export")
+@click_options(ExportSettings)
+def export_model(**values: Any) -> None:
+    """Write the model in a form that other tools load."""
+    settings = ExportSettings(**values)
+    from train.export.command import export
+
+    click.echo(export(settings))

@@ -1,0 +1,99 @@
+"""The training loop, for AdamW and BAdam alike."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from prep.console import note
+from prep.errors import UserError
+from prep.records.tokenizer import given_template
+from train.checkpoint import resume, save_adapter, save_checkpoint
+from train.evaluate import evaluate
+from train.memory import peak_memory_bytes
+from train.metrics import Report, Silence, StepMetrics
+from train.preflight import run_path
+from train.run_folder import CHAT_TEMPLATE_NAME, RunFolder
+from train.training import Training
+from train.zero.step import take_step
+
+
+def run_training(training: Training, interrupted: Callable[[], bool] = lambda: False) -> bool:
+    """Train, save, and return whether the run reached its last step."""
+    settings, optimizer = training.settings, training.optimizer
+    world, total = optimizer.partitions.world, training.schedule.total_steps
+    run = RunFolder(run_path(settings))
+    with ExitStack() as stack:
+        with world.together():
+            if world.leads:
+                stack.enter_context(run.locked())
+                run.check_usable(settings, training.facts["model_id"])
+                run.check_same_data(settings, training.facts["data_fingerprint"])
+        start = resume(optimizer, run) if settings.resume else 0
+        if start > total:
+            raise UserError(f"{run.path} is already at step {start}, past this run's {total}. Raise --steps.")
+        with world.together():
+            report = _open_report(training, run, start, stack) if world.leads else Silence()
+        done = _take_steps(training, run, report, start, interrupted)
+        save_adapter(optimizer.partitions, run.path, done)
+    if world.leads and done < total:
+        note(
+            f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {run.path}"
+        )
+    elif world.leads:
+        note(
+            f"Done. Next: train export --shards {settings.shards} --run {run.path} --format merged --out DIR"
+        )
+    return done == total
+
+
+def _take_steps(
+    training: Training, run: RunFolder, report: Silence, start: int, interrupted: Callable[[], bool]
+) -> int:
+    settings, optimizer, schedule = training.settings, training.optimizer, training.schedule
+    world = optimizer.partitions.world
+
+    def evaluate_after(step: int) -> None:
+        if training.eval_sampler:
+            engine = optimizer.engine_for(max(step - 1, 0))
+            if evaluation := evaluate(engine, training.eval_sampler, training.eval_steps, interrupted):
+                report.evaluation(step, evaluation)
+
+    if start == 0:
+        evaluate_after(0)
+    for index in range(start, schedule.total_steps):
+        began, step, lr = time.perf_counter(), index + 1, schedule.lr(index)
+        batch = training.sampler.step(index)
+        if settings.lora_dropout:
+            torch.manual_seed(hash((settings.seed, index, world.process_rank)) % 2**63)
+        result = take_step(optimizer.engine_for(index), batch, lr, interrupted)
+        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            raise UserError(
+                f"The loss or its gradient is not finite at step {step} (loss {result.loss:.4g}), so the run "
+                "stops. The checkpoints before it are kept: continue with --resume and a lower --lr."
+            )
+        speed = batch.token_count / (time.perf_counter() - began)
+        report.step(StepMetrics(step, result.loss, lr, result.grad_norm, speed, peak_memory_bytes(world)))
+
+        last = step == schedule.total_steps
+        if (last or _is_due(step, settings.eval_every)) and not result.stop:
+            evaluate_after(step)
+        if last or result.stop or _is_due(step, settings.save_every):
+            report.flush()
+            save_checkpoint(optimizer, run, step, settings.keep_checkpoints)
+        if result.stop:
+            return step
+    return schedule.total_steps
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _open_report(training: Training, run: RunFolder, start: int, stack: ExitStack) -> Report:
+    run.save_settings(training.settings, training.facts)
+    if template := given_template(training.settings):
+        run.write_text(CHAT_TEMPLATE_NAME, template)
+    return Report(run, start, training.schedule.total_steps, training.settings.tensorboard, stack)

@@ -1,0 +1,85 @@
+"""Build the stock model on the meta device and swap its matrices for packed ones. No weight is read here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from prep.errors import FormatError
+from prep.format.layout import LayerSpec
+from prep.format.reader import ModelFolder
+from prep.source.skeleton import build_skeleton, load_config
+from train.model.attention import attention_for
+from train.model.head import Head, probe_logit_transform
+from train.model.layers import LowBitLinear, PackedLayer
+from train.model.options import ModelOptions
+from train.model.packed_model import PackedModel
+
+
+def assemble(folder: ModelFolder, options: ModelOptions) -> PackedModel:
+    """The model with real buffers and meta parameters, which `assign` then replaces."""
+    folder.check_file(folder.manifest.file_by_name["config.json"])
+    config = load_config(folder.path, options.trust_remote_code)
+    causal_lm = build_skeleton(
+        config, options.dtype, options.trust_remote_code, attn_implementation=attention_for(config)
+    )
+    _swap_head(causal_lm)
+    layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
+    # The embedding may be held in bf16 while the model computes in float32.
+    causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
+    _place_buffers(causal_lm, folder, options)
+    _check_parameters(causal_lm, folder)
+    return PackedModel(causal_lm, layers, options).eval()
+
+
+def assign(model: PackedModel, folder: ModelFolder, name: str, parameter: nn.Parameter) -> None:
+    """Put a parameter in the model, under its own name and every name tied to it."""
+    for tied in (name, *folder.manifest.parameter_by_name[name].aliases):
+        path, _, attribute = tied.rpartition(".")
+        setattr(model.causal_lm.get_submodule(path), attribute, parameter)
+
+
+def assemble_whole(folder: ModelFolder, options: ModelOptions, read: Callable[[str], Any]) -> PackedModel:
+    """The model with every parameter whole in this process, still packed. ZeRO-3 plays no part."""
+    model = assemble(folder, options)
+    for spec in folder.manifest.parameters:
+        tensor = read(spec.name)
+        tensor = tensor.to(options.device, model.working_dtype(spec.name, tensor.dtype))
+        assign(model, folder, spec.name, nn.Parameter(tensor, requires_grad=spec.name in options.trained))
+    return model
+
+
+def _swap_head(causal_lm: Any) -> None:
+    stock = causal_lm.get_output_embeddings()
+    name = next(name for name, module in causal_lm.named_modules() if module is stock)
+    causal_lm.set_submodule(name, Head(stock, probe_logit_transform(causal_lm)))
+
+
+def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> PackedLayer:
+    layer = PackedLayer(causal_lm.get_submodule(spec.name), spec, options)
+    for matrix in spec.matrices:
+        stock = causal_lm.get_submodule(matrix.label)
+        causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
+    layer.install()
+    return layer
+
+
+def _place_buffers(causal_lm: Any, folder: ModelFolder, options: ModelOptions) -> None:
+    stored = folder.buffers()
+    for name, buffer in list(causal_lm.named_buffers(remove_duplicate=False)):
+        path, _, attribute = name.rpartition(".")
+        setattr(
+            causal_lm.get_submodule(path),
+            attribute,
+            stored.get(name, buffer).to(options.device, buffer.dtype),
+        )
+
+
+def _check_parameters(causal_lm: Any, folder: ModelFolder) -> None:
+    built = {name: tuple(p.shape) for name, p in causal_lm.named_parameters(remove_duplicate=False)}
+    stored = {name: spec.shape for name, spec in folder.manifest.parameter_by_name.items()}
+    if different := sorted({name for name, _ in built.items() ^ stored.items()}):
+        raise FormatError(
+            f"This version of transformers builds the model with other parameters than {folder.path} holds "
+            f"(the first is {different[0]}). Use the version that prepared it, or run `prep` again."
+        )

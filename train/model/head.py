@@ -1,0 +1,67 @@
+"""The output head, and a probe of what the family does between its decoder and its logits."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from train.model.loss import LogitTransform, head_loss
+
+
+class Head(nn.Module):
+    """Gives logits or, with targets, their summed loss. It is a module so that ZeRO-3 gathers its weight."""
+
+    def __init__(self, stock: nn.Linear, transform: LogitTransform | None) -> None:
+        super().__init__()
+        self.weight, self.bias = stock.weight, stock.bias
+        self.in_features, self.out_features = stock.in_features, stock.out_features
+        self.transform = transform  # None where the probe could not tell
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return nn.functional.linear(hidden, self.weight.to(hidden.dtype), self.bias)
+        assert self.transform is not None
+        return head_loss(hidden, self.weight, self.bias, targets, self.transform)
+
+
+class _DecoderOutput(BaseModelOutputWithPast):
+    """Has every family's optional outputs, such as router logits, and leaves them empty."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+def probe_logit_transform(causal_lm: Any) -> LogitTransform | None:
+    """Run the stock forward around a stand-in decoder and head, and fit a scale and a cap to what comes out.
+
+    No weights are needed. None means that the family does something else, and its own forward must be used.
+    """
+    decoder, head = causal_lm.get_decoder(), causal_lm.get_output_embeddings()
+    if decoder is causal_lm:
+        return None
+    hidden = torch.linspace(1, 2, head.in_features).view(1, 1, -1)
+    logits = torch.linspace(-40, 40, head.out_features).view(1, 1, -1)
+    logits[..., :2] = torch.tensor([2.0**-10, 2.0**20])  # one too small to feel a cap, one that reaches it
+    seen: list[Tensor] = []
+
+    def stand_in_head(given: Tensor) -> Tensor:
+        seen.append(given)
+        return logits.clone()
+
+    decoder.forward = lambda *_, **__: _DecoderOutput(last_hidden_state=hidden.clone())
+    head.forward = stand_in_head
+    try:
+        final = causal_lm(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits.float()
+    except Exception:  # Whatever the stand-ins could not serve, the family's own forward can.
+        return None
+    finally:
+        del decoder.forward, head.forward
+    if len(seen) != 1 or not torch.equal(seen[0].float(), hidden) or final.shape != logits.shape:
+        return None
+    scale = float(f"{final[0, 0, 0] / logits[0, 0, 0]:.6g}")
+    top = float(final[0, 0, 1])
+    transform = LogitTransform(scale, None if math.isclose(top, scale * 2.0**20, rel_tol=1e-3) else top)
+    return transform if torch.allclose(transform(logits), final, rtol=1e-5, atol=1e-5) else None

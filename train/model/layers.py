@@ -1,0 +1,185 @@
+"""A stock decoder layer whose matrices are slices of its two flat parameters, `packed` and `lora`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from prep.format.layout import LayerSpec, MatrixSpec
+from train.kernels.linear import lowbit_linear
+from train.model.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Operands:
+    """One matrix's tensors for the current call."""
+
+    packed: Tensor  # the layer's Parameter itself, never a view, so that ZeRO-3 can free its data
+    lora_a: Tensor | None
+    lora_b: Tensor | None
+    weight: Tensor | None  # only where 16-bit weights are trained in full
+
+
+class PackedLayer:
+    """Stands in for a decoder layer's `forward`.
+
+    Recomputation happens in here, inside ZeRO-3's hooks, so a layer is gathered once for forward and
+    once for backward whether it is recomputed or not.
+    """
+
+    def __init__(self, module: nn.Module, spec: LayerSpec, options: ModelOptions) -> None:
+        self.module, self.spec, self.options = module, spec, options
+        self.recompute = False
+        self.dropout = 0.0  # the LoRA dropout now in force
+        # A faster equivalent of the whole call, recomputation included. It returns None for a call it cannot serve.
+        self.fused: Callable[..., Any] | None = None
+        self.operands: dict[str, Operands] = {}
+        self.full_weights = spec.packed_name in options.trained
+        self.stock_forward = module.forward
+        module.packed = _meta_parameter(spec.packed_bytes // 2, torch.bfloat16)
+        if spec.lora_elements:
+            module.lora = _meta_parameter(spec.lora_elements, torch.float32)
+        self._parameters: list[nn.Parameter] = []
+
+    def install(self) -> None:
+        self.module.forward = self  # type: ignore[method-assign]
+        self.module.register_forward_pre_hook(self._start_backward_here, with_kwargs=True)
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        # Listed at the first call, by when the meta parameters have been replaced.
+        self._parameters = self._parameters or list(self.module.parameters())
+        return self._parameters
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.fused and (output := self.fused(hidden, *args, **kwargs)) is not None:
+            return output
+        if not (torch.is_grad_enabled() and hidden.requires_grad):
+            return self.run(hidden, *args, **kwargs)
+        if self.recompute:
+            return checkpoint(
+                lambda x: self.run(x, *args, **kwargs),
+                hidden,
+                use_reentrant=False,
+                preserve_rng_state=self.dropout > 0,
+            )
+        with _saving_by_reference(self.parameters):
+            return self.run(hidden, *args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """The stock forward, on this call's slices."""
+        self.operands = self._slice()
+        try:
+            return self.stock_forward(*args, **kwargs)
+        finally:
+            self.operands = {}
+
+    def _slice(self) -> dict[str, Operands]:
+        packed, matrices = self.module.get_parameter("packed"), self.spec.matrices
+        factors: dict[int, Tensor] = {}
+        weights: dict[int, Tensor] = {}
+        if self.spec.lora_elements:
+            shapes = {m.lora_a_offset: m.lora_a_shape for m in matrices if m.lora_rank}
+            shapes |= {m.lora_b_offset: m.lora_b_shape for m in matrices if m.lora_rank}
+            factors = _split(self.module.get_parameter("lora"), shapes)
+        if self.full_weights:
+            weights = _split(packed, {m.codes_offset // 2: m.shape for m in matrices})
+        return {
+            m.name: Operands(
+                packed,
+                factors[m.lora_a_offset] if m.lora_rank else None,
+                factors[m.lora_b_offset] if m.lora_rank else None,
+                weights.get(m.codes_offset // 2),
+            )
+            for m in matrices
+        }
+
+    def _start_backward_here(
+        self, _: nn.Module, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[tuple, dict[str, Any]]:
+        """ZeRO-3 learns that a layer's backward has ended from the gradient of its first argument.
+
+        So the first layer that trains needs one, and the layers below it are left out of backward.
+        """
+        hidden = args[0] if args else kwargs.pop("hidden_states")
+        if (
+            torch.is_grad_enabled()
+            and not hidden.requires_grad
+            and any(p.requires_grad for p in self.parameters)
+        ):
+            hidden = hidden.detach().requires_grad_()
+        return (hidden, *args[1:]), kwargs
+
+
+class LowBitLinear(nn.Module):
+    """Takes the place of an `nn.Linear` or a `Conv1D` in a `PackedLayer`."""
+
+    def __init__(self, layer: PackedLayer, spec: MatrixSpec, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.layer, self.spec, self.bias = layer, spec, bias
+        self.in_features, self.out_features = spec.columns, spec.rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        operands = layer.operands[self.spec.name]
+        if operands.weight is not None:
+            return nn.functional.linear(x, operands.weight, self.bias)
+        return lowbit_linear(
+            x,
+            operands.packed,
+            self.spec,
+            operands.lora_a,
+            operands.lora_b,
+            self.bias,
+            fp8=layer.options.fp8,
+            dropout=layer.dropout,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.spec.columns} -> {self.spec.rows}, bits={self.spec.bits}, lora_rank={self.spec.lora_rank}"
+        )
+
+
+def _meta_parameter(elements: int, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(torch.empty(elements, dtype=dtype, device="meta"), requires_grad=False)
+
+
+def _split(flat: Tensor, shapes: dict[int, tuple[int, ...]]) -> dict[int, Tensor]:
+    """Views by offset. One `split` has one `cat` as its backward; slices would each fill a whole gradient."""
+    offsets, sizes, end = sorted(shapes), [], 0
+    for offset in offsets:
+        size = torch.Size(shapes[offset]).numel()
+        sizes += [offset - end, size]
+        end = offset + size
+    pieces = flat.split([*sizes, len(flat) - end])[1::2]
+    return {offset: piece.view(shapes[offset]) for offset, piece in zip(offsets, pieces, strict=True)}
+
+
+@contextmanager
+def _saving_by_reference(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Let autograd save a view of a gathered parameter as its place in that parameter.
+
+    The view itself would keep the gathered data alive until backward, which undoes the sharding.
+    """
+    spans = [(p, p.data_ptr(), p.data_ptr() + p.numel() * p.element_size()) for p in parameters]
+
+    def pack(tensor: Tensor) -> Any:
+        address = tensor.data_ptr()
+        for parameter, start, stop in spans:
+            if start <= address < stop and tensor.dtype is parameter.dtype:
+                return parameter, tensor.shape, tensor.stride(), (address - start) // tensor.element_size()
+        return tensor.detach()
+
+    def unpack(saved: Any) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        parameter, shape, stride, offset = saved
+        return parameter.data.as_strided(shape, stride, parameter.storage_offset() + offset)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield

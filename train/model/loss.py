@@ -1,0 +1,87 @@
+"""The head's cross entropy, a few tokens at a time, so that the full logits never exist."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits held at once. An accelerator needs hundreds of tokens per product to stay busy.
+_CHUNK_ELEMENTS = 2**26
+_CPU_CHUNK_ELEMENTS = 2**23
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a family does to its logits: cap * tanh(scale * logits / cap), or the scale alone."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Gradients are made during forward, while each chunk's logits are at hand; backward only scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        differentiate: bool,
+    ) -> Tensor:
+        wanted = [differentiate and needed for needed in ctx.needs_input_grad[:3]]
+        weight = weight.to(hidden.dtype)
+        d_hidden = torch.empty_like(hidden) if wanted[0] else None
+        d_weight = torch.zeros_like(weight) if wanted[1] else None
+        d_bias = weight.new_zeros(len(weight)) if wanted[2] else None
+        total = hidden.new_zeros((), dtype=torch.float32)
+        budget = _CPU_CHUNK_ELEMENTS if hidden.is_cpu else _CHUNK_ELEMENTS
+        size = max(budget // len(weight), 1)
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
+            loss, d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
+            total += loss
+            if d_hidden is not None:
+                torch.mm(d_logits, weight, out=d_hidden[chunk])
+            if d_weight is not None:
+                d_weight.addmm_(d_logits.T, hidden[chunk])
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return (*(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None, None, None)
+
+
+def _cross_entropy(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, differentiate: bool
+) -> tuple[Tensor, Tensor]:
+    """The summed loss, and `logits` overwritten with its gradient if that is wanted."""
+    final = transform(logits.float())
+    log_probabilities = final.log_softmax(-1)
+    loss = -log_probabilities.gather(1, targets[:, None]).sum()
+    if differentiate:
+        gradient = log_probabilities.exp_()
+        gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -1.0))
+        if transform.cap is not None:
+            gradient *= 1 - (final / transform.cap) ** 2
+        logits.copy_(gradient if transform.scale == 1 else gradient.mul_(transform.scale))
+    return loss, logits
+
+
+def head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    """The sum of the cross entropies of `hidden` [tokens, width] against `targets` [tokens], in float32."""
+    return _HeadLoss.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled())

@@ -1,0 +1,89 @@
+"""Settle a job's settings and refuse what cannot work, before any rank starts and without importing torch."""
+
+import importlib.util
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from prep.errors import UserError, import_extra
+from prep.format.reader import ModelFolder
+from prep.options import read_toml, table_values
+from train.optim.blocks import trains_full_weights
+from train.run_folder import RunFolder, default_run_path
+from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
+from train.zero.config import read_user_config
+
+
+def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
+    """What was typed, over the settings file, over a resumed run's saved settings, over the defaults."""
+    from_file = (
+        table_values(TrainSettings, read_toml(settings_file), str(settings_file)) if settings_file else {}
+    )
+    values = _layered(from_file, typed)
+    out = Path(values.get("out") or default_run_path(latest=bool(values.get("resume"))))
+    if values.get("resume"):
+        values = _layered(RunFolder(out).saved_settings(), values)
+    return TrainSettings(**{**values, "out": out})
+
+
+def _layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    length = {"steps", "epochs"}
+    replaced = length if length & upper.keys() else set()
+    return {**{name: value for name, value in lower.items() if name not in replaced}, **upper}
+
+
+def check_job(settings: ModelSettings, process_ranks: Iterable[int] | None = None) -> ModelFolder:
+    """Check the given ranks' files, or all, as far as their headers allow; and the options against the shards."""
+    folder = ModelFolder(settings.shards)
+    process_ranks = range(folder.world_size) if process_ranks is None else tuple(process_ranks)
+    for process_rank in process_ranks:
+        folder.rank_file(process_rank)
+    if settings.deepspeed_config:
+        read_user_config(settings.deepspeed_config)
+    if isinstance(settings, EvalSettings) and not settings.data:
+        raise UserError("`train eval` needs --data FILE, the data to evaluate on.")
+    if isinstance(settings, TrainSettings):
+        _check_training(settings, folder)
+        if 0 in process_ranks:
+            RunFolder(run_path(settings)).check_usable(settings, folder.manifest.model_id)
+    return folder
+
+
+def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
+    manifest = folder.manifest
+    has_lora = any(layer.lora_elements for layer in manifest.layers)
+    full = trains_full_weights(manifest)
+    if not (has_lora or full or settings.train_embeddings or settings.train_head):
+        raise UserError(
+            f"{folder.path} has low-bit weights and no LoRA (rank 0), so there is nothing to train. "
+            "Prepare it with a --rank, or with --bits 16 --rank 0 to train the full weights."
+        )
+    if settings.lora_dropout and not has_lora:
+        raise UserError(f"--lora-dropout needs LoRA, and {folder.path} has none (rank 0). Leave it out.")
+    if settings.compute == "fp8" and not any(matrix.quantized for matrix in manifest.matrices):
+        raise UserError(
+            f"--compute fp8 unpacks low-bit codes, and {folder.path} is in 16 bits. Leave it out."
+        )
+    layers = len(manifest.layers)
+    if settings.layers_per_block > layers:
+        raise UserError(
+            f"--layers-per-block is {settings.layers_per_block}, but the model has {layers} layers. Lower it."
+        )
+    if settings.recompute.isdecimal() and int(settings.recompute) > layers:
+        raise UserError(
+            f"--recompute is {settings.recompute}, but the model has {layers} layers. Use --recompute all."
+        )
+    if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
+        import_extra("tensorboard", "tensorboard", "--tensorboard")
+    if run_path(settings).resolve() == folder.path.resolve():
+        raise UserError(f"--out is the shard folder {folder.path}. Choose another, such as runs/NAME.")
+
+
+def run_path(settings: TrainSettings) -> Path:
+    return settings.out or default_run_path(latest=settings.resume)
+
+
+def with_default_lr(settings: TrainSettings, folder: ModelFolder) -> TrainSettings:
+    default = DEFAULT_FULL_LR if trains_full_weights(folder.manifest) else DEFAULT_LORA_LR
+    return settings if settings.lr is not None else replace(settings, lr=default)

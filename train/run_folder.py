@@ -1,0 +1,147 @@
+"""A run's folder: its saved settings, its checkpoints' names, and who may write there."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prep.errors import FormatError, UserError
+from prep.format.publish import exclusive, sync
+from prep.options import options_of, plain_values
+from train.adapter import ADAPTER_NAME, RUN_FORMAT_VERSION, SETTINGS_NAME
+from train.settings import TrainSettings
+
+METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
+CHAT_TEMPLATE_NAME = "chat_template.jinja"
+
+# These decide which examples and parameters each step has, so a checkpoint means nothing under others.
+FIXED_SETTINGS = (
+    "seq_len",
+    "packing",
+    "batch_size",
+    "seed",
+    "train_embeddings",
+    "train_head",
+    "optimizer",
+    "switch_every",
+    "block_order",
+    "layers_per_block",
+)
+
+
+def default_run_path(latest: bool) -> Path:
+    """The next free `runs/run-NNN`, or the latest one."""
+    matches = (re.fullmatch(r"run-(\d+)", path.name) for path in Path("runs").glob("run-*"))
+    last = max((int(match[1]) for match in matches if match), default=0)
+    return Path("runs") / f"run-{max(last, 1) if latest else last + 1:03d}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}.safetensors"
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.path.glob("checkpoints/step-*.safetensors"), reverse=True)
+
+    def saved_settings(self) -> dict[str, Any]:
+        known = {spec.name for spec in options_of(TrainSettings)}
+        return {name: value for name, value in self._record().get("settings", {}).items() if name in known}
+
+    def check_usable(self, settings: TrainSettings, model_id: str) -> None:
+        """Refuse to overwrite a run or a stranger's files, and to resume one run as another."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Choose a folder for --out.")
+        record = self._record()
+        if not record:
+            if others := sorted(
+                path.name for path in self.path.glob("*") if not path.name.endswith(".partial")
+            ):
+                raise UserError(
+                    f"{self.path} is not a run, and holds other files ({others[0]}). Choose another --out."
+                )
+        elif self._has_work():
+            if not settings.resume:
+                raise UserError(
+                    f"{self.path} already holds a run, which is never overwritten. "
+                    "Pass --resume to continue it, or choose another --out."
+                )
+            self._check_same_run(record, settings, model_id)
+
+    def _check_same_run(self, record: dict[str, Any], settings: TrainSettings, model_id: str) -> None:
+        if record["model_id"] != model_id:
+            raise UserError(
+                f"{self.path} was trained on another base model than {settings.shards}. "
+                "Resume with its own shards, or ones resharded from them; or choose another --out."
+            )
+        for spec in options_of(TrainSettings):
+            saved, given = record["settings"].get(spec.name, spec.default), getattr(settings, spec.name)
+            if spec.name in FIXED_SETTINGS and saved != given:
+                raise UserError(
+                    f"{self.path} was started with {spec.flag} {saved}, and cannot resume with {given}. "
+                    f"Leave {spec.flag} out, or choose another --out."
+                )
+
+    def check_same_data(self, settings: TrainSettings, fingerprint: str) -> None:
+        record = self._record()
+        if record and self._has_work() and record["data_fingerprint"] != fingerprint:
+            raise UserError(
+                f"{self.path} was trained on other data: {settings.data or 'the packaged sample'} does not give the "
+                "same tokens. Resume with the data and data options it started with, or choose another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with exclusive(
+            self.path, f"Another `train` is writing {self.path}. Stop it, or choose another --out."
+        ):
+            for leftover in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
+                leftover.unlink()
+            yield
+
+    def save_settings(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
+        """`facts` has `model_id` and `data_fingerprint`, and what the defaults came to."""
+        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **facts, "settings": plain_values(settings)}
+        self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
+
+    def write_text(self, name: str, text: str) -> None:
+        """Replace a file whole or not at all."""
+        partial = self.path / f".{name}.partial"
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(self.path / name)
+
+    def _has_work(self) -> bool:
+        """A run that failed before its first step holds nothing to lose."""
+        metrics = self.path / METRICS_NAME
+        logged = metrics.is_file() and metrics.stat().st_size > 0
+        return logged or bool(self.checkpoints()) or (self.path / ADAPTER_NAME).exists()
+
+    def _record(self) -> dict[str, Any]:
+        path = self.path / SETTINGS_NAME
+        if not path.is_file():
+            return {}
+        try:
+            record = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise FormatError(f"{path} is damaged ({error}). Restore it, or choose another --out.") from None
+        if not isinstance(record, dict) or "loftshard_run_version" not in record:
+            return {}
+        if record["loftshard_run_version"] != RUN_FORMAT_VERSION:
+            raise FormatError(f"{path} is from a newer loftshard. Upgrade loftshard.")
+        return record
+
+
+def with_run_template(run: Path | None, given: str | None) -> str | None:
+    """The `--chat-template` for using a run: the one given, else the one it was trained with."""
+    if given or run is None:
+        return given
+    if (run / CHAT_TEMPLATE_NAME).is_file():
+        return str(run / CHAT_TEMPLATE_NAME)
+    return "none" if RunFolder(run).saved_settings().get("chat_template") == "none" else None

@@ -1,0 +1,133 @@
+"""What `train` and `train eval` do alike on each rank: load the shard, and fit the data to the model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from prep.console import note, warn
+from prep.errors import UserError
+from prep.format.reader import ModelFolder
+from train.data.sampler import Sampler
+from train.data.store import TokenizedData
+from train.kernels.dispatch import require_fp8
+from train.model.assemble import assemble
+from train.model.isolation import isolates_examples
+from train.model.options import ModelOptions
+from train.model.packed_model import PackedModel
+from train.settings import ModelSettings
+from train.zero.config import merged, read_user_config, zero_config
+from train.zero.engine import Engine, check_config
+from train.zero.partitions import Partitions
+from train.zero.world import World
+
+_ACCELERATOR_MICRO_BATCH_TOKENS = 4096
+
+
+def model_options(compute: str, device: torch.device, **details: Any) -> ModelOptions:
+    if compute == "fp8":
+        require_fp8(device)
+    # Most CPUs multiply bf16 far more slowly than float32.
+    wide = compute == "fp32" or (compute == "auto" and device.type == "cpu")
+    return ModelOptions(device, torch.float32 if wide else torch.bfloat16, fp8=compute == "fp8", **details)
+
+
+@dataclass(frozen=True)
+class Session:
+    settings: ModelSettings
+    folder: ModelFolder
+    world: World
+
+    def say(self, message: str) -> None:
+        if self.world.leads:
+            note(message)
+
+    @property
+    def micro_batch_size(self) -> int:
+        tokens = 0 if self.world.device.type == "cpu" else _ACCELERATOR_MICRO_BATCH_TOKENS
+        return self.settings.micro_batch_size or max(tokens // self.settings.seq_len, 1)
+
+    def assemble(self, trained: frozenset[str], lora_dropout: float = 0.0) -> PackedModel:
+        options = model_options(
+            self.settings.compute, self.world.device, trust_remote_code=self.settings.trust_remote_code
+        )
+        return assemble(self.folder, replace(options, trained=trained, lora_dropout=lora_dropout))
+
+    def load(self, model: PackedModel) -> Partitions:
+        if self.settings.offload and self.world.device.type == "cpu":
+            self.say("--offload changes nothing on CPU, where the shards are in host memory already.")
+        if model.causal_lm.get_output_embeddings().transform is None and self.world.leads:
+            warn(
+                "This family's logits need its own forward, which holds them all at once and takes more memory."
+            )
+        with self.world.together():
+            return Partitions(model, self.folder, self.world, self.settings.offload)
+
+    def zero_config(self, model: PackedModel, **details: Any) -> dict[str, Any]:
+        config = zero_config(
+            self.folder.manifest,
+            self.world.world_size,
+            bf16=model.options.dtype is torch.bfloat16,
+            shares_accelerator=self.world.shares_accelerator,
+            **details,
+        )
+        if path := self.settings.deepspeed_config:
+            extra, notes = read_user_config(path)
+            for message in notes:
+                self.say(message)
+            if self.world.shares_accelerator and extra.get("zero_optimization", {}).get("reduce_scatter"):
+                raise UserError(
+                    f"{path}: `reduce_scatter` gives wrong gradients when ranks share a GPU. Remove it."
+                )
+            config = merged(config, extra)
+            check_config(config, str(path))
+        return config
+
+    def check_fits(self, data: TokenizedData, model: PackedModel) -> None:
+        """An id or a position past the end of a table would be a crash on the device, long into the run."""
+        vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
+        if data.max_token_id >= vocab_size:
+            raise UserError(
+                f"The data has the token id {data.max_token_id}, but the model has only {vocab_size} embeddings. "
+                "Resize the source model's embeddings to its tokenizer, and prepare it again."
+            )
+        limit = getattr(model.config, "max_position_embeddings", None)
+        longest = min(data.counts.longest_record, self.settings.seq_len)
+        if limit and longest > limit:
+            problem = f"An example has {longest:,} tokens, but the model was made for {limit:,} positions."
+            if not getattr(model.config, "rope_parameters", None):
+                raise UserError(f"{problem} Pass --seq-len {limit}.")
+            if self.world.leads:
+                warn(f"{problem} Pass --seq-len {limit} unless you mean to extend them.")
+
+    def can_pack(self, partitions: Partitions) -> bool:
+        """Whether packing is asked for and the model is seen to keep examples apart. No engine may be running."""
+        if not self.settings.packing:
+            return False
+        model = partitions.model
+        bf16 = model.options.dtype is torch.bfloat16
+        engine = Engine(partitions, zero_config(self.folder.manifest, self.world.world_size, bf16=bf16))
+        with engine.evaluating() as forward:
+            vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
+            isolated = isolates_examples(lambda batch: forward(batch, states_only=True), vocab_size)
+        engine.close()
+        if self.world.sum(not isolated)[0]:
+            self.say(
+                "This model cannot keep packed examples apart, so each gets a padded sequence of its own."
+            )
+            return False
+        return True
+
+    def sampler(self, data: TokenizedData, packing: bool, batch_size: int, seed: int | None) -> Sampler:
+        """With no seed, the examples are not shuffled."""
+        return Sampler(
+            data,
+            seq_len=self.settings.seq_len,
+            batch_size=batch_size,
+            micro_batch_size=self.micro_batch_size,
+            packing=packing,
+            seed=seed or 0,
+            process_rank=self.world.process_rank,
+            world_size=self.world.world_size,
+            shuffle=seed is not None,
+        )

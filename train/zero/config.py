@@ -1,0 +1,153 @@
+"""The ZeRO-3 config, sized from the manifest, with a user's own JSON merged in."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prep.errors import UserError
+from prep.format.manifest import Manifest
+
+_CORRUPTS = "would corrupt the packed bytes, which must only ever be copied"
+_OFFLOAD = "is not supported: pass --offload to keep the frozen shards in host memory"
+# Settings that are refused when they are switched on.
+_UNSAFE = {
+    "fp16.enabled": _CORRUPTS,
+    "amp.enabled": _CORRUPTS,
+    "torch_autocast.enabled": _CORRUPTS,
+    "compression_training": _CORRUPTS,
+    "quantize_training": _CORRUPTS,
+    "weight_quantization": _CORRUPTS,
+    "zero_optimization.stage3_use_all_reduce_for_fetch_params": _CORRUPTS,
+    "zero_optimization.use_all_reduce_for_fetch_params": _CORRUPTS,
+    "zero_optimization.zero_quantized_weights": _CORRUPTS,
+    "zero_optimization.zero_quantized_nontrainable_weights": _CORRUPTS,
+    "zero_optimization.offload_param.device": _OFFLOAD,
+    "zero_optimization.cpu_offload_param": _OFFLOAD,
+}
+# Sizes at which ZeRO-3 would no longer give each rank one partition of each parameter.
+_ONE_PARTITION = (
+    "zero_optimization.zero_hpz_partition_size",
+    "zero_optimization.mics_shard_size",
+    "tensor_parallel.autotp_size",
+    "sequence_parallel_size",
+)
+# What `train` decides itself, and how the user says it.
+_FLAGS = {
+    "optimizer": "--optimizer, --lr and --weight-decay",
+    "scheduler": "--schedule and --warmup-steps",
+    "train_batch_size": "--batch-size",
+    "train_micro_batch_size_per_gpu": "--micro-batch-size",
+    "gradient_accumulation_steps": "--batch-size and --micro-batch-size",
+    "gradient_clipping": "--max-grad-norm",
+    "bf16": "--compute",
+    "bfloat16": "--compute",
+}
+
+
+def zero_config(
+    manifest: Manifest,
+    world_size: int,
+    *,
+    bf16: bool,
+    max_grad_norm: float = 0.0,
+    accumulates: bool = False,
+    shares_accelerator: bool = False,
+) -> dict[str, Any]:
+    layer = max(layer.packed_bytes // 2 + layer.lora_elements for layer in manifest.layers)
+    lora = max(layer.lora_elements for layer in manifest.layers)
+    vectors = [parameter.elements for parameter in manifest.ordinary_parameters if len(parameter.shape) == 1]
+    return {
+        # The loop scales the loss and marks each step's last micro-batch itself.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": max_grad_norm,
+        "bf16": {"enabled": bf16},
+        "data_types": {"grad_accum_dtype": "fp32" if accumulates or not bf16 else "bf16"},
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device twice a step.
+        "zero_optimization": {
+            "stage": 3,
+            # One layer is fetched ahead, and nothing is kept from forward for backward.
+            "stage3_prefetch_bucket_size": layer,
+            "stage3_max_live_parameters": 2 * layer + sum(vectors),
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": max(vectors, default=0),
+            "reduce_bucket_size": max(2 * lora, 2**16),
+            # The optimizer widens one sub-group's gradients to float32 at a time.
+            "sub_group_size": max(4 * lora // world_size, 2**24),
+            # On GPU tensors, gloo's reduce-scatter gives wrong gradients without a word.
+            "reduce_scatter": not shares_accelerator,
+            "contiguous_gradients": True,
+        },
+    }
+
+
+def gathered_bytes(manifest: Manifest) -> tuple[int, int]:
+    """Bytes of the layers that a micro-batch gathers, forward and backward; and the same at 16 bits."""
+    lora = sum(layer.lora_elements for layer in manifest.layers)
+    packed = sum(layer.packed_bytes for layer in manifest.layers)
+    return 2 * (packed + 2 * lora), 4 * (sum(matrix.weight_count for matrix in manifest.matrices) + lora)
+
+
+def refuse_unsafe(config: dict[str, Any], where: str) -> None:
+    """Name the first setting under which ready-made packed partitions would not survive."""
+    for key, reason in _UNSAFE.items():
+        if _is_on(_lookup(config, key)):
+            raise UserError(f"{where}: `{key}` {reason}. Remove it.")
+    for key in _ONE_PARTITION:
+        if isinstance(size := _lookup(config, key), int) and size > 1:
+            raise UserError(f"{where}: `{key}` partitions the model otherwise than the shards do. Remove it.")
+    if _lookup(config, "zero_optimization.stage") not in (None, 3):
+        raise UserError(
+            f"{where}: `zero_optimization.stage` must be 3, since the shards are ZeRO-3's partitions."
+        )
+
+
+def read_user_config(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """A user's DeepSpeed JSON without its "auto" values, and a note for each setting that a flag overrides."""
+    try:
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check --deepspeed-config.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Mend it and run again.") from None
+    if not isinstance(config, dict):
+        raise UserError(f"{path} must hold one JSON object, as DeepSpeed's configs do.")
+    config = dict(_without_auto(config))
+    refuse_unsafe(config, str(path))
+    for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.cpu_offload"):
+        if _is_on(_lookup(config, key)):
+            raise UserError(
+                f"{path}: `{key}` {_OFFLOAD}, or --optimizer badam for less optimizer state. Remove it."
+            )
+    notes = [
+        f"{path}: `{key}` is not used. `train` takes it from {_FLAGS[key]}."
+        for key in config
+        if key in _FLAGS
+    ]
+    return {key: value for key, value in config.items() if key not in _FLAGS}, notes
+
+
+def merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in extra.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both else value
+    return result
+
+
+def _without_auto(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        value = dict(_without_auto(value)) if isinstance(value, dict) else value
+        if value not in ("auto", {}):
+            yield key, value
+
+
+def _lookup(config: Any, key: str) -> Any:
+    for part in key.split("."):
+        config = config.get(part) if isinstance(config, dict) else None
+    return config
+
+
+def _is_on(value: Any) -> bool:
+    return bool(value) and value not in ("none", "auto")

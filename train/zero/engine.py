@@ -1,0 +1,122 @@
+"""A DeepSpeed engine with AdamW over some of the parameters. BAdam makes a new one for each block."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prep.errors import UserError
+from train.data.batch import MicroBatch
+from train.zero.partitions import Partitions
+from train.zero.world import import_deepspeed
+
+deepspeed = import_deepspeed()
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Engine:
+    """With no `names` it only runs forward."""
+
+    def __init__(
+        self,
+        partitions: Partitions,
+        config: dict[str, Any],
+        names: Sequence[str] = (),
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.partitions, self.names = partitions, tuple(names)
+        partitions.train_only(names)
+        trained = [partitions.parameters[name] for name in names]
+        self._adam = (
+            torch.optim.AdamW(trained, lr=0.0, weight_decay=weight_decay, fused=True) if names else None
+        )
+        with _flattening_in_place():
+            self.deepspeed = deepspeed.initialize(
+                model=partitions.model, optimizer=self._adam, config=config
+            )[0]
+        partitions.restore_masters()
+
+    def backward(self, batch: MicroBatch, loss_scale: float, ends_step: bool) -> Tensor:
+        """Add a micro-batch's gradients, which ZeRO-3 averages over the ranks. Returns its summed loss."""
+        self.deepspeed.set_gradient_accumulation_boundary(ends_step)
+        loss = self.deepspeed(batch)
+        self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)
+        return loss.detach()
+
+    def update(self, lr: float) -> float:
+        """Clip and step. Returns the norm before clipping; if that is not finite, nothing was changed."""
+        assert self._adam is not None
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self.deepspeed.step()
+        return float(self.deepspeed.get_global_grad_norm())
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Any]:
+        """Yield the model's forward, with no gradients and no dropout."""
+        model = self.partitions.model
+        training = model.training
+        model.eval()
+        try:
+            with torch.no_grad():
+                yield self.deepspeed
+        finally:
+            model.train(training)
+            self._release()
+
+    def moment(self, name: str, kind: str) -> Tensor:
+        """This rank's partition of one of Adam's `MOMENTS`. It is a view, and may be written to."""
+        return deepspeed.utils.safe_get_local_optimizer_state(self.partitions.parameters[name], kind)
+
+    def start_moments(self, steps_taken: int) -> None:
+        """Make the state that Adam would make at its first step, for a checkpoint to fill."""
+        assert self._adam is not None
+        for master in self.deepspeed.optimizer.fp32_partitioned_groups_flat:
+            state = {kind: torch.zeros_like(master) for kind in MOMENTS}
+            self._adam.state[master] = {"step": master.new_tensor(steps_taken), **state}
+
+    def close(self) -> None:
+        """Free the masters, moments and gradients, and leave the model ready for another engine."""
+        self.partitions.keep_masters()
+        self._release()
+        self.deepspeed.destroy()
+        for module in self.partitions.model.modules():
+            # These hold the old engine, and a new one would not replace them.
+            for name in ("pre_bwd_fn", "post_bwd_fn"):
+                vars(module).pop(name, None)
+        del self.deepspeed, self._adam
+        gc.collect()
+
+    def _release(self) -> None:
+        self.deepspeed.optimizer.empty_partition_cache()
+
+
+def check_config(config: dict[str, Any], where: str) -> None:
+    """Let DeepSpeed read a config, so that what it rejects is a clear error before any weight is loaded."""
+    try:
+        deepspeed.runtime.config.DeepSpeedConfig(config)
+    except Exception as error:
+        raise UserError(f"DeepSpeed rejects {where}: {error}") from error
+
+
+@contextmanager
+def _flattening_in_place() -> Iterator[None]:
+    """DeepSpeed joins the trained partitions by way of a copy on the host, which would dominate a BAdam switch."""
+    from deepspeed.runtime.zero import stage3
+
+    stock, stage3.defragment = stage3.defragment, _join
+    try:
+        yield
+    finally:
+        stage3.defragment = stock
+
+
+def _join(partitions: list[Tensor]) -> Tensor:
+    flat = partitions[0].new_empty(sum(map(len, partitions)))
+    for partition, place in zip(partitions, flat.split([len(p) for p in partitions]), strict=True):
+        partition.data = place.copy_(partition)
+    return flat

@@ -1,0 +1,100 @@
+"""Make a rank's file its ZeRO-3 partitions, with no full tensor and no collective."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prep.format.reader import ModelFolder
+from train.model.assemble import assign
+from train.model.packed_model import PackedModel
+from train.zero.world import World, accelerator, import_deepspeed
+
+deepspeed = import_deepspeed()
+
+# Below this size an offloaded parameter would save nothing and cost a transfer.
+_SMALLEST_OFFLOADED_ELEMENTS = 2**12
+
+
+class Partitions:
+    """This rank's share of every parameter of `model`, by the manifest's names."""
+
+    def __init__(self, model: PackedModel, folder: ModelFolder, world: World, offload: bool = False) -> None:
+        folder.require_world_size(world.world_size)
+        self.model, self.folder, self.world = model, folder, world
+        self.parameters: dict[str, Any] = {}
+        self._offload = offload and world.device.type != "cpu"
+        # float32 values, on the host, of trained parameters that work in bf16 and have no master now
+        self._exact: dict[str, Tensor] = {}
+        # Entering `Init` would allocate, cast and broadcast each parameter. It is only asked to
+        # give ours the methods of a ZeRO-3 parameter.
+        self._converter = deepspeed.zero.Init(enabled=True, mem_efficient_linear=False)
+        for name, partition in folder.partitions(world.process_rank):
+            self._keep_exact(name, partition, model.working_dtype(name, partition.dtype))
+            self.parameters[name] = self._adopt(name, partition)
+            assign(model, folder, name, self.parameters[name])
+        # As a leaf, a layer is gathered in one call, whichever of its experts this rank's tokens reach.
+        for layer in model.layers:
+            deepspeed.utils.set_z3_leaf_module(layer.module, True)
+
+    def _adopt(self, name: str, stored: Tensor) -> nn.Parameter:
+        internals = deepspeed.runtime.zero.partition_parameters
+        spec = self.folder.manifest.parameter_by_name[name]
+        partition: Any = self._placed(stored.to(self.model.working_dtype(name, stored.dtype)), training=False)
+        partition.ds_numel, partition.final_location = len(partition), None
+        partition.status = internals.PartitionedParamStatus.AVAILABLE
+        parameter: Any = nn.Parameter(partition.new_empty(0, device=self.world.device), requires_grad=False)
+        self._converter._convert_to_deepspeed_param(parameter)
+        parameter.ds_tensor, parameter.ds_status = partition, internals.ZeroParamStatus.NOT_AVAILABLE
+        parameter.ds_shape, parameter.ds_numel = torch.Size(spec.shape), spec.elements
+        parameter.ds_numel_aligned = len(partition) * self.world.world_size
+        return parameter
+
+    def _placed(self, partition: Tensor, training: bool) -> Tensor:
+        if self._offload and not training and len(partition) >= _SMALLEST_OFFLOADED_ELEMENTS:
+            return partition if partition.is_pinned() else accelerator().pin_memory(partition.cpu())
+        return partition.to(self.world.device)
+
+    def _keep_exact(self, name: str, value: Tensor, working: torch.dtype) -> None:
+        self._exact.pop(name, None)
+        if name in self.model.options.trained and value.element_size() > working.itemsize:
+            self._exact[name] = value.cpu()
+
+    def train_only(self, names: Iterable[str]) -> None:
+        """Freeze all but these. No engine may be running."""
+        chosen = set(names)
+        for name in self.model.options.trained:
+            parameter = self.parameters[name]
+            parameter.requires_grad_(name in chosen)
+            parameter.ds_tensor.data = self._placed(parameter.ds_tensor.data, training=name in chosen)
+
+    def value(self, name: str) -> Tensor:
+        """This rank's partition of a parameter, in the most precise form that exists."""
+        parameter = self.parameters[name]
+        if name in self._exact:
+            return self._exact[name]
+        if _has_master(parameter):
+            return deepspeed.utils.safe_get_local_fp32_param(parameter).detach()
+        return parameter.ds_tensor.detach()
+
+    def set_value(self, name: str, value: Tensor) -> None:
+        """Replace this rank's partition of a parameter. No engine may be running."""
+        partition = self.parameters[name].ds_tensor
+        partition.copy_(value)
+        self._keep_exact(name, value, partition.dtype)
+
+    def restore_masters(self) -> None:
+        """An engine makes its float32 masters from the bf16 working copies. Give them back their lost bits."""
+        for name in [name for name in self._exact if _has_master(self.parameters[name])]:
+            deepspeed.utils.safe_set_local_fp32_param(self.parameters[name], self._exact.pop(name))
+
+    def keep_masters(self) -> None:
+        """Before an engine is dropped: A and B are stored in float32, so their masters outlive it."""
+        for name, parameter in self.parameters.items():
+            if _has_master(parameter) and self.folder.manifest.parameter_by_name[name].dtype == "F32":
+                self._keep_exact(name, self.value(name), parameter.dtype)
+
+
+def _has_master(parameter: Any) -> bool:
+    return parameter.requires_grad and getattr(parameter, "_z3_optimizer", None) is not None
