@@ -62,7 +62,7 @@ def building(out: Path) -> Iterator[Path]:
 def _move_in(work: Path, out: Path) -> None:
     old, new = _entries(out), _entries(work)
     replaced = work / _REPLACED
-    both = {*_files(out), *_files(work)}
+    both = {*_files(out), *_files(work)} - {LISTING_NAME}
     replaced.mkdir()
     # Should the process be killed in between, the folder is still known as ours.
     _write_listing(replaced / LISTING_NAME, both)

@@ -44,7 +44,7 @@ def write_model(folder: Path, pieces: Sequence[Piece], max_shard_bytes: int, adv
     if len(files) == 1:
         write_file(folder / "model.safetensors", pieces, advance)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, held in enumerate(files, 1):
         name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
         write_file(folder / name, held, advance)

@@ -1,0 +1,104 @@
+"""Runs with random trained values, and the model that each stands for, built with no code of the export."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from prep.format.matrix import dequantize, view_lora, view_matrix
+from prep.format.reader import ModelFolder
+from prep.format.tensorfile import TensorEntry, dtype_name
+from tests.support.shards import make_shards
+from train.adapter import ADAPTER_NAME, SETTINGS_NAME, run_metadata
+from train.export.command import export
+from train.export.settings import ExportSettings
+from train.sealed import writing_sealed
+
+TOKENS = torch.randint(4, 200, (2, 24), generator=torch.Generator().manual_seed(0))
+
+
+@dataclass
+class Trained:
+    folder: Path
+    shards: ModelFolder
+    values: dict
+    tokens = TOKENS
+
+    @property
+    def run(self):
+        return self.folder / "run"
+
+    def save(self):
+        self.run.mkdir(exist_ok=True)
+        entries = [TensorEntry(name, dtype_name(v.dtype), tuple(v.shape)) for name, v in self.values.items()]
+        metadata = run_metadata(self.shards.manifest.model_id, 17)
+        with writing_sealed(self.run / ADAPTER_NAME, entries, metadata) as write:
+            for value in self.values.values():
+                write(value)
+        (self.run / SETTINGS_NAME).write_text(json.dumps({"lr": 0.000321, "data": "a|b.jsonl"}))
+
+    def export(self, out, **settings):
+        defaults = {"shards": self.shards.path, "run": self.run, "dtype": "float32"}
+        return export(ExportSettings(out=out, **{**defaults, **settings}))
+
+    def weights(self, adapted=True, trained=True):
+        """Each parameter in float64, as transformers names and shapes it."""
+
+        def read(name):
+            return self.values[name] if trained and name in self.values else self.shards.read(name)
+
+        weights = {p.name: read(p.name).double() for p in self.shards.manifest.ordinary_parameters}
+        for layer in self.shards.manifest.layers:
+            for spec in layer.matrices:
+                weight = dequantize(view_matrix(read(layer.packed_name), spec), spec, torch.float64)
+                if adapted and spec.lora_rank:
+                    a, b = view_lora(read(layer.lora_name).double(), spec)
+                    weight = weight + spec.lora_scale * b @ a
+                weights[spec.name] = weight.mT if spec.transposed else weight
+        return weights
+
+    @functools.cached_property
+    def logits(self):
+        model = AutoModelForCausalLM.from_pretrained(self.folder / "source", dtype=torch.float32)
+        weights = self.weights()
+        with torch.no_grad():
+            for name, parameter in model.named_parameters():
+                parameter.copy_(weights[name])
+            return model(TOKENS).logits
+
+    def error_of(self, model):
+        """How far a model's logits are from the right ones, relative to their size."""
+        # With gradients on, bitsandbytes keeps off its CPU fast path, which rounds the scales to bf16.
+        model.enable_input_require_grads()
+        logits = model(TOKENS).logits.detach().float()
+        return float((logits - self.logits).norm() / self.logits.norm())
+
+
+def train_randomly(folder, family="llama", world_size=2, also=(), **settings):
+    """Moves every A and B, and the parameters whose names end as in `also`."""
+    shards = ModelFolder(make_shards(folder, family, world_size, **settings))
+    generator = torch.Generator().manual_seed(1)
+    values = {}
+    for parameter in shards.manifest.parameters:
+        if parameter.name.endswith((".lora", *also)):
+            value = shards.read(parameter.name) + 0.05 * torch.randn(parameter.shape, generator=generator)
+            values[parameter.name] = value.bfloat16() if parameter.name.endswith(".packed") else value
+    trained = Trained(folder, shards, values)
+    trained.save()
+    return trained
+
+
+@pytest.fixture
+def train(tmp_path):
+    """A run of the test's own, which it may change."""
+    return functools.partial(train_randomly, tmp_path / "trained")
+
+
+@pytest.fixture(scope="session")
+def family_run(tmp_path_factory):
+    """One shared run for each family. Alpha is no multiple of the rank."""
+    return functools.cache(lambda family: train_randomly(tmp_path_factory.mktemp(family), family, alpha=5.5))
