@@ -23,7 +23,7 @@ _HEAD_BYTES = 4096
 # Python decodes ahead of the line that it returns, so its own error cannot name the line. Bad bytes
 # become a lone surrogate instead, which no decoder yields, and are reported when the reader reaches them.
 _BAD_BYTES = "\udcff"
-codecs.register_error("loftshard.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("loftshard.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class TextFile:

@@ -67,9 +67,9 @@ class Encoder:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokens that end an answer: EOS, and the template's end of turn if that is one token."""
+        """The tokens that end an answer: EOS, and the template's end-of-turn token."""
         ending = self._ids([self._template.end_of_turn])[0] if self._template_text else []
-        return list(dict.fromkeys([self._eos, *(ending if len(ending) == 1 else [])]))
+        return list(dict.fromkeys([self._eos, *(index for index in ending[-1:] if index in self._added)]))
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

@@ -61,7 +61,7 @@ def _chosen(splits: Any, split: str, location: str) -> Any:
     if split not in splits:
         names = [str(name) for name in splits]
         raise UserError(
-            f"{location} has no split `{split}`, only {', '.join(names)}. Name one as in {location}:{names[0]}."
+            f"{location} has no split `{split}`, only {', '.join(names)}. Write {location}:{names[0]}."
         )
     return splits[split]
 

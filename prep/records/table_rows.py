@@ -76,8 +76,9 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
             f"{file.name}: the header is on line {header.first_line}; lines skipped above it: {titles}."
         )
     layout = columns.layout(header.names, f"{file.name}, line {header.first_line}")
-    needed = 1 + max(header.names.index(name) for name in layout.required)
     width = 1 + max(index for index, name in enumerate(header.names) if name.strip())
+    # Some programs leave out empty cells at the end of a row, but a lone cell is a footer or a broken row.
+    needed = max(min(width, 2), *(1 + header.names.index(name) for name in layout.required))
     fenced = any(line.startswith(_FENCE) for line in head[: header.first_line - 1])
     repeats = 0
     for where, cells in _cells(itertools.chain(head[header.last_line :], lines), header, file.name):

@@ -7,6 +7,7 @@ template's frame; what the real text has between the pieces of that frame is the
 """
 
 import datetime
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ Span = tuple[int, int]
 Message = Mapping[str, Any]
 
 _PLACEHOLDER = "Zq7loftshardXv3"
+_TRIAL = "A trial chat"
 _ASKED: Message = {"role": "user", "content": "Hello"}
 _ANSWERED: Message = {"role": "assistant", "content": _PLACEHOLDER}
 # Some templates print today's date. The same file must give the same tokens when a run is resumed.
@@ -38,27 +40,21 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
         self._template = _TODAY.sub(lambda call: call[1] + _DATE.strftime(call[2]) + call[1], template)
-        where = "A trial chat"
-        frames = self._render([_ASKED, _ANSWERED] * 2, where).split(_PLACEHOLDER)
-        single = self._render([_ASKED, _ANSWERED], where).split(_PLACEHOLDER)
+        self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
+        single = self._render([_ASKED, _ANSWERED], _TRIAL).split(_PLACEHOLDER)
         if len(single) != 2:
-            raise UserError(
-                "The chat template does not print the assistant's turn. Use another --chat-template."
-            )
-        asked = self._render([_ASKED], where, prompt=True)
-        self._prompts = asked != self._render([_ASKED], where)
+            raise UserError("The chat template does not print an answer. Use another --chat-template.")
+        before, after = single
+        asked = self._render([_ASKED], _TRIAL, prompt=True)
+        unprompted = self._render([_ASKED], _TRIAL)
         # What stands between the generation prompt and the answer is the model's to write, such as
         # Qwen3's empty <think> block. If the template has no generation prompt, it is a header.
-        lead = single[0][len(asked) :] if single[0].startswith(asked) else ""
-        self._lead = lead if self._prompts or lead.isspace() else ""
-        self._header = "" if self._lead or not single[0].startswith(asked) else lead
-        self._closings = [self._closing(single[1])]
-        if len(frames) == 3:
-            # An earlier turn may close in another way than the last, or be followed at once by a header.
-            closing = self._closing(frames[1])
-            closes_user = frames[1].partition(_ASKED["content"])[2].startswith(closing)
-            if closes_user or not frames[0].endswith(frames[1].lstrip()):
-                self._closings.append(closing)
+        lead = before[_shared(asked, before) :]
+        is_lead = (asked != unprompted or lead.isspace()) and _ASKED["content"] not in lead
+        self._lead = lead if is_lead else ""
+        self._header = "" if is_lead or not before.startswith(asked) else lead
+        self._opening = before[_shared(unprompted, before) :]
+        self._closings = self._find_closings(after)
 
     @property
     def end_of_turn(self) -> str:
@@ -78,15 +74,31 @@ class ChatTemplate:
                 f"{chat.where}: the assistant's turns cannot be told apart in what the chat template "
                 "prints. Use another --chat-template."
             )
-        omitted = sum(self._is_omitted(chat, index, text) for index in range(len(chat.messages)))
-        return Rendered(text, spans, omitted)
+        return Rendered(text, spans, self._omitted_contents(chat, text) + self._omitted_calls(chat, text))
 
-    def _closing(self, after: str) -> str:
-        """The end-of-turn marker at the start of `after`, or else its leading whitespace."""
-        rest = after.lstrip()
-        space = after[: len(after) - len(rest)]
-        added = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
-        if known := [token for token in added if rest.startswith(token)]:
+    def _find_closings(self, after_last: str) -> list[str]:
+        """How the last turn closes, then how an earlier one does, which may differ."""
+        last = self._marker(after_last)
+        frames = self._render([_ASKED, _ANSWERED] * 2, _TRIAL).split(_PLACEHOLDER)
+        if len(frames) != 3:
+            return [last]
+        between = frames[1]
+        earlier = self._marker(between)
+        enders = (self._marker(between.partition(_ASKED["content"])[2]).strip(), self._tokenizer.eos_token)
+        if last.strip() not in enders:
+            # Command R7B closes the response with one token and then the turn with another.
+            shared = after_last[: _shared(after_last, between)]
+            for ender in enders:
+                if ender in self._added and ender in shared:
+                    return [shared[: shared.index(ender) + len(ender)]]
+        only_header = frames[0].endswith(between.lstrip()) and earlier.strip() not in enders
+        return [last] if only_header else [last, earlier]
+
+    def _marker(self, text: str) -> str:
+        """The token, tag or line at the start of `text`, with the whitespace before it."""
+        rest = text.lstrip()
+        space = text[: len(text) - len(rest)]
+        if known := [token for token in self._added if rest.startswith(token)]:
             return space + max(known, key=len)
         marker = re.match(r"<[^<>\s]+>|\[[^\[\]\s]+\]|.*\S", rest)
         return space + (marker.group() if marker else "")
@@ -97,19 +109,32 @@ class ChatTemplate:
             frames = self._render(blanked, chat.where, chat.tools).split(_PLACEHOLDER)
         except UserError:
             return None  # It wants the tool call that a tool's reply answers.
-        frames = [frame.removesuffix(self._lead) for frame in frames[:-1]] + frames[-1:]
-        if len(frames) != len(chat.learned) + 1 or not text.startswith(frames[0]):
+        if len(frames) != len(chat.learned) + 1:
             return None
-        spans, start = [], len(frames[0])
+        found, start = self._find(frames[0], text, 0)
+        if found != 0:
+            return None
+        spans = []
         for number, frame in enumerate(frames[1:], start=1):
-            last = number == len(chat.learned)
-            end = text.rfind(frame, start) if last else text.find(frame, start)
-            if end < 0 or (last and not text.endswith(frame)):
+            if number < len(chat.learned):
+                end, next_start = self._find(frame, text, start)
+            else:
+                end, next_start = len(text) - len(frame) if text.endswith(frame) else -1, len(text)
+            if end < start:
                 return None
             closing = next((each for each in self._closings if each.strip() and frame.startswith(each)), None)
             spans.append((start, end + (len(closing) if closing else len(frame) - len(frame.lstrip()))))
-            start = end + len(frame)
+            start = next_start
         return spans
+
+    def _find(self, frame: str, text: str, start: int) -> Span:
+        """Where the piece of frame before an answer starts in `text` (-1 if nowhere), and where it ends."""
+        wanted = frame.removesuffix(self._lead)
+        found = text.find(wanted, start)
+        if found < 0:
+            # A turn with reasoning may open in another way than the placeholder's did.
+            found = text.find(frame.removesuffix(self._opening), start)
+        return found, found + _shared(wanted, text[found : found + len(wanted)])
 
     def _spans_by_prefix(self, chat: Chat, text: str) -> list[Span] | None:
         """For turns whose frame depends on their content, such as Llama 3.1's tool calls."""
@@ -122,13 +147,30 @@ class ChatTemplate:
             spans.append((len(before), len(through)))
         return spans
 
-    def _is_omitted(self, chat: Chat, index: int, text: str) -> bool:
-        """A template may escape a message, but some silently leave out the roles that they do not know."""
-        messages = list(chat.messages)
-        if index in chat.learned or messages[index]["content"].strip() in text:
-            return False
-        messages[index] = {**messages[index], "content": _PLACEHOLDER}
-        return _PLACEHOLDER not in self._render(messages, chat.where, chat.tools)
+    def _omitted_contents(self, chat: Chat, text: str) -> int:
+        """Some templates silently leave out the roles that they do not know."""
+        messages, missing, cursor = list(chat.messages), 0, 0
+        for index, message in enumerate(chat.messages):
+            found = text.find(message["content"].strip(), cursor)
+            if found >= 0:
+                cursor = found
+            elif message["role"] != "assistant":
+                # It may only have been escaped or moved, which a placeholder will show.
+                messages[index] = {**message, "content": _PLACEHOLDER}
+                missing += 1
+        if not missing:
+            return 0
+        return max(0, missing - self._render(messages, chat.where, chat.tools).count(_PLACEHOLDER))
+
+    def _omitted_calls(self, chat: Chat, text: str) -> int:
+        calls = sum("tool_calls" in message for message in chat.messages)
+        if not calls:
+            return 0
+        without = [{key: each[key] for key in each if key != "tool_calls"} for each in chat.messages]
+        try:
+            return calls if self._render(without, chat.where, chat.tools) == text else 0
+        except UserError:
+            return 0  # It misses the calls, so it does read them.
 
     def _render(
         self, messages: Sequence[Message], where: str, tools: Sequence[Any] = (), prompt: bool = False
@@ -146,3 +188,12 @@ class ChatTemplate:
                 f"{where}: the chat template fails: {str(error).rstrip('.')}. "
                 "Mend the chat, or use another --chat-template."
             ) from None
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of the common start, short of any tag in which the two differ: <think> and </think>."""
+    if first == second:
+        return len(first)
+    common = os.path.commonprefix([first, second])  # noqa: RUF071 - these are not paths
+    partial = None if common in (first, second) else re.search(r"<[^<>\s]*\Z", common)
+    return partial.start() if partial else len(common)

@@ -26,7 +26,7 @@ from train.data.windows import Windows
 __all__ = ["TokenizedData", "cache_folder", "tokenize"]
 
 # Raise this with any change that gives a file other tokens, labels or counts.
-ENCODER_VERSION = 2
+ENCODER_VERSION = 3
 _TOKENIZER_FILES = (
     "*token*.json",
     "*vocab*",

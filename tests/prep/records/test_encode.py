@@ -24,7 +24,8 @@ LLAMA2 = (
 )
 LLAMA3 = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|stop|>\n\n{% if m.tool_calls %}"
-    "{{ m.tool_calls[0].function | tojson }}<|eom|>{% else %}{{ m.content | trim }}<|eot|>{% endif %}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|eom|>"
+    "{% else %}{{ m.content | trim }}<|eot|>{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant<|stop|>\n\n{% endif %}"
 )
 # The system prompt moves to the last user's turn.
@@ -56,6 +57,11 @@ HARMONY = (
     "{{ '<|eot|>' if loop.last and m.role == 'assistant' else '<|eom|>' }}{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant<|stop|>{% endif %}"
 )
+# The response closes with one token and the turn with another.
+COMMAND = (
+    "{% for m in messages %}<|start|>{{ m.role }}<|stop|>{{ m.content }}"
+    "{{ '<|eom|>' if m.role == 'assistant' }}<|eot|>{% endfor %}<|start|>assistant<|stop|>"
+)
 NO_GENERATION_PROMPT = "{% for m in messages %}### {{ m.role }}:\n{{ m.content + eos_token }}{% endfor %}"
 NO_END_OF_TURN = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
 
@@ -68,6 +74,7 @@ TEMPLATES = {
     "qwen3": (QWEN3, ["Yes<|im_end|>", "<think>\n\n</think>\n\nIt is 42.<|im_end|>"]),
     "phi3": (PHI3, ["Yes<|end|>", "It is 42.<|end|>"]),
     "harmony": (HARMONY, ["Yes<|eom|>", "It is 42.<|eot|>"]),
+    "command": (COMMAND, ["Yes<|eom|><|eot|>", "It is 42.<|eom|><|eot|>"]),
     "no generation prompt": (NO_GENERATION_PROMPT, ["Yes</s>", "It is 42.</s>"]),
     "no end of turn": (NO_END_OF_TURN, ["Yes\n", "It is 42.\n"]),
 }
@@ -157,6 +164,19 @@ def test_reasoning_is_learned_only_where_the_template_keeps_it():
     assert labels(tokenizer, encoded) == ["Yes<|im_end|>", "<think>\nSo\n</think>\n\nNo<|im_end|>"]
 
 
+@pytest.mark.parametrize("prompt", ["<think>", "</think>"])
+def test_reasoning_is_learned_when_it_changes_how_the_turn_opens(prompt):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ '<think>' + m.reasoning if m.reasoning }}"
+        "{{ '</think>' if m.role == 'assistant' }}{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>" + prompt + "{% endif %}"
+    )
+    tokenizer = make_tokenizer(template=template)
+    question, answer = chat("a", "Yes").messages
+    record = Chat((question, {**answer, "reasoning": "Hm"}) * 2, (1, 3))
+    assert labels(tokenizer, encode(tokenizer, record)) == ["<think>Hm</think>Yes<|end|>"] * 2
+
+
 @pytest.mark.parametrize(
     ("template", "call"),
     [(LLAMA3, '{"name": "add"}<|eom|>'), (QWEN3, '<call>{"name": "add"}</call><|im_end|>')],
@@ -168,6 +188,7 @@ def test_a_tool_call_is_learned_and_the_tools_reply_is_not(template, call):
     record = Chat((question, calling, {"role": "tool", "content": "42"}, answer), (1, 3))
     first, second = labels(tokenizer, encode(tokenizer, record))
     assert first == call
+    assert encode(make_tokenizer(template=CHATML), record).omitted_messages == 1
     assert "Yes" in second and "42" not in second
 
 

@@ -73,6 +73,7 @@ FORMS = {
     "other-case.csv": table(header=(" Question", "ANSWER ")),
     "pandas-index.csv": table([(n, *row) for n, row in enumerate(CELLS)], ("", "question", "answer")),
     "empty-last-column.csv": table([(*row, "") for row in CELLS], ("question", "answer", "")),
+    "short-rows.csv": table(header=("question", "answer", "notes")),
     "joined-with-cat.csv": table(CELLS[:2]) + "\ufeff" + table(CELLS[2:]),
     "fenced.csv": f"```csv\n{table()}```\n",
 }
@@ -192,6 +193,7 @@ BROKEN = [
     ("a.json", '{"turns": [{"from": "human", "text": "a"}]}', "the columns are `turns`"),
     ("a.csv", 'question,answer\n"a\nb",c\nd,e,f\n', "line 4: the header names 2 columns, but this row has 3"),
     ("a.csv", "question,answer\na,b\nc\n", "line 3: the header names 2 columns, but this row has 1"),
+    ("a.csv", "text,id\na,1\nTotal: 1 row\n", "line 3: the header names 2 columns, but this row has 1"),
     ("a.csv", 'question,answer\na,b\n"c,d\ne,f\n', "line 3: a quote is not properly closed"),
     ("a.csv", 'question,answer\n"a"b,c\n', "line 2: text follows a closing quote"),
     ("a.csv", "question,answer,answer\na,b,c\n", "line 1: .* have the same name"),
