@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.console import warn
+from prep.records.settings import NO_TEMPLATE
 from train.adapter import SETTINGS_NAME
 from train.export.adapter import BASE_FOLDER, CONFIG_NAME
 from train.export.settings import BNB, MERGED, ExportSettings
@@ -58,6 +59,9 @@ def model_card(model: TrainedModel, settings: ExportSettings, remarks: Sequence[
         "format": settings.format,
         "model_id": model.manifest.model_id,
     }
+    trained_with = _run_settings(run / SETTINGS_NAME) if run else {}
+    if trained_with.get("chat_template") == NO_TEMPLATE:
+        remarks = [*remarks, "It was trained with no chat template: give it prompts as plain text."]
     sections = [
         _front_matter(model, settings),
         f"# {Path(source.name).name}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
@@ -67,7 +71,7 @@ def model_card(model: TrainedModel, settings: ExportSettings, remarks: Sequence[
         _table("Source", facts),
         _table("Settings of `prep loftq`", model.manifest.settings),
     ]
-    if run and (trained_with := _run_settings(run / SETTINGS_NAME)):
+    if trained_with:
         sections.append(_table("Settings of `train`", trained_with))
     return "\n".join(sections)
 
@@ -97,10 +101,10 @@ def _usage(settings: ExportSettings) -> str:
 
 def _run_settings(path: Path) -> Mapping[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes())["settings"])
     except FileNotFoundError:
         return {}
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, KeyError):
         warn(f"{path} is damaged, so the model card leaves out the run's settings.")
         return {}
 

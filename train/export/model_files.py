@@ -16,8 +16,8 @@ from prep.source.skeleton import load_tokenizer
 from train.export.settings import ExportSettings
 from train.export.stream import write_json
 from train.export.weights import TrainedModel
+from train.run_folder import CHAT_TEMPLATE_NAME
 
-CHAT_TEMPLATE_NAME = "chat_template.jinja"
 _GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
 
 
@@ -77,7 +77,7 @@ def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
 
 def _replace_chat_template(folder: Path, template: Path) -> None:
     note(f"The chat template is the run's, {template}.")
-    (folder / CHAT_TEMPLATE_NAME).write_bytes(template.read_bytes())
+    (folder / "chat_template.jinja").write_bytes(template.read_bytes())
     (folder / "chat_template.json").unlink(missing_ok=True)
     if (folder / _TOKENIZER_CONFIG_NAME).is_file():
         config = json.loads((folder / _TOKENIZER_CONFIG_NAME).read_bytes())

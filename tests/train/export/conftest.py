@@ -39,7 +39,7 @@ class Trained:
         with writing_sealed(self.run / ADAPTER_NAME, entries, metadata) as write:
             for value in self.values.values():
                 write(value)
-        (self.run / SETTINGS_NAME).write_text(json.dumps({"lr": 0.000321, "data": "a|b.jsonl"}))
+        (self.run / SETTINGS_NAME).write_text(json.dumps({"settings": {"lr": 0.000321, "data": "a|b.jsonl"}}))
 
     def export(self, out, **settings):
         defaults = {"shards": self.shards.path, "run": self.run, "dtype": "float32"}
