@@ -1,15 +1,58 @@
-"""Which path computes a product on which device."""
+"""Where the Triton kernels apply. Everywhere else the same products run in plain PyTorch."""
+
+import os
+from functools import cache
 
 import torch
 
+from prep.console import warn
 from prep.errors import UserError
+from prep.format.layout import BLOCK_SIZE, MatrixSpec
+
+
+@cache
+def triton_runs_on(device: torch.device) -> bool:
+    """True on NVIDIA cards from Ampere on, and on the CPU under Triton's interpreter."""
+    if device.type == "cpu":
+        return os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # The first time, this builds a small C module.
+    except Exception as error:
+        warn(
+            f"Triton cannot run here ({error}), so the much slower PyTorch path is used. "
+            "It needs the triton package, a C compiler and Python's headers."
+        )
+        return False
+    return True
+
+
+def triton_reads(spec: MatrixSpec, device: torch.device) -> bool:
+    """Whether the low-bit kernels serve this matrix on this device."""
+    return spec.quantized and spec.block_size == BLOCK_SIZE and triton_runs_on(device)
+
+
+def tensor_cores_take(dtype: torch.dtype, device: torch.device) -> bool:
+    """A card would round float32 operands inside a Triton product. The interpreter does not."""
+    return dtype.itemsize == 2 or device.type == "cpu"
 
 
 def require_fp8(device: torch.device) -> None:
     """Refuse a device that cannot multiply in FP8."""
     device = torch.device(device)
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
+    capable = (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+    )
+    if not capable:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
         raise UserError(
-            "--compute fp8 needs an NVIDIA GPU of compute capability 8.9 or later (L4, RTX 4090, H100), "
-            f"and this run is on {device.type}. Leave the option out."
+            "--compute fp8 needs an NVIDIA GPU of compute capability 8.9 or later (such as an L40, an RTX 4090 "
+            f"or an H100), and this run is on {name}. Leave the option out."
+        )
+    if not triton_runs_on(device):
+        raise UserError(
+            "--compute fp8 needs Triton, which cannot run here. Install it, or leave the option out."
         )

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from prep.format.layout import MatrixSpec
-from prep.format.matrix import view_matrix
-from train.kernels.portable import dequantize_portable
+from train.kernels.projection import Projection, projection_for
 
 
 class _LowBitLinear(torch.autograd.Function):
@@ -17,46 +17,44 @@ class _LowBitLinear(torch.autograd.Function):
         x: Tensor,
         a: Tensor | None,
         b: Tensor | None,
-        bias: Tensor | None,
-        packed: Tensor,
-        spec: MatrixSpec,
+        frozen: tuple[Tensor, Projection],
         dropout: float,
     ) -> Tensor:
-        flat = x.reshape(-1, spec.columns)
-        weight = dequantize_portable(view_matrix(packed.data, spec), spec, x.dtype)
-        y = torch.nn.functional.linear(flat, weight, bias)
-        keep = low = None
-        if a is not None and b is not None:
-            if dropout:
-                keep = torch.empty_like(flat).bernoulli_(1 - dropout).div_(1 - dropout)
-            low = (flat if keep is None else flat * keep) @ a.T
-            y.addmm_(low, b.T, alpha=spec.lora_scale)
-        ctx.packed, ctx.spec = packed, spec
-        ctx.save_for_backward(flat, a, b, low, keep)
-        return y.view(*x.shape[:-1], spec.rows)
+        # `frozen` holds the Parameter itself. A view of it would keep the gathered layer alive until backward.
+        packed, projection = ctx.frozen = frozen
+        factors = None if a is None or b is None else (a, b)
+        kept = None
+        if factors and dropout:
+            y, _ = projection.forward(x, packed, None)
+            x, kept = torch.native_dropout(x, dropout, True)
+            low: Tensor | None = projection.add_lora(y, x, factors)
+        else:
+            y, low = projection.forward(x, packed, factors)
+        ctx.dropout = dropout
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, low, kept)
+        return y
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        spec = ctx.spec
-        flat, a, b, low, keep = ctx.saved_tensors
-        shape = dy.shape[:-1]
-        dy = dy.reshape(-1, spec.rows)
-        dx = dy @ dequantize_portable(view_matrix(ctx.packed.data, spec), spec, dy.dtype)
-        da = db = None
-        if low is not None:
-            dlow = (dy @ b) * spec.lora_scale
-            da = dlow.T @ (flat if keep is None else flat * keep)
-            db = (dy.T @ low) * spec.lora_scale
-            dx += dlow @ a if keep is None else (dlow @ a) * keep
-        return (
-            dx.view(*shape, spec.columns),
-            da,
-            db,
-            dy.sum(0) if ctx.needs_input_grad[3] else None,
-            None,
-            None,
-            None,
-        )
+        packed, projection = ctx.frozen
+        x, a, b, low, kept = ctx.saved_tensors
+        factors = None if a is None else (a, b)
+        dy = dy.contiguous()
+        dx = d_low = da = db = None
+        if ctx.needs_input_grad[0]:
+            dx, d_low = projection.input_gradient(dy, packed, factors if kept is None else None)
+            if kept is not None:
+                d_low = projection.lower_gradient(dy, factors)
+                dx.addcmul_(d_low @ a, kept, value=projection.spec.lora_scale / (1 - ctx.dropout))
+        if x is not None:
+            da, db = torch.empty_like(a), torch.empty_like(b)
+            projection.factor_gradients(x, dy, factors, low, d_low, (da, db))
+        return dx, da, db, None, None
+
+
+# Hashing a spec costs as much as a small product, so each is found by identity, and held so that it keeps it.
+_projections: dict[tuple[int, torch.device, torch.dtype, bool], tuple[MatrixSpec, Projection]] = {}
 
 
 def lowbit_linear(
@@ -70,5 +68,20 @@ def lowbit_linear(
     fp8: bool = False,
     dropout: float = 0.0,
 ) -> Tensor:
-    """y = x Qᵀ + s · dropout(x) Aᵀ Bᵀ + bias."""
-    return _LowBitLinear.apply(x, lora_a, lora_b, bias, packed, spec, dropout)
+    """y = x Qᵀ + s · dropout(x) Aᵀ Bᵀ + bias, for x [..., columns].
+
+    `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's dtype,
+    and are None at rank 0. With `fp8`, products with Q run in FP8 where there are enough tokens to gain by it.
+    """
+    key = (id(spec), x.device, x.dtype, fp8)
+    if key not in _projections:
+        _projections[key] = spec, projection_for([spec], *key[1:])
+    if lora_a is not None and lora_b is not None:
+        assert lora_a.dtype is lora_b.dtype is x.dtype, "the factors must have the activations' dtype"
+        lora_a, lora_b = lora_a.contiguous(), lora_b.contiguous()
+    assert x.shape[-1] == spec.columns, f"{spec.label} takes {spec.columns} features, not {x.shape[-1]}"
+    flat = x if x.ndim == 2 else x.reshape(-1, spec.columns)
+    y = _LowBitLinear.apply(flat.contiguous(), lora_a, lora_b, (packed, _projections[key][1]), dropout)
+    if bias is not None:
+        y = y + bias
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], spec.rows)

@@ -10,6 +10,7 @@ from prep.format.layout import LayerSpec
 from prep.format.reader import ModelFolder
 from prep.source.skeleton import build_skeleton, load_config
 from train.model.attention import attention_for
+from train.model.fused import fuse
 from train.model.head import Head, probe_logit_transform
 from train.model.layers import LowBitLinear, PackedLayer
 from train.model.options import ModelOptions
@@ -61,6 +62,7 @@ def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> Packe
         stock = causal_lm.get_submodule(matrix.label)
         causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
     layer.install()
+    fuse(layer)
     return layer
 
 

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from train.kernels.dispatch import triton_runs_on
+
 # Logits held at once. An accelerator needs hundreds of tokens per product to stay busy.
 _CHUNK_ELEMENTS = 2**26
+_KERNEL_CHUNK_ELEMENTS = 2**27  # the kernel makes no float32 copies of them
 _CPU_CHUNK_ELEMENTS = 2**23
+_TILE_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,7 @@ class _HeadLoss(torch.autograd.Function):
         d_weight = torch.zeros_like(weight) if wanted[1] else None
         d_bias = weight.new_zeros(len(weight)) if wanted[2] else None
         total = hidden.new_zeros((), dtype=torch.float32)
-        budget = _CPU_CHUNK_ELEMENTS if hidden.is_cpu else _CHUNK_ELEMENTS
-        size = max(budget // len(weight), 1)
+        size = _chunk_tokens(len(weight), hidden.device)
         for start in range(0, len(hidden), size):
             chunk = slice(start, start + size)
             logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
@@ -56,6 +59,7 @@ class _HeadLoss(torch.autograd.Function):
                 d_weight.addmm_(d_logits.T, hidden[chunk])
             if d_bias is not None:
                 d_bias += d_logits.sum(0)
+            del logits, d_logits  # before the next chunk's are made
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 
@@ -64,10 +68,23 @@ class _HeadLoss(torch.autograd.Function):
         return (*(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None, None, None)
 
 
+def _chunk_tokens(vocabulary: int, device: torch.device) -> int:
+    if device.type == "cpu":
+        return max(_CPU_CHUNK_ELEMENTS // vocabulary, 1)
+    elements = _KERNEL_CHUNK_ELEMENTS if triton_runs_on(device) else _CHUNK_ELEMENTS
+    return max(elements // vocabulary // _TILE_TOKENS, 1) * _TILE_TOKENS
+
+
 def _cross_entropy(
     logits: Tensor, targets: Tensor, transform: LogitTransform, differentiate: bool
 ) -> tuple[Tensor, Tensor]:
     """The summed loss, and `logits` overwritten with its gradient if that is wanted."""
+    if triton_runs_on(logits.device):
+        from train.kernels.cross_entropy import cross_entropy_in_place
+
+        return cross_entropy_in_place(
+            logits, targets, transform.scale, transform.cap, differentiate
+        ).sum(), logits
     final = transform(logits.float())
     log_probabilities = final.log_softmax(-1)
     loss = -log_probabilities.gather(1, targets[:, None]).sum()

@@ -1,0 +1,115 @@
+"""The fused layer against stock transformers in float64, with Q + sBA as its weights."""
+
+import numpy as np
+import pytest
+import torch
+from torch.func import functional_call
+from transformers import AutoConfig, AutoModelForCausalLM
+
+pytest.importorskip("triton")
+
+from prep.format.matrix import dequantize, view_lora, view_matrix
+from prep.format.reader import ModelFolder
+from prep.settings import Rule
+from tests.support.matrices import error
+from tests.support.shards import make_shards
+from train.data.batch import collate
+from train.kernels.product import TILINGS
+from train.model import fused_layer
+from train.model.assemble import assemble_whole
+from train.model.options import ModelOptions
+
+ONE_LAYER = {"num_hidden_layers": 1}
+# At these widths q, k and v join, and so do gate and up.
+JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64, **ONE_LAYER}
+MIXED = (Rule("*k_proj", bits=8), Rule("*up_proj", bits=16), Rule("*o_proj", lora_rank=0))
+MODELS = {
+    "llama": ("llama", {"model_details": JOINED}),
+    "mistral with a window": ("mistral", {"model_details": ONE_LAYER, "bits": 3}),
+    "qwen2 with biases": ("qwen2", {"model_details": JOINED, "bits": 2}),
+    "qwen3 with head norms": ("qwen3", {}),
+    "mixed bits": (
+        "llama",
+        {"model_details": {**JOINED, "mlp_bias": True, "attention_bias": True}, "rules": MIXED},
+    ),
+}
+
+
+def examples(lengths):
+    random = np.random.default_rng(0)
+    return [[(random.integers(4, 260, n), random.random(n) < 0.7) for n in row] for row in lengths]
+
+
+def ours(folder, rows, device, dtype, recomputed=0, **options):
+    trained = [layer.lora_name for layer in folder.manifest.layers]
+    model = assemble_whole(folder, ModelOptions(device, dtype, frozenset(trained), **options), folder.read)
+    model.train().recompute_first(recomputed)
+    loss = model(collate(rows))
+    return loss, torch.cat(
+        torch.autograd.grad(loss, [model.causal_lm.get_parameter(name) for name in trained])
+    )
+
+
+def stock(folder, rows, dtype):
+    config = AutoConfig.from_pretrained(folder.path)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float64, attn_implementation="eager").eval()
+    weights = {spec.name: folder.read(spec.name).double() for spec in folder.manifest.ordinary_parameters}
+    leaves = [
+        folder.read(layer.lora_name).to(dtype).double().requires_grad_() for layer in folder.manifest.layers
+    ]
+    for layer, lora in zip(folder.manifest.layers, leaves, strict=True):
+        for spec in layer.matrices:
+            a, b = view_lora(lora, spec)
+            base = dequantize(view_matrix(folder.read(layer.packed_name), spec), spec, torch.float64)
+            weights[spec.name] = base + spec.lora_scale * b @ a
+    loss = 0
+    for ids, supervised in (map(torch.from_numpy, example) for row in rows for example in row):
+        logits = functional_call(model, weights, ids[None]).logits[0, :-1]
+        loss += torch.nn.functional.cross_entropy(
+            logits[supervised[1:]], ids[1:][supervised[1:]], reduction="sum"
+        )
+    return loss, torch.cat(torch.autograd.grad(loss, leaves))
+
+
+@pytest.fixture
+def backward_calls(monkeypatch):
+    calls, backward = [], fused_layer.FusedLayer.backward
+    monkeypatch.setattr(fused_layer.FusedLayer, "backward", lambda *args: calls.append(1) or backward(*args))
+    return calls
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, backward_calls, name):
+    family, settings = MODELS[name]
+    folder = ModelFolder(make_shards(tmp_path, family, **settings))
+    batches = [[[11, 3], [12]]]  # packed, and padded
+    if device.type == "cuda":  # and past the crossover: whole rows, then packed ones
+        batches += [[[TILINGS[-1][0]]] * 2, [[300, 41, 170], [511]]]
+    for rows in map(examples, batches):
+        expected_loss, expected = stock(folder, rows, dtype)
+        loss, gradient = ours(folder, rows, device, dtype)
+        assert len(backward_calls) == len(folder.manifest.layers)
+        if dtype is torch.float32:
+            assert error(loss, expected_loss) < 1e-6 and error(gradient, expected) < 1e-5
+        else:  # No further from the truth than the general path, whose other operators are the stock ones.
+            general = ours(folder, rows, device, dtype, fuse=False)[1]
+            assert error(loss.cpu(), expected_loss) < 2e-3
+            assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
+        if device.type == "cuda" or name == "llama":
+            again, recomputed = ours(folder, rows, device, dtype, recomputed=2)
+            # Attention's backward adds in no fixed order on a card.
+            assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
+        backward_calls.clear()
+
+
+def test_fp8_stays_near_stock_transformers(tmp_path):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a card with FP8")
+    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED))
+    rows, device = examples([[700]]), torch.device("cuda", 0)
+    expected_loss, expected = stock(folder, rows, torch.bfloat16)
+    plain = ours(folder, rows, device, torch.bfloat16)[1]
+    for fuse in (True, False):
+        loss, gradient = ours(folder, rows, device, torch.bfloat16, fp8=True, fuse=fuse)
+        assert error(loss.cpu(), expected_loss) < 5e-3
+        assert 2 * error(plain.cpu(), expected) < error(gradient.cpu(), expected) < 0.15

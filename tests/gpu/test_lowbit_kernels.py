@@ -1,0 +1,167 @@
+"""Each low-bit kernel against the reference dequantizer, on sizes off every tile and off the block."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from prep.format.codebook import Codebook
+from prep.format.matrix import view_lora, view_matrix
+from tests.support.matrices import draw, error, stored
+from train.kernels.dequantize import Dequantize
+from train.kernels.fp8 import Fp8Matmul
+from train.kernels.linear import lowbit_linear
+from train.kernels.matmul import FusedMatmul
+from train.kernels.product import TILINGS
+from train.kernels.projection import Projection
+
+FORMATS = [(2, "int8"), (3, "int8"), (4, "int8"), (8, "int8"), (3, "float32"), (4, "float32")]
+CROSSOVER = TILINGS[-1][0]
+
+
+def needs_fp8(device):
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        pytest.skip("needs a card with FP8")
+
+
+@pytest.mark.parametrize(("bits", "scale_format"), FORMATS)
+@pytest.mark.parametrize(("rows", "columns"), [(37, 603), (32, 1024)])
+def test_dequantize_equals_the_reference_to_the_bit(device, dtype, bits, scale_format, rows, columns):
+    matrix = stored(rows, columns, bits, device=device, scale_format=scale_format)
+    assert torch.equal(Dequantize(matrix.spec, device)(matrix.packed, dtype), matrix.base(dtype))
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_any_codebook_is_read(device, bits):
+    codebook = Codebook("other", tuple(draw(2**bits).sort().values.tolist()))
+    matrix = stored(20, 130, bits, device=device, codebook=codebook)
+    assert torch.equal(
+        Dequantize(matrix.spec, device)(matrix.packed, torch.float32), matrix.base(torch.float32)
+    )
+
+
+@pytest.mark.parametrize(("bits", "scale_format"), FORMATS)
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_fused_product_matches_float64(device, dtype, rounding, bits, scale_format, backward):
+    matrix = stored(150, 331, bits, device=device, scale_format=scale_format)
+    weight = matrix.base() if backward else matrix.base().T
+    x = draw(7, len(weight), device=device, dtype=dtype)
+    kernel = FusedMatmul(matrix.spec, device, TILINGS[0][1 + backward], backward)
+    assert error(kernel(x, matrix.packed), x.double() @ weight) < 1.5 * rounding
+
+
+@pytest.mark.parametrize(
+    ("most", "forward_tiling", "backward_tiling"), TILINGS, ids=[str(t[0]) for t in TILINGS]
+)
+def test_every_tiling_matches_float64_and_repeats(
+    device, dtype, rounding, most, forward_tiling, backward_tiling
+):
+    matrix = stored(*((4112, 2048) if device.type == "cuda" else (144, 256)), device=device)
+    for backward, tiling in enumerate((forward_tiling, backward_tiling)):
+        weight = matrix.base() if backward else matrix.base().T
+        x = draw(most - 3, len(weight), device=device, dtype=dtype)
+        kernel = FusedMatmul(matrix.spec, device, tiling, bool(backward))
+        first = kernel(x, matrix.packed)
+        assert error(first, x.double() @ weight) < 1.5 * rounding
+        for _ in range(200 if device.type == "cuda" else 1):
+            kernel(2 * x, matrix.packed)  # leaves other partial sums behind
+            assert torch.equal(kernel(x, matrix.packed), first)
+
+
+@pytest.mark.parametrize(("bits", "lora_rank"), [(2, 8), (3, 24), (4, 64), (8, 128)])
+@pytest.mark.parametrize("tokens", [5, CROSSOVER + 3])
+def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bits, lora_rank, tokens):
+    matrices = stored([128, 128, 40], 200, bits, lora_rank, device, dtype)
+    projection = Projection(matrices.specs, device, dtype, fp8=False)
+    x, dy = (draw(tokens, width, device=device, dtype=dtype) for width in (200, 296))
+    factors, d_lora = projection.view_factors(matrices.lora), torch.zeros_like(matrices.lora)
+    y, low = projection.forward(x, matrices.packed, factors)
+    dx, d_low = projection.input_gradient(dy, matrices.packed, factors)
+    projection.factor_gradients(x, dy, factors, low, d_low, projection.view_factors(d_lora))
+
+    leaves = [x.double().requires_grad_(), matrices.lora.double().requires_grad_()]
+    expected = leaves[0] @ matrices.merged(leaves[1]).T
+    for ours, exact in zip(
+        (y, dx, d_lora), (expected, *torch.autograd.grad(expected, leaves, dy.double())), strict=True
+    ):
+        assert error(ours, exact) < 2 * rounding
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_the_autograd_function_matches_float64_at_any_token_count(device, dtype, rounding, bits):
+    matrix = stored(70, 100, bits, device=device, dtype=dtype)
+    for tokens in (1, 17, CROSSOVER, CROSSOVER + 1):
+        x = draw(1, tokens, 100, device=device, dtype=dtype).requires_grad_()
+        lora = matrix.lora.clone().requires_grad_()
+        y = lowbit_linear(x, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec))
+        exact = [x.detach().double().requires_grad_(), lora.detach().double().requires_grad_()]
+        expected = exact[0] @ matrix.merged(exact[1]).T
+        dy = draw(*y.shape, device=device, dtype=dtype)
+        ours = (y, *torch.autograd.grad(y, (x, lora), dy))
+        for got, wanted in zip(
+            ours, (expected, *torch.autograd.grad(expected, exact, dy.double())), strict=True
+        ):
+            assert error(got, wanted) < 2.5 * rounding
+
+
+@pytest.mark.parametrize(("bits", "scale_format"), [(2, "int8"), (3, "float32"), (4, "int8"), (8, "int8")])
+def test_codes_unpack_to_the_same_row_scaled_fp8_in_both_directions(device, bits, scale_format):
+    needs_fp8(device)
+    matrix = stored(144, 208, bits, device=device, scale_format=scale_format)
+    weights, row_factors = Fp8Matmul(matrix.spec, device, backward=False).unpack(matrix.packed)
+    transposed, same_factors = Fp8Matmul(matrix.spec, device, backward=True).unpack(matrix.packed)
+    assert torch.equal(weights.float(), transposed.float().T) and torch.equal(row_factors, same_factors)
+    exact = matrix.base() / row_factors.T
+    assert 200 < exact.abs().max() <= 448.001
+    if device.type == "cuda":  # The interpreter's own conversion to FP8 rounds some values wrongly.
+        assert error(weights.float(), exact.float().to(weights.dtype).double()) < 2e-3
+
+
+def test_fp8_products_are_within_two_roundings_of_float64():
+    device = torch.device("cuda", 0)
+    needs_fp8(device)
+    matrix = stored(1040, 8208, device=device)
+    for backward in (False, True):
+        weight = matrix.base() if backward else matrix.base().T
+        sizes = torch.logspace(-8, 3, 333, device=device)[:, None]  # each token has its own scale
+        x = (draw(333, len(weight), device=device) * sizes).bfloat16()
+        x[5] = 0
+        y = Fp8Matmul(matrix.spec, device, backward)(x, matrix.packed)
+        assert error(y / sizes, x.double() @ weight / sizes) < 0.04  # e4m3 leaves 2.7% in each operand
+
+
+def test_a_new_token_count_compiles_nothing(monkeypatch):
+    import triton
+
+    device = torch.device("cuda", 0)
+    matrix = stored(256, 1024, lora_rank=16, device=device, dtype=torch.bfloat16)
+    factors = [factor.requires_grad_() for factor in view_lora(matrix.lora, matrix.spec)]
+    compiled = []
+    for index, tokens in enumerate((300, 1, 2, 16, 17, 64, 100, 128, 255, 512, 1000, 4097)):
+        if index == 1:
+            monkeypatch.setattr(
+                triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"])
+            )
+        x = draw(tokens, 1024, device=device, dtype=torch.bfloat16).requires_grad_()
+        lowbit_linear(x, matrix.packed, matrix.spec, *factors).sum().backward()
+    assert compiled == []
+
+
+def test_indices_past_two_to_the_31_are_reached():
+    device, rows, columns = torch.device("cuda", 0), 2**17 + 64, 2**14
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB")
+    last = stored(64, columns, 8, 0, device)
+    tall = stored(rows, columns, 8, 0, device)
+    for whole, end in zip(*(vars(view_matrix(m.packed, m.spec)).values() for m in (tall, last)), strict=True):
+        whole[-64:] = end
+    assert torch.equal(
+        Dequantize(tall.spec, device)(tall.packed, torch.bfloat16)[-64:], last.base(torch.bfloat16)
+    )
+    x = draw(3, columns, device=device, dtype=torch.bfloat16)
+    y = FusedMatmul(tall.spec, device, TILINGS[0][1], backward=False)(x, tall.packed)
+    assert error(y[:, -64:], x.double() @ last.base().T) < 3e-3
+    dy = torch.zeros_like(y)
+    dy[:, -64:] = y[:, -64:]
+    dx = FusedMatmul(tall.spec, device, TILINGS[0][2], backward=True)(dy, tall.packed)
+    assert error(dx, dy[:, -64:].double() @ last.base()) < 3e-3

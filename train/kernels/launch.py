@@ -1,0 +1,77 @@
+"""Launch a Triton kernel with little work on the host.
+
+Triton's own launcher binds and classifies every argument at every call. With few tokens that takes longer
+than the kernel, so a `Launch` does it once and then goes straight to the compiled kernel.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+Grid = tuple[int, int, int]
+
+
+def interpreting() -> bool:
+    """Whether kernels run in Triton's interpreter, on the CPU."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+def multiprocessors(device: torch.device) -> int:
+    # The interpreter stands in for a small card, so that it splits its work too.
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def current_stream(device: torch.device) -> int:
+    return triton.runtime.driver.active.get_current_stream(device.index) if device.type == "cuda" else 0
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+@contextmanager
+def compiling_together() -> Iterator[None]:
+    """Calls of `Launch.compile` in here run side by side, and have all ended at the exit."""
+    with ThreadPoolExecutor(max_workers=8) as threads, triton.AsyncCompileMode(threads):
+        yield
+
+
+class Launch:
+    """A kernel whose trailing arguments and compile options are `fixed`, on one device.
+
+    The leading arguments come with each call, always with the same types. Any integer among them must be in
+    the kernel's `do_not_specialize`, and below 2³¹ unless the kernel declares it `tl.int64`.
+    """
+
+    def __init__(self, kernel: Any, **fixed: Any) -> None:
+        self._kernel, self._fixed = kernel, fixed
+        trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
+        self._trailing = [value.data_ptr() if isinstance(value, Tensor) else value for value in trailing]
+        self._compiled: Any = None
+        self._interpreted = interpreting()
+
+    def compile(self, *leading: Any) -> Any:
+        """Compile now, not at the first call. A dtype may stand for a tensor."""
+        if self._interpreted:
+            return None
+        types = [value.dtype if isinstance(value, Tensor) else value for value in leading]
+        return self._kernel.warmup(*types, grid=(1,), **self._fixed)
+
+    def __call__(self, grid: Grid, *leading: Any) -> None:
+        arguments, low_bits = [], 0
+        for value in leading:
+            if isinstance(value, Tensor):
+                value = value.data_ptr()
+                low_bits |= value
+            arguments.append(value)
+        if low_bits & 15 or self._interpreted:  # the compiled kernel takes its pointers to be aligned
+            self._kernel[grid](*leading, **self._fixed)
+            return
+        if self._compiled is None:
+            self._compiled = self.compile(*leading)
+        self._compiled[grid](*arguments, *self._trailing)

@@ -1,0 +1,55 @@
+"""silu(gate) * up, with a backward that allocates nothing."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from train.kernels.launch import Launch, ceil_div
+
+_CHUNK = 1024
+
+
+@triton.jit
+def _forward(gate, up, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
+    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    token = (tl.program_id(0) // CHUNKS).to(tl.int64)
+    column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
+    live = column < WIDTH
+    g = tl.load(gate + token * STRIDE + column, live, other=0.0).to(tl.float32)
+    u = tl.load(up + token * STRIDE + column, live, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, (g * tl.sigmoid(g) * u).to(out.dtype.element_ty), live)
+
+
+@triton.jit
+def _backward(gate, up, gradient, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
+    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    token = (tl.program_id(0) // CHUNKS).to(tl.int64)
+    column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
+    live = column < WIDTH
+    g = tl.load(gate + token * STRIDE + column, live, other=0.0).to(tl.float32)
+    u = tl.load(up + token * STRIDE + column, live, other=0.0).to(tl.float32)
+    d = tl.load(gradient + token * WIDTH + column, live, other=0.0).to(tl.float32)
+    sigmoid = tl.sigmoid(g)
+    silu = g * sigmoid
+    dtype = gradient.dtype.element_ty
+    tl.store(gate + token * STRIDE + column, (d * u * (sigmoid + silu * (1 - sigmoid))).to(dtype), live)
+    tl.store(up + token * STRIDE + column, (d * silu).to(dtype), live)
+    tl.store(gradient + token * WIDTH + column, (silu * u).to(dtype), live)
+
+
+class SwiGlu:
+    """`gate` and `up` are [tokens, width], with `stride` elements from one token to the next."""
+
+    def __init__(self, width: int, stride: int) -> None:
+        self._chunks = ceil_div(width, _CHUNK)
+        self._forward = Launch(_forward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
+        self._backward = Launch(_backward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        out = gate.new_empty(gate.shape)
+        self._forward((len(gate) * self._chunks, 1, 1), gate, up, out)
+        return out
+
+    def backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> None:
+        """Overwrites `gate` and `up` with their gradients, and `gradient` with the output, recomputed."""
+        self._backward((len(gate) * self._chunks, 1, 1), gate, up, gradient)
