@@ -32,9 +32,8 @@ class Counts:
         return ", ".join(f"{count:,} {reason}" for count, reason in reasons if count)
 
     def summary(self) -> str:
-        cut = (
-            f" at --seq-len {self.seq_len} ({self.truncated_tokens:,} tokens lost)" if self.truncated else ""
-        )
+        lost = _counted(self.truncated_tokens, "token")
+        cut = f" at --seq-len {self.seq_len} ({lost} lost)" if self.truncated else ""
         examples = _counted(self.examples, "example")
         parts = [
             f"{examples}, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised",
