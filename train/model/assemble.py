@@ -10,6 +10,7 @@ from prep.format.layout import LayerSpec
 from prep.format.reader import ModelFolder
 from prep.source.skeleton import build_skeleton, load_config
 from train.model.attention import attention_for
+from train.model.experts import swap_experts
 from train.model.fused import fuse
 from train.model.head import Head, probe_logit_transform
 from train.model.layers import LowBitLinear, PackedLayer
@@ -59,8 +60,10 @@ def _swap_head(causal_lm: Any) -> None:
 def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> PackedLayer:
     layer = PackedLayer(causal_lm.get_submodule(spec.name), spec, options)
     for matrix in spec.matrices:
-        stock = causal_lm.get_submodule(matrix.label)
-        causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
+        if matrix.experts is None:
+            stock = causal_lm.get_submodule(matrix.label)
+            causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
+    swap_experts(causal_lm, layer)
     layer.install()
     fuse(layer)
     return layer
