@@ -46,7 +46,7 @@ class LoftqSettings(RecordSettings):
     )
     calibration_tokens: int | None = option(
         None,
-        "Tokens to calibrate on. Default: 16 for each channel of the model's width, at least 8192.",
+        "Tokens to calibrate on. Default: 16 for each channel of the model's width, from 8192 to 65536.",
         minimum=1,
     )
     target_modules: tuple[str, ...] = option(

@@ -1,110 +1,166 @@
-"""`prep loftq`: stage one."""
+"""`prep loftq`: stage one. Check everything that can be checked, fit the layers, then publish the folder."""
 
 import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from prep.console import note, warn
-from prep.settings import DEFAULT_MODEL, LoftqSettings
+from prep.errors import FormatError, UserError
+from prep.format.layout import LayerSpec
+from prep.format.manifest import BUFFERS_NAME, MANIFEST_NAME, MODEL, STAGE_ONE, Manifest, write_manifest
+from prep.format.publish import building, check_destination, check_disk_space, work_folder
+from prep.format.reader import ModelFolder
+from prep.format.writer import copy_model_files, describe_parameter, write_tensors
+from prep.quantize.fingerprint import fingerprint, recorded_settings
+from prep.quantize.journal import Journal
+from prep.quantize.layers import Job, fit_layers
+from prep.quantize.plan import open_matrices, plan_layers
+from prep.quantize.report import HTML_NAME, build_report, summary, write_report
+from prep.quantize.sensitivity import allocate_bits, measure_costs
+from prep.quantize.team import Team, joined_team
+from prep.quantize.tokens import calibration_windows
+from prep.settings import DEFAULT_MODEL, NO_CALIBRATION, SYNTHETIC, LoftqSettings
+from prep.source.locate import locate
+from prep.source.model import SourceModel
 
 
 def run_loftq(settings: LoftqSettings) -> Path:
-    import torch
-
-    from prep.format.bits import pack_codes
-    from prep.format.codebook import default_codebook
-    from prep.format.layout import MatrixSpec, lay_out
-    from prep.format.manifest import BUFFERS_NAME, MODEL, STAGE_ONE, Manifest, write_manifest
-    from prep.format.matrix import PackedMatrix, dequantize, flatten_lora, flatten_packed
-    from prep.format.publish import building
-    from prep.format.scales import compress_scales, expand_scales, row_scales_for
-    from prep.format.writer import copy_model_files, describe_parameter, write_tensors
-    from prep.options import plain_values
-    from prep.source.locate import locate
-    from prep.source.model import SourceModel
-
-    name = settings.model or os.environ.get("MODEL") or DEFAULT_MODEL
-    note(f"Model: {name}")
-    source = SourceModel(
-        locate(name, settings.revision, settings.trust_remote_code), settings.trust_remote_code
-    )
-    if not source.location.has_tokenizer:
-        warn(f"{name} has no tokenizer.")
-    bits, read = int(settings.bits), source.checkpoint.read
-    targets = tuple(part for entry in settings.target_modules for part in entry.split(","))
-    generator = torch.Generator().manual_seed(settings.seed)
-
-    def fit(spec: MatrixSpec) -> tuple[PackedMatrix, tuple[torch.Tensor, torch.Tensor] | None]:
-        weight = read(spec.name).float()
-        weight = (weight.mT if spec.transposed else weight).contiguous()
-        r = spec.lora_rank
-        if spec.codebook is None:
-            a = (torch.rand(spec.lora_a_shape, generator=generator) * 2 - 1) / spec.columns**0.5
-            codes = weight.bfloat16().view(-1, spec.columns).view(torch.uint8)
-            return PackedMatrix(codes, None, None), (a, torch.zeros(spec.lora_b_shape)) if r else None
-        padded = torch.nn.functional.pad(weight, (0, spec.padded_columns - spec.columns))
-        blocks = padded.view(spec.stacked_rows, -1, spec.block_size)
-        stored = scales = blocks.abs().amax(-1)
-        rows = None
-        if spec.scale_format == "int8":
-            rows = row_scales_for(scales.amax(-1))
-            stored = compress_scales(scales, rows)
-            scales = expand_scales(stored, rows)
-        table = torch.tensor(spec.codebook.values)
-        codes = torch.bucketize(blocks / scales.clamp_min(1e-30)[..., None], (table[1:] + table[:-1]) / 2)
-        matrix = PackedMatrix(pack_codes(codes.flatten(1).byte(), spec.bits), stored, rows)
-        if not r:
-            return matrix, None
-        u, s, vh = torch.linalg.svd(weight - dequantize(matrix, spec), full_matrices=False)
-        root = (s[..., :r] / spec.lora_scale).sqrt()
-        return matrix, (root[..., None] * vh[..., :r, :], u[..., :r] * root[..., None, :])
-
-    with building(settings.out, STAGE_ONE) as work:
-        files = copy_model_files(source.location.folder, source.location.model_files, work)
-        layers, parameters = [], []
-        for index, site in enumerate(source.anatomy.layers):
-            specs = []
-            for m in site.matrices:
-                r = settings.rank if not targets or m.label.endswith(targets) else 0
-                scale = (settings.alpha or r) / r if r else 1.0
-                book = default_codebook(bits) if bits < 16 else None
-                specs.append(
-                    MatrixSpec(
-                        m.name,
-                        m.rows,
-                        m.columns,
-                        bits,
-                        book,
-                        r,
-                        scale,
-                        m.experts,
-                        m.transposed,
-                        64,
-                        settings.scales,
-                    )
-                )
-            layer = lay_out(site.name, specs)
-            fits = [fit(spec) for spec in layer.matrices]
-            tensors = {layer.packed_name: flatten_packed(layer, [matrix for matrix, _ in fits])}
-            if layer.lora_elements:
-                tensors[layer.lora_name] = flatten_lora(layer, [pair for _, pair in fits])
-            tensors |= {name: read(name).bfloat16() for name in site.ordinary}
-            files.append(write_tensors(work / f"layer-{index:05d}.safetensors", tensors))
-            parameters += [describe_parameter(name, tensor) for name, tensor in tensors.items()]
-            layers.append(layer)
-        for index, name in enumerate(source.anatomy.outer):
-            tensor = read(name).bfloat16()
-            files.append(write_tensors(work / f"outer-{index:05d}.safetensors", {name: tensor}))
-            parameters.append(describe_parameter(name, tensor, source.anatomy.aliases.get(name, ())))
-        if buffers := {name: read(name) for name in source.anatomy.buffers if name in source.checkpoint}:
-            files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
-        manifest = Manifest(
-            STAGE_ONE,
-            None,
-            source.identity,
-            plain_values(settings),
-            tuple(layers),
-            tuple(parameters),
-            tuple(files),
-        )
-        write_manifest(work, manifest)
+    with joined_team() as team:
+        try:
+            _run(_with_model(settings, team), team)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"The device {team.device} ran out of memory. Free it and run again, which resumes; or lower "
+                "--calibration-tokens, use --calibration none, or hide the device to run on the CPU."
+            ) from error
     return settings.out
+
+
+def _with_model(settings: LoftqSettings, team: Team) -> LoftqSettings:
+    name, origin = settings.model, ""
+    if name is None:
+        name = os.environ.get("MODEL") or DEFAULT_MODEL
+        origin = " (from $MODEL)" if os.environ.get("MODEL") else " (the default; --model chooses another)"
+    if team.leads:
+        note(
+            f"Preparing {name}{origin}: {settings.bits:g} bits, rank {settings.rank}, "
+            f"calibration {settings.calibration}, on {team.device.type}."
+        )
+    return replace(settings, model=name)
+
+
+def _run(settings: LoftqSettings, team: Team) -> None:
+    out = settings.out
+    team.from_leader(lambda: check_destination(out, STAGE_ONE))
+    location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
+    source = SourceModel(location, settings.trust_remote_code)
+    layers, mixed = plan_layers(source.anatomy, settings), open_matrices(source.anatomy, settings)
+    calibrated = settings.calibration != NO_CALIBRATION and any(
+        m.quantized for x in layers for m in x.matrices
+    )
+    tokens = team.from_leader(
+        lambda: list(calibration_windows(source, settings)) if calibrated or mixed else []
+    )
+    if not location.has_tokenizer and team.leads:
+        also = " Calibration uses random tokens alone." if tokens else ""
+        warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
+    if team.leads and not (out / MANIFEST_NAME).exists():
+        _check_space(source, layers, settings, bool(mixed))
+    identity = team.from_leader(lambda: fingerprint(source, settings, tokens, team.device))
+    if team.from_leader(lambda: _already_made(out, identity)):
+        return
+
+    # On synthetic text a corrective fit gains little, and it takes twice as long.
+    corrective = calibrated and settings.calibration != SYNTHETIC
+    job = Job(source, settings, team, tokens[0] if calibrated else None, corrective)
+    with ExitStack() as stack:
+
+        def open_journal() -> Path:
+            _check_space(source, layers, settings, bool(mixed))
+            work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
+            Journal(work).claim(identity)
+            return work
+
+        journal = Journal(team.from_leader(open_journal))
+        costs = _sensitivities(job, layers, journal, tokens[1]) if mixed else {}
+        if mixed:
+            specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
+            widths = allocate_bits({spec: costs[spec.name] for spec in specs}, settings.bits)
+            layers = plan_layers(source.anatomy, settings, widths)
+        fit_layers(job, layers, journal, "Quantizing")
+        lines = _complete(job, layers, journal, identity, costs) if team.leads else []
+    for line in lines:
+        note(line)
+    team.gather(None)
+
+
+def _check_space(
+    source: SourceModel, layers: Sequence[LayerSpec], settings: LoftqSettings, mixed: bool
+) -> None:
+    packed = sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers)
+    weights = sum(spec.weight_count for layer in layers for spec in layer.matrices)
+    if mixed:  # The trial fit is removed before the real one, but it needs room for each layer's output too.
+        hidden = 4 * 2048 * source.skeleton.get_input_embeddings().weight.shape[1] * len(layers)
+        packed += max(hidden, int(weights * (settings.bits - min(int(settings.bits), 4)) / 8))
+    ordinary = 2 * (sum(parameter.numel() for parameter in source.skeleton.parameters()) - weights)
+    files = sum((source.location.folder / name).stat().st_size for name in source.location.model_files)
+    written = sum(path.stat().st_size for path in work_folder(settings.out).rglob("*") if path.is_file())
+    check_disk_space(settings.out, packed + ordinary + files - written)
+
+
+def _already_made(out: Path, identity: str) -> bool:
+    with suppress(FormatError):
+        folder = ModelFolder(out)
+        if folder.manifest.settings.get("fingerprint") == identity:
+            for file in folder.manifest.files:
+                folder.check_file(file)
+            note(f"{out} already holds this model with these settings, so it is kept.")
+            return True
+    return False
+
+
+def _sensitivities(
+    job: Job, layers: Sequence[LayerSpec], journal: Journal, probes: Tensor
+) -> dict[str, float]:
+    """Fit every matrix at one width, as a trial, and measure what each one's error costs."""
+    trial = Journal(journal.folder / "trial")
+    if job.team.from_leader(lambda: journal.recall("costs")) is None:
+        trial.folder.mkdir(exist_ok=True)
+        once = replace(job, settings=replace(job.settings, iters=1), corrective=False)
+        fit_layers(once, layers, trial, "Trial fit")
+        if job.team.leads:
+            costs = measure_costs(job, layers, trial, probes)
+            journal.remember("costs", {spec.name: cost for spec, cost in costs.items()})
+            shutil.rmtree(trial.folder)
+    return job.team.from_leader(lambda: journal.recall("costs"))
+
+
+def _complete(
+    job: Job, layers: Sequence[LayerSpec], journal: Journal, identity: str, costs: dict[str, float]
+) -> list[str]:
+    """Add all that is not a layer, with the manifest last. Returns what to tell the user."""
+    source, work = job.source, journal.folder
+    records = [journal.record(index) for index in range(len(layers))]
+    files = copy_model_files(source.location.folder, source.location.model_files, work)
+    files += [record.file for record in records]
+    parameters = [parameter for record in records for parameter in record.parameters]
+    for index, name in enumerate(source.anatomy.outer):
+        tensor = source.checkpoint.read(name).to(torch.bfloat16)
+        files.append(write_tensors(work / f"outer-{index:05d}.safetensors", {name: tensor}))
+        parameters.append(describe_parameter(name, tensor, source.anatomy.aliases.get(name, ())))
+        del tensor
+    if buffers := {
+        name: source.checkpoint.read(name) for name in source.anatomy.buffers if name in source.checkpoint
+    }:
+        files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
+    recorded = {**recorded_settings(job.settings), "fingerprint": identity}
+    manifest = Manifest(STAGE_ONE, None, source.identity, recorded, tuple(layers), tuple(parameters), ())
+    report = build_report(manifest, [errors for record in records for errors in record.errors], costs)
+    write_manifest(work, replace(manifest, files=(*files, *write_report(work, report))))
+    return [*summary(report), f"The report is {job.settings.out / HTML_NAME}."]

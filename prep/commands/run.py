@@ -8,6 +8,7 @@ from prep.commands.loftq import run_loftq
 from prep.commands.pack import PackSettings, run_pack
 from prep.format.manifest import SHARDS
 from prep.format.publish import check_destination
+from prep.quantize.team import launched_as
 from prep.recipe import load_recipe
 from prep.settings import LoftqSettings
 
@@ -19,7 +20,10 @@ def run_pipeline(pipeline: str, overrides: Mapping[str, Any], world_size: int | 
     pack = PackSettings(
         from_=loftq.out, world_size=recipe.world_size if world_size is None else world_size, out=out
     )
-    check_destination(out, SHARDS)
+    packs = launched_as()[0] == 0  # Under torchrun every process shares stage one, and the first packs.
+    if packs:
+        check_destination(out, SHARDS)
     run_loftq(loftq)
-    run_pack(pack)
+    if packs:
+        run_pack(pack)
     return out

@@ -1,0 +1,107 @@
+"""Quantize with error feedback (as in GPTQ), searching each block's scale on the way.
+
+With H = LLᵀ the loss is ‖EL‖², and column j of EL involves only the errors of columns j and later. So
+the columns are rounded from last to first, each aiming at the value that cancels the errors so far.
+
+A block's best scale cannot be known beforehand, because feedback moves the weights that it must cover.
+So each block is rounded under several scales at once, and every row keeps the one with the least loss.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from prep.format.layout import MatrixSpec
+from prep.format.scales import row_scales_for
+from prep.quantize.grid import Quantized, as_stored, assemble, grid_of
+from prep.quantize.metric import Metric, cholesky, weighted
+from prep.quantize.sweep import sweep_for
+
+# The scales to try, as multiples of the block's largest weight, sign included. Fewer levels want more
+# clipping. Twice as many candidates gained under 2% on held-out activations.
+_CANDIDATES = {
+    2: (0.5, 0.58, 0.66, 0.75, 0.86, -0.52, -0.64, -0.78),
+    3: (0.7, 0.77, 0.84, 0.92, 1.01, -0.72, -0.83, -0.95),
+    4: (0.88, 0.94, 1.0, 1.06, 1.12, -0.88, -0.96, -1.04),
+    8: (0.99, 1.01, 1.03, 1.05, -0.98, -1.0, -1.02, -1.04),
+}
+_HEADROOM = 1.5  # feedback can carry a block's scale above the row's largest weight
+_FREE_DIRECTION_DAMPING = 0.1  # of H's damping; without any, feedback would push the weights off the grid
+
+
+def quantize_with_feedback(
+    weight: Tensor, spec: MatrixSpec, metric: Metric, free: Tensor | None
+) -> Quantized:
+    """Round `weight` [batch, rows, columns]. Error along the rows of `free` costs nothing: B will absorb it."""
+    assert spec.codebook is not None
+    size, grid, sweep = spec.block_size, grid_of(spec.codebook, weight.device), sweep_for(weight.device)
+    order, factor = _factorize(metric, free, spec)
+    row_scales = None
+    if spec.scale_format == "int8":
+        row_scales = row_scales_for(_HEADROOM * torch.linalg.vector_norm(weight, float("inf"), dim=-1))
+    candidates = torch.tensor(_CANDIDATES[spec.bits], device=weight.device)
+
+    # [batch, columns, rows] in the order of rounding. A finished block's weights give way to its errors.
+    work = _padded(weight, spec).mT.gather(1, order.unsqueeze(-1).expand(-1, -1, weight.shape[1]))
+    codes = torch.empty_like(work, dtype=torch.uint8)
+    scales = work.new_empty(len(work), work.shape[2], spec.blocks_per_row)
+    for number in reversed(range(spec.blocks_per_row)):
+        block, done = slice(number * size, (number + 1) * size), slice((number + 1) * size, None)
+        own = factor[:, block, block].mT
+        carried = factor[:, done, block].mT @ work[:, done]
+        target = work[:, block] + torch.linalg.solve_triangular(own, carried, upper=True)
+        low, high = target.aminmax(dim=1)
+        trials = as_stored(torch.where(high > -low, high, low).unsqueeze(-1) * candidates, row_scales)
+        levels = sweep(target, own, trials.mT.contiguous(), grid)
+        # With the codes fixed, the best scale is a least-squares fit.
+        reached = own @ levels
+        best = (reached * (own @ target)).sum(1) / reached.square().sum(1).clamp(min=1e-30)
+        scale = as_stored(best.unsqueeze(-1), row_scales)
+        work[:, block].addcmul_(levels, scale.mT, value=-1)
+        codes[:, block], scales[..., number : number + 1] = grid.codes(levels), scale
+    del work, factor
+
+    places = order.argsort(-1)
+    codes = codes.gather(1, places.unsqueeze(-1).expand_as(codes)).mT.contiguous()
+    scales = scales.gather(2, (places[:, None, ::size] // size).expand_as(scales))
+    return assemble(codes, scales, row_scales, grid, spec)
+
+
+def _factorize(metric: Metric, free: Tensor | None, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
+    """The order of the columns, and the Cholesky factor in that order of H less its free directions."""
+    extra = spec.padded_columns - spec.columns
+    absorbed = _absorbed(metric, free)
+    # The heaviest columns go last, and so are rounded first, while most others are left to make up for
+    # them. A block's columns stay together, since they share a scale.
+    weights = pad(metric.diagonal - absorbed.square().sum(1), (0, extra)).unflatten(-1, (-1, spec.block_size))
+    blocks = weights.sum(-1).argsort(dim=-1, stable=True).unsqueeze(-1)
+    within = weights.gather(1, blocks.expand_as(weights)).argsort(dim=-1, stable=True)
+    order = (blocks * spec.block_size + within).flatten(1)
+    absorbed = pad(absorbed, (0, extra)).gather(2, order.unsqueeze(1).expand(-1, absorbed.shape[1], -1))
+
+    def build() -> Tensor:
+        moment = pad(metric.matrix, (0, extra, 0, extra)) if extra else metric.matrix
+        ordered = torch.empty_like(moment)
+        for target, source, columns in zip(ordered, moment, order, strict=True):
+            for piece, rows in zip(target.split(2048), columns.split(2048), strict=True):
+                torch.index_select(source[rows], 1, columns, out=piece)
+        return ordered.baddbmm_(absorbed.mT, absorbed, alpha=-1)
+
+    # Padding is never multiplied, so it gets next to no weight.
+    boost = pad(_FREE_DIRECTION_DAMPING * metric.damping, (0, extra), value=1e-12)
+    return order, cholesky(build, boost.gather(1, order))
+
+
+def _absorbed(metric: Metric, free: Tensor | None) -> Tensor:
+    """Z such that H − ZᵀZ is the metric once B is fitted: the Schur complement H − HAᵀ(AHAᵀ)⁻¹AH."""
+    if free is None:
+        return metric.matrix[:, :0]
+    product = weighted(free, metric).double()
+    gram = product @ free.double().mT
+    factor = cholesky(gram.clone, 1e-6 * gram.diagonal(dim1=-2, dim2=-1))
+    return torch.linalg.solve_triangular(factor, product, upper=False).float()
+
+
+def _padded(weight: Tensor, spec: MatrixSpec) -> Tensor:
+    extra = spec.padded_columns - spec.columns
+    return pad(weight, (0, extra)) if extra else weight

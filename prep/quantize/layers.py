@@ -1,0 +1,137 @@
+"""Fit every decoder layer in turn. Only one layer's weights are in memory at a time."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from prep.console import note
+from prep.format.layout import LayerSpec, MatrixSpec
+from prep.quantize.calibration import Calibration, Statistics
+from prep.quantize.journal import Journal
+from prep.quantize.matrix_fit import (
+    MatrixFit,
+    Problem,
+    as_batch,
+    chunks_of,
+    fit_chunk,
+    join_chunks,
+    keep_matrix,
+    merged,
+)
+from prep.quantize.team import Team
+from prep.settings import LoftqSettings
+from prep.source.layerwise import LayerwiseModel, Weights
+from prep.source.model import SourceModel
+
+
+@dataclass(frozen=True)
+class Job:
+    source: SourceModel
+    settings: LoftqSettings
+    team: Team
+    windows: Tensor | None  # None for plain LoftQ
+    corrective: bool = False
+
+    def read_layer(self, index: int) -> dict[str, Tensor]:
+        site = self.source.anatomy.layers[index]
+        names = (*(matrix.name for matrix in site.matrices), *site.ordinary)
+        return {name: self.source.checkpoint.read(name) for name in names}
+
+    def open_model(self, ids: Tensor) -> LayerwiseModel:
+        return LayerwiseModel(self.source, ids, self.team.device, self.settings.trust_remote_code)
+
+
+@torch.no_grad()
+def fit_layers(job: Job, layers: Sequence[LayerSpec], journal: Journal, title: str) -> None:
+    """Fit and save the layers that the journal lacks.
+
+    Processes take whole layers in turn. In a corrective fit each layer waits for the one before, so
+    there they share out each layer's matrices. Either way, the bytes are those of a single process.
+    """
+    team = job.team
+    finished = team.from_leader(lambda: journal.finished(len(layers)))
+    if finished and team.leads:
+        note(f"Resuming: {len(finished)} of {len(layers)} layers are already done.")
+    mine = [i for i in range(len(layers)) if i not in finished and (job.corrective or team.owns(i))]
+    calibration = None
+    if job.windows is not None and mine:
+        calibration = Calibration(job.open_model(job.windows), job.windows, job.corrective)
+    with progress_bar(title, len(mine), team) as progress:
+        for index, layer in enumerate(layers[: max(mine, default=-1) + 1]):
+            if index in mine:
+                _fit_layer(job, index, layer, calibration, journal)
+                progress.update()
+            elif calibration is not None:
+                # Activations are not saved: running the finished layers again gives them back exactly.
+                _replay(job, index, layer, calibration, journal)
+                if not progress.n:
+                    progress.unpause()
+    team.gather(None)
+
+
+def progress_bar(title: str, layers: int, team: Team) -> tqdm:
+    interval = 0.1 if sys.stderr.isatty() else 10  # A log should not fill with it.
+    shape = "{l_bar}{bar}| {n}/{total} layers, {elapsed} gone, {remaining} left"
+    return tqdm(
+        desc=title, total=layers, bar_format=shape, mininterval=interval, disable=not (team.leads and layers)
+    )
+
+
+def _fit_layer(
+    job: Job, index: int, layer: LayerSpec, calibration: Calibration | None, journal: Journal
+) -> None:
+    originals = job.read_layer(index)
+    fits = {
+        s: keep_matrix(originals[s.name], s, job.settings.seed) for s in layer.matrices if not s.quantized
+    }
+    if calibration is None:
+        fits |= _fit_matrices(job, layer.matrices, originals, None)
+    else:
+        model = calibration.model
+        full = model.placed(originals)
+        fitted = dict(full)
+        for specs, statistics in calibration.observe(index, layer, originals, full, fitted):
+            new = _fit_matrices(job, specs, originals, statistics)
+            del statistics  # or it would stay beside the next one
+            fits |= new
+            if job.corrective:
+                fitted |= {s.name: merged(fit, s, model.device, model.dtype) for s, fit in new.items()}
+    if job.team.leads or not job.corrective:
+        ordinary = {name: originals[name] for name in job.source.anatomy.layers[index].ordinary}
+        journal.save(index, layer, [fits[spec] for spec in layer.matrices], ordinary)
+
+
+def _fit_matrices(
+    job: Job, specs: Sequence[MatrixSpec], originals: Weights, statistics: Statistics | None
+) -> dict[MatrixSpec, MatrixFit]:
+    chunks = {spec: chunks_of(spec) for spec in specs if spec.quantized}
+    pieces = [(spec, chunk) for spec in chunks for chunk in chunks[spec]]
+    fit = partial(_fit_piece, job, originals, statistics)
+    results = iter(job.team.map(fit, pieces) if job.corrective else map(fit, pieces))
+    return {spec: join_chunks([next(results) for _ in ranges], ranges) for spec, ranges in chunks.items()}
+
+
+def _fit_piece(
+    job: Job, originals: Weights, statistics: Statistics | None, piece: tuple[MatrixSpec, range]
+) -> MatrixFit:
+    spec, chunk = piece
+    if statistics is None:
+        weight = as_batch(originals[spec.name], spec, chunk, job.team.device)
+        return fit_chunk(Problem(weight, weight), spec, chunk, job.settings)
+    return fit_chunk(statistics.problem(spec, chunk), spec, chunk, job.settings)
+
+
+def _replay(job: Job, index: int, layer: LayerSpec, calibration: Calibration, journal: Journal) -> None:
+    model = calibration.model
+    full = model.placed(job.read_layer(index))
+    fitted = dict(full)
+    if job.corrective:
+        for spec, fit in zip(layer.matrices, journal.load(index, layer), strict=True):
+            if spec.quantized:
+                fitted[spec.name] = merged(fit, spec, model.device, model.dtype)
+    calibration.skip(index, full, fitted)
