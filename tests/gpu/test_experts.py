@@ -54,7 +54,9 @@ def test_the_host_never_waits_for_the_card_and_results_repeat():
 
     def run():
         routing = Routing(chosen, EXPERTS)
-        y = expert_linear(routing.spread(x), routing, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec))
+        y = expert_linear(
+            routing.spread(x), routing, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec)
+        )
         y = routing.collect(y)
         return y, *torch.autograd.grad(y, (x, lora), y)
 

@@ -96,7 +96,9 @@ class LoopedProducts:
         spec, stack = self.spec, vars(view_matrix(packed, self.spec)).values()
         y = x.new_empty((len(x), spec.columns if backward else spec.rows))
         for expert, rows in routing.runs:
-            own = [piece if piece is None else piece.narrow(0, expert * spec.rows, spec.rows) for piece in stack]
+            own = [
+                piece if piece is None else piece.narrow(0, expert * spec.rows, spec.rows) for piece in stack
+            ]
             weight = dequantize_portable(PackedMatrix(*own), spec, x.dtype)
             torch.mm(x[rows], weight if backward else weight.T, out=y[rows])
         return y.add_(self.multiply(*addend, routing)) if addend else y

@@ -27,7 +27,12 @@ def _find_tile(bounds, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.co
     expert = tl.minimum(tl.sum(passed.to(tl.int32), 0), EXPERTS - 1)
     first = tl.load(bounds + expert) + (tile - tl.sum(tl.where(passed, tiles, 0), 0)) * TOKENS
     spare = tile >= tl.sum(tiles, 0)
-    return expert.to(tl.int64), first, tl.where(spare, 0, tl.load(bounds + expert + 1)), program // BAND % DOWN
+    return (
+        expert.to(tl.int64),
+        first,
+        tl.where(spare, 0, tl.load(bounds + expert + 1)),
+        program // BAND % DOWN,
+    )
 
 
 @triton.jit
@@ -38,7 +43,9 @@ def _accumulate(
     """total[tokens, outputs] + x Wᵀ. One expert's W is stored [WIDTH, DEPTH], or the other way round."""
     for start in range(0, DEPTH, STEP):
         along = start + tl.arange(0, STEP)
-        inputs = tl.load(x + token * DEPTH + along[None, :], (token < stop) & (along < DEPTH)[None, :], other=0.0)
+        inputs = tl.load(
+            x + token * DEPTH + along[None, :], (token < stop) & (along < DEPTH)[None, :], other=0.0
+        )
         at = along[:, None] * WIDTH + output if TRANSPOSED else output * DEPTH + along[:, None]
         tile = tl.load(weights + at, (along < DEPTH)[:, None] & (output < WIDTH), other=0.0)
         total = tl.dot(inputs, tile.to(inputs.dtype), total)
@@ -96,7 +103,9 @@ def lowbit_product(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
                 expert * rows + output, output < rows, step * (STEP // 64), BITS, INT8_SCALES, LOOKUP, STEP // 64,
             )  # fmt: skip
-        inputs = tl.load(x + token * DEPTH + along[:, None], (token < stop) & (along < DEPTH)[:, None], other=0.0)
+        inputs = tl.load(
+            x + token * DEPTH + along[:, None], (token < stop) & (along < DEPTH)[:, None], other=0.0
+        )
         total = tl.dot(weights.to(inputs.dtype), inputs, total)
 
     factor += expert * WIDTH * LORA_RANK
@@ -131,8 +140,12 @@ def outer_product(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.load(bounds + expert), stop, TOKENS):
         token = (first + tl.arange(0, TOKENS)).to(tl.int64)
-        lefts = tl.load(left + token[None, :] * HEIGHT + row, (token < stop)[None, :] & (row < HEIGHT), other=0.0)
-        rights = tl.load(right + token[:, None] * WIDTH + column, (token < stop)[:, None] & (column < WIDTH), other=0.0)
+        lefts = tl.load(
+            left + token[None, :] * HEIGHT + row, (token < stop)[None, :] & (row < HEIGHT), other=0.0
+        )
+        rights = tl.load(
+            right + token[:, None] * WIDTH + column, (token < stop)[:, None] & (column < WIDTH), other=0.0
+        )
         total = tl.dot(lefts, rights, total)
     at = (expert.to(tl.int64) * HEIGHT + row) * WIDTH + column
     tl.store(out + at, total.to(out.dtype.element_ty), (row < HEIGHT) & (column < WIDTH))

@@ -32,7 +32,7 @@ class Tiles:
 # The most pairs per expert, on average, that each tiling of the low-bit kernel serves, forward and backward.
 LOWBIT_TILES = (
     (32, Tiles(32, 64, 128, 4, 3), Tiles(32, 128, 64, 4, 3)),
-    (512, Tiles(128, 128, 64, 8, 3), Tiles(128, 128, 64, 4, 3)),
+    (512, Tiles(128, 128, 64, 4, 3), Tiles(128, 128, 64, 4, 3)),
 )
 # Above the last of them the stack is written out first, unless that would take more memory than this.
 LARGEST_DEQUANTIZED_BYTES = 2**31
@@ -159,10 +159,15 @@ class GroupedProducts:
         rows, columns, lora_rank = self._spec.rows, self._spec.columns, self._spec.lora_rank
         kernels: list[Any] = [self._dequantize] if self._dequantize else []
         if self._dequantize or not self._spec.quantized:
-            kernels += [self._dense(rows, columns, False, lora_rank), self._dense(columns, rows, True, lora_rank)]
+            kernels += [
+                self._dense(rows, columns, False, lora_rank),
+                self._dense(columns, rows, True, lora_rank),
+            ]
         if self._spec.quantized:
             tiers = range(len(LOWBIT_TILES))
-            kernels += [self._lowbit(tier, backward, lora_rank) for tier in tiers for backward in (False, True)]
+            kernels += [
+                self._lowbit(tier, backward, lora_rank) for tier in tiers for backward in (False, True)
+            ]
         if lora_rank:
             kernels += [self._dense(lora_rank, columns, False, 0), self._dense(lora_rank, rows, True, 0)]
             kernels += [self._outer(lora_rank, columns), self._outer(rows, lora_rank)]
