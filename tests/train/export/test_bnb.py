@@ -68,15 +68,11 @@ def test_bitsandbytes_holds_our_very_codes_and_scales(scales, train, tmp_path):
             assert torch.equal(theirs.quant_state.code, bnb.functional.get_4bit_type("nf4", "cpu"))
 
 
-def test_negative_scales_decode(train, tmp_path):
-    trained = train(model_details=WIDE)
-    for layer in trained.shards.manifest.layers:
-        packed = trained.values[layer.packed_name] = trained.shards.read(layer.packed_name)
-        for spec in layer.matrices:
-            view_matrix(packed, spec).block_scales[::3] *= -1
-    trained.save()
+def test_calibrated_codes_with_their_negative_scales_decode(train, tmp_path):
+    trained = train(model_details=WIDE, calibration="synthetic", calibration_tokens=512)
     model = load(trained.export(tmp_path / "bnb", format="bnb"))
-    assert all(layer.weight.quant_state.absmax.min() < 0 for layer in layers_in_4_bits(model).values())
+    smallest = [layer.weight.quant_state.absmax.min() for layer in layers_in_4_bits(model).values()]
+    assert len(smallest) == 14 and max(smallest) < 0
     assert trained.error_of(model) < 1e-5
 
 

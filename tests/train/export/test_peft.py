@@ -10,7 +10,12 @@ from prep.settings import Rule
 from tests.support.models import FAMILIES
 
 # PEFT only warns about a key that it did not load, a pattern that matched nothing or a wrong fan_in_fan_out.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:peft", "error::RuntimeWarning:peft")
+# Version 0.21 also calls a pattern for experts unmatched, although it applies it.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:peft",
+    "error::RuntimeWarning:peft",
+    "ignore:.*did not match any targeted module and .*experts:RuntimeWarning",
+)
 
 MIXED = (Rule("*.0.*q_proj", lora_rank=7), Rule("*o_proj", lora_rank=2), Rule("*.1.*v_proj", lora_rank=0))
 

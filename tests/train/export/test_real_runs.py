@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from tests.support import runs
@@ -16,9 +15,8 @@ from train.export.settings import ExportSettings
 
 
 def train_and_evaluate(world, shards, data, run, settings):
-    before = runs.evaluate(world, shards=shards, data=data).loss
-    runs.train(world, shards=shards, data=data, out=run, steps=4, **settings)
-    return before, runs.evaluate(world, shards=shards, data=data, run=run).loss
+    metrics = runs.train(world, shards=shards, data=data, out=run, steps=4, **settings)
+    return metrics[0]["loss"], runs.evaluate(world, shards=shards, data=data, run=run).loss
 
 
 @pytest.mark.parametrize(
@@ -30,6 +28,8 @@ def train_and_evaluate(world, shards, data, run, settings):
     ids=["adapters", "full weights"],
 )
 def test_an_export_has_the_trainers_loss(prepared, settings, formats, tmp_path):
+    from peft import AutoPeftModelForCausalLM  # here, because each rank imports this module
+
     shards = make_shards(tmp_path, "llama", 2, {"hidden_size": 64, "intermediate_size": 128}, **prepared)
     data, run = runs.write_pairs(tmp_path / "data.jsonl", count=10), tmp_path / "run"
     before, after = run_ranks(2, train_and_evaluate, shards, data, run, settings)[0]
