@@ -1,0 +1,49 @@
+# Each target sets up .venv by itself.
+#
+#   make demo       prepare SmolLM2-135M and train it on the GPUs, or on 2 CPU ranks
+#   make test       lint, type-check and test
+#   make prepare MODEL=ID_OR_DIR [BITS=4] [LORA_RANK=64] [SHARDS=N] [DATA=FILE] [PIPELINE=NAME] [OUT=out]
+#
+# No variable may be called RANK or WORLD_SIZE: make exports them, and torch.distributed reads them.
+
+PYTHON ?= python3
+PIPELINE ?= default
+OUT := out
+BIN := .venv/bin
+PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo prepare test lint docs install
+
+demo: install
+	gpus=$$($(BIN)/python -c 'import torch; print(torch.accelerator.device_count() or 2)') && \
+	$(BIN)/prep run default --model HuggingFaceTB/SmolLM2-135M --rank 16 --world-size $$gpus --out out/demo
+	$(BIN)/train --shards out/demo --steps 10 --seq-len 256 --batch-size 2 --lr 5e-4
+
+prepare: install
+	$(BIN)/prep run "$(PIPELINE)" --out "$(OUT)" \
+		$(if $(MODEL),--model "$(MODEL)") $(if $(BITS),--bits $(BITS)) $(if $(LORA_RANK),--rank $(LORA_RANK)) \
+		$(if $(SHARDS),--world-size $(SHARDS)) $(if $(DATA),--calibration "$(DATA)")
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python docs/write_options.py
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "loftshard needs Python 3.11 or later: run make PYTHON=/path/to/python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(PIP) --editable '.[dev]'
+	touch $@
