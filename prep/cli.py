@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from prep.commands.pack import PackSettings, run_pack
+from prep.commands.plan import PlanSettings, run_plan
 from prep.console import Commands
 from prep.options import click_options, options_of, typed_values
 from prep.settings import LoftqSettings
@@ -67,3 +68,11 @@ def inspect(folder: Path, as_json: bool) -> None:
     from prep.commands.inspect import run_inspect
 
     click.echo(run_inspect(folder, as_json))
+
+
+@main.command()
+@click_options(PlanSettings)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(as_json: bool, **values: Any) -> None:
+    """Predict disk, RAM and memory per GPU from a model's config, and say what fits."""
+    click.echo(run_plan(PlanSettings(**values), as_json))

@@ -4,6 +4,7 @@ It counts what PyTorch allocates. The driver's context and the allocator's slack
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from prep.format.layout import LayerSpec
 
@@ -15,6 +16,12 @@ class ModelShape:
     hidden_size: int
     vocab_size: int
     experts_per_token: int = 1
+
+    @classmethod
+    def of(cls, layers: tuple[LayerSpec, ...], ordinary_elements: int, config: Any) -> "ModelShape":
+        """`config` is the model's transformers config."""
+        experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
+        return cls(layers, ordinary_elements, config.hidden_size, config.vocab_size, experts_per_token)
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,11 @@ class Footprint:
     @property
     def total(self) -> int:
         return self.weights + self.optimizer + self.activations + self.workspace
+
+
+def default_micro_batch_size(seq_len: int) -> int:
+    """From about 4,096 tokens a pass, an accelerator spends its time multiplying, not unpacking or waiting."""
+    return max(4096 // seq_len, 1)
 
 
 def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:

@@ -32,14 +32,8 @@ def choose_recomputed(
             if settings.recompute == "none"
             else int(settings.recompute)
         )
-    head = model.causal_lm.get_output_embeddings()
-    shape = ModelShape(
-        manifest.layers,
-        sum(parameter.elements for parameter in manifest.ordinary_parameters),
-        model.config.hidden_size,
-        head.out_features,
-        getattr(model.config, "num_experts_per_tok", None) or 1,
-    )
+    ordinary_elements = sum(parameter.elements for parameter in manifest.ordinary_parameters)
+    shape = ModelShape.of(manifest.layers, ordinary_elements, model.config)
     sizes = {name: manifest.parameter_by_name[name].elements for name in plan.names}
     work = Workload(
         world.world_size,
