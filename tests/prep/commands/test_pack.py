@@ -1,0 +1,145 @@
+"""`prep pack`, `verify` and `inspect`, through the command line."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+
+from prep.cli import main
+from prep.format.reader import ModelFolder
+from tests.support.damage import DAMAGE, RANK_FILE
+from tests.support.shards import make_shards, reshard
+
+
+def prep(*arguments):
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pack")
+    make_shards(folder, world_size=2)
+    make_shards(folder / "other", world_size=2, model_details={"seed": 1})
+    return folder
+
+
+def test_each_rank_file_holds_its_zero_padded_slice_of_each_parameter(made, tmp_path):
+    whole = {
+        name: t for path in (made / "loftq").glob("*.safetensors") for name, t in load_file(path).items()
+    }
+    files = [load_file(path) for path in sorted(reshard(made / "loftq", 3, tmp_path / "out").glob("rank-*"))]
+    assert len(files) == 3
+    assert all(file.keys() == whole.keys() for file in files)
+    assert (files[0]["model.layers.0.packed"].dtype, files[0]["model.layers.0.lora"].dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )
+    for name, tensor in whole.items():
+        assert {len(file[name]) for file in files} == {-(-tensor.numel() // 3)}
+        joined, raw = (
+            torch.cat([file[name] for file in files]).view(torch.uint8),
+            tensor.flatten().view(torch.uint8),
+        )
+        assert torch.equal(joined[: len(raw)], raw)
+        assert not joined[len(raw) :].any()
+
+
+@pytest.mark.parametrize("between", [1, 3, 97])
+def test_resharding_there_and_back_in_place_gives_the_same_bytes(made, tmp_path, between):
+    out = shutil.copytree(made / "shards", tmp_path / "out")
+    (out / "notes.txt").write_text("mine")
+    assert prep("pack", "--from", out, "--world-size", between, "--out", out)[0] == 0
+    assert len(list(out.glob("rank-*"))) == between
+    assert prep("pack", "--from", out, "--world-size", 2, "--out", out)[0] == 0
+    assert contents(out) == {**contents(made / "shards"), "notes.txt": b"mine"}
+
+
+def test_shards_go_beside_their_stage_one_folder(made, tmp_path, monkeypatch):
+    shutil.copytree(made / "loftq", tmp_path / "out" / "loftq")
+    monkeypatch.chdir(tmp_path)
+    assert prep("pack", "--world-size", 2)[0] == 0
+    assert prep("verify", "out")[0] == prep("verify", "out/loftq")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["thesis.txt", "config.json", "manifest.json"])
+def test_a_folder_that_is_not_ours_is_left_as_it_is(made, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    status, output = prep("pack", "--from", made / "loftq", "--out", tmp_path)
+    assert status and name in output and "--out" in output
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_packing_over_the_stage_one_folder_is_refused(made):
+    status, output = prep("pack", "--from", made / "loftq", "--out", made / "loftq")
+    assert status and "stage-one" in output
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_rank_file_is_named_and_is_never_resharded(made, tmp_path, damage):
+    out = shutil.copytree(made / "shards", tmp_path / "out")
+    words = DAMAGE[damage](out / RANK_FILE, made / "other" / "shards")
+    for command in (["verify", out], ["pack", "--from", out, "--world-size", 3, "--out", tmp_path / "new"]):
+        status, output = prep(*command)
+        assert status and RANK_FILE in output and words in output
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"format_version": 1', '"format_version": 9', "Upgrade loftshard"),
+        ('"lora_scale": 2.0', '"lora_scale": 1.0', "damaged"),
+        ('"world_size": 2', '"world_size": 3', "damaged"),
+        ('"name": "config.json"', '"name": "../config.json"', "outside the folder"),
+        ('"layers"', "", "not valid JSON"),
+    ],
+)
+def test_a_changed_manifest_is_refused(made, tmp_path, old, new, words):
+    path = shutil.copytree(made / "shards", tmp_path / "out") / "manifest.json"
+    path.write_text(path.read_text().replace(old, new))
+    status, output = prep("inspect", path.parent)
+    assert status and words in output
+
+
+@pytest.mark.parametrize("moves_allowed", range(7))
+def test_replacing_shards_gives_the_old_or_the_new_whenever_it_is_cut(
+    made, tmp_path, monkeypatch, moves_allowed
+):
+    out, moves = shutil.copytree(made / "shards", tmp_path / "out"), iter(range(moves_allowed))
+
+    def until_cut(move):
+        def cut(*arguments):
+            if next(moves, None) is None:
+                raise KeyboardInterrupt
+            return move(*arguments)
+
+        return cut
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", until_cut(Path.rename))
+        patch.setattr(Path, "replace", until_cut(Path.replace))
+        reshard(made / "other" / "loftq", 2, out)
+    assert prep("verify", out)[0] == 0
+    assert contents(out) == contents(made / "other" / "shards" if moves_allowed else made / "shards")
+
+
+def test_inspect_counts_what_the_source_has(made):
+    source = load_file(made / "source" / "model.safetensors")
+    facts = json.loads(prep("inspect", made / "shards", "--json")[1])
+    assert facts["matrix_weights"] == sum(
+        tensor.numel() for name, tensor in source.items() if "_proj" in name
+    )
+    assert facts["matrix_weights"] + facts["other_parameters"] == sum(
+        tensor.numel() for tensor in source.values()
+    )
+    assert (facts["world_size"], facts["model_id"]) == (2, ModelFolder(made / "loftq").manifest.model_id)
+    assert "14 at 4 bits, rank 4" in prep("inspect", made / "loftq")[1]
