@@ -11,7 +11,7 @@ from prep.errors import UserError
 from prep.options import click_options, typed_values
 from train.data.settings import DataSettings
 from train.export.settings import ExportSettings
-from train.settings import EvalSettings, ModelSettings, TrainSettings
+from train.settings import GENERATE_OPTIONS, EvalSettings, GenerateSettings, ModelSettings, TrainSettings
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
@@ -68,6 +68,18 @@ def evaluate(as_json: bool, **values: Any) -> None:
     if result := run_job(EvalSettings(**values)):
         text = "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens."
         click.echo(json.dumps(result) if as_json else text.format(**result))
+
+
+@main.command()
+@click_options(GenerateSettings, only=GENERATE_OPTIONS)
+def generate(**values: Any) -> None:
+    """Stream an answer from the packed weights."""
+    settings = GenerateSettings(**values)
+    if not settings.prompt:
+        raise UserError("`train generate` needs --prompt TEXT, the text to answer.")
+    from train.generate import generate_answer
+
+    generate_answer(settings)
 
 
 @main.command("export")

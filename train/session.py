@@ -1,35 +1,25 @@
 """What `train` and `train eval` do alike on each rank: load the shard, and fit the data to the model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from prep.console import note, warn
 from prep.errors import UserError
+from prep.footprint import default_micro_batch_size
 from prep.format.reader import ModelFolder
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
-from train.kernels.dispatch import require_fp8
 from train.model.assemble import assemble
 from train.model.isolation import isolates_examples
-from train.model.options import ModelOptions
+from train.model.options import model_options
 from train.model.packed_model import PackedModel
 from train.settings import ModelSettings
 from train.zero.config import merged, read_user_config, zero_config
 from train.zero.engine import Engine, check_config
 from train.zero.partitions import Partitions
 from train.zero.world import World
-
-_ACCELERATOR_MICRO_BATCH_TOKENS = 4096
-
-
-def model_options(compute: str, device: torch.device, **details: Any) -> ModelOptions:
-    if compute == "fp8":
-        require_fp8(device)
-    # Most CPUs multiply bf16 far more slowly than float32.
-    wide = compute == "fp32" or (compute == "auto" and device.type == "cpu")
-    return ModelOptions(device, torch.float32 if wide else torch.bfloat16, fp8=compute == "fp8", **details)
 
 
 @dataclass(frozen=True)
@@ -44,14 +34,18 @@ class Session:
 
     @property
     def micro_batch_size(self) -> int:
-        tokens = 0 if self.world.device.type == "cpu" else _ACCELERATOR_MICRO_BATCH_TOKENS
-        return self.settings.micro_batch_size or max(tokens // self.settings.seq_len, 1)
+        default = 1 if self.world.device.type == "cpu" else default_micro_batch_size(self.settings.seq_len)
+        return self.settings.micro_batch_size or default
 
     def assemble(self, trained: frozenset[str], lora_dropout: float = 0.0) -> PackedModel:
         options = model_options(
-            self.settings.compute, self.world.device, trust_remote_code=self.settings.trust_remote_code
+            self.settings.compute,
+            self.world.device,
+            trained=trained,
+            lora_dropout=lora_dropout,
+            trust_remote_code=self.settings.trust_remote_code,
         )
-        return assemble(self.folder, replace(options, trained=trained, lora_dropout=lora_dropout))
+        return assemble(self.folder, options)
 
     def load(self, model: PackedModel) -> Partitions:
         if self.settings.offload and self.world.device.type == "cpu":

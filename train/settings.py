@@ -1,4 +1,4 @@
-"""The options of `train` and `train eval`. Nothing heavy is imported here."""
+"""The options of `train`, `train eval` and `train generate`. Nothing heavy is imported here."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,23 @@ class ModelSettings(DataSettings):
 class EvalSettings(ModelSettings):
     data: str | None = option(None, "The file or hub data set to evaluate on.", metavar="FILE")
     run: Path | None = option(None, "A run's folder. Default: the A and B that `prep` made.", metavar="RUN")
+
+
+@dataclass(frozen=True)
+class GenerateSettings(EvalSettings):
+    prompt: str | None = option(None, "What to ask.", metavar="TEXT")
+    max_new_tokens: int = option(256, "The longest answer, in tokens.", minimum=1)
+    temperature: float = option(0.0, "0 always takes the likeliest token; more samples.", minimum=0)
+    top_p: float = option(
+        1.0, "Sample from the likeliest tokens that hold this much mass.", minimum=0, maximum=1
+    )
+    seed: int = option(0, "Seeds the sampling.", minimum=0, maximum=2**32 - 1)
+
+
+GENERATE_OPTIONS = (
+    *("shards", "run", "prompt", "max_new_tokens", "temperature", "top_p", "seed"),
+    *("chat_template", "compute", "trust_remote_code"),
+)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from prep.format.manifest import Manifest
 from prep.options import plain_values
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
+from train.embeddings import warn_of_untrained_tokens
 from train.memory import choose_recomputed
 from train.optim.blocks import BlockPlan, make_blocks, trains_full_weights
 from train.optim.schedule import Schedule
@@ -51,13 +52,14 @@ def prepare_training(
     rows = min(session.micro_batch_size, math.ceil(settings.batch_size / world.world_size))
     accumulates = rows * world.world_size < settings.batch_size
     with world.together():
-        plan = plan_blocks(settings, manifest, *_outer_names(session, settings))
+        plan = plan_blocks(settings, manifest, *outer_names(session, settings))
         model = session.assemble(frozenset(plan.names), settings.lora_dropout)
         for tokenized in (data, eval_data):
             if tokenized is not None:
                 session.check_fits(tokenized, model)
         config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=accumulates)
     partitions = session.load(model)
+    warn_of_untrained_tokens(partitions, data)
     packing = session.can_pack(partitions)
     recomputed = choose_recomputed(settings, partitions, plan, rows * settings.seq_len, accumulates)
     model.train().recompute_first(recomputed)
@@ -93,7 +95,7 @@ def plan_blocks(
     return BlockPlan((sum(blocks, ()),))
 
 
-def _outer_names(session: Session, settings: TrainSettings) -> tuple[list[str], list[str]]:
+def outer_names(session: Session, settings: TrainSettings) -> tuple[list[str], list[str]]:
     """The trained parameters outside the layers: those that go with the embeddings, and with the head."""
     if not (settings.train_embeddings or settings.train_head):
         return [], []

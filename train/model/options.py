@@ -1,8 +1,11 @@
 """How a packed model is to compute."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from train.kernels.dispatch import require_fp8
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,12 @@ class ModelOptions:
     lora_dropout: float = 0.0
     fuse: bool = True  # False keeps to the general path, which is the reference for the fused one
     trust_remote_code: bool = False
+
+
+def model_options(compute: str, device: torch.device, **details: Any) -> ModelOptions:
+    """The options that a value of `--compute` means on a device."""
+    if compute == "fp8":
+        require_fp8(device)
+    # Most CPUs multiply bf16 far more slowly than float32.
+    wide = compute == "fp32" or (compute == "auto" and device.type == "cpu")
+    return ModelOptions(device, torch.float32 if wide else torch.bfloat16, fp8=compute == "fp8", **details)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prep.errors import UserError
 from prep.format.reader import ModelFolder
 from train.model.assemble import assign
 from train.model.packed_model import PackedModel
+from train.zero.config import refuse_unsafe
 from train.zero.world import World, accelerator, import_deepspeed
 
 deepspeed = import_deepspeed()
@@ -87,7 +89,37 @@ class Partitions:
     def restore_masters(self) -> None:
         """An engine makes its float32 masters from the bf16 working copies. Give them back their lost bits."""
         for name in [name for name in self._exact if _has_master(self.parameters[name])]:
-            deepspeed.utils.safe_set_local_fp32_param(self.parameters[name], self._exact.pop(name))
+            parameter, exact = self.parameters[name], self._exact.pop(name).to(self.world.device)
+            master = self.value(name).to(exact.device)
+            # In a user's own engine, a checkpoint of theirs may already have replaced the master.
+            if torch.equal(master, exact.to(parameter.dtype).float()):
+                deepspeed.utils.safe_set_local_fp32_param(parameter, exact)
+
+    def check_engine(self) -> None:
+        """Refuse an engine that a user made, if packed partitions would not survive in it."""
+        if not hasattr(self.model, "ds_id"):
+            raise UserError(
+                "This model's parameters are ZeRO-3 partitions, so it runs only under ZeRO-3. Pass it to "
+                "`deepspeed.initialize`, or to a Trainer, with a stage 3 config such as `model.deepspeed_config()`."
+            )
+        for optimizer in {
+            parameter._z3_optimizer for parameter in self.parameters.values() if _has_master(parameter)
+        }:
+            fetching = optimizer.parameter_offload
+            quantizing = ("zero_quantized_weights", "zero_quantized_nontrainable_weights")
+            settings = {
+                "fp16": {"enabled": optimizer.dtype is torch.float16},
+                "torch_autocast": {"enabled": optimizer.torch_autocast_enabled},
+                "zero_optimization": {
+                    **{name: getattr(fetching, name) for name in quantizing},
+                    "zero_hpz_partition_size": optimizer.zero_hpz_partition_size,
+                },
+            }
+            refuse_unsafe(settings, "The DeepSpeed config")
+            if self.world.shares_accelerator and optimizer.reduce_scatter:
+                raise UserError(
+                    "Ranks share a GPU, where `reduce_scatter` gives wrong gradients. Set it to false."
+                )
 
     def keep_masters(self) -> None:
         """Before an engine is dropped: A and B are stored in float32, so their masters outlive it."""

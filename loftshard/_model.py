@@ -1,0 +1,143 @@
+"""This rank's shard as a ZeRO-3 model, for a user's own loop or for `transformers.Trainer`."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutput
+
+from loftshard._trainer import adapt_trainer
+from prep.errors import UserError
+from prep.format.reader import ModelFolder
+from train import checkpoint
+from train.adapter import open_adapter
+from train.model.padded import run_padded
+from train.optim.blocks import make_blocks
+from train.placement import Placement, placement_from_environment
+from train.session import Session
+from train.settings import TrainSettings
+from train.training import outer_names
+from train.zero.partitions import Partitions
+from train.zero.transfer import shared_entries
+from train.zero.world import join_world
+
+
+class ShardedModel(nn.Module):
+    """A causal language model whose parameters are already ZeRO-3 partitions. `load_model` makes one."""
+
+    accepts_loss_kwargs = True  # so Trainer passes `num_items_in_batch`
+
+    def __init__(self, partitions: Partitions, zero_config: dict[str, Any]) -> None:
+        super().__init__()
+        self._packed = partitions.model
+        self._partitions, self._zero_config = partitions, zero_config
+        self._started = False
+
+    @property
+    def config(self) -> Any:
+        """The transformers config."""
+        return self._packed.config
+
+    def deepspeed_config(self, *, for_trainer: bool = False) -> dict[str, Any]:
+        """A ZeRO-3 config sized for this model, to use as it is or to change.
+
+        With `for_trainer`, the batch sizes and the clipping are "auto", which Trainer fills in.
+        """
+        automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        return {**copy.deepcopy(self._zero_config), **dict.fromkeys(automatic if for_trainer else (), "auto")}
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> CausalLMOutput:
+        """The arguments mean what they do in transformers. In training mode, with labels, `logits` is None."""
+        if not self._started:
+            self._partitions.check_engine()
+            self._partitions.restore_masters()
+            self._started = True
+        wants_logits = labels is None or not self.training
+        total, logits = run_padded(
+            self._packed, input_ids, attention_mask, position_ids, labels, wants_logits
+        )
+        if total is None or labels is None:
+            return CausalLMOutput(logits=logits)
+        count = (labels[:, 1:] != -100).sum() if num_items_in_batch is None else num_items_in_batch
+        return CausalLMOutput(
+            loss=total / torch.as_tensor(count).to(total.device).clamp(min=1), logits=logits
+        )
+
+    def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
+        """Recompute every layer in backward. Trainer calls this."""
+        self._packed.recompute_first(len(self._packed.layers))
+
+    activation_checkpointing_enable = gradient_checkpointing_enable  # Trainer's newer name for it
+
+
+def load_model(
+    shards: str | os.PathLike[str],
+    *,
+    run: str | os.PathLike[str] | None = None,
+    compute: Literal["auto", "bf16", "fp32", "fp8"] = "auto",
+    recompute: bool = True,
+    lora_dropout: float = 0.0,
+    train_embeddings: bool = False,
+    train_head: bool = False,
+    offload: bool = False,
+    trust_remote_code: bool = False,
+) -> ShardedModel:
+    """Load this rank's file. Every rank calls this; it joins the process group if the program has not.
+
+    The arguments mean what `train`'s flags do. `run` lays a saved adapter over the shards.
+    """
+    settings = TrainSettings(
+        shards=Path(shards),
+        compute=compute,
+        lora_dropout=lora_dropout,
+        train_embeddings=train_embeddings,
+        train_head=train_head,
+        offload=offload,
+        trust_remote_code=trust_remote_code,
+    )
+    placement = placement_from_environment() or Placement()
+    folder = ModelFolder(settings.shards)
+    folder.require_world_size(placement.world_size)
+    world = join_world(placement)
+    session = Session(settings, folder, world)
+    with world.together():
+        adapter = open_adapter(Path(run), folder) if run is not None and world.leads else None
+    entries = shared_entries(world, adapter)
+    trainable = sum(make_blocks(folder.manifest, 1, *outer_names(session, settings)), ())
+    model = session.assemble(frozenset([*trainable, *(entry.name for entry in entries)]), lora_dropout)
+    model.recompute_first(len(model.layers) if recompute else 0)
+    partitions = session.load(model)
+    checkpoint.load_values(partitions, adapter, entries)
+    partitions.train_only(trainable)
+    adapt_trainer(ShardedModel, save_adapter)
+    config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=True)
+    return ShardedModel(partitions, config).train()
+
+
+def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0) -> Path:
+    """Write what has been trained to the folder `run`, for `train export --run` and `load_model(run=...)`.
+
+    Every rank calls this, with the model or with the engine that wraps it. The first rank writes.
+    """
+    sharded = getattr(model, "module", model)
+    if not isinstance(sharded, ShardedModel):
+        raise UserError(
+            f"save_adapter takes a model from load_model, or its engine, not a {type(model).__name__}."
+        )
+    world, path = sharded._partitions.world, Path(run)
+    with world.together():
+        if world.leads:
+            path.mkdir(parents=True, exist_ok=True)
+    checkpoint.save_adapter(sharded._partitions, path, step)
+    world.sum(0)  # so that every rank may read it on return
+    return path

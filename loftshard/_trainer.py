@@ -1,0 +1,38 @@
+"""Two corrections that `transformers.Trainer` needs for a `ShardedModel`. Other models are unaffected.
+
+Trainer asks the model nothing that every rank could answer, so its methods are wrapped instead.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from accelerate import PartialState
+from transformers import Trainer
+
+
+@functools.cache
+def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> None:
+    stock_init, stock_save = Trainer.__init__, Trainer.save_model
+
+    @functools.wraps(stock_init)
+    def init(trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        # On CPU, accelerate takes a DeepSpeed job for one process, and would give every rank the same rows.
+        if (
+            isinstance(model, model_class)
+            and (state := PartialState()).num_processes != dist.get_world_size()
+        ):
+            state.backend, state.num_processes = dist.get_backend(), dist.get_world_size()
+            state.process_index = state.local_process_index = dist.get_rank()
+        stock_init(trainer, model, *args, **kwargs)
+
+    @functools.wraps(stock_save)
+    def save_model(trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        # Under ZeRO-3 the stock method gathers the whole model on one rank, or saves nothing usable.
+        if isinstance(trainer.model, model_class):
+            save_adapter(trainer.model, output_dir or trainer.args.output_dir, step=trainer.state.global_step)
+        else:
+            stock_save(trainer, output_dir, *args, **kwargs)
+
+    Trainer.__init__, Trainer.save_model = init, save_model

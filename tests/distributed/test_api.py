@@ -1,0 +1,136 @@
+"""The Python API on two ranks: a user's own loop, and `transformers.Trainer`."""
+
+import deepspeed
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import Trainer, TrainingArguments, default_data_collator
+
+import loftshard
+from prep.format.matrix import view_lora
+from prep.format.reader import ModelFolder
+from tests.support import reference
+from tests.support.models import save_tiny_model
+from tests.support.ranks import run_ranks
+
+STEPS, RATE = 3, 2e-3
+
+
+def batch():
+    """Four rows; the second is padded on the right and the third on the left."""
+    ids = torch.randint(4, 260, (4, 12), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[1, 7:] = mask[2, :3] = 0
+    labels = torch.where(mask.bool(), ids, -100)
+    labels[:, :5] = -100
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("api")
+    source = save_tiny_model(folder / "source")
+    return loftshard.prepare(source, folder / "out", world_size=2, rank=4, alpha=8, calibration="none")
+
+
+@pytest.fixture(scope="module")
+def plain(shards):
+    model, rows = reference.peft_model(shards), batch()
+    examples = [(i[m.bool()], y[m.bool()]) for i, m, y in zip(*rows.values(), strict=True)]
+    losses, _ = reference.train_plainly(model, [examples] * STEPS, [RATE] * STEPS)
+    return model, losses
+
+
+def assert_holds_adapter(run, shards, model):
+    adapter = load_file(run / "adapter.safetensors")
+    for layer in ModelFolder(shards).manifest.layers:
+        for matrix in layer.matrices:
+            module = model.get_submodule(matrix.label)
+            expected = (module.lora_A.default.weight, module.lora_B.default.weight)
+            torch.testing.assert_close(
+                view_lora(adapter[layer.lora_name], matrix), expected, atol=1e-4, rtol=0
+            )
+
+
+def start_engine(model, **changes):
+    adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=RATE, weight_decay=0.0)
+    return deepspeed.initialize(model=model, optimizer=adam, config={**model.deepspeed_config(), **changes})[
+        0
+    ]
+
+
+def own_loop(world, shards, run):
+    rows = {name: value[world.process_rank :: 2] for name, value in batch().items()}
+    labels = (batch()["labels"][:, 1:] != -100).sum()
+    model = loftshard.load_model(shards)
+    with pytest.raises(loftshard.UserError, match="only under ZeRO-3"):
+        model(**rows)
+    engine, losses = start_engine(model), []
+    for _ in range(STEPS):
+        output = engine(**rows, num_items_in_batch=labels / 2)
+        assert output.logits is None
+        engine.backward(output.loss)
+        engine.step()
+        losses.append(world.sum(output.loss.detach())[0] / 2)
+    loftshard.save_adapter(engine, run)
+
+    with torch.no_grad():
+        logits = start_engine(loftshard.load_model(shards, run=run).eval())(batch()["input_ids"]).logits
+    unsafe = loftshard.load_model(shards)
+    with pytest.raises(loftshard.UserError, match=r"torch_autocast\.enabled"):
+        start_engine(unsafe, torch_autocast={"enabled": True, "dtype": "bfloat16"})(**rows)
+    return losses, logits
+
+
+def test_a_users_own_loop_trains_saves_and_loads_again(shards, plain, tmp_path):
+    losses, logits = run_ranks(2, own_loop, shards, tmp_path / "run")[1]
+    assert losses == pytest.approx(plain[1], rel=1e-5)
+    assert_holds_adapter(tmp_path / "run", shards, plain[0])
+    torch.testing.assert_close(logits, plain[0](batch()["input_ids"]).logits, atol=1e-3, rtol=0)
+
+
+def with_trainer(world, shards, out, model_first):
+    def arguments(config):
+        return TrainingArguments(
+            out,
+            deepspeed=config,
+            max_steps=STEPS,
+            per_device_train_batch_size=1,
+            gradient_accumulation_steps=2,
+            learning_rate=RATE,
+            lr_scheduler_type="constant",
+            logging_steps=1,
+            save_steps=2,
+            report_to=[],
+            disable_tqdm=True,
+        )
+
+    if model_first:
+        model = loftshard.load_model(shards)
+        args = arguments(model.deepspeed_config(for_trainer=True))
+    else:
+        automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        zero = {"stage": 3, "reduce_bucket_size": "auto", "stage3_gather_16bit_weights_on_model_save": True}
+        args = arguments({**dict.fromkeys(automatic, "auto"), "zero_optimization": zero})
+        model = loftshard.load_model(shards)
+    rows = [{name: value[index] for name, value in batch().items()} for index in range(4)]
+    trainer = Trainer(model, args, default_data_collator, rows, eval_dataset=rows)
+    trainer.train(
+        resume_from_checkpoint=str(out / "checkpoint-2") if (out / "checkpoint-2").exists() else None
+    )
+    trainer.save_model(out / "final")
+    return [row["loss"] for row in trainer.state.log_history if "loss" in row], trainer.evaluate()[
+        "eval_loss"
+    ]
+
+
+@pytest.mark.parametrize("model_first", [True, False])
+def test_trainer_works_in_either_order_and_saves_a_whole_adapter(shards, plain, tmp_path, model_first):
+    losses, held_out = run_ranks(2, with_trainer, shards, tmp_path, model_first)[0]
+    assert losses == pytest.approx(plain[1], rel=1e-4)
+    assert held_out < losses[0]
+    assert_holds_adapter(tmp_path / "final", shards, plain[0])
+    if model_first:
+        (tmp_path / "final" / "adapter.safetensors").unlink()
+        run_ranks(2, with_trainer, shards, tmp_path, model_first)  # this time from Trainer's own checkpoint
+        assert_holds_adapter(tmp_path / "final", shards, plain[0])
