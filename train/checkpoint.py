@@ -40,8 +40,8 @@ def load_values(partitions: Partitions, file: TensorFile | None, entries: list[T
             partitions.set_value(entry.name, load_partition(partitions.world, file, entry))
 
 
-def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int, keep: int) -> None:
-    """Save the state after `step` steps, and only then drop the oldest checkpoints."""
+def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> None:
+    """Save the state after `step` steps."""
     partitions = optimizer.partitions
     manifest, world = partitions.folder.manifest, partitions.world
     tensors: dict[str, Tensor] = {name: partitions.value(name) for name in optimizer.plan.names}
@@ -62,9 +62,6 @@ def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int, keep: 
             f"The checkpoint {path} could not be written: {error.strerror}. Earlier checkpoints are intact. "
             "Free some disk space, then continue with --resume."
         ) from error
-    if world.leads:
-        for old in run.checkpoints()[keep:]:
-            old.unlink()
 
 
 def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:

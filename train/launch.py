@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from prep.console import note
 from prep.errors import UserError
 from prep.options import plain_values
 from train.failure import Failure, failure_from_exit
-from train.placement import LAUNCH_FOLDER_VARIABLE
+from train.placement import LAUNCH_FOLDER_VARIABLE, loopback_variables
 from train.settings import ModelSettings
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -72,7 +71,6 @@ def _rank_process(folder: Path, process_rank: int, world_size: int) -> Iterator[
 
 
 def _environment(folder: Path, process_rank: int, world_size: int) -> dict[str, str]:
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     environment = {
         "OMP_NUM_THREADS": str(max(cores // world_size, 1)),
@@ -81,8 +79,7 @@ def _environment(folder: Path, process_rank: int, world_size: int) -> dict[str, 
         "LOCAL_RANK": str(process_rank),
         "WORLD_SIZE": str(world_size),
         "LOCAL_WORLD_SIZE": str(world_size),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        **loopback_variables(),
         LAUNCH_FOLDER_VARIABLE: str(folder),
     }
     checkout = Path(__file__).resolve().parent.parent

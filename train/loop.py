@@ -38,6 +38,8 @@ def run_training(training: Training, interrupted: Callable[[], bool] = lambda: F
             report = _open_report(training, run, start, stack) if world.leads else Silence()
         done = _take_steps(training, run, report, start, interrupted)
         save_adapter(optimizer.partitions, run.path, done)
+        if world.leads:
+            run.keep_newest(settings.keep_checkpoints)
     if world.leads and done < total:
         note(
             f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {run.path}"
@@ -70,6 +72,9 @@ def _take_steps(
             torch.manual_seed(hash((settings.seed, index, world.process_rank)) % 2**63)
         result = take_step(optimizer.engine_for(index), batch, lr, interrupted)
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            with world.together():
+                if world.leads:
+                    run.set_aside_diverged(index)
             raise UserError(
                 f"The loss or its gradient is not finite at step {step} (loss {result.loss:.4g}), so the run "
                 "stops. The checkpoints before it are kept: continue with --resume and a lower --lr."
@@ -77,12 +82,15 @@ def _take_steps(
         speed = batch.token_count / (time.perf_counter() - began)
         report.step(StepMetrics(step, result.loss, lr, result.grad_norm, speed, peak_memory_bytes(world)))
 
+        # An old checkpoint goes only once a step has shown that the newest one is good.
+        if world.leads and _is_due(index, settings.save_every):
+            run.keep_newest(settings.keep_checkpoints)
         last = step == schedule.total_steps
         if (last or _is_due(step, settings.eval_every)) and not result.stop:
             evaluate_after(step)
         if last or result.stop or _is_due(step, settings.save_every):
             report.flush()
-            save_checkpoint(optimizer, run, step, settings.keep_checkpoints)
+            save_checkpoint(optimizer, run, step)
         if result.stop:
             return step
     return schedule.total_steps

@@ -1,6 +1,7 @@
 """What a launcher's environment says of this process. torchrun, DeepSpeed, Slurm and `train` all use it."""
 
 import os
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +19,11 @@ class Placement:
     local_size: int = 1  # the ranks on this machine
     launch_folder: Path | None = None
 
-    @property
-    def store_path(self) -> Path | None:
-        """Our ranks meet through a file, because torch's TCP store listens on every interface."""
-        return self.launch_folder and self.launch_folder / "store"
+
+def loopback_variables() -> dict[str, str]:
+    """These keep gloo and NCCL on this machine's loopback interface."""
+    name = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
 
 
 def placement_from_environment() -> Placement | None:

@@ -9,6 +9,8 @@ from typing import Any
 from prep.errors import UserError, import_extra
 from prep.format.reader import ModelFolder
 from prep.options import read_toml, table_values
+from prep.records.locate import locate
+from train.data.settings import SAMPLE_PATH
 from train.optim.blocks import trains_full_weights
 from train.run_folder import RunFolder, default_run_path
 from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
@@ -43,11 +45,23 @@ def check_job(settings: ModelSettings, process_ranks: Iterable[int] | None = Non
         read_user_config(settings.deepspeed_config)
     if isinstance(settings, EvalSettings) and not settings.data:
         raise UserError("`train eval` needs --data FILE, the data to evaluate on.")
+    for source in data_sources(settings):
+        locate(source)
     if isinstance(settings, TrainSettings):
         _check_training(settings, folder)
         if 0 in process_ranks:
             RunFolder(run_path(settings)).check_usable(settings, folder.manifest.model_id)
     return folder
+
+
+def data_sources(settings: ModelSettings) -> list[str]:
+    """A job's data and then, if it has any, its held-out data."""
+    assert isinstance(settings, TrainSettings | EvalSettings)
+    held_out = settings.eval_data if isinstance(settings, TrainSettings) else None
+    return [
+        str(SAMPLE_PATH) if settings.data is None else settings.data,
+        *([] if held_out is None else [held_out]),
+    ]
 
 
 def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:

@@ -14,18 +14,17 @@ from prep.console import note
 from prep.errors import UserError, explain_os_errors
 from prep.format.manifest import MANIFEST_NAME
 from prep.format.reader import ModelFolder
-from train.data.settings import SAMPLE_PATH
 from train.failure import Interrupted, failure_from_exception
 from train.launch import JOB_NAME, RESULT_NAME, STOP_SIGNALS, STOPPED, failure_path
 from train.placement import Placement, placement_from_environment
-from train.preflight import check_job, with_default_lr
+from train.preflight import check_job, data_sources, with_default_lr
 from train.run_folder import with_run_template
 from train.settings import EvalSettings, ModelSettings, TrainSettings
 
 if TYPE_CHECKING:
     from train.data.store import TokenizedData
 
-_TELLING_PEERS = timedelta(seconds=30)
+_TELLING_PEERS = timedelta(minutes=1)
 
 
 class StopRequest:
@@ -109,10 +108,8 @@ def _read_inputs(
             folder = check_job(settings, [placement.process_rank])
             from train.data.tokenized import tokenize
 
-            assert isinstance(settings, TrainSettings | EvalSettings)
-            data = tokenize(settings.data or str(SAMPLE_PATH), folder.path, settings)
-            held_out = settings.eval_data if isinstance(settings, TrainSettings) else None
-            return folder, data, tokenize(held_out, folder.path, settings) if held_out else None
+            data, *held_out = (tokenize(source, folder.path, settings) for source in data_sources(settings))
+            return folder, data, held_out[0] if held_out else None
     except UserError as error:
         if placement.launch_folder or placement.world_size == 1:
             raise

@@ -49,6 +49,16 @@ class RunFolder:
         """Newest first."""
         return sorted(self.path.glob("checkpoints/step-*.safetensors"), reverse=True)
 
+    def keep_newest(self, count: int) -> None:
+        for old in self.checkpoints()[count:]:
+            old.unlink()
+
+    def set_aside_diverged(self, step: int) -> None:
+        """The weights after `step` gave a loss that is not finite, so resuming should start before them."""
+        path = self.checkpoint_path(step)
+        if path.exists() and len(self.checkpoints()) > 1:
+            path.replace(path.with_suffix(".diverged"))
+
     def saved_settings(self) -> dict[str, Any]:
         known = {spec.name for spec in options_of(TrainSettings)}
         return {name: value for name, value in self._record().get("settings", {}).items() if name in known}

@@ -47,12 +47,14 @@ def run_ranks(world_size, function, *args, timeout=400):
 
 
 def _rank(process_rank, world_size, folder, environment, function, args):
-    os.environ.update(environment, RANK=str(process_rank), WORLD_SIZE=str(world_size))
+    os.environ.update(environment, RANK=str(process_rank), LOCAL_RANK=str(process_rank))
+    os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
     try:
-        from train.placement import Placement
+        from train.placement import LAUNCH_FOLDER_VARIABLE, placement_from_environment
         from train.zero.world import join_world
 
-        world = join_world(Placement(process_rank, world_size, process_rank, world_size, folder))
+        os.environ[LAUNCH_FOLDER_VARIABLE] = str(folder)
+        world = join_world(placement_from_environment())
         result = function(world, *args)
         world.sum(0)
         (folder / f"result-{process_rank}").write_bytes(pickle.dumps(result))

@@ -26,7 +26,8 @@ def write_pairs(path, count=23, seed=0):
 
 def prepare(world, **values):
     settings = TrainSettings(**{"seq_len": 64, "batch_size": 5, "lr": 3e-3, "recompute": "none", **values})
-    folder = check_job(settings, [world.process_rank])
+    with world.together():
+        folder = check_job(settings, [world.process_rank])
     settings = with_default_lr(settings, folder)
     data, held_out = (
         source and tokenize(source, folder.path, settings) for source in (settings.data, settings.eval_data)
@@ -35,10 +36,11 @@ def prepare(world, **values):
 
 
 def train(world, stop_after=None, **values):
-    """Run to the end or, as a signal would, stop after that many steps of this call. Returns the metrics."""
-    training = prepare(world, **values)
-    asked = iter(range(1, 10**6))
-    run_training(training, lambda: next(asked) == stop_after)
+    """Run to the end or, as a signal would, stop after that step. Returns the metrics."""
+    training, begun = prepare(world, **values), []
+    batch_of = training.sampler.step
+    training.sampler.step = lambda index: begun.append(index + 1) or batch_of(index)
+    run_training(training, lambda: stop_after in begun)
     training.optimizer.close()
     world.sum(0)
     return read_metrics(values["out"])

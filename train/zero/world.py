@@ -19,6 +19,7 @@ from prep.console import warn
 from prep.errors import UserError, explain_os_errors
 from train.failure import PeerError
 from train.placement import Placement
+from train.zero.rendezvous import open_store
 
 # Long enough for the first rank to write a large checkpoint to a slow disk while the others wait.
 _TIMEOUT = timedelta(hours=1)
@@ -122,9 +123,7 @@ def join_world(placement: Placement, timeout: timedelta = _TIMEOUT) -> World:
         )
     backend = "gloo" if on_cpu or world.shares_accelerator else hardware.communication_backend_name()
     if not dist.is_initialized():
-        store = placement.store_path and dist.FileStore(str(placement.store_path), world.world_size)
-        if store is None and world.world_size == 1:
-            store = dist.HashStore()
+        store = open_store(placement, timeout)
         dist.init_process_group(
             backend, store=store, rank=world.process_rank, world_size=world.world_size, timeout=timeout
         )

@@ -1,0 +1,60 @@
+"""Each rank's peak resident memory while it loads its shard on the CPU, beside the shard's size. Linux only.
+
+    python -m benchmarks.load_memory out/
+
+The idle process has imported everything and joined its group. Loading ends when the file has become the
+rank's ZeRO-3 partitions; the engine then adds a buffer for the gradients.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from prep.format.reader import ModelFolder
+from train.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
+
+
+def resident_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match
+    return int(match[1]) * 1024
+
+
+def measure(folder: ModelFolder, placement: Placement) -> None:
+    from prep.source.skeleton import build_skeleton, load_config
+    from train.optim.blocks import make_blocks
+    from train.session import Session
+    from train.settings import ModelSettings
+    from train.zero.world import join_world, leave_world
+
+    world = join_world(placement)
+    build_skeleton(load_config(folder.path))  # transformers imports a family's code at its first use
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    idle = resident_bytes("VmRSS")
+    session = Session(ModelSettings(shards=folder.path), folder, world)
+    session.load(session.assemble(frozenset(sum(make_blocks(folder.manifest, 1), ()))))
+    growth, size = resident_bytes("VmHWM") - idle, folder.rank_file(world.process_rank).path.stat().st_size
+    print(
+        f"rank {world.process_rank}: {growth / 1e6:.1f} MB for a shard of {size / 1e6:.1f} MB, {growth / size:.3f}×"
+    )
+    leave_world(world)
+
+
+def main() -> None:
+    folder = ModelFolder(Path(sys.argv[1]))
+    if placement := placement_from_environment():
+        return measure(folder, placement)
+    with tempfile.TemporaryDirectory() as meeting:
+        size = str(folder.world_size)
+        shared = {**os.environ, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, LAUNCH_FOLDER_VARIABLE: meeting}
+        shared |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+        command = [sys.executable, "-m", "benchmarks.load_memory", sys.argv[1]]
+        ranks = [subprocess.Popen(command, env={**shared, "RANK": str(r)}) for r in range(folder.world_size)]
+        sys.exit(max(process.wait() for process in ranks))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Mistakes are refused before any rank starts."""
+
+import json
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.damage import DAMAGE, RANK_FILE
+from tests.support.shards import make_shards
+from train.cli import main
+from train.failure import failure_from_exception
+from train.preflight import resolve_train_settings
+from train.run_folder import RunFolder
+from train.zero.config import merged, read_user_config
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("preflight")
+    make_shards(folder, world_size=2)
+    make_shards(folder / "no-lora", world_size=2, rank=0, alpha=None)
+    make_shards(folder / "full", bits=16, rank=0, alpha=None)
+    return folder
+
+
+@pytest.fixture
+def refusal(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("train.jobs.launch", lambda *_: pytest.fail("ranks were started"))
+
+    def run(*arguments):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code != 0
+        assert not (tmp_path / "runs").exists()
+        return result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("shards", "flags", "words"),
+    [
+        ("nowhere", "", "does not exist"),
+        ("loftq", "", "prep pack"),
+        ("shards", "--steps 3 --epochs 1", "one of them"),
+        ("shards", "--lr nan", "finite"),
+        ("shards", "--batch-size 0", "at least 1"),
+        ("shards", "--recompute some", "--recompute"),
+        ("shards", "--recompute 3", "2 layers"),
+        ("shards", "--switch-every 5", "--optimizer badam"),
+        ("shards", "--optimizer badam --layers-per-block 3", "2 layers"),
+        ("shards", "--data missing.jsonl", "missing.jsonl"),
+        ("shards", "--eval-data missing.jsonl", "missing.jsonl"),
+        ("no-lora/shards", "", "nothing to train"),
+        ("full/shards", "--lora-dropout 0.1", "needs LoRA"),
+        ("full/shards", "--compute fp8", "16 bits"),
+    ],
+)
+def test_options_that_cannot_work_are_named(made, refusal, shards, flags, words):
+    assert words in refusal("--shards", made / shards, *flags.split())
+
+
+@pytest.mark.parametrize("damage", [name for name in DAMAGE if name != "flip_a_bit"])
+def test_a_bad_rank_file_is_named(made, refusal, tmp_path, damage):
+    shards = shutil.copytree(made / "shards", tmp_path / "shards")
+    words = DAMAGE[damage](shards / RANK_FILE, made / "no-lora" / "shards")
+    message = refusal("--shards", shards)
+    assert RANK_FILE in message and words in message
+
+
+def test_a_strangers_folder_is_not_taken_for_a_run(made, refusal, tmp_path):
+    (tmp_path / "thesis.txt").touch()
+    assert "thesis.txt" in refusal("--shards", made / "shards", "--out", tmp_path, "--resume")
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"fp16": {"enabled": True}}, "fp16.enabled"),
+        ({"zero_optimization": {"stage": 2}}, "stage"),
+        ({"zero_optimization": {"stage3_use_all_reduce_for_fetch_params": True}}, "use_all_reduce"),
+        ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
+        ({"zero_optimization": {"zero_quantized_nontrainable_weights": True}}, "nontrainable"),
+        ({"zero_optimization": {"zero_hpz_partition_size": 2}}, "hpz"),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "--offload"),
+    ],
+)
+def test_an_unsafe_deepspeed_setting_is_named(made, refusal, tmp_path, config, name):
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    assert name in refusal("--shards", made / "shards", "--deepspeed-config", "ds.json")
+
+
+def test_a_usual_deepspeed_config_is_merged(tmp_path):
+    zero = {
+        "stage": 3,
+        "reduce_bucket_size": "auto",
+        "overlap_comm": False,
+        "offload_param": {"device": "none"},
+    }
+    config = {"fp16": {"enabled": "auto"}, "gradient_clipping": 5, "zero_optimization": zero}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    extra, notes = read_user_config(tmp_path / "ds.json")
+    assert merged({"zero_optimization": {"reduce_bucket_size": 7}}, extra) == {
+        "zero_optimization": {**zero, "reduce_bucket_size": 7}
+    }
+    assert len(notes) == 1 and "--max-grad-norm" in notes[0]
+
+
+def test_typed_flags_override_the_file_which_overrides_a_resumed_run(tmp_path):
+    started = resolve_train_settings(
+        {"epochs": 2, "lr": 1.0, "seed": 3, "batch_size": 2, "out": tmp_path}, None
+    )
+    RunFolder(tmp_path).save_settings(started, {})
+    (tmp_path / "train.toml").write_text("lr = 2\nsave-every = 7\nsteps = 9\n")
+    settings = resolve_train_settings(
+        {"resume": True, "save_every": 5, "out": tmp_path}, tmp_path / "train.toml"
+    )
+    assert (settings.seed, settings.lr, settings.save_every, settings.steps, settings.epochs) == (
+        3,
+        2.0,
+        5,
+        9,
+        None,
+    )
+
+
+@pytest.mark.parametrize(("text", "words"), [("batch_sise = 4", "batch_size"), ('lr = "fast"', "a number")])
+def test_a_mistake_in_the_settings_file_is_named(refusal, tmp_path, text, words):
+    (tmp_path / "train.toml").write_text(text)
+    assert words in refusal("--config", "train.toml")
+
+
+def test_running_out_of_memory_names_the_flags_that_help():
+    import torch
+
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    message = failure_from_exception(caught.value, 1).message
+    assert all(flag in message for flag in ("--recompute", "--micro-batch-size", "--offload"))
