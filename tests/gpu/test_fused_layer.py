@@ -14,7 +14,6 @@ from prep.settings import Rule
 from tests.support.matrices import error
 from tests.support.shards import make_shards
 from train.data.batch import collate
-from train.kernels.product import TILINGS
 from train.model import fused_layer
 from train.model.assemble import assemble_whole
 from train.model.options import ModelOptions
@@ -82,9 +81,9 @@ def backward_calls(monkeypatch):
 def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, backward_calls, name):
     family, settings = MODELS[name]
     folder = ModelFolder(make_shards(tmp_path, family, **settings))
-    batches = [[[11, 3], [12]]]  # packed, and padded
-    if device.type == "cuda":  # and past the crossover: whole rows, then packed ones
-        batches += [[[TILINGS[-1][0]]] * 2, [[300, 41, 170], [511]]]
+    batches = [[[10, 2], [11]]] if family == "mistral" or device.type == "cuda" else [[[3, 2], [4]]]
+    if device.type == "cuda":  # past the crossover: whole rows for cuDNN, then packed and padded ones
+        batches += [[[1024]] * 2, [[300, 41, 170], [511]]]
     for rows in map(examples, batches):
         expected_loss, expected = stock(folder, rows, dtype)
         loss, gradient = ours(folder, rows, device, dtype)

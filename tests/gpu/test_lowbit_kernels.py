@@ -12,11 +12,10 @@ from train.kernels.dequantize import Dequantize
 from train.kernels.fp8 import Fp8Matmul
 from train.kernels.linear import lowbit_linear
 from train.kernels.matmul import FusedMatmul
-from train.kernels.product import TILINGS
+from train.kernels.product import CROSSOVER_TOKENS, FEW_TOKENS, TILINGS
 from train.kernels.projection import Projection
 
 FORMATS = [(2, "int8"), (3, "int8"), (4, "int8"), (8, "int8"), (3, "float32"), (4, "float32")]
-CROSSOVER = TILINGS[-1][0]
 
 
 def needs_fp8(device):
@@ -46,20 +45,16 @@ def test_the_fused_product_matches_float64(device, dtype, rounding, bits, scale_
     matrix = stored(150, 331, bits, device=device, scale_format=scale_format)
     weight = matrix.base() if backward else matrix.base().T
     x = draw(7, len(weight), device=device, dtype=dtype)
-    kernel = FusedMatmul(matrix.spec, device, TILINGS[0][1 + backward], backward)
+    kernel = FusedMatmul(matrix.spec, device, TILINGS[0][backward], backward)
     assert error(kernel(x, matrix.packed), x.double() @ weight) < 1.5 * rounding
 
 
-@pytest.mark.parametrize(
-    ("most", "forward_tiling", "backward_tiling"), TILINGS, ids=[str(t[0]) for t in TILINGS]
-)
-def test_every_tiling_matches_float64_and_repeats(
-    device, dtype, rounding, most, forward_tiling, backward_tiling
-):
+@pytest.mark.parametrize("tilings", TILINGS, ids=lambda pair: f"{pair[0].tokens} tokens")
+def test_every_tiling_matches_float64_and_repeats(device, dtype, rounding, tilings):
     matrix = stored(*((4112, 2048) if device.type == "cuda" else (144, 256)), device=device)
-    for backward, tiling in enumerate((forward_tiling, backward_tiling)):
+    for backward, tiling in enumerate(tilings):
         weight = matrix.base() if backward else matrix.base().T
-        x = draw(most - 3, len(weight), device=device, dtype=dtype)
+        x = draw(tiling.tokens - 3, len(weight), device=device, dtype=dtype)
         kernel = FusedMatmul(matrix.spec, device, tiling, bool(backward))
         first = kernel(x, matrix.packed)
         assert error(first, x.double() @ weight) < 1.5 * rounding
@@ -69,7 +64,7 @@ def test_every_tiling_matches_float64_and_repeats(
 
 
 @pytest.mark.parametrize(("bits", "lora_rank"), [(2, 8), (3, 24), (4, 64), (8, 128)])
-@pytest.mark.parametrize("tokens", [5, CROSSOVER + 3])
+@pytest.mark.parametrize("tokens", [5, CROSSOVER_TOKENS + 3])
 def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bits, lora_rank, tokens):
     matrices = stored([128, 128, 40], 200, bits, lora_rank, device, dtype)
     projection = Projection(matrices.specs, device, dtype, fp8=False)
@@ -90,7 +85,7 @@ def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bit
 @pytest.mark.parametrize("bits", [4, 16])
 def test_the_autograd_function_matches_float64_at_any_token_count(device, dtype, rounding, bits):
     matrix = stored(70, 100, bits, device=device, dtype=dtype)
-    for tokens in (1, 17, CROSSOVER, CROSSOVER + 1):
+    for tokens in (0, 1, 17, CROSSOVER_TOKENS + 1, FEW_TOKENS + 1):
         x = draw(1, tokens, 100, device=device, dtype=dtype).requires_grad_()
         lora = matrix.lora.clone().requires_grad_()
         y = lowbit_linear(x, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec))
@@ -101,7 +96,7 @@ def test_the_autograd_function_matches_float64_at_any_token_count(device, dtype,
         for got, wanted in zip(
             ours, (expected, *torch.autograd.grad(expected, exact, dy.double())), strict=True
         ):
-            assert error(got, wanted) < 2.5 * rounding
+            assert error(got, wanted) < 2.5 * rounding if tokens else not got.any()
 
 
 @pytest.mark.parametrize(("bits", "scale_format"), [(2, "int8"), (3, "float32"), (4, "int8"), (8, "int8")])
@@ -110,7 +105,9 @@ def test_codes_unpack_to_the_same_row_scaled_fp8_in_both_directions(device, bits
     matrix = stored(144, 208, bits, device=device, scale_format=scale_format)
     weights, row_factors = Fp8Matmul(matrix.spec, device, backward=False).unpack(matrix.packed)
     transposed, same_factors = Fp8Matmul(matrix.spec, device, backward=True).unpack(matrix.packed)
-    assert torch.equal(weights.float(), transposed.float().T) and torch.equal(row_factors, same_factors)
+    assert torch.equal(weights.float(), transposed.float().T) and torch.equal(
+        row_factors, same_factors.float()
+    )
     exact = matrix.base() / row_factors.T
     assert 200 < exact.abs().max() <= 448.001
     if device.type == "cuda":  # The interpreter's own conversion to FP8 rounds some values wrongly.
@@ -159,9 +156,9 @@ def test_indices_past_two_to_the_31_are_reached():
         Dequantize(tall.spec, device)(tall.packed, torch.bfloat16)[-64:], last.base(torch.bfloat16)
     )
     x = draw(3, columns, device=device, dtype=torch.bfloat16)
-    y = FusedMatmul(tall.spec, device, TILINGS[0][1], backward=False)(x, tall.packed)
+    y = FusedMatmul(tall.spec, device, TILINGS[0][0], backward=False)(x, tall.packed)
     assert error(y[:, -64:], x.double() @ last.base().T) < 3e-3
     dy = torch.zeros_like(y)
     dy[:, -64:] = y[:, -64:]
-    dx = FusedMatmul(tall.spec, device, TILINGS[0][2], backward=True)(dy, tall.packed)
+    dx = FusedMatmul(tall.spec, device, TILINGS[0][1], backward=True)(dy, tall.packed)
     assert error(dx, dy[:, -64:].double() @ last.base()) < 3e-3

@@ -73,9 +73,9 @@ def _launch(
 def cross_entropy_in_place(
     logits: Tensor, targets: Tensor, scale: float, cap: float | None, differentiate: bool
 ) -> Tensor:
-    """The float32 losses [tokens] of cap * tanh(scale * logits / cap), for contiguous [tokens, vocabulary]."""
+    """Each token's float32 loss under cap * tanh(scale * logits / cap). `logits` is contiguous."""
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     launch = _launch(logits.shape[1], scale, cap, differentiate, logits.dtype, logits.device)
-    # A slice of the targets may start anywhere, and a pointer that is not aligned costs a fresh compile.
+    # A slice of the targets may start anywhere, and an unaligned pointer costs a fresh compile.
     launch((len(logits), 1, 1), logits, targets.clone(), losses)
     return losses

@@ -28,12 +28,11 @@ class Sweep:
     steps: int
     warps: int
     stages: int
-    words: bool = True
 
 
-PLAIN = Sweep(16, 8, 1, 4, 1, False)
-FOLDED = Sweep(64, 2, 4, 4, 3)
-LARGEST_FOLDED_RANK = 128  # a tile of a taller A would not fit in shared memory
+# The quickest of about a dozen each, on Llama-3-8B's shapes on an H200.
+PLAIN = Sweep(8, 4, 1, 1, 1)
+FOLDED = Sweep(64, 1, 8, 4, 3)
 
 
 @triton.jit(do_not_specialize=["second_part", "third_part", *OFFSETS])
@@ -42,7 +41,7 @@ def _dequantize(
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, LORA_RANK: tl.constexpr,
     PADDED_RANK: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr,
-    STAGES: tl.constexpr, WORDS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     first_row = tl.program_id(1) * ROWS
     row = first_row + tl.arange(0, ROWS)
@@ -58,7 +57,7 @@ def _dequantize(
         column = first_block * 64 + tl.arange(0, 64 * BLOCKS)[None, :]
         weights = weight_tile(
             packed, table, codes_at, block_scales_at, row_scales_at, blocks,
-            row, live, first_block, BITS, INT8_SCALES, LOOKUP, BLOCKS, WORDS,
+            row, live, first_block, BITS, INT8_SCALES, LOOKUP, BLOCKS,
         )  # fmt: skip
         if LORA_RANK:
             a = tl.load(a_rows + column, (inner < LORA_RANK)[:, None] & (column < columns), other=0.0)
@@ -96,7 +95,6 @@ class Dequantize:
             BLOCKS=sweep.blocks,
             STEPS=sweep.steps,
             STAGES=sweep.stages,
-            WORDS=sweep.words,
             num_warps=sweep.warps,
         )
 

@@ -49,8 +49,8 @@ def require_fp8(device: torch.device) -> None:
     if not capable:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
         raise UserError(
-            "--compute fp8 needs an NVIDIA GPU of compute capability 8.9 or later (such as an L40, an RTX 4090 "
-            f"or an H100), and this run is on {name}. Leave the option out."
+            "--compute fp8 needs an NVIDIA GPU of compute capability 8.9 or later (L40, RTX 4090, H100), "
+            f"and this run is on {name}. Leave the option out."
         )
     if not triton_runs_on(device):
         raise UserError(

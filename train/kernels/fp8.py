@@ -22,8 +22,9 @@ _LARGEST = tl.constexpr(448.0)
 _TINY = tl.constexpr(1e-30)
 _TOP_LEVEL_SQUARED = tl.constexpr(float(LARGEST_LEVEL**2))
 
-UPRIGHT = Sweep(16, 8, 1, 4, 1, False)
-TRANSPOSED = Sweep(128, 2, 1, 8, 1, False)
+# Chosen as `dequantize`'s were.
+UPRIGHT = Sweep(8, 4, 1, 1, 1)
+TRANSPOSED = Sweep(128, 1, 1, 4, 1)
 
 
 @triton.jit
@@ -47,25 +48,25 @@ def _unpack(
     packed, out, row_factors, largest_value,
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, TRANSPOSE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr, WORDS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     largest = _largest_scales(packed, block_scales_at, row_scales_at, blocks, row, live, INT8_SCALES)
     factor = tl.maximum(largest * (largest_value / _LARGEST), _TINY)
-    tl.store(row_factors + row, factor, live & (tl.program_id(0) == 0))
+    # Rounded up to a bf16 value: backward reads it beside dy, twice as quickly if they are equally wide.
+    factor = ((factor.to(tl.int32, bitcast=True) + 0xFFFF) >> 16 << 16).to(tl.float32, bitcast=True)
+    tl.store(row_factors + row, factor.to(row_factors.dtype.element_ty), live & (tl.program_id(0) == 0))
     inverse = (1 / factor)[:, None]
     for step in tl.range(0, STEPS, num_stages=STAGES):
         first_block = (tl.program_id(0) * STEPS + step) * BLOCKS
         column = first_block * 64 + tl.arange(0, 64 * BLOCKS)[None, :]
         weights = weight_tile(
             packed, table, codes_at, block_scales_at, row_scales_at, blocks,
-            row, live, first_block, BITS, INT8_SCALES, LOOKUP, BLOCKS, WORDS,
+            row, live, first_block, BITS, INT8_SCALES, LOOKUP, BLOCKS,
         )  # fmt: skip
-        if TRANSPOSE:
-            at = column.to(tl.int64) * rows + row[:, None]
-        else:
-            at = row[:, None].to(tl.int64) * columns + column
+        tall, wide = row[:, None].to(tl.int64), column.to(tl.int64)
+        at = wide * rows + tall if TRANSPOSE else tall * columns + wide
         tl.store(out + at, (weights * inverse).to(out.dtype.element_ty), live[:, None] & (column < columns))
 
 
@@ -73,7 +74,7 @@ def _unpack(
 def _chunk(source, multipliers, column, width, MULTIPLY: tl.constexpr):
     values = tl.load(source + column, column < width, other=0.0).to(tl.float32)
     if MULTIPLY:
-        values *= tl.load(multipliers + column, column < width, other=0.0)
+        values *= tl.load(multipliers + column, column < width, other=0.0).to(tl.float32)
     return values
 
 
@@ -105,7 +106,7 @@ class Fp8Matmul:
     ) -> None:
         assert spec.codebook is not None
         sweep = sweep or (TRANSPOSED if backward else UPRIGHT)
-        self._backward, self._rows = backward, spec.rows
+        self._rows, self._factor_dtype = spec.rows, torch.bfloat16 if backward else torch.float32
         # cuBLAS wants the depth to run along the rows of both operands.
         self._shape = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
         self._grid = (
@@ -123,7 +124,6 @@ class Fp8Matmul:
             BLOCKS=sweep.blocks,
             STEPS=sweep.steps,
             STAGES=sweep.stages,
-            WORDS=sweep.words,
             num_warps=sweep.warps,
         )
         chunk = 8192 if self._shape[1] > 8192 else 4096
@@ -132,13 +132,13 @@ class Fp8Matmul:
         )
 
     def compile(self, dtype: torch.dtype) -> object:
-        self._narrow.compile(dtype, torch.float32, FP8, torch.float32)
-        return self._unpack.compile(torch.bfloat16, FP8, torch.float32)
+        self._narrow.compile(dtype, self._factor_dtype, FP8, torch.float32)
+        return self._unpack.compile(torch.bfloat16, FP8, self._factor_dtype)
 
     def unpack(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         """W8, transposed for backward, and r [1, rows]."""
         weights = packed.new_empty(self._shape, dtype=FP8)
-        row_factors = packed.new_empty((1, self._rows), dtype=torch.float32)
+        row_factors = packed.new_empty((1, self._rows), dtype=self._factor_dtype)
         self._unpack(self._grid, packed, weights, row_factors)
         return weights, row_factors
 

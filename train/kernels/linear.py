@@ -20,7 +20,7 @@ class _LowBitLinear(torch.autograd.Function):
         frozen: tuple[Tensor, Projection],
         dropout: float,
     ) -> Tensor:
-        # `frozen` holds the Parameter itself. A view of it would keep the gathered layer alive until backward.
+        # The Parameter itself: a view of it would keep the gathered layer alive until backward.
         packed, projection = ctx.frozen = frozen
         factors = None if a is None or b is None else (a, b)
         kept = None
@@ -70,8 +70,8 @@ def lowbit_linear(
 ) -> Tensor:
     """y = x Qᵀ + s · dropout(x) Aᵀ Bᵀ + bias, for x [..., columns].
 
-    `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's dtype,
-    and are None at rank 0. With `fp8`, products with Q run in FP8 where there are enough tokens to gain by it.
+    `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's
+    dtype, and are None at rank 0. With `fp8`, Q's products run in FP8 unless there are very few tokens.
     """
     key = (id(spec), x.device, x.dtype, fp8)
     if key not in _projections:

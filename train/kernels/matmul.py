@@ -23,13 +23,14 @@ from train.kernels.tile import OFFSETS, matrix_arguments, weight_tile
 
 @dataclass(frozen=True)
 class Tiling:
+    """Each program makes [outputs, tokens], and reads `depth` of the inner dimension at a time."""
+
     tokens: int
     outputs: int
     depth: int
     warps: int
     stages: int
     programs_per_multiprocessor: float  # the depth is split until there are this many
-    words: bool = True
 
 
 @triton.jit
@@ -58,12 +59,12 @@ def _store(y, total, token, tokens, first_output, outputs, BACKWARD: tl.constexp
     tl.store(y + token * outputs + output, total, (token < tokens) & (output < outputs))
 
 
-@triton.jit(do_not_specialize=["tokens", "split_depth", *OFFSETS])
+@triton.jit(do_not_specialize=["tokens", "split_steps", *OFFSETS])
 def _matmul(
-    x, packed, y, partials, arrivals, tokens, split_depth,
+    x, packed, y, partials, arrivals, tokens, split_steps,
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr, WORDS: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
     outputs = columns if BACKWARD else rows
     depth = rows if BACKWARD else columns
@@ -72,19 +73,19 @@ def _matmul(
     split, splits = tl.program_id(2), tl.num_programs(2)
 
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    for step in range(split * split_depth, tl.minimum((split + 1) * split_depth, tl.cdiv(depth, DEPTH))):
+    for step in range(split * split_steps, tl.minimum((split + 1) * split_steps, tl.cdiv(depth, DEPTH))):
         along = step * DEPTH + tl.arange(0, DEPTH)
         if BACKWARD:
             weights = weight_tile(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
-                along, along < rows, tl.program_id(1) * (OUTPUTS // 64), BITS, INT8_SCALES, LOOKUP, OUTPUTS // 64, WORDS,
+                along, along < rows, first_output // 64, BITS, INT8_SCALES, LOOKUP, OUTPUTS // 64,
             )  # fmt: skip
             weights = _deal(weights, WARPS)
         else:
             row = first_output + tl.arange(0, OUTPUTS)
             weights = weight_tile(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
-                row, row < rows, step * (DEPTH // 64), BITS, INT8_SCALES, LOOKUP, DEPTH // 64, WORDS,
+                row, row < rows, step * (DEPTH // 64), BITS, INT8_SCALES, LOOKUP, DEPTH // 64,
             )  # fmt: skip
         inside = (token < tokens) & (along < depth)[:, None]
         inputs = tl.load(x + token * depth + along[:, None], inside, other=0.0)
@@ -137,7 +138,6 @@ class FusedMatmul:
             OUTPUTS=tiling.outputs,
             DEPTH=tiling.depth,
             WARPS=tiling.warps,
-            WORDS=tiling.words,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
@@ -149,11 +149,11 @@ class FusedMatmul:
         """Contiguous [tokens, depth] -> [tokens, outputs]."""
         tokens, tiling = x.shape[0], self.tiling
         across, down = ceil_div(tokens, tiling.tokens), ceil_div(self._outputs, tiling.outputs)
-        split_depth = ceil_div(self._steps, min(max(self._programs // (across * down), 1), _MOST_SPLITS))
-        splits = ceil_div(self._steps, split_depth)
+        split_steps = ceil_div(self._steps, min(max(self._programs // (across * down), 1), _MOST_SPLITS))
+        splits = ceil_div(self._steps, split_steps)
         size = across * down * splits * tiling.tokens * tiling.outputs if splits > 1 else 1
         partials = x.new_empty(size, dtype=torch.float32)
         arrivals = _arrivals(self._device, current_stream(self._device))
         y = x.new_empty((tokens, self._outputs))
-        self._launch((across, down, splits), x, packed, y, partials, arrivals, tokens, split_depth)
+        self._launch((across, down, splits), x, packed, y, partials, arrivals, tokens, split_steps)
         return y

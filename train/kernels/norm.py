@@ -9,7 +9,9 @@ from train.kernels.launch import Launch
 
 
 @triton.jit
-def _forward(x, update, weight, out, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr):
+def _norm_forward(
+    x, update, weight, out, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr
+):
     column = tl.arange(0, PADDED)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -24,7 +26,7 @@ def _forward(x, update, weight, out, epsilon, WIDTH: tl.constexpr, PADDED: tl.co
 
 
 @triton.jit
-def _backward(x, weight, gradient, d_residual, dx, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def _norm_backward(x, weight, gradient, d_residual, dx, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     column = tl.arange(0, PADDED)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -46,9 +48,9 @@ class RmsNorm:
         padded = triton.next_power_of_2(width)
         warps = min(max(padded // 512, 1), 16)
         fixed = {"epsilon": float(epsilon), "WIDTH": width, "PADDED": padded, "num_warps": warps}
-        self._plain = Launch(_forward, ADD=False, **fixed)
-        self._adding = Launch(_forward, ADD=True, **fixed)
-        self._backward = Launch(_backward, **fixed)
+        self._plain = Launch(_norm_forward, ADD=False, **fixed)
+        self._adding = Launch(_norm_forward, ADD=True, **fixed)
+        self._backward = Launch(_norm_backward, **fixed)
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         out = torch.empty_like(x)

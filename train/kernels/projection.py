@@ -17,7 +17,7 @@ from train.kernels.portable import dequantize_portable
 if TYPE_CHECKING:
     from train.kernels.product import TritonProduct
 
-# (A, B) of joined matrices: their A one above another [parts * lora_rank, columns], and their B [rows, lora_rank].
+# Of joined matrices, one above another: A [parts * lora_rank, columns] and B [rows, lora_rank].
 Factors = tuple[Tensor, Tensor]
 
 _MOST_PARTS = 3
@@ -51,7 +51,7 @@ def joinable(specs: Sequence[MatrixSpec]) -> bool:
 class Projection:
     """One matrix, or `joinable` ones that read the same input. Activations are contiguous [tokens, width].
 
-    `low` is x Aᵀ and `d_low` is dy B. A step returns them if it had to compute them, so that none is made twice.
+    `low` is x Aᵀ and `d_low` is dy B. A method that had to compute one returns it, so none is made twice.
     """
 
     def __init__(
@@ -115,8 +115,14 @@ class Projection:
         self, x: Tensor, dy: Tensor, factors: Factors, low: Tensor | None, d_low: Tensor | None, out: Factors
     ) -> None:
         """Write dA and dB to `out`."""
+        kernels = self._triton and self._triton.lora_gradients(x.shape[0])
+        if kernels and low is None and d_low is None:
+            low, d_low = kernels.lows(x, dy, *factors)
         low = torch.nn.functional.linear(x, factors[0]) if low is None else low
         d_low = self.lower_gradient(dy, factors) if d_low is None else d_low
+        if kernels:
+            kernels.write(x, dy, low, d_low, *out)
+            return
         out[0].addmm_(d_low.T, x, beta=0, alpha=self.spec.lora_scale)
         for dy_part, low_part, db_part in self._parts(dy, low, out[1]):
             db_part.addmm_(dy_part.T, low_part, beta=0, alpha=self.spec.lora_scale)

@@ -10,7 +10,7 @@ _CHUNK = 1024
 
 
 @triton.jit
-def _forward(gate, up, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
+def _swiglu_forward(gate, up, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
@@ -21,7 +21,7 @@ def _forward(gate, up, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl
 
 
 @triton.jit
-def _backward(gate, up, gradient, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
+def _swiglu_backward(gate, up, gradient, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
@@ -42,8 +42,8 @@ class SwiGlu:
 
     def __init__(self, width: int, stride: int) -> None:
         self._chunks = ceil_div(width, _CHUNK)
-        self._forward = Launch(_forward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
-        self._backward = Launch(_backward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
+        self._forward = Launch(_swiglu_forward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
+        self._backward = Launch(_swiglu_backward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         out = gate.new_empty(gate.shape)

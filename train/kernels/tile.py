@@ -103,7 +103,6 @@ def _look_up(codes, table, LOOKUP: tl.constexpr):
 def weight_tile(
     packed, table, codes_at, block_scales_at, row_scales_at, blocks, row, live, first_block,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, BLOCKS: tl.constexpr,
-    WORDS: tl.constexpr = True,
 ):  # fmt: skip
     """float32 [len(row), 64 * BLOCKS]: Q at the rows `row`, from column 64 * first_block on.
 
@@ -124,15 +123,9 @@ def weight_tile(
     inside = live[:, None] & (block < blocks)
     at = row[:, None] * blocks + block
     if INT8_SCALES:
-        if WORDS:
-            # Loads of single bytes are not pipelined, so take the word around each and shift the byte out.
-            word = tl.load(segment(packed, block_scales_at) + (at >> 2), inside, other=0)
-            bytes_above = tl.load(table + _COUNTING + (3 - (at & 3)))
-            level = ((word << (bytes_above * 8)) >> 24).to(tl.float32)
-        else:
-            level = tl.load(
-                segment(packed, block_scales_at).to(tl.pointer_type(tl.int8)) + at, inside, other=0
-            ).to(tl.float32)
+        levels = segment(packed, block_scales_at).to(tl.pointer_type(tl.int8))
+        level = tl.load(levels + at, inside, other=0).to(tl.float32)
+        # A load for each block, not each row: the compiler repeats a very small load in every thread.
         row_scale = tl.load(segment(packed, row_scales_at) + row[:, None] + block * 0, live[:, None], other=0)
         scale = row_scale.to(tl.float32, bitcast=True) * (level * tl.abs(level))
     else:

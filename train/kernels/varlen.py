@@ -1,9 +1,18 @@
-"""Causal attention over examples of different lengths in one call, through PyTorch's FlashAttention."""
+"""Causal attention through PyTorch's own operators: FlashAttention over examples of any lengths, or cuDNN.
+
+The public wrappers differ between torch versions, and reach their backward only through autograd.
+"""
 
 import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+# From the gradient of attention's output to those of query, key and value.
+Gradients = Callable[[Tensor], Sequence[Tensor]]
+
+_CUDNN_LENGTH_MULTIPLE = 1024
 
 
 def varlen_applies(query: Tensor, value: Tensor) -> bool:
@@ -26,7 +35,22 @@ def _widest_head(device: torch.device) -> int:
     return 256 if capability in ((8, 0), (9, 0), (10, 0)) else 192
 
 
-def varlen_attention(
+def cudnn_applies(query: Tensor, length: int) -> bool:
+    """Whether rows of one example each should go to cuDNN, given that `varlen_applies`.
+
+    On Hopper it is 1.7 times as quick. But it compiles for 0.2 s at each new length, so it gets only the
+    round lengths of full rows, never the endless variety of padded ones.
+    """
+    return length % _CUDNN_LENGTH_MULTIPLE == 0 and query.shape[-1] in (64, 128) and _has_cudnn(query.device)
+
+
+@functools.cache
+def _has_cudnn(device: torch.device) -> bool:
+    usable = torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled()
+    return usable and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def varlen_by_hand(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -34,12 +58,44 @@ def varlen_attention(
     longest: int,
     scale: float,
     window: int | None,
-) -> Tensor:
+) -> tuple[Tensor, Gradients]:
     """[tokens, heads, width] each, with fewer heads for key and value if they are grouped.
 
-    `torch.nn.attention.varlen` wraps this same operator, but its arguments differ between torch versions.
+    Autograd can differentiate the output too.
     """
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, boundaries, boundaries, longest, longest, 0.0, True, False, scale=scale, **reach
-    )[0]
+    examples = (boundaries, boundaries, longest, longest, 0.0, True)  # no dropout; causal
+    output, log_sums, seed, offset, _ = torch.ops.aten._flash_attention_forward.default(
+        query, key, value, *examples, False, scale=scale, **reach
+    )
+    return output, lambda d_output: torch.ops.aten._flash_attention_backward.default(
+        d_output, query, key, value, output, log_sums, *examples, seed, offset, scale=scale, **reach
+    )
+
+
+def cudnn_by_hand(
+    query: Tensor, key: Tensor, value: Tensor, rows: int, scale: float
+) -> tuple[Tensor, Gradients]:
+    """From [tokens, heads, width] each. The output and all gradients are [rows, length, heads, width]."""
+    heads = [part.unflatten(0, (rows, -1)).transpose(1, 2) for part in (query, key, value)]
+    output, log_sums, *examples, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+        *heads, None, True, 0.0, True, scale=scale
+    )
+
+    def gradients(d_output: Tensor) -> list[Tensor]:
+        found = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+            d_output.transpose(1, 2),
+            *heads,
+            output,
+            log_sums,
+            seed,
+            offset,
+            None,
+            *examples,
+            0.0,
+            True,
+            scale=scale,
+        )
+        return [gradient.transpose(1, 2) for gradient in found]
+
+    return output.transpose(1, 2), gradients

@@ -17,7 +17,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, Attent
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from train.kernels.varlen import varlen_applies, varlen_attention
+from train.kernels.varlen import cudnn_applies, varlen_applies, varlen_by_hand
 
 SEGMENTED = "loftshard"
 
@@ -66,11 +66,12 @@ def attend(
     rows, _, length, _ = query.shape
     longest = max(segments.lengths)
     window = segments.window if segments.window and segments.window < longest else None
-    if len(segments.lengths) == rows and window is None:
+    flash = softcap is None and varlen_applies(query, value)
+    if len(segments.lengths) == rows and window is None and (not flash or cudnn_applies(query, length)):
         return _attend_causally(query, key, value, scale, None, softcap).transpose(1, 2)
     flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
-    if softcap is None and varlen_applies(query, value):
-        output = varlen_attention(flat[0], flat[1], flat[2], segments.boundaries, longest, scale, window)
+    if flash:
+        output, _ = varlen_by_hand(flat[0], flat[1], flat[2], segments.boundaries, longest, scale, window)
     else:
         examples = zip(*(t.transpose(0, 1)[None].split(segments.lengths, dim=2) for t in flat), strict=True)
         outputs = [

@@ -1,7 +1,7 @@
 """Matrices of a layer that read the same input, such as q, k and v."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +20,13 @@ class Flat:
 
     packed: Tensor
     lora: Tensor | None
-    d_lora: Tensor | None = None
+    d_lora: Tensor | None
+    _views: dict[Projection, Factors] = field(default_factory=dict)
+
+    def factors(self, projection: Projection) -> Factors | None:
+        if self.lora is not None and projection.spec.lora_rank and projection not in self._views:
+            self._views[projection] = projection.view_factors(self.lora)
+        return self._views.get(projection)
 
 
 class Group:
@@ -49,7 +55,7 @@ class Group:
     def forward(self, x: Tensor, flat: Flat) -> tuple[list[Tensor], Lows]:
         outputs, lows = [], []
         for projection, biased in zip(self._projections, self._biased, strict=True):
-            y, low = projection.forward(x, flat.packed, _factors(projection, flat.lora))
+            y, low = projection.forward(x, flat.packed, flat.factors(projection))
             if biased:
                 y += torch.cat([linear.bias for linear in biased])
             outputs.append(y)
@@ -59,7 +65,7 @@ class Group:
     def input_gradient(self, gradients: list[Tensor], flat: Flat) -> tuple[Tensor, Lows]:
         total, d_lows = None, []
         for projection, dy in zip(self._projections, gradients, strict=True):
-            dx, d_low = projection.input_gradient(dy, flat.packed, _factors(projection, flat.lora))
+            dx, d_low = projection.input_gradient(dy, flat.packed, flat.factors(projection))
             total = dx if total is None else total.add_(dx)
             d_lows.append(d_low)
         assert total is not None
@@ -70,9 +76,5 @@ class Group:
     ) -> None:
         """Write this group's stretch of `flat.d_lora`."""
         for projection, dy, low, d_low in zip(self._projections, gradients, lows, d_lows, strict=True):
-            if (out := _factors(projection, flat.d_lora)) and (factors := _factors(projection, flat.lora)):
-                projection.factor_gradients(x, dy, factors, low, d_low, out)
-
-
-def _factors(projection: Projection, lora: Tensor | None) -> Factors | None:
-    return projection.view_factors(lora) if lora is not None and projection.spec.lora_rank else None
+            if flat.d_lora is not None and (factors := flat.factors(projection)):
+                projection.factor_gradients(x, dy, factors, low, d_low, projection.view_factors(flat.d_lora))

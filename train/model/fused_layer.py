@@ -17,7 +17,9 @@ from torch.autograd.function import once_differentiable
 from train.kernels.norm import RmsNorm
 from train.kernels.rotary import Rotary
 from train.kernels.swiglu import SwiGlu
-from train.model.attention import Segments, attend
+from train.kernels.varlen import Gradients
+from train.model.attention import Segments
+from train.model.fused_attention import attend_by_hand
 from train.model.fused_group import Flat, Group, Lows
 from train.model.fused_probe import DOWN, GATE_UP, HEAD_NORMS, NORMS, OUTPUT, QKV, LayerShape
 from train.model.layers import PackedLayer
@@ -33,14 +35,12 @@ class _Batch:
 
 @dataclass
 class _Activations:
-    """Backward drops each one as soon as it has used it."""
-
     qkv: list[Tensor]
-    heads: list[Tensor]  # q, k and v as attention took them: the leaves of its own small autograd graph
-    mixed: Tensor  # attention's output [rows, length, heads, head_width], the root of that graph
+    mixed: Tensor  # attention's output
+    attention_gradients: Gradients
     middle: Tensor
     gate_up: list[Tensor]
-    lows: list[Lows]  # of each group so far
+    lows: list[Lows]  # of each group, in order
 
 
 class FusedLayer:
@@ -63,51 +63,48 @@ class FusedLayer:
         self._swiglu = SwiGlu(self._gate_up.widths[0], self._gate_up.strides[0])
 
     def __call__(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
-        cos, sin = (angle.to(hidden.dtype).flatten(0, 1).contiguous() for angle in (cos, sin))
-        batch = _Batch(hidden.shape[0], segments, cos, sin)
-        keep = torch.is_grad_enabled() and hidden.requires_grad and not self._layer.recompute
-        return _LayerFunction.apply(hidden.contiguous(), self._lora, self, batch, keep)
+        batch = _Batch(hidden.shape[0], segments, *(_flat(angle.to(hidden.dtype)) for angle in (cos, sin)))
+        keep = torch.is_grad_enabled() and not self._layer.recompute
+        return _LayerFunction.apply(hidden, self._lora, self, batch, keep)
 
-    def expand(self, x: Tensor, batch: _Batch, differentiable: bool) -> _Activations:
-        """Forward as far as gate and up, from x [tokens, width]."""
-        flat, shape = Flat(self._packed, self._lora), self._shape
-        qkv, qkv_lows = self._qkv.forward(self._norms[0].forward(x, self._gains[0]), flat)
-        *turned, value = self._qkv.parts(qkv)
-        for index, rotary in enumerate(self._rotaries):
-            turned[index] = rotary.forward(turned[index], batch.cos, batch.sin, self._head_gains[index])
-        length = x.shape[0] // batch.rows
-        heads = [
-            part.view(batch.rows, length, -1, shape.head_width).transpose(1, 2) for part in (*turned, value)
-        ]
-        if differentiable:
-            heads = [part.detach().requires_grad_() for part in heads]
-        with torch.set_grad_enabled(differentiable):
-            mixed = attend(heads[0], heads[1], heads[2], batch.segments, shape.attention_scale).contiguous()
-        (middle,), output_lows = self._output.forward(mixed.view(x.shape[0], -1), flat)
-        gate_up, gate_up_lows = self._gate_up.forward(
-            self._norms[1].add_and_forward(x, middle, self._gains[1]), flat
+    def gathered(self, wants_gradient: bool = False) -> Flat:
+        lora = None if self._lora is None else self._lora.data
+        return Flat(
+            self._packed, lora, torch.zeros_like(lora) if lora is not None and wants_gradient else None
         )
-        return _Activations(qkv, heads, mixed, middle, gate_up, [qkv_lows, output_lows, gate_up_lows])
 
-    def contract(self, kept: _Activations, shape: torch.Size) -> Tensor:
+    def expand(self, x: Tensor, batch: _Batch, flat: Flat) -> _Activations:
+        """Forward as far as gate and up, from x [tokens, width]."""
+        qkv, qkv_lows = self._qkv.forward(self._norms[0].forward(x, self._gains[0]), flat)
+        parts = list(self._qkv.parts(qkv))
+        for index, rotary in enumerate(self._rotaries):
+            parts[index] = rotary.forward(parts[index], batch.cos, batch.sin, self._head_gains[index])
+        shape = self._shape
+        mixed, gradients = attend_by_hand(
+            parts, batch.rows, shape.head_width, batch.segments, shape.attention_scale
+        )
+        (middle,), output_lows = self._output.forward(mixed, flat)
+        normed = self._norms[1].add_and_forward(x, middle, self._gains[1])
+        gate_up, gate_up_lows = self._gate_up.forward(normed, flat)
+        return _Activations(
+            qkv, mixed, gradients, middle, gate_up, [qkv_lows, output_lows, gate_up_lows, [None]]
+        )
+
+    def contract(self, kept: _Activations, flat: Flat, shape: torch.Size) -> Tensor:
         """The rest of forward."""
         product = self._swiglu.forward(*self._gate_up.parts(kept.gate_up))
-        (update,), lows = self._down.forward(product, Flat(self._packed, self._lora))
-        kept.lows.append(lows)
+        (update,), kept.lows[3] = self._down.forward(product, flat)
         return update.view(shape) + kept.middle.view(shape)
 
-    def backward(
-        self, x: Tensor, dy: Tensor, batch: _Batch, kept: _Activations, d_lora: Tensor | None
-    ) -> Tensor:
-        flat = Flat(self._packed, self._lora, d_lora)
+    def backward(self, x: Tensor, dy: Tensor, batch: _Batch, kept: _Activations, flat: Flat) -> Tensor:
         return self._attention_backward(x, self._mlp_backward(dy, kept, flat), batch, kept, flat)
 
     def _mlp_backward(self, dy: Tensor, kept: _Activations, flat: Flat) -> Tensor:
-        gate_up, kept.gate_up = kept.gate_up, []
+        gate_up, kept.gate_up = kept.gate_up, []  # so that it is freed before attention's backward
         buffer, d_lows = self._down.input_gradient([dy], flat)
         gate, up = self._gate_up.parts(gate_up)
         self._swiglu.backward(gate, up, buffer)
-        self._down.lora_gradients(buffer, [dy], flat, kept.lows[3] if kept.lows[3:] else [None], d_lows)
+        self._down.lora_gradients(buffer, [dy], flat, kept.lows[3], d_lows)
         del buffer
         buffer, d_lows = self._gate_up.input_gradient(gate_up, flat)
         d_middle = self._norms[1].backward(kept.middle, self._gains[1], buffer, dy)
@@ -117,11 +114,9 @@ class FusedLayer:
     def _attention_backward(
         self, x: Tensor, d_middle: Tensor, batch: _Batch, kept: _Activations, flat: Flat
     ) -> Tensor:
-        tokens = x.shape[0]
         d_mixed, d_lows = self._output.input_gradient([d_middle], flat)
-        self._output.lora_gradients(kept.mixed.view(tokens, -1), [d_middle], flat, kept.lows[1], d_lows)
-        d_heads = torch.autograd.grad(kept.mixed, kept.heads, d_mixed.view(kept.mixed.shape))
-        gradients = [gradient.transpose(1, 2).reshape(tokens, -1).contiguous() for gradient in d_heads]
+        self._output.lora_gradients(kept.mixed, [d_middle], flat, kept.lows[1], d_lows)
+        gradients = kept.attention_gradients(d_mixed)
         parts = self._qkv.parts(kept.qkv)
         for index, rotary in enumerate(self._rotaries):
             rotary.backward(parts[index], batch.cos, batch.sin, self._head_gains[index], gradients[index])
@@ -137,19 +132,21 @@ class _LayerFunction(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, batch: _Batch, keep: bool
     ) -> Tensor:
-        kept = layer.expand(hidden.flatten(0, 1), batch, keep)
+        flat = layer.gathered()
+        kept = layer.expand(_flat(hidden), batch, flat)
         ctx.save_for_backward(hidden)
         ctx.layer, ctx.batch, ctx.kept = layer, batch, kept if keep else None
-        ctx.lora_elements = 0 if lora is None else lora.numel()
-        return layer.contract(kept, hidden.shape)
+        return layer.contract(kept, flat, hidden.shape)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden,) = ctx.saved_tensors
-        x = hidden.flatten(0, 1)
+        x, flat = _flat(*ctx.saved_tensors), ctx.layer.gathered(ctx.needs_input_grad[1])
         # Backward spoils the activations, so a second one over the same graph recomputes them.
-        kept, ctx.kept = ctx.kept or ctx.layer.expand(x, ctx.batch, True), None
-        d_lora = x.new_zeros(ctx.lora_elements) if ctx.needs_input_grad[1] else None
-        dx = ctx.layer.backward(x, d_output.contiguous().view(x.shape), ctx.batch, kept, d_lora)
-        return dx.view(hidden.shape), d_lora, None, None, None
+        kept, ctx.kept = ctx.kept or ctx.layer.expand(x, ctx.batch, flat), None
+        dx = ctx.layer.backward(x, _flat(d_output), ctx.batch, kept, flat)
+        return dx.view(d_output.shape), flat.d_lora, None, None, None
+
+
+def _flat(rows: Tensor) -> Tensor:
+    return rows.flatten(0, 1).contiguous()

@@ -72,9 +72,9 @@ def zero_config(
             "stage3_max_live_parameters": 2 * layer + sum(vectors),
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": max(vectors, default=0),
-            "reduce_bucket_size": max(2 * lora, 2**16),
-            # The optimizer widens one sub-group's gradients to float32 at a time.
-            "sub_group_size": max(4 * lora // world_size, 2**24),
+            "reduce_bucket_size": max(4 * lora, 2**16),
+            # The optimizer widens one sub-group's gradients to float32 at a time, and each costs host time.
+            "sub_group_size": 2**26,
             # On GPU tensors, gloo's reduce-scatter gives wrong gradients without a word.
             "reduce_scatter": not shares_accelerator,
             "contiguous_gradients": True,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prep.errors import UserError
 from train.data.batch import MicroBatch
+from train.zero.overhead import trim_host_work
 from train.zero.partitions import Partitions
 from train.zero.world import import_deepspeed
 
@@ -38,6 +39,7 @@ class Engine:
             self.deepspeed = deepspeed.initialize(
                 model=partitions.model, optimizer=self._adam, config=config
             )[0]
+        trim_host_work(self.deepspeed)
         partitions.restore_masters()
 
     def backward(self, batch: MicroBatch, loss_scale: float, ends_step: bool) -> Tensor:

@@ -1,0 +1,63 @@
+"""Time short calls on a card, with weights that are never in its cache."""
+
+import statistics
+import time
+from collections.abc import Callable
+from itertools import cycle
+
+import torch
+
+from prep.format.codebook import default_codebook
+from prep.format.layout import MatrixSpec, lay_out
+
+_UNCACHED_BYTES = 2**27  # over twice an H100's L2
+_MOST_COPIES = 64
+_CYCLES_PER_SECOND = 2e9
+
+
+def matrix_spec(rows: int, columns: int, bits: int = 4, lora_rank: int = 64) -> tuple[MatrixSpec, int]:
+    """A layer of one matrix: its spec, and the bytes of its `packed`."""
+    layer = lay_out("", [MatrixSpec("", rows, columns, bits, default_codebook(bits), lora_rank, 1.0)])
+    return layer.matrices[0], layer.packed_bytes
+
+
+def random_packed_on_card(spec: MatrixSpec, size_bytes: int) -> torch.Tensor:
+    packed = torch.randint(0, 256, (size_bytes,), dtype=torch.uint8, device="cuda")
+    packed[spec.row_scales_offset :].view(torch.float32).fill_(5e-6)
+    return packed.view(torch.bfloat16)
+
+
+def copies_for(size_bytes: int) -> int:
+    return min(-(-_UNCACHED_BYTES // size_bytes), _MOST_COPIES)
+
+
+def rotating(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    return cycle([tensor.clone() for _ in range(copies_for(tensor.nbytes))]).__next__
+
+
+def wall_microseconds(call: Callable[[], object], calls: int) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / calls * 1e6
+
+
+def card_microseconds(call: Callable[[], object], calls: int, host_microseconds: float) -> float:
+    """The card's time alone: it is kept waiting until the host has queued every call."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(int(calls * host_microseconds * 1e-6 * _CYCLES_PER_SECOND))
+    start.record()
+    for _ in range(calls):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls * 1e3
+
+
+def median_card_microseconds(
+    call: Callable[[], object], calls: int = 8, host_microseconds: float = 70
+) -> float:
+    call()
+    return round(statistics.median(card_microseconds(call, calls, host_microseconds) for _ in range(3)), 1)

@@ -1,0 +1,46 @@
+"""`train` on a card, alone and with two ranks sharing it, against stock PEFT in float32 on the CPU."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import reference, runs
+from tests.support.runs import column
+from tests.support.shards import make_shards, reshard
+
+STEPS, BATCH, LENGTH = 4, 4, 512
+JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
+# World size, flags, and the tolerance of the gradients' norm.
+VARIANTS = {
+    "one rank": (1, "--recompute none", 0.01),
+    "one rank, fp8": (1, "--recompute 1 --compute fp8", 0.03),
+    "two ranks": (2, "--recompute none", 0.01),
+    "two ranks, recomputed and accumulated": (2, "--recompute all --micro-batch-size 1", 0.01),
+}
+
+
+def test_every_variant_follows_stock_peft(tmp_path):
+    shards = {1: make_shards(tmp_path, model_details=JOINED)}
+    shards[2] = reshard(shards[1], 2, tmp_path / "two")
+    data = runs.write_pairs(tmp_path / "pairs.jsonl", count=400)
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    processes = {}
+    for name, (world_size, flags, _) in VARIANTS.items():
+        if has_fp8 or "fp8" not in flags:
+            paths = ["--shards", shards[world_size], "--data", data, "--out", tmp_path / name]
+            sizes = f"--steps {STEPS} --batch-size {BATCH} --seq-len {LENGTH} --lr 3e-3 {flags}".split()
+            processes[name] = subprocess.Popen([sys.executable, "-m", "train", *paths, *sizes])
+    assert {name: process.wait() for name, process in processes.items()} == dict.fromkeys(processes, 0)
+
+    metrics = {name: runs.read_metrics(tmp_path / name) for name in processes}
+    steps = reference.examples_by_step(shards[1], data, STEPS, LENGTH, BATCH)
+    losses, norms = reference.train_plainly(
+        reference.peft_model(shards[1]), steps, column(metrics["one rank"], "lr")
+    )
+    assert losses[-1] < 0.95 * losses[0]
+    for name, found in metrics.items():
+        tolerance = VARIANTS[name][2]
+        assert column(found, "loss") == pytest.approx(losses, rel=tolerance / 4), name
+        assert column(found, "grad_norm") == pytest.approx(norms, rel=tolerance), name

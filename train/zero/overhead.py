@@ -1,0 +1,69 @@
+"""Take the needless host work out of ZeRO-3's hooks. What it gathers, frees and reduces stays the same.
+
+As shipped, the hooks walk a module's tree at every fetch and release, build debug lines that nobody
+prints, and free and gather the frozen norms again at every step. That takes longer than a short step.
+"""
+
+import inspect
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+# A module's own parameters, and all those below it. No parameter is replaced while an engine runs.
+_listed: WeakKeyDictionary[nn.Module, tuple[list[nn.Parameter], list[nn.Parameter]]] = WeakKeyDictionary()
+
+
+def trim_host_work(engine: Any) -> None:
+    """Call this on each new DeepSpeed engine."""
+    from deepspeed import get_accelerator
+    from deepspeed.runtime.zero import (
+        parameter_offload,
+        partition_parameters,
+        partitioned_param_coordinator,
+        stage3,
+    )
+    from deepspeed.utils import nvtx
+
+    nvtx.enable_nvtx = False
+    for library in (parameter_offload, partition_parameters, partitioned_param_coordinator, stage3):
+        library.print_rank_0 = _do_nothing
+    partition_parameters.debug_param2name_id_shape_device = _do_nothing
+    hardware = get_accelerator()
+    if "device_count" not in vars(hardware):  # Each reduction asks, and on CPU the answer takes a subprocess.
+        hardware.device_count = cache(hardware.device_count)
+    parameter_offload.iter_params = partitioned_param_coordinator.iter_params = _parameters_of
+
+    _listed.clear()
+    modules = list(engine.module.modules())
+    engine.module.modules = modules.__iter__
+    for module in modules:
+        for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
+            forward = vars(module)[name].forward  # Autograd would work out its signature at every call.
+            forward.__signature__ = inspect.signature(forward)
+    if hasattr(engine.optimizer, "parameter_offload"):  # An engine that only runs forward takes no steps.
+        _keep_frozen_vectors(engine.optimizer)
+
+
+def _keep_frozen_vectors(optimizer: Any) -> None:
+    """A step frees every parameter, in case it changes, and then gathers the small ones again."""
+    kept = {parameter for parameter in optimizer.persistent_parameters if not parameter.requires_grad}
+    optimizer.persistent_parameters = [p for p in optimizer.persistent_parameters if p not in kept]
+    others = [parameter for parameter in optimizer.module.parameters() if parameter not in kept]
+    coordinator = optimizer.parameter_offload.get_param_coordinator()
+    optimizer._partition_all_parameters = lambda: coordinator.release_and_reset_all(others)
+
+
+def _parameters_of(module: Any, recurse: bool = False) -> Iterable[nn.Parameter]:
+    if isinstance(module, list):
+        return module
+    if module not in _listed:
+        _listed[module] = list(module.parameters(recurse=False)), list(module.parameters())
+    external = vars(module).get("_external_params")
+    return [*_listed[module][recurse], *external.values()] if external else _listed[module][recurse]
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
