@@ -7,7 +7,7 @@ from typing import Any
 
 from prep.errors import UserError
 from prep.format.layout import BIT_WIDTHS
-from prep.options import read_toml, refuse_unknown_keys, table_values
+from prep.options import options_of, read_toml, refuse_unknown_keys, table_values
 from prep.settings import LoftqSettings, Rule
 
 
@@ -32,6 +32,9 @@ def load_recipe(pipeline: str) -> Recipe:
             f"There is no recipe {pipeline!r}. Give the path of a TOML file, or one of: {', '.join(packaged)}."
         )
     document = read_toml(path)
+    for spec in options_of(LoftqSettings):
+        if spec.name in document:
+            raise UserError(f"{path}: `{spec.name}` belongs under [loftq]. Write that on a line above it.")
     refuse_unknown_keys(document, ("description", "loftq", "pack", "rule"), str(path))
     values = table_values(LoftqSettings, _table(document, "loftq", path), f"{path}, [loftq]")
     if "out" in values:

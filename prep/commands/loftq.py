@@ -76,8 +76,9 @@ def _run(settings: LoftqSettings, team: Team) -> None:
     if team.from_leader(lambda: _already_made(out, identity)):
         return
 
-    # On synthetic text a corrective fit gains little, and it takes twice as long.
-    corrective = calibrated and settings.calibration != SYNTHETIC
+    # A corrective fit takes twice as long, and on synthetic text at 4 bits it gains little.
+    coarse = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
+    corrective = calibrated and (coarse or settings.calibration != SYNTHETIC)
     job = Job(source, settings, team, tokens[0] if calibrated else None, corrective)
     with ExitStack() as stack:
 

@@ -55,8 +55,11 @@ def measure_costs(
     """
     model, batch = job.open_model(probes), Batch(probes.to(job.team.device))
     costs = {}
-    # The fused attention kernels sum their gradients in no fixed order.
-    with progress_bar("Measuring", 2 * len(layers), job.team) as progress, sdpa_kernel(SDPBackend.MATH):
+    with (
+        progress_bar("Measuring", 2 * len(layers), job.team) as progress,
+        sdpa_kernel(SDPBackend.MATH),  # The fused kernels sum their gradients in no fixed order.
+        torch.autograd.set_multithreading_enabled(False),  # Its own thread would warn of having no context.
+    ):
         with torch.no_grad():
             for index in range(len(layers)):
                 batch.output = model.run(index, model.placed(job.read_layer(index)), model.call(index, batch))

@@ -1,0 +1,108 @@
+"""The texts and the starts that the quality benchmarks compare."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prep.commands.loftq import run_loftq
+from prep.format.matrix import dequantize, view_lora, view_matrix
+from prep.format.reader import ModelFolder
+from prep.settings import DEFAULT_MODEL, LoftqSettings
+
+WINDOW = 512
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+# For each linear layer's module path: the frozen matrix, A and B, with LoRA's scale at 1.
+Start = dict[str, tuple[Tensor, Tensor, Tensor]]
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a dense model made of nn.Linear layers")
+    parser.add_argument("--gsm8k", type=Path, required=True, help="a folder with train.jsonl and test.jsonl")
+    parser.add_argument("--rank", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=32, help=f"held-out windows of {WINDOW} tokens")
+    parser.add_argument("--work", type=Path, default=Path("out/quality"), help="keeps the stage-one folders")
+    return parser
+
+
+def load_model(name: str) -> tuple[Any, Any]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model.to(DEVICE).requires_grad_(False).eval(), AutoTokenizer.from_pretrained(name)
+
+
+def gsm8k_text(path: Path) -> str:
+    rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    return "\n\n".join(f"Question: {row['question']}\nAnswer: {row['answer']}" for row in rows)
+
+
+def windows_of(text: str, tokenizer: Any, count: int) -> Tensor:
+    """[count, WINDOW] tokens, from places spread evenly over the text."""
+    pieces = [text[start:][: 12 * WINDOW] for start in range(0, len(text), len(text) // count)][:count]
+    return torch.tensor(
+        [ids[:WINDOW] for ids in tokenizer(pieces, verbose=False)["input_ids"]], device=DEVICE
+    )
+
+
+def prepared(options: argparse.Namespace, bits: float, calibration: str) -> Start:
+    """Run `prep loftq`, or reuse its folder. `calibration` may also be "gsm8k"."""
+    settings = LoftqSettings(
+        model=options.model,
+        bits=bits,
+        rank=options.rank,
+        calibration=str(options.gsm8k / "train.jsonl") if calibration == "gsm8k" else calibration,
+        out=options.work / f"{calibration}-{bits:g}",
+    )
+    return read_start(run_loftq(settings))
+
+
+def read_start(path: Path) -> Start:
+    folder, start = ModelFolder(path), {}
+    for layer in folder.manifest.layers:
+        packed, lora = (folder.read(name).to(DEVICE) for name in (layer.packed_name, layer.lora_name))
+        for spec in layer.matrices:
+            start[spec.label] = (dequantize(view_matrix(packed, spec), spec), *view_lora(lora, spec))
+    return start
+
+
+def peer_starts(model: Any, lora_rank: int) -> dict[str, Start]:
+    """16-bit LoRA, QLoRA through bitsandbytes, and PEFT's LoftQ with one iteration."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from peft.utils.loftq_utils import loftq_init
+
+    torch.manual_seed(0)
+    linears = {
+        n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m is not model.lm_head
+    }
+    fresh = {
+        name: (
+            torch.nn.Linear(linear.in_features, lora_rank, device=DEVICE).weight.detach(),
+            torch.zeros(linear.out_features, lora_rank, device=DEVICE),
+        )
+        for name, linear in linears.items()
+    }
+
+    def with_fresh(base: Callable[[Tensor], Tensor]) -> Start:
+        return {name: (base(linear.weight.data), *fresh[name]) for name, linear in linears.items()}
+
+    return {
+        "16-bit LoRA": with_fresh(torch.clone),
+        "QLoRA": with_fresh(lambda weight: dequantize_4bit(*quantize_4bit(weight, quant_type="nf4"))),
+        "PEFT LoftQ": {
+            name: loftq_init(linear.weight.data, 4, lora_rank) for name, linear in linears.items()
+        },
+    }
+
+
+def describe_machine() -> str:
+    name = torch.get_device_module(DEVICE).get_device_name() if DEVICE.type != "cpu" else "CPU"
+    return f"{name}, torch {torch.__version__}"

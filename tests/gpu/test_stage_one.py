@@ -1,0 +1,46 @@
+import json
+
+import pytest
+import torch
+
+from prep.format.codebook import searched_codebook
+from prep.quantize.grid import grid_of
+from prep.quantize.sweep import sweep_for, sweep_in_torch
+from tests.support.models import save_tiny_model
+from tests.support.stage_one import divergence, folder_bytes, prepare, write_text_data
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_the_kernel_rounds_as_pytorch_does(device, bits):
+    from prep.quantize.sweep_kernel import sweep_in_triton
+
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 200, 64)
+    upper = torch.linalg.cholesky(inputs.mT @ inputs).mT.to(device)
+    target, scales = torch.randn(2, 64, 37).to(device), (torch.rand(2, 2, 37) + 2).to(device)
+    scales[:, 1] *= -1
+    target[:, :, 5], scales[:, :, 5] = 0, 0
+    grid = grid_of(searched_codebook(bits), device)
+    ours, expected = sweep_in_triton(target, upper, scales, grid), sweep_in_torch(target, upper, scales, grid)
+    assert ours.isfinite().all()
+    # A value on a boundary may go either way, and that changes the rest of its row.
+    assert (ours == expected).all(1).float().mean() > 0.95
+
+
+def test_the_kernel_is_used_on_a_card():
+    assert sweep_for(torch.device("cuda", 0)) is not sweep_in_torch
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_calibration_on_a_card_beats_plain_loftq_and_repeats_exactly(tmp_path, family):
+    source, data = save_tiny_model(tmp_path / "source", family), write_text_data(tmp_path)
+    plain = divergence(source, prepare(source, tmp_path / "plain", calibration="none"))
+    for calibration in ("synthetic", data):
+        first, second = (prepare(source, tmp_path / name, calibration=calibration) for name in "ab")
+        assert folder_bytes(first) == folder_bytes(second)
+        assert divergence(source, first) < 0.5 * plain
+
+
+def test_an_average_of_bits_is_spread_on_a_card(tmp_path):
+    out = prepare(save_tiny_model(tmp_path / "source", "mixtral"), tmp_path / "out", bits=2.5)
+    assert 2.4 < json.loads((out / "report.json").read_text())["bits_per_weight"]["codes"] <= 2.5

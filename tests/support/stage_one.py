@@ -1,0 +1,84 @@
+"""Run stage one on tiny models, and judge what it wrote with stock transformers."""
+
+import json
+import os
+import signal
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from prep.commands.loftq import run_loftq
+from prep.errors import UserError
+from prep.format.matrix import as_in_model, merged_weight
+from prep.format.reader import ModelFolder
+from prep.quantize import journal
+from prep.settings import LoftqSettings
+from tests.support.models import tiny_tokenizer
+
+HELD_OUT = "Nobody had asked the gardener why the east wall was warmer, or what 17 plus 26 came to. " * 2
+
+
+def prepare(source, out, **values):
+    return run_loftq(
+        LoftqSettings(**{"model": str(source), "rank": 4, "calibration_tokens": 1024, **values}, out=out)
+    )
+
+
+def write_text_data(folder):
+    rows = [
+        {"question": f"Why was the wall {n} warmer than {n * n}?", "answer": f"It came to {n * 7}."}
+        for n in range(60)
+    ]
+    path = folder / "data.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def merged_weights(out):
+    """Q + sBA for each matrix, by the parameter's name and in the model's own layout."""
+    folder, weights = ModelFolder(out), {}
+    for layer in folder.manifest.layers:
+        packed, lora = (
+            folder.read(layer.packed_name),
+            folder.read(layer.lora_name) if layer.lora_elements else None,
+        )
+        weights |= {
+            spec.name: as_in_model(merged_weight(packed, lora, spec), spec) for spec in layer.matrices
+        }
+    return weights
+
+
+@torch.no_grad()
+def divergence(source, out):
+    """KL from the source to stage one's model, on text that calibration did not see."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    ids = torch.tensor([tiny_tokenizer()(HELD_OUT).input_ids])
+    full = model(ids).logits.log_softmax(-1)
+    for name, weight in merged_weights(out).items():
+        model.get_parameter(name).copy_(weight)
+    return (full.exp() * (full - model(ids).logits.log_softmax(-1))).sum(-1).mean().item()
+
+
+def folder_bytes(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def prepare_in_child(source, out, values, environment, log, kill_at):
+    """Logs each layer file that is written, and dies by SIGKILL with the one named `kill_at` half on disk."""
+    os.environ.update(environment)
+    write = journal.write_tensors
+
+    def logged_write(path, tensors):
+        file, name = write(path, tensors), f"{path.parent.name}/{path.stem}"
+        log.write_text(f"{log.read_text()}{name}\n")
+        if name == kill_at:
+            os.truncate(path, file.size // 2)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return file
+
+    journal.write_tensors = logged_write
+    try:
+        prepare(source, out, **values)
+    except UserError:
+        sys.exit(2)
