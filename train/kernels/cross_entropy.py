@@ -1,5 +1,8 @@
 """Cross entropy that overwrites the logits with their gradient, so no second copy of them is made."""
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 from functools import cache
 
 import torch

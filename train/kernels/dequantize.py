@@ -5,6 +5,9 @@ is spent on it. The sum is made in float32 and rounded once, so an update smalle
 moves the weights by the right amount on average.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate

@@ -6,6 +6,9 @@ The codes unpack straight to W8, where Q ≈ diag(r) · W8. Both directions mult
     backward   dy Q = (dy · r) W8
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

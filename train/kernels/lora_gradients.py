@@ -5,6 +5,9 @@
 That matters when tokens are few, and a step waits for the host. With many, cuBLAS's kernels are quicker.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 from collections.abc import Sequence
 from itertools import accumulate
 

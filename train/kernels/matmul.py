@@ -8,6 +8,9 @@ The weights are the left operand, because only that one can reach the tensor cor
 Few tokens make too few tiles to fill a card, so the depth is split among programs as well.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 from dataclasses import dataclass
 from functools import cache
 

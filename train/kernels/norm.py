@@ -1,5 +1,8 @@
 """RMS norm with the residual stream's additions folded in. Its weight is frozen."""
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

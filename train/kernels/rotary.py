@@ -3,6 +3,9 @@
 Some families first put each head through an RMS norm; that is done in the same pass.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,5 +1,8 @@
 """silu(gate) * up, with a backward that allocates nothing."""
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -5,6 +5,9 @@ if every input of the arithmetic is a load. A `tl.arange` or a scalar among them
 shared memory, so shift counts and even the table's address are loaded, from `lookup_table`.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 from functools import cache
 from typing import Any
 
