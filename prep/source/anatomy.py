@@ -9,7 +9,12 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from prep.errors import UserError
+from prep.source.rehearsal import holds_experts, sees_later_tokens
 from prep.source.skeleton import SUPPORTED
+
+# Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
+# a part of the model that was not understood.
+_MOST_LEFT_OVER = 0.25
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,26 @@ def survey(model: Any) -> Anatomy:
         if any(tied.startswith(f"{stack_name}.") for tied in (name, *others)):
             raise _refusal(model, f"shares weights between its layers ({name} and {others[0]})")
     outer = tuple(name for name, _ in model.named_parameters() if not name.startswith(f"{stack_name}."))
+    _check_whole(model, layers)
     stored = model.state_dict().keys()
     return Anatomy(layers, outer, aliases, tuple(name for name, _ in model.named_buffers() if name in stored))
+
+
+def _check_whole(model: Any, layers: tuple[LayerSite, ...]) -> None:
+    if "num_attention_heads" not in {*vars(model.config), *model.config.attribute_map}:
+        raise _refusal(model, "has recurrent or state-space layers, and no attention heads")
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise _refusal(model, f"has an output head that is not a linear layer ({type(head).__name__})")
+    quantized = {matrix.name for layer in layers for matrix in layer.matrices}
+    tables = {id(m.weight) for m in model.modules() if m is head or isinstance(m, nn.Embedding)}
+    sizes = {name: p.numel() for name, p in model.named_parameters() if p.ndim > 1 and id(p) not in tables}
+    left_over = {name: size for name, size in sizes.items() if name not in quantized}
+    if sum(left_over.values()) > _MOST_LEFT_OVER * sum(sizes[name] for name in quantized):
+        largest = max(left_over, key=left_over.__getitem__)
+        raise _refusal(model, f"keeps many of its weights where they cannot be quantized (such as {largest})")
+    if sees_later_tokens(model):
+        raise _refusal(model, "lets each token see the later ones, as an encoder does")
 
 
 def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
@@ -77,7 +100,7 @@ def _survey_layer(model: Any, layer_name: str) -> LayerSite:
         if module in routers:
             continue
         if isinstance(module, nn.Linear):
-            if not _multiplies_plainly(module):
+            if not multiplies_plainly(module):
                 raise _refusal(model, f"has a {type(module).__name__} that is not a plain product ({path})")
             matrices.append(MatrixSite(f"{path}.weight", module.out_features, module.in_features))
         elif isinstance(module, Conv1D):
@@ -98,32 +121,28 @@ def _survey_layer(model: Any, layer_name: str) -> LayerSite:
     return LayerSite(layer_name, tuple(matrices), ordinary)
 
 
-def holds_experts(module: nn.Module) -> bool:
-    """Whether this is a stack of experts behind transformers' experts interface, which sets these attributes."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
-
-
 def _expert_site(name: str, weight: torch.Tensor, transposed: bool) -> MatrixSite:
     experts, rows, columns = (weight.mT if transposed else weight).shape
     return MatrixSite(name, rows, columns, experts, transposed)
 
 
 def _routers(layer: nn.Module) -> set[nn.Module]:
-    """Linear layers beside a set of experts that give one output for each expert, or one in all."""
+    """Linear layers beside a set of experts that give one output for each expert or one in all, or are so named."""
     found: set[nn.Module] = set()
     for block in layer.modules():
         experts = getattr(block, "experts", None)
         if not isinstance(experts, nn.Module):
             continue
         count = len(next(experts.parameters())) if holds_experts(experts) else len(list(experts.children()))
-        for child in block.children():
+        for name, child in block.named_children():
             linears = [module for module in child.modules() if isinstance(module, nn.Linear)]
-            if child is not experts and len(linears) == 1 and linears[0].out_features in (1, count):
-                found.add(linears[0])
+            scores = child is not experts and len(linears) == 1 and linears[0].out_features in (1, count)
+            if scores or name == "router":
+                found.update(linears)
     return found
 
 
-def _multiplies_plainly(linear: nn.Linear) -> bool:
+def multiplies_plainly(linear: nn.Linear) -> bool:
     """Try a subclass with its own `forward` on a small weight."""
     if type(linear).forward is nn.Linear.forward:
         return True
@@ -132,7 +151,7 @@ def _multiplies_plainly(linear: nn.Linear) -> bool:
     probe._parameters = {"weight": nn.Parameter(weight, requires_grad=False), "bias": None}
     try:
         return torch.equal(probe.forward(inputs), inputs @ weight.T)
-    except (RuntimeError, TypeError, ValueError):
+    except (AttributeError, RuntimeError, TypeError, ValueError):
         return False
 
 

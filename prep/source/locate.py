@@ -1,6 +1,7 @@
 """Find a model's files, in a folder or on the Hugging Face hub. The weights are fetched last."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,11 +61,15 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
 
 def weight_files(location: Location) -> list[Path]:
     """The model's safetensors files, downloaded if need be."""
-    if _INDEX in location.listing:
-        index = _read_json(_fetch(location, [_INDEX])[0])
-        names = sorted(set(index.get("weight_map", {}).values()))
-    elif _SINGLE in location.listing:
+    # As in transformers, a single file comes before an index that an earlier save left behind.
+    if _SINGLE in location.listing:
         names = [_SINGLE]
+    elif _INDEX in location.listing:
+        index = _read_json(_fetch(location, [_INDEX])[0])
+        files = index.get("weight_map")
+        if not (isinstance(files, dict) and files and all(isinstance(file, str) for file in files.values())):
+            raise UserError(f"{location.name}'s {_INDEX} names no weight files. Download or copy it again.")
+        names = sorted(set(files.values()))
     elif pickles := _matching(location.listing, _PICKLE_PATTERNS):
         raise UserError(
             f"{location.name} has only pickled weights ({pickles[0]}), which can run code and are never loaded. "
@@ -121,7 +126,8 @@ def _fetch_model_files(
                 raise error from None
             return folder, _listing(folder)
         wanted = _matching(listing, patterns) or ["config.json"]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted)), listing
+        with _progress_bars(False):
+            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted)), listing
 
 
 def _fetch(location: Location, names: list[str]) -> list[Path]:
@@ -129,9 +135,28 @@ def _fetch(location: Location, names: list[str]) -> list[Path]:
     if location.revision and not all(path.is_file() for path in paths):
         from huggingface_hub import snapshot_download
 
-        with _explain_hub_errors(location.name):
+        weights = any(name.endswith(".safetensors") for name in names)
+        with _explain_hub_errors(location.name), _progress_bars(weights and sys.stderr.isatty()):
             snapshot_download(location.name, revision=location.revision, allow_patterns=names)
     return paths
+
+
+@contextmanager
+def _progress_bars(shown: bool) -> Iterator[None]:
+    """The hub draws bars even for files that it has cached. Only a download of weights deserves one."""
+    from huggingface_hub import constants, utils
+
+    # The user's own HF_HUB_DISABLE_PROGRESS_BARS has the last word.
+    hiding = (
+        not (shown or utils.are_progress_bars_disabled()) and constants.HF_HUB_DISABLE_PROGRESS_BARS is None
+    )
+    if hiding:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hiding:
+            utils.enable_progress_bars()
 
 
 @contextmanager

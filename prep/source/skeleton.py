@@ -27,7 +27,9 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     """The model's config. Anything but a decoder-only text model is refused by name."""
     stored = json.loads((folder / "config.json").read_bytes())
     model_type = stored.get("model_type")
-    if model_type not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in stored):
+    if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING) and not (
+        trust_remote_code and "auto_map" in stored
+    ):
         if "auto_map" in stored:
             raise UserError(
                 f"The model type {model_type!r} needs the code that comes with the model. "
@@ -52,6 +54,8 @@ def _unsupported_kind(config: Any) -> str | None:
     for tower in ("vision", "audio"):
         if any(tower in name for name in config.sub_configs) or hasattr(config, f"{tower}_config"):
             return f"a model with {'a' if tower == 'vision' else 'an'} {tower} tower"
+    if "text_config" in config.sub_configs:
+        return "a multimodal model"
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return "an encoder"
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
@@ -77,10 +81,27 @@ def build_skeleton(
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
             )
+    except Exception as error:
+        raise UserError(
+            f"transformers {__version__} cannot build the model type {config.model_type!r} from its config "
+            f"({type(error).__name__}: {error}). Check config.json, or upgrade transformers."
+        ) from error
     finally:
         zero3_integration._hf_deepspeed_config_weak_ref = zero3_config
     model.tie_weights()  # moving a parameter to meta copies it, which unties it
+    _constants_to_buffers(model)
     return model.requires_grad_(False).eval()
+
+
+def _constants_to_buffers(model: Any) -> None:
+    """Parameters are stored in bf16 and buffers as they are. A router's bias would not survive the rounding."""
+    exact = tuple(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    for name, parameter in list(model.named_parameters()):
+        if not parameter.requires_grad and name.endswith(exact):
+            path, _, attribute = name.rpartition(".")
+            module = model.get_submodule(path)
+            delattr(module, attribute)
+            module.register_buffer(attribute, torch.zeros(parameter.shape, dtype=torch.float32, device="cpu"))
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:

@@ -40,6 +40,51 @@ FAMILIES = {
     "olmoe": {**_EXPERTS, "num_experts": 4},
 }
 
+_SHARING = {**_EXPERTS, "moe_intermediate_size": 48}
+_LATENT = {
+    **_SHARING,
+    "num_key_value_heads": 4,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 24,
+}
+_GPT = FAMILIES["gpt2"]
+
+# Each is here for something that none above has.
+OTHER_FAMILIES = {
+    "granite": {
+        **_LLAMA_LIKE,
+        "logits_scaling": 4.0,
+        "residual_multiplier": 0.5,
+        "embedding_multiplier": 3.0,
+    },
+    "cohere": {**_LLAMA_LIKE, "use_qk_norm": True, "logit_scale": 0.5},
+    "olmo2": _LLAMA_LIKE,
+    "stablelm": {**_LLAMA_LIKE, "partial_rotary_factor": 0.4, "qk_layernorm": True},
+    "starcoder2": {**_LLAMA_LIKE, "sliding_window": 8},
+    "gptj": {**_GPT, "rotary_dim": 8},
+    "gpt_neo": {**_PLAIN, "num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "bloom": _PLAIN,
+    "mpt": {"d_model": 80, "n_layers": 2, "n_heads": 4},
+    "phi": {**_LLAMA_LIKE, "partial_rotary_factor": 0.4},
+    "gpt_bigcode": _GPT,
+    "smollm3": {**_LLAMA_LIKE, "no_rope_layers": [1, 0]},
+    "minicpm3": {**_LATENT, "dim_model_base": 40},
+    "qwen2_moe": {**_SHARING, "num_experts": 4, "shared_expert_intermediate_size": 72},
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": {**_LATENT, "index_topk": 8, "index_n_heads": 32, "index_head_dim": 16},
+    "gpt_oss": {**_EXPERTS, "num_local_experts": 4, "head_dim": 16, "sliding_window": 8},
+    "ernie4_5_moe": {**_SHARING, "moe_num_experts": 4, "moe_k": 2},
+    "granitemoe": {**_EXPERTS, "num_local_experts": 4},
+    "phimoe": {**_EXPERTS, "num_local_experts": 4},
+}
+
 
 def tiny_tokenizer():
     """One token for each byte, after <pad>, <s>, </s> and <unk>."""
@@ -55,7 +100,8 @@ def tiny_tokenizer():
 def tiny_model(family="llama", seed=0, dtype=torch.bfloat16, **overrides):
     """Biases and norms are random too, so that a test notices one that is dropped."""
     special = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(family, **{**special, **FAMILIES.get(family, _LLAMA_LIKE), **overrides})
+    shape = (FAMILIES | OTHER_FAMILIES).get(family, _LLAMA_LIKE)
+    config = AutoConfig.for_model(family, **{**special, **shape, **overrides})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     with torch.no_grad():
@@ -64,6 +110,7 @@ def tiny_model(family="llama", seed=0, dtype=torch.bfloat16, **overrides):
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
             else:
                 parameter.normal_(std=0.08)
+            parameter.copy_(parameter.to(dtype))  # some families keep a few in float32
     return model.eval()
 
 

@@ -1,18 +1,21 @@
 """Build the stock model on the meta device and swap its matrices for packed ones. No weight is read here."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from prep.errors import FormatError
 from prep.format.layout import LayerSpec
 from prep.format.reader import ModelFolder
+from prep.source.rehearsal import TOKENS, rehearse
 from prep.source.skeleton import build_skeleton, load_config
-from train.model.attention import attention_for
+from train.model.attention import SEGMENTED, Segments, attention_for, segmented
 from train.model.experts import swap_experts
 from train.model.fused import fuse
-from train.model.head import Head, probe_logit_transform
+from train.model.head import swap_head
 from train.model.layers import LowBitLinear, PackedLayer
 from train.model.options import ModelOptions
 from train.model.packed_model import PackedModel
@@ -22,10 +25,8 @@ def assemble(folder: ModelFolder, options: ModelOptions) -> PackedModel:
     """The model with real buffers and meta parameters, which `assign` then replaces."""
     folder.check_file(folder.manifest.file_by_name["config.json"])
     config = load_config(folder.path, options.trust_remote_code)
-    causal_lm = build_skeleton(
-        config, options.dtype, options.trust_remote_code, attn_implementation=attention_for(config)
-    )
-    _swap_head(causal_lm)
+    causal_lm = _build_stock(config, options)
+    swap_head(causal_lm)
     layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
     # The embedding may be held in bf16 while the model computes in float32.
     causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
@@ -51,10 +52,16 @@ def assemble_whole(folder: ModelFolder, options: ModelOptions, read: Callable[[s
     return model
 
 
-def _swap_head(causal_lm: Any) -> None:
-    stock = causal_lm.get_output_embeddings()
-    name = next(name for name, module in causal_lm.named_modules() if module is stock)
-    causal_lm.set_submodule(name, Head(stock, probe_logit_transform(causal_lm)))
+def _build_stock(config: Any, options: ModelOptions) -> Any:
+    """With our attention, unless the family is seen to need a real mask, as sparse attention does."""
+    build = partial(build_skeleton, config, options.dtype, options.trust_remote_code)
+    causal_lm = build(attn_implementation=attention_for(config))
+    if causal_lm.config._attn_implementation != SEGMENTED:
+        return causal_lm
+    with segmented(Segments(torch.tensor([0, TOKENS], dtype=torch.int32, device="cpu"), (TOKENS,))):
+        if rehearse(causal_lm) is not None:
+            return causal_lm
+    return build()
 
 
 def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> PackedLayer:

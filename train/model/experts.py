@@ -42,8 +42,10 @@ class PackedExperts:
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, width] -> [tokens, width], given each token's experts and their weights [tokens, k]."""
-        module, routing = self._module, Routing(top_k_index, self._count)
-        shares = top_k_weights.flatten().index_select(0, routing.order).to(hidden_states.dtype)[:, None]
+        # An index past the last expert stands for none.
+        module, routing = self._module, Routing(top_k_index.clamp(max=self._count - 1), self._count)
+        shares = (top_k_weights * (top_k_index < self._count)).to(hidden_states.dtype)
+        shares = shares.reshape(-1, 1).index_select(0, routing.order)
         rows = routing.spread(hidden_states)
         if module.has_gate:
             inner = module._apply_gate(self._project("gate_up_proj", rows, routing))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from prep.source.anatomy import multiplies_plainly
 from train.model.loss import LogitTransform, head_loss
 
 
@@ -26,6 +27,16 @@ class Head(nn.Module):
         return head_loss(hidden, self.weight, self.bias, targets, self.transform)
 
 
+def swap_head(causal_lm: Any) -> None:
+    """A head that does more than multiply stays as it is. Like a `Head`, it says that no transform is known."""
+    stock = causal_lm.get_output_embeddings()
+    if multiplies_plainly(stock) and {name for name, _ in stock.named_parameters()} <= {"weight", "bias"}:
+        name = next(name for name, module in causal_lm.named_modules() if module is stock)
+        causal_lm.set_submodule(name, Head(stock, probe_logit_transform(causal_lm)))
+    else:
+        stock.transform = None
+
+
 class _DecoderOutput(BaseModelOutputWithPast):
     """Has every family's optional outputs, such as router logits, and leaves them empty."""
 
@@ -40,7 +51,7 @@ def probe_logit_transform(causal_lm: Any) -> LogitTransform | None:
     No weights are needed. None means that the family does something else, and its own forward must be used.
     """
     decoder, head = causal_lm.get_decoder(), causal_lm.get_output_embeddings()
-    if decoder is causal_lm:
+    if decoder is causal_lm or decoder is head:  # some families call their head `decoder`
         return None
     hidden = torch.linspace(1, 2, head.in_features).view(1, 1, -1)
     logits = torch.linspace(-40, 40, head.out_features).view(1, 1, -1)

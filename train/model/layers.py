@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from prep.format.layout import LayerSpec, MatrixSpec
+from prep.format.matrix import as_in_model, dequantize, view_matrix
 from train.kernels.linear import lowbit_linear
 from train.model.options import ModelOptions
 
@@ -122,6 +123,19 @@ class LowBitLinear(nn.Module):
         super().__init__()
         self.layer, self.spec, self.bias = layer, spec, bias
         self.in_features, self.out_features = spec.columns, spec.rows
+
+    @property
+    def weight(self) -> Tensor:
+        """Q + sBA, made afresh for a family whose layer reads the weight itself. It exists only in a call."""
+        if not self.layer.operands:
+            raise AttributeError("weight")
+        own, spec = self.layer.operands[self.spec.name], self.spec
+        weight = own.weight
+        if weight is None:
+            weight = dequantize(view_matrix(own.packed, spec), spec, self.layer.options.dtype)
+        if own.lora_a is not None and own.lora_b is not None:
+            weight = weight.addmm(own.lora_b, own.lora_a, alpha=spec.lora_scale)
+        return as_in_model(weight, spec)
 
     def forward(self, x: Tensor) -> Tensor:
         layer = self.layer

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from train.data.batch import MicroBatch
 from train.model.attention import SEGMENTED, Segments, segmented
+from train.model.head import Head
 from train.model.layers import PackedLayer
 from train.model.options import ModelOptions
 
@@ -44,18 +45,17 @@ class PackedModel(nn.Module):
         if name in self.options.trained:
             return self.options.dtype
         module = self.causal_lm.get_submodule(name.rpartition(".")[0])
-        large = name.endswith(".weight") and (
-            module is self.causal_lm.get_output_embeddings()
-            or (module is self.causal_lm.get_input_embeddings() and type(module) is nn.Embedding)
-        )
+        head = self.causal_lm.get_output_embeddings()
+        table = module is self.causal_lm.get_input_embeddings() and type(module) is nn.Embedding
+        large = name.endswith(".weight") and isinstance(head, Head) and (module is head or table)
         return stored if large or name.endswith(".packed") else self.options.dtype
 
     def forward(self, batch: MicroBatch, states_only: bool = False) -> Tensor:
-        """The summed loss; or, with `states_only`, the final states [labels, width] that it is computed from."""
+        """The summed loss; or, with `states_only`, the final states or logits that it is computed from."""
         head = self.causal_lm.get_output_embeddings()
         positions, targets = self._on_device(batch.label_positions), self._on_device(batch.targets)
         known = head.transform is not None
-        module = self.causal_lm.get_decoder() if known or states_only else self.causal_lm
+        module = self.causal_lm.get_decoder() if known else self.causal_lm
         states = self._run(module, batch)[0].flatten(0, 1).index_select(0, positions)
         if states_only:
             return states

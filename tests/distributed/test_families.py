@@ -1,0 +1,150 @@
+"""Each family through all three stages on 2 ranks, beside `from_pretrained` and the merged export."""
+
+import traceback
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from prep.format.matrix import view_lora
+from prep.format.reader import ModelFolder
+from tests.support import reference, runs
+from tests.support.models import FAMILIES, OTHER_FAMILIES
+from tests.support.ranks import run_ranks
+from tests.support.shards import make_shards
+from train.data.settings import DataSettings
+from train.data.tokenized import tokenize
+from train.export.command import export
+from train.export.settings import ExportSettings
+from train.loop import run_training
+from train.model.experts import PackedExperts
+
+# tests/train/model/test_families.py has all the other families, in one process.
+NAMES = [*FAMILIES, "bloom", "qwen2_moe", "deepseek_v3", "gpt_oss"]
+assert set(NAMES) <= FAMILIES.keys() | OTHER_FAMILIES.keys()
+PAIRS = 6
+IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
+
+
+def logits_of(training):
+    """The stock forward, under ZeRO-3. Hooks gather the parameters, whichever module is called."""
+    with training.optimizer.engine_for(0).evaluating():
+        return training.optimizer.partitions.model.causal_lm(input_ids=IDS, use_cache=False).logits
+
+
+def one_step(world, folder, data):
+    """All the examples in one step. Notes which experts a label's gradient can reach."""
+    training = runs.prepare(
+        world,
+        shards=folder / "shards",
+        data=data,
+        out=folder / "run",
+        steps=1,
+        batch_size=PAIRS,
+        recompute="1",
+    )
+    before = logits_of(training)
+    reached = {}
+    for path, module in training.optimizer.partitions.model.causal_lm.named_modules():
+        if isinstance(module.forward, PackedExperts):
+            module.register_forward_hook(noting_experts(reached.setdefault(path, set())), with_kwargs=True)
+    run_training(training, lambda: False)
+    world.sum(0)
+    found = {"before": before, "after": logits_of(training), "reached": reached}
+    training.optimizer.close()
+    return found | {
+        "packing": training.facts["packing"],
+        "loss": runs.read_metrics(folder / "run")[0]["loss"],
+    }
+
+
+def noting_experts(reached):
+    def hook(_, args, kwargs, output):
+        chosen = [*args, *kwargs.values()][1]
+        if output.requires_grad:
+            output.register_hook(lambda gradient: reached.update(chosen[gradient.any(1)].flatten().tolist()))
+
+    return hook
+
+
+def every_family(world, root, data):
+    found = {}
+    for folder in sorted(root.glob("*/*")):
+        try:
+            found[folder] = one_step(world, folder, data)
+        except Exception:  # on both ranks alike, so one family's fault does not hide the others' results
+            found[folder] = traceback.format_exc()
+    return found
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("families")
+    data = runs.write_pairs(root / "pairs.jsonl", PAIRS)
+    for family in NAMES:
+        for bits in (16, 4):
+            make_shards(root / family / str(bits), family, 2, bits=bits, iters=1)
+    ranks = run_ranks(2, every_family, root, data)
+
+    def result(family, bits):
+        folder = root / family / str(bits)
+        for found in ranks:
+            assert isinstance(found[folder], dict), found[folder]
+        tokens = tokenize(data, folder / "shards", DataSettings(seq_len=64))
+        first, second = (found[folder] for found in ranks)
+        reached = {path: experts | second["reached"][path] for path, experts in first["reached"].items()}
+        examples = [reference.labelled(tokens, index) for index in range(PAIRS)]
+        return SimpleNamespace(**first | {"reached": reached}, folder=folder, examples=examples)
+
+    return result
+
+
+def load(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.requires_grad_(False)
+
+
+def merged(run, name, /, **details):
+    return load(
+        export(ExportSettings(run.folder / "shards", out=run.folder / name, dtype="float32", **details))
+    )
+
+
+def assert_same(model, logits, run=None):
+    torch.testing.assert_close(logits, model(input_ids=IDS).logits, atol=2e-5, rtol=1e-4)
+    if run:
+        assert run.loss == pytest.approx(reference.mean_loss(model, run.examples).item(), rel=2e-6)
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_at_16_bits_logits_and_loss_equal_from_pretrained(trained, family):
+    run = trained(family, 16)
+    assert_same(load(run.folder / "source"), run.before, run)
+    assert run.packing == (family != "bloom")
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_at_4_bits_logits_and_loss_equal_the_merged_export(trained, family):
+    run = trained(family, 4)
+    assert_same(merged(run, "before"), run.before, run)
+    assert_same(merged(run, "after", run=run.folder / "run"), run.after)
+    assert (run.after - run.before).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_one_step_moves_every_adapter_that_received_tokens(trained, family):
+    run = trained(family, 4)
+    shards, adapter = (
+        ModelFolder(run.folder / "shards"),
+        load_file(run.folder / "run" / "adapter.safetensors"),
+    )
+    for layer in shards.manifest.layers:
+        change = adapter[layer.lora_name] - shards.read(layer.lora_name)
+        for matrix in layer.matrices:
+            assert (matrix.bits, matrix.lora_rank) == (4, 4)
+            expected = run.reached[matrix.name.rpartition(".")[0]] if matrix.experts else {0}
+            for factor in view_lora(change, matrix):
+                moved = factor.reshape(matrix.experts or 1, -1).any(1).nonzero().flatten().tolist()
+                assert moved and set(moved) == expected, matrix.name

@@ -1,0 +1,83 @@
+"""The chunked loss against float64, and the probe of what a family does to its logits."""
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from prep.source.skeleton import build_skeleton
+from tests.support.matrices import draw, error
+from tests.support.models import FAMILIES, OTHER_FAMILIES
+from train.model import loss as loss_module
+from train.model.head import Head, probe_logit_transform, swap_head
+from train.model.loss import LogitTransform, head_loss
+
+
+def skeleton(family, **details):
+    shape = (FAMILIES | OTHER_FAMILIES)[family]
+    special = {"vocab_size": 260, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return build_skeleton(AutoConfig.for_model(family, **{**shape, **special, **details}), torch.float32)
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.25, None), (1.0, 3.0), (2.0, 5.0)])
+@pytest.mark.parametrize("trained", [("hidden",), ("hidden", "weight", "bias"), ("weight",)])
+def test_the_chunked_loss_and_its_gradients_match_float64(monkeypatch, scale, cap, trained):
+    monkeypatch.setattr(loss_module, "_CPU_CHUNK_ELEMENTS", 5 * 97)  # 23 tokens make 5 uneven chunks
+    values = {"hidden": draw(23, 16), "weight": draw(97, 16), "bias": draw(97)}
+    targets = torch.arange(23) * 4
+    ours = {name: value.clone().requires_grad_(name in trained) for name, value in values.items()}
+    exact = {name: value.double().requires_grad_() for name, value in values.items()}
+    loss = head_loss(*ours.values(), targets, LogitTransform(scale, cap))
+    logits = scale * (exact["hidden"] @ exact["weight"].T + exact["bias"])
+    logits = logits if cap is None else cap * torch.tanh(logits / cap)
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    (0.3 * loss).backward()
+    (0.3 * expected).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
+    for name in trained:
+        assert error(ours[name].grad, exact[name].grad) < 1e-5
+
+
+def test_no_labels_give_a_loss_of_zero_that_backward_accepts():
+    hidden, weight = draw(0, 16).requires_grad_(), draw(97, 16).requires_grad_()
+    loss = head_loss(hidden, weight, None, torch.zeros(0, dtype=torch.long), LogitTransform())
+    loss.backward()
+    assert loss == 0 and hidden.grad.shape == (0, 16) and not weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("family", "details", "scale", "cap"),
+    [
+        ("llama", {}, 1.0, None),
+        ("opt", {}, 1.0, None),
+        ("mixtral", {}, 1.0, None),
+        ("gemma2", {"final_logit_softcapping": 30.0}, 1.0, 30.0),
+        ("gemma3_text", {}, 1.0, None),
+        ("cohere", {"logit_scale": 0.0625}, 0.0625, None),
+        ("granite", {"logits_scaling": 6.0}, 1 / 6, None),
+    ],
+)
+def test_the_probe_finds_the_scale_and_the_cap(family, details, scale, cap):
+    transform = probe_logit_transform(skeleton(family, **details))
+    assert (transform.scale, transform.cap) == (pytest.approx(scale, rel=1e-5), cap)
+
+
+@pytest.mark.parametrize("change", [lambda z: z.clamp(max=10), lambda z: z + 1, lambda z: z.roll(1, -1)])
+def test_the_probe_declines_any_other_change_to_the_logits(change):
+    model = skeleton("llama")
+    model.lm_head.register_forward_hook(lambda _, __, logits: change(logits))
+    assert probe_logit_transform(model) is None
+
+
+def test_the_probe_declines_a_change_to_the_heads_input():
+    assert probe_logit_transform(skeleton("minicpm3")) is None
+
+
+def test_a_head_that_does_more_than_multiply_is_kept():
+    class NormedHead(torch.nn.Linear):
+        def forward(self, x):
+            return x @ torch.nn.functional.normalize(self.weight).T
+
+    model = skeleton("qwen2")
+    model.lm_head = NormedHead(80, 260, bias=False, device="meta")
+    swap_head(model)
+    assert not isinstance(model.lm_head, Head) and model.lm_head.transform is None
