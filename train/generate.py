@@ -21,7 +21,7 @@ def generate_answer(settings: GenerateSettings) -> None:
     """Write the answer to stdout as it comes."""
     folder = ModelFolder(settings.shards)
     weights = TrainedWeights(folder, settings.run)
-    tokenizer = load_tokenizer(folder.path)
+    tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
     encoder = Encoder(
         tokenizer, replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
     )

@@ -29,7 +29,6 @@ class ModelSettings(DataSettings):
     )
     offload: bool = option(False, "Keep the frozen shards in host memory.")
     deepspeed_config: Path | None = option(None, "A DeepSpeed JSON to merge into ours.", metavar="FILE")
-    trust_remote_code: bool = option(False, "Run the model's own code, if it came with some.")
 
 
 @dataclass(frozen=True)

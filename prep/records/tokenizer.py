@@ -10,15 +10,18 @@ from prep.records.record import MAX_CHARACTERS
 from prep.records.settings import NO_TEMPLATE, RecordSettings
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"The tokenizer in {folder} cannot be loaded: {cause}. Prepare the folder again."
+            f"No tokenizer can be loaded from {folder} ({cause}). The source model needs its tokenizer's files, "
+            "and --trust-remote-code if the tokenizer has its own code."
         ) from error
 
 

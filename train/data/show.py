@@ -37,7 +37,7 @@ def show_data(source: str, tokenizer_folder: Path, settings: DataSettings, as_js
             f"with {report['packing_waste']:.1%} unused"
         )
     click.echo(f"\nThe first example, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
-    click.echo(_marked(data, load_tokenizer(tokenizer_folder)))
+    click.echo(_marked(data, load_tokenizer(tokenizer_folder, settings.trust_remote_code)))
 
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:

@@ -111,7 +111,7 @@ def _build(
         total = (
             None if source.kind == "hub" else sum(1 for _ in read_records(source, settings, lambda _: None))
         )
-        encoder = Encoder(load_tokenizer(tokenizer_folder), settings)
+        encoder = Encoder(load_tokenizer(tokenizer_folder, settings.trust_remote_code), settings)
         windows = Windows(settings.seq_len, encoder.opening)
         records = read_records(source, settings)
         with tqdm(records, "Tokenizing", total, unit=" records", leave=False, disable=None, delay=1) as shown:

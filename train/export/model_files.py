@@ -12,7 +12,7 @@ from prep.format.manifest import BUFFERS_NAME, MODEL
 from prep.format.writer import copy_model_files
 from prep.records.encode import Encoder
 from prep.records.settings import RecordSettings
-from prep.source.skeleton import load_tokenizer
+from prep.records.tokenizer import load_tokenizer
 from train.export.settings import ExportSettings
 from train.export.stream import write_json
 from train.export.weights import TrainedModel

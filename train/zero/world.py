@@ -123,9 +123,13 @@ def join_world(placement: Placement, timeout: timedelta = _TIMEOUT) -> World:
         )
     backend = "gloo" if on_cpu or world.shares_accelerator else hardware.communication_backend_name()
     if not dist.is_initialized():
-        store = open_store(placement, timeout)
         dist.init_process_group(
-            backend, store=store, rank=world.process_rank, world_size=world.world_size, timeout=timeout
+            backend,
+            store=open_store(placement, timeout),
+            rank=world.process_rank,
+            world_size=world.world_size,
+            timeout=timeout,
+            device_id=None if backend == "gloo" else device,
         )
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
     return world

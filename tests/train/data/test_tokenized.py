@@ -37,7 +37,7 @@ MIXED = [
 def builds(monkeypatch):
     """One entry for each time that a file is tokenized."""
     calls, load = [], module.load_tokenizer
-    monkeypatch.setattr(module, "load_tokenizer", lambda folder: calls.append(folder) or load(folder))
+    monkeypatch.setattr(module, "load_tokenizer", lambda folder, _: calls.append(folder) or load(folder))
     return calls
 
 
@@ -164,7 +164,7 @@ def test_a_full_disk_is_explained_and_leaves_nothing_behind(tokenized, cache, mo
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tokenized, jsonl, monkeypatch):
     load = module.load_tokenizer
-    monkeypatch.setattr(module, "load_tokenizer", lambda folder: jsonl(PAIRS[:1]) and load(folder))
+    monkeypatch.setattr(module, "load_tokenizer", lambda folder, _: jsonl(PAIRS[:1]) and load(folder))
     with pytest.raises(UserError, match="changed while it was read"):
         tokenized(PAIRS)
 
