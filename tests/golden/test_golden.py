@@ -1,0 +1,50 @@
+"""What a release stored must open in every later one. `v1/` was written once, and is never written again.
+
+It holds a one-layer model with random weights and a matrix at each width, and a run stopped after step 2 of 4.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from prep.commands.verify import run_verify
+from tests.support import runs
+from tests.support.ranks import run_ranks
+from tests.support.shards import reshard
+from train.export.command import export
+from train.export.settings import ExportSettings
+
+V1 = Path(__file__).with_name("v1")
+
+
+def test_version_1_folders_are_whole_and_pack_to_the_same_bytes(tmp_path):
+    assert "is whole" in run_verify(V1 / "loftq") and "is whole" in run_verify(V1 / "shards")
+    for path in reshard(V1 / "loftq", 2, tmp_path / "out").glob("rank-*"):
+        assert path.read_bytes() == (V1 / "shards" / path.name).read_bytes()
+
+
+def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path):
+    merged = export(
+        ExportSettings(shards=V1 / "shards", run=V1 / "run", out=tmp_path / "merged", dtype="float32")
+    )
+    expected = load_file(V1 / "logits.safetensors")
+    logits = AutoModelForCausalLM.from_pretrained(merged)(expected["input_ids"]).logits
+    torch.testing.assert_close(logits, expected["logits"], atol=1e-5, rtol=1e-5)
+
+
+def resume(world, run):
+    return runs.train(
+        world, shards=V1 / "shards", data=str(V1 / "pairs.jsonl"), steps=4, out=run, resume=True
+    )
+
+
+def test_a_version_1_checkpoint_resumes_to_the_same_losses(tmp_path):
+    metrics = run_ranks(2, resume, shutil.copytree(V1 / "run", tmp_path / "run"))[0]
+    assert runs.column(metrics, "loss") == pytest.approx(
+        json.loads((V1 / "losses.json").read_text()), rel=1e-5
+    )
