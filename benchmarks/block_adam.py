@@ -75,8 +75,6 @@ def package(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     from train.zero.world import import_deepspeed, join_world
 
     world, deepspeed = join_world(Placement()), import_deepspeed()
-    from badam import BlockOptimizer
-
     with world.device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16)
     config = {
@@ -87,6 +85,8 @@ def package(shape: dict[str, Any], work: Path) -> dict[str, Any]:
         "zero_optimization": {"stage": 3, "reduce_bucket_size": shape["hidden_size"] ** 2},
     }
     announced = HfDeepSpeedConfig(config)  # how the package learns that ZeRO-3 is on
+    from badam import BlockOptimizer  # which it must know by the time it is imported
+
     adam = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.0, fused=True)
     optimizer = BlockOptimizer(
         adam,
@@ -142,6 +142,7 @@ def summarize(seconds: list[float]) -> dict[str, Any]:
 
 def wait_for_turn(work: Path) -> None:
     """Contenders load at the same time, and are timed one at a time."""
+    torch.cuda.empty_cache()
     (work / f"ready-{os.getpid()}").touch()
     sys.stdin.readline()
 

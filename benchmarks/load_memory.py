@@ -33,12 +33,14 @@ def measure(folder: ModelFolder, placement: Placement) -> None:
     world = join_world(placement)
     build_skeleton(load_config(folder.path))  # transformers imports a family's code at its first use
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    idle = resident_bytes("VmRSS")
+    idle, code = resident_bytes("VmRSS"), resident_bytes("RssFile")
     session = Session(ModelSettings(shards=folder.path), folder, world)
     session.load(session.assemble(frozenset(sum(make_blocks(folder.manifest, 1), ()))))
     growth, size = resident_bytes("VmHWM") - idle, folder.rank_file(world.process_rank).path.stat().st_size
+    code = resident_bytes("RssFile") - code
     print(
-        f"rank {world.process_rank}: {growth / 1e6:.1f} MB for a shard of {size / 1e6:.1f} MB, {growth / size:.3f}×"
+        f"rank {world.process_rank}: {growth / 1e6:.1f} MB for a shard of {size / 1e6:.1f} MB, {growth / size:.3f}×; "
+        f"{(growth - code) / size:.3f}× without the {code / 1e6:.1f} MB of shared library code that it paged in"
     )
     leave_world(world)
 

@@ -1,5 +1,9 @@
 """The Python API on two ranks: a user's own loop, and `transformers.Trainer`."""
 
+import os
+import re
+from pathlib import Path
+
 import deepspeed
 import pytest
 import torch
@@ -134,3 +138,24 @@ def test_trainer_works_in_either_order_and_saves_a_whole_adapter(shards, plain, 
         (tmp_path / "final" / "adapter.safetensors").unlink()
         run_ranks(2, with_trainer, shards, tmp_path, model_first)  # this time from Trainer's own checkpoint
         assert_holds_adapter(tmp_path / "final", shards, plain[0])
+
+
+def run_examples(world, folder, examples):
+    os.chdir(folder)
+    for example in examples:
+        exec(example, {})
+
+
+def test_the_documented_examples_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    prepare, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    # A folder of the example's name comes before the hub, so a tiny model stands in for the real one.
+    save_tiny_model(tmp_path / "HuggingFaceTB" / "SmolLM2-135M")
+    exec(prepare, {})
+    run_ranks(2, run_examples, tmp_path, others)
+    start = ModelFolder(tmp_path / "out").read("model.layers.0.lora")
+    for run in ("own-loop", "trainer"):
+        assert not torch.equal(
+            load_file(tmp_path / "runs" / run / "adapter.safetensors")["model.layers.0.lora"], start
+        )

@@ -1,4 +1,4 @@
-"""Ways to spoil a rank's file. Each takes it and another model's shards, and returns a word that the error must have."""
+"""Ways to spoil a rank's file. Each takes it and another model's shards, and returns a word of the error."""
 
 import shutil
 
