@@ -78,7 +78,7 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     wide_layers = round(len(sites) * (settings.bits - lower) / max(upper - lower, 1))
     layers = []
     for index, site in enumerate(sites):
-        details = {"bits": upper if index < wide_layers else lower, "lora_rank": settings.rank}
+        details: dict[str, Any] = {"bits": upper if index < wide_layers else lower, "lora_rank": settings.rank}
         layers.append(
             lay_out(
                 site.name,

@@ -1,7 +1,9 @@
 """Open a stage-one folder or a shard folder. Whatever is read is checked against the manifest."""
 
 import hashlib
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _PIECE_BYTES = 16 * 2**20
+_TENSORS_BEHIND = 6
 
 
 class ModelFolder:
@@ -80,10 +83,15 @@ class ModelFolder:
         """A rank's partitions, in one pass over its file alone. Damage is raised after the last one."""
         file = self.rank_file(process_rank)
         digest = hashlib.sha256(file.header_bytes)
-        for name in file.entries:
-            tensor = file.read(name)
-            digest.update(tensor_bytes(tensor))
-            yield name, tensor
+        # Hashing takes as long as reading, so it runs beside it, a few tensors behind.
+        with ThreadPoolExecutor(1) as hasher:
+            behind: deque[Future[None]] = deque()
+            for name in file.entries:
+                tensor = file.read(name)
+                behind.append(hasher.submit(digest.update, tensor_bytes(tensor)))
+                yield name, tensor
+                if len(behind) > _TENSORS_BEHIND:
+                    behind.popleft().result()
         if digest.hexdigest() != self.manifest.file_by_name[file.path.name].sha256:
             raise self._checksum_fault(file.path)
 
