@@ -44,10 +44,10 @@ SHAPES = {
     "70B gate, up": (28672, 8192),
     "70B down": (8192, 28672),
 }
-TOKENS = (1, 16, 64, 128, 512, 1024, 4096, 16384)
-CROSSOVER_TOKENS = (16, 64, 128, 256, 384, 512, 768, 1024, 2048)
+TOKENS = (1, 16, 128, 256, 1024, 4096, 16384)
+CROSSOVER_TOKENS = (16, 64, 128, 256, 512, 2048)
 LORA_RANKS = (0, 64)
-_ROUNDS = 5
+_ROUNDS = 3
 _ROUND_MICROSECONDS = 2500
 
 
@@ -99,7 +99,7 @@ def compare(
     card: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in product(range(_ROUNDS), calls.items()):
         wall[name].append(wall_microseconds(call, counts[name]))
-        card[name].append(card_microseconds(call, min(counts[name], 4), 700))
+        card[name].append(card_microseconds(call, min(counts[name], 4), min(2 * wall[name][-1], 2000)))
     return {
         "wall_us": {name: round(statistics.median(times), 1) for name, times in wall.items()},
         "card_us": {name: round(statistics.median(times), 1) for name, times in card.items()},
@@ -147,6 +147,9 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("kernels.json"))
     out, report = parser.parse_args().out, environment()
+    torch.autograd.set_multithreading_enabled(
+        False
+    )  # for every stack: handing over to a thread only adds time
     for section, rows in (("layers", layer_rows), ("crossover", crossover_rows)):
         for row in rows():
             print(row, flush=True)

@@ -75,8 +75,9 @@ def measure(contender: Contender, work: Path) -> Iterator[dict[str, Any] | None]
         return speeds, loss
 
     for case in contender.cases:
-        if case.recompute == "all":
-            run(case, 2)
+        # Unsloth compiles here. Without recomputation, PEFT would not fit beside the others.
+        if case.recompute == "all" or contender.stack == "unsloth":
+            run(case, 2 if contender.stack == "unsloth" else 1)
     torch.cuda.empty_cache()
     yield None
     for case in contender.cases:
@@ -134,17 +135,18 @@ def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
     from peft import LoraConfig, get_peft_model
     from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
-    if stack != "peft":
-        from train.placement import Placement
-        from train.zero.world import join_world
+    from train.placement import Placement
+    from train.zero.world import import_deepspeed, join_world
 
-        join_world(Placement())
+    import_deepspeed()
     if stack != "peft-zero3-default" and _DEVICE == "cuda":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
 
     def load(folder: Path, _: int) -> Stack:
+        if stack != "peft":
+            join_world(Placement())
         quantization = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16,
             bnb_4bit_quant_storage=torch.bfloat16, bnb_4bit_use_double_quant=stack == "peft-zero3-default",

@@ -27,22 +27,23 @@ from benchmarks.step_cases import Case, Contender, environment
 
 ALL, NONE = Case(2, 2048, "all"), Case(2, 2048, "none")
 SHORT = (Case(1, 512, "all"), Case(1, 512, "none"))
-PROFILED = (replace(ALL, profile=True), replace(NONE, profile=True))
-PACKED = replace(NONE, example_length=400)
-# The members of a wave are on the card together.
+PROFILED, PACKED = replace(NONE, profile=True), replace(NONE, example_length=400)
+# The members of a wave are on the card together. Unsloth compiles for a long time in each of its two
+# modes, so each has a process.
 WAVES = (
     (
-        Contender("ours", "ours", (*PROFILED, SHORT[0], replace(SHORT[1], profile=True), PACKED)),
-        Contender("ours, fp8", "ours", PROFILED, compute="fp8"),
-        Contender("ours, 2 bits", "ours", (ALL, NONE), steps=6, bits=2),
-        Contender("ours, 3 bits", "ours", (ALL, NONE), steps=6, bits=3),
+        Contender("ours", "ours", (ALL, *SHORT, PACKED, PROFILED)),
+        Contender("ours, fp8", "ours", (ALL, PROFILED), compute="fp8"),
+        Contender("Unsloth", "unsloth", (NONE, SHORT[1])),
+        Contender("Unsloth", "unsloth", (ALL, SHORT[0])),
         Contender("ours, offload", "ours", (ALL, Case(1, 2048, "all")), steps=3, offload=True),
     ),
     (
-        Contender("Unsloth", "unsloth", (ALL, NONE, *SHORT)),
-        Contender("PEFT + bitsandbytes", "peft", (ALL, NONE), steps=5),
-        Contender("PEFT + bitsandbytes + ZeRO-3, tuned", "peft-zero3", (ALL,), steps=4),
+        Contender("ours, 2 bits", "ours", (ALL, NONE), steps=4, bits=2),
+        Contender("ours, 3 bits", "ours", (ALL, NONE), steps=4, bits=3),
+        Contender("PEFT + bitsandbytes + ZeRO-3, tuned", "peft-zero3", (ALL,), steps=3),
         Contender("PEFT + bitsandbytes + ZeRO-3, as usual", "peft-zero3-default", (ALL,), steps=3),
+        Contender("PEFT + bitsandbytes", "peft", (ALL, NONE), steps=4),
     ),
 )
 _SPAWN = multiprocessing.get_context("spawn")
@@ -182,7 +183,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=Path("step.json"))
-    parser.add_argument("--only", action="append", choices=[c.name for wave in WAVES for c in wave])
+    parser.add_argument("--only", action="append", choices=sorted({c.name for wave in WAVES for c in wave}))
     parser.add_argument("--no-launch", action="store_true", help="do not time the launch of `train`")
     parser.add_argument("--shape", default="llama-8b", help="one of benchmarks.random_shards' shapes")
     parser.add_argument("--config", type=json.loads, default={}, help="changes to the shape, as JSON")

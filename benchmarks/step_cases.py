@@ -39,7 +39,7 @@ class Contender:
     name: str
     stack: str  # "ours", "unsloth", "peft", "peft-zero3" or "peft-zero3-default"
     cases: tuple[Case, ...]
-    steps: int = 12
+    steps: int = 8
     bits: int = 4
     compute: str = "auto"
     offload: bool = False

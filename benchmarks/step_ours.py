@@ -47,7 +47,7 @@ def write_data(path: Path, length: int, example_length: int | None = None) -> st
     draw = random.Random(0)
     sizes = [
         draw.randint(example_length // 4, example_length * 7 // 4) if example_length else length
-        for _ in range(400)
+        for _ in range(100)
     ]
     # One token a letter, and one to end the text.
     texts = ("".join(draw.choices(string.ascii_letters, k=size - 1)) for size in sizes)
@@ -57,8 +57,8 @@ def write_data(path: Path, length: int, example_length: int | None = None) -> st
 
 def measure(contender: Contender, work: Path) -> Iterator[dict[str, Any] | None]:
     """Yields None once imported and again once warm, and then each case's result."""
-    world = join_world(Placement())
     yield None
+    world = join_world(Placement())
     folder, runs = ModelFolder(contender.model_folder(work)), count()
 
     def settings_for(case: Case) -> TrainSettings:

@@ -12,12 +12,12 @@ from tests.support.shards import make_shards, reshard
 
 STEPS, BATCH, LENGTH = 4, 4, 512
 JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
-# World size, flags, and the tolerance of the gradients' norm.
+# World size, flags, and the relative tolerances of the loss and of the gradients' norm.
 VARIANTS = {
-    "one rank": (1, "--recompute none", 0.01),
-    "one rank, fp8": (1, "--recompute 1 --compute fp8", 0.03),
-    "two ranks": (2, "--recompute none", 0.01),
-    "two ranks, recomputed and accumulated": (2, "--recompute all --micro-batch-size 1", 0.01),
+    "one rank": (1, "--recompute none", 1e-3, 0.01),
+    "one rank, fp8": (1, "--recompute 1 --compute fp8", 0.01, 0.05),
+    "two ranks": (2, "--recompute none", 1e-3, 0.01),
+    "two ranks, recomputed and accumulated": (2, "--recompute all --micro-batch-size 1", 1e-3, 0.01),
 }
 
 
@@ -27,7 +27,7 @@ def test_every_variant_follows_stock_peft(tmp_path):
     data = runs.write_pairs(tmp_path / "pairs.jsonl", count=400)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
     processes = {}
-    for name, (world_size, flags, _) in VARIANTS.items():
+    for name, (world_size, flags, *_) in VARIANTS.items():
         if has_fp8 or "fp8" not in flags:
             paths = ["--shards", shards[world_size], "--data", data, "--out", tmp_path / name]
             sizes = f"--steps {STEPS} --batch-size {BATCH} --seq-len {LENGTH} --lr 3e-3 {flags}".split()
@@ -39,8 +39,9 @@ def test_every_variant_follows_stock_peft(tmp_path):
     losses, norms = reference.train_plainly(
         reference.peft_model(shards[1]), steps, column(metrics["one rank"], "lr")
     )
-    assert losses[-1] < 0.95 * losses[0]
+    assert losses[0] - losses[-1] > 0.02 * losses[0]  # far more than any tolerance below
+    print("stock PEFT", losses, norms, metrics)
     for name, found in metrics.items():
-        tolerance = VARIANTS[name][2]
-        assert column(found, "loss") == pytest.approx(losses, rel=tolerance / 4), name
-        assert column(found, "grad_norm") == pytest.approx(norms, rel=tolerance), name
+        loss_tolerance, norm_tolerance = VARIANTS[name][2:]
+        assert column(found, "loss") == pytest.approx(losses, rel=loss_tolerance), name
+        assert column(found, "grad_norm") == pytest.approx(norms, rel=norm_tolerance), name

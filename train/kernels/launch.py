@@ -4,7 +4,7 @@ Triton's own launcher binds and classifies every argument at every call. With fe
 than the kernel, so a `Launch` does it once and then goes straight to the compiled kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -44,15 +44,15 @@ def compiling_together() -> Iterator[None]:
 class Launch:
     """A kernel whose trailing arguments and compile options are `fixed`, on one device.
 
-    The leading arguments come with each call, always with the same types. Any integer among them must be in
-    the kernel's `do_not_specialize`, and below 2³¹ unless the kernel declares it `tl.int64`.
+    The leading arguments come with each call: a tensor, then tensors and integers, always of the same types.
+    An integer must be in the kernel's `do_not_specialize`, and below 2³¹ unless it is declared `tl.int64`.
     """
 
     def __init__(self, kernel: Any, **fixed: Any) -> None:
         self._kernel, self._fixed = kernel, fixed
         trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
         self._trailing = [value.data_ptr() if isinstance(value, Tensor) else value for value in trailing]
-        self._compiled: Any = None
+        self._start: Callable[[Grid, list[Any]], None] | None = None
         self._interpreted = interpreting()
 
     def compile(self, *leading: Any) -> Any:
@@ -65,13 +65,21 @@ class Launch:
     def __call__(self, grid: Grid, *leading: Any) -> None:
         arguments, low_bits = [], 0
         for value in leading:
-            if isinstance(value, Tensor):
+            if type(value) is not int:
                 value = value.data_ptr()
                 low_bits |= value
             arguments.append(value)
         if low_bits & 15 or self._interpreted:  # the compiled kernel takes its pointers to be aligned
             self._kernel[grid](*leading, **self._fixed)
             return
-        if self._compiled is None:
-            self._compiled = self.compile(*leading)
-        self._compiled[grid](*arguments, *self._trailing)
+        if self._start is None:
+            self._start = _starter(self.compile(*leading), leading[0].device)
+        self._start(grid, arguments + self._trailing)
+
+
+def _starter(compiled: Any, device: torch.device) -> Callable[[Grid, list[Any]], None]:
+    """The call that Triton's launcher ends in, as PyTorch's compiler makes it: with no profiling hooks."""
+    run = compiled.run  # This loads the kernel, so `function` is read after it.
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+    stream_of, index = triton.runtime.driver.active.get_current_stream, device.index
+    return lambda grid, arguments: run(*grid, stream_of(index), *handles, *arguments)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from prep.errors import UserError
 from train.data.batch import MicroBatch
-from train.zero.overhead import trim_host_work
+from train.zero.overhead import spare_compiler_import, trim_host_work
 from train.zero.partitions import Partitions
 from train.zero.world import import_deepspeed
 
 deepspeed = import_deepspeed()
+spare_compiler_import()
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

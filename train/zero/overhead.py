@@ -5,11 +5,14 @@ prints, and free and gather the frozen norms again at every step. That takes lon
 """
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 # A module's own parameters, and all those below it. No parameter is replaced while an engine runs.
@@ -31,9 +34,7 @@ def trim_host_work(engine: Any) -> None:
     for library in (parameter_offload, partition_parameters, partitioned_param_coordinator, stage3):
         library.print_rank_0 = _do_nothing
     partition_parameters.debug_param2name_id_shape_device = _do_nothing
-    hardware = get_accelerator()
-    if "device_count" not in vars(hardware):  # Each reduction asks, and on CPU the answer takes a subprocess.
-        hardware.device_count = cache(hardware.device_count)
+    _trim_accelerator(get_accelerator())
     parameter_offload.iter_params = partitioned_param_coordinator.iter_params = _parameters_of
 
     _listed.clear()
@@ -45,6 +46,37 @@ def trim_host_work(engine: Any) -> None:
             forward.__signature__ = inspect.signature(forward)
     if hasattr(engine.optimizer, "parameter_offload"):  # An engine that only runs forward takes no steps.
         _keep_frozen_vectors(engine.optimizer)
+
+
+def spare_compiler_import() -> None:
+    """Call this before the first engine, which would import all of torch's compiler for Muon's sake."""
+    with patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):
+        import deepspeed.runtime.zero.muon.original_muon  # noqa: F401
+
+
+@cache
+def _trim_accelerator(hardware: Any) -> None:
+    # Each reduction asks for this, and on CPU the answer takes a subprocess.
+    hardware.device_count = cache(hardware.device_count)
+    if hardware.device_name() == "cuda":
+        # Given no index, torch.cuda first works out which kind of device exists: a thousand times a step.
+        hardware.current_stream = lambda device_index=None: torch.cuda.current_stream(
+            torch.cuda.current_device() if device_index is None else device_index
+        )
+        hardware.stream = _on_cuda_stream
+
+
+@contextmanager
+def _on_cuda_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    if stream is None:
+        yield
+        return
+    before = torch.cuda.current_stream(stream.device_index)
+    torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        torch.cuda.set_stream(before)
 
 
 def _keep_frozen_vectors(optimizer: Any) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from train.data.batch import Step
 from train.zero.engine import Engine
 
@@ -21,9 +23,9 @@ def take_step(
     # ZeRO-3 averages over the ranks, and the mean that we want is over all their labels.
     loss_scale = world.world_size / step.label_count
     last = len(step.micro_batches) - 1
-    losses = [
-        engine.backward(batch, loss_scale, index == last) for index, batch in enumerate(step.micro_batches)
-    ]
+    # A rank has one device, so a thread for its backward gains nothing, and a short step loses a tenth.
+    with torch.autograd.set_multithreading_enabled(False):
+        losses = [engine.backward(batch, loss_scale, i == last) for i, batch in enumerate(step.micro_batches)]
     grad_norm = engine.update(lr)
     loss, stops = world.sum(sum(loss.double() for loss in losses), interrupted())
     return StepResult(loss / step.label_count, grad_norm, stops > 0)
