@@ -30,7 +30,7 @@ from train.model.assemble import assemble
 from train.model.options import model_options
 from train.placement import Placement
 from train.zero.config import zero_config
-from train.zero.world import World, join_world
+from train.zero.world import World, join_world, leave_world
 
 _WARM_UP_STEPS = 3
 _LR = 1e-5
@@ -149,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--lora-rank", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=15, help="timed steps for each case")
+    parser.add_argument("--steps", type=int, default=20, help="timed steps for each case")
     parser.add_argument("--tiny", action="store_true", help="sizes that a CPU can run, to try the script")
     options = parser.parse_args()
     whole = SHAPES["qwen3-30b-a3b"]
@@ -172,6 +172,7 @@ def main() -> None:
         }.items():
             results[name] = measure(loading, cases, on_card)
             print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
+    leave_world(world)
     compared = {f"ours / {name}": ratios(results["ours"], results[name]) for name in list(results)[1:]}
     report = {**environment(), "shape": shape, "bits": 4, "lora_rank": options.lora_rank}
     print(json.dumps({**report, "results": results, "ratios": compared}, indent=1))

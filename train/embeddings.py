@@ -92,7 +92,7 @@ def untrained_rows(table: Tensor, ids: Sequence[int]) -> list[int]:
 
 
 def _names(partitions: Partitions, ids: list[int]) -> str:
-    tokenizer = load_tokenizer(partitions.folder.path)
+    tokenizer = load_tokenizer(partitions.folder.path, partitions.model.options.trust_remote_code)
     ids = sorted(ids, key=lambda token: token not in tokenizer.added_tokens_decoder)
     named = [f"{tokenizer.convert_ids_to_tokens(token)!r} (id {token})" for token in ids[:_MOST_NAMED]]
     return ", ".join(named) + (" and others" if ids[_MOST_NAMED:] else "")

@@ -54,10 +54,9 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         """One parameter or buffer, on the CPU, in the checkpoint's dtype. NaN and infinity are refused."""
         recipe = self._recipes[name]
-        if recipe.converter is None:
-            tensor = self._read_key(recipe.keys[0][0])
-        else:
-            tensor = self._convert(recipe)[name]
+        tensor = (
+            self._read_key(recipe.keys[0][0]) if recipe.converter is None else self._convert(recipe)[name]
+        )
         self._check_shape(name, tuple(tensor.shape))
         return tensor
 

@@ -6,10 +6,17 @@ import torch
 pytest.importorskip("triton")
 
 from prep.format.matrix import view_lora
+from prep.format.reader import ModelFolder
 from tests.support.experts import EXPERTS, choices, compare
-from tests.support.matrices import draw, stored
+from tests.support.matrices import draw, error, stored
+from tests.support.shards import make_shards
+from train.data.batch import collate
 from train.kernels.experts import Routing, expert_linear, products_for
+from train.kernels.experts_gate import shared_swiglu
 from train.kernels.experts_triton import LOWBIT_TILES, GroupedProducts
+from train.model.assemble import assemble_whole
+from train.model.experts_layer import ExpertsLayer
+from train.model.options import ModelOptions
 
 # One count for each tiling of the low-bit kernel, and one at which the stack is written out first.
 TOKENS = [1, *(most * EXPERTS // 2 + 3 for most, *_ in LOWBIT_TILES)]
@@ -45,6 +52,51 @@ def test_dropout_matches_float64(device, dtype, rounding):
 
 def test_fully_trained_weights_match_float64(device, dtype, rounding):
     check(stored(150, 144, 16, 0, device, dtype, experts=EXPERTS), 70, rounding, full=True)
+
+
+@pytest.mark.parametrize("width", [48, 1100])
+def test_the_gate_matches_float64(device, dtype, rounding, width):
+    ours = [
+        draw(5, 2 * width, device=device, dtype=dtype).requires_grad_(),
+        draw(5, device=device).requires_grad_(),
+    ]
+    exact = [tensor.detach().double().requires_grad_() for tensor in ours]
+    gate, up = exact[0].chunk(2, 1)
+    y, expected = shared_swiglu(*ours), torch.nn.functional.silu(gate) * up * exact[1][:, None]
+    dy = draw(5, width, device=device, dtype=dtype)
+    found = y, *torch.autograd.grad(y, ours, dy)
+    for actual, truth in zip(
+        found, (expected, *torch.autograd.grad(expected, exact, dy.double())), strict=True
+    ):
+        assert error(actual, truth) < 1.5 * rounding
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
+def test_the_fused_layer_around_experts_matches_the_general_path(
+    tmp_path, monkeypatch, device, dtype, family
+):
+    # Every token goes to every expert, so that no rounding can change the routing.
+    details = {"num_hidden_layers": 1, "num_experts": 2, "head_dim": 32}
+    folder = ModelFolder(make_shards(tmp_path, family, model_details=details))
+    lengths = [[300, 41], [341]] if device.type == "cuda" else [[3, 2], [4]]
+    ids = torch.randint(4, 260, (400,), generator=torch.Generator().manual_seed(0)).numpy()
+    batch = collate([[(ids[-n:], ids[-n:] > 0) for n in row] for row in lengths])
+    calls, backward = [], ExpertsLayer.backward
+    monkeypatch.setattr(ExpertsLayer, "backward", lambda *args: calls.append(1) or backward(*args))
+
+    def run(device, dtype, fuse, recomputed=0):
+        trained = frozenset([folder.manifest.layers[0].lora_name])
+        model = assemble_whole(folder, ModelOptions(device, dtype, trained, fuse=fuse), folder.read)
+        model.recompute_first(recomputed)
+        loss = model(batch)
+        return loss.cpu(), torch.autograd.grad(loss, model.layers[0].module.lora)[0].cpu()
+
+    expected = run(torch.device("cpu"), torch.float32, fuse=False)
+    for recomputed in (0, 1):
+        errors = list(map(error, run(device, dtype, True, recomputed), expected))
+        assert errors[0] < (1e-6 if dtype is torch.float32 else 2e-3)
+        assert errors[1] < (1e-5 if dtype is torch.float32 else 0.03)
+    assert len(calls) == 2
 
 
 def test_the_host_never_waits_for_the_card_and_results_repeat():

@@ -96,7 +96,7 @@ class LoopedProducts:
         spec, stack = self.spec, vars(view_matrix(packed, self.spec)).values()
         y = x.new_empty((len(x), spec.columns if backward else spec.rows))
         for expert, rows in routing.runs:
-            own = [
+            own: list[Any] = [
                 piece if piece is None else piece.narrow(0, expert * spec.rows, spec.rows) for piece in stack
             ]
             weight = dequantize_portable(PackedMatrix(*own), spec, x.dtype)
@@ -111,7 +111,7 @@ class LoopedProducts:
 
 
 def products_for(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> Products:
-    """Layers that are laid out alike share one."""
+    """Layers that are laid out alike share one. Finding it takes longer than a launch, so keep it."""
     return _shared_products(replace(spec, name=""), device, dtype)
 
 
@@ -146,7 +146,7 @@ class _ExpertLinear(torch.autograd.Function):
         if a is not None and b is not None:
             if dropout:
                 dropped, kept = torch.native_dropout(x, dropout, True)
-            low = products.multiply(dropped, a, routing).mul_(spec.lora_scale)
+            low = _scaled(products.multiply(dropped, a, routing), spec)
             addend = low, b
         ctx.save_for_backward(dropped if any(ctx.needs_input_grad[1:3]) else None, a, b, None, low, kept)
         return products.multiply_packed(x, _gathered(packed, spec), False, routing, addend)
@@ -163,7 +163,7 @@ class _ExpertLinear(torch.autograd.Function):
             d_weight = products.outer(dy, x, routing) if ctx.needs_input_grad[3] else None
             return dx, None, None, d_weight, None, None
         if a is not None:
-            d_low = products.multiply(dy, b.mT, routing).mul_(spec.lora_scale)
+            d_low = _scaled(products.multiply(dy, b.mT, routing), spec)
             addend = d_low, a.mT
             if x is not None:
                 da, db = products.outer(d_low, x, routing), products.outer(dy, low, routing)
@@ -173,6 +173,10 @@ class _ExpertLinear(torch.autograd.Function):
             if kept is not None:
                 dx.addcmul_(products.multiply(d_low, a.mT, routing), kept, value=1 / (1 - ctx.dropout))
         return dx, da, db, None, None, None
+
+
+def _scaled(low: Tensor, spec: MatrixSpec) -> Tensor:
+    return low if spec.lora_scale == 1 else low.mul_(spec.lora_scale)
 
 
 def _gathered(packed: Tensor, spec: MatrixSpec) -> Tensor:
@@ -191,6 +195,7 @@ def expert_linear(
     weight: Tensor | None = None,
     *,
     dropout: float = 0.0,
+    products: Products | None = None,
 ) -> Tensor:
     """y = x Qᵀ + s · dropout(x) Aᵀ Bᵀ for x [pairs, columns], each row with its own expert's Q, A and B.
 
@@ -199,5 +204,5 @@ def expert_linear(
     """
     assert x.shape == (len(routing.order), spec.columns), f"{spec.label} cannot take {list(x.shape)}"
     assert all(t is None or t.dtype is x.dtype for t in (lora_a, lora_b, weight)), "the dtypes must agree"
-    frozen = packed, spec, products_for(spec, x.device, x.dtype), routing
+    frozen = packed, spec, products or products_for(spec, x.device, x.dtype), routing
     return _ExpertLinear.apply(x.contiguous(), lora_a, lora_b, weight, frozen, dropout)

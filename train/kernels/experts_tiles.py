@@ -4,6 +4,9 @@ The host does not know how many rows an expert has. It launches enough programs 
 finds its expert and its rows in `bounds`. Those that are left over return at once.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 
@@ -90,7 +93,7 @@ def lowbit_product(
     token = (first + tl.arange(0, TOKENS)[None, :]).to(tl.int64)
     output = down * OUTPUTS + tl.arange(0, OUTPUTS)
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    for step in range(0, (DEPTH + STEP - 1) // STEP):
+    for step in range((DEPTH + STEP - 1) // STEP):
         along = step * STEP + tl.arange(0, STEP)
         if TRANSPOSED:
             weights = weight_tile(

@@ -30,8 +30,10 @@ class Tiles:
 
 
 # The most pairs per expert, on average, that each tiling of the low-bit kernel serves, forward and backward.
+# Chosen on an H100, on 128 experts of 1536 × 2048. At 256 pairs each, forward takes 650 µs this way, and
+# 820 µs to dequantize and then call `torch._grouped_mm`.
 LOWBIT_TILES = (
-    (32, Tiles(32, 64, 128, 4, 3), Tiles(32, 128, 64, 4, 3)),
+    (24, Tiles(32, 64, 128, 4, 3), Tiles(32, 128, 64, 4, 3)),
     (512, Tiles(128, 128, 64, 4, 3), Tiles(128, 128, 64, 4, 3)),
 )
 # Above the last of them the stack is written out first, unless that would take more memory than this.
@@ -80,7 +82,7 @@ class GroupedMatmul:
         return self._launch.compile(dtype, torch.bfloat16, dtype, dtype, torch.int32, dtype)
 
     def __call__(self, x: Tensor, weights: Tensor, routing: Routing, addend: Addend | None = None) -> Tensor:
-        y = x.new_empty((len(x), self._width))
+        y = x.new_empty((x.shape[0], self._width))
         # Each expert that has pairs may leave one tile part empty.
         tiles = len(x) // self._tiles.tokens + min(self._experts, len(x))
         programs = ceil_div(tiles, BAND.value) * BAND.value * ceil_div(self._width, self._tiles.outputs)

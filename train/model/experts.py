@@ -6,11 +6,13 @@ attributes of transformers' experts interface.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
-from train.kernels.experts import Routing, expert_linear
+from train.kernels.dispatch import triton_runs_on
+from train.kernels.experts import Products, Routing, expert_linear, products_for
 from train.model.layers import PackedLayer
 
 
@@ -39,20 +41,27 @@ class PackedExperts:
         self._layer, self._module, self._matrices = layer, module, matrices
         self._count = matrices["down_proj"].shape[0]
         self._normed = getattr(module, "has_post_expert_norm", False)
+        self._products: dict[tuple[str, torch.dtype], Products] = {}
+        self._swiglu = None
+        if layer.options.fuse and triton_runs_on(layer.options.device) and _gates_by_silu(module, matrices):
+            from train.kernels.experts_gate import shared_swiglu
+
+            self._swiglu = shared_swiglu
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, width] -> [tokens, width], given each token's experts and their weights [tokens, k]."""
         # An index past the last expert stands for none.
         module, routing = self._module, Routing(top_k_index.clamp(max=self._count - 1), self._count)
-        shares = (top_k_weights * (top_k_index < self._count)).to(hidden_states.dtype)
-        shares = shares.reshape(-1, 1).index_select(0, routing.order)
+        shares = (top_k_weights * (top_k_index < self._count)).flatten().gather(0, routing.order)
         rows = routing.spread(hidden_states)
-        if module.has_gate:
-            inner = module._apply_gate(self._project("gate_up_proj", rows, routing))
-        else:
-            inner = module.act_fn(self._project("up_proj", rows, routing))
-        if not (module.has_bias or self._normed):
-            # What follows is linear. Weighing its input spares backward a copy of its output.
+        rows = self._project("gate_up_proj" if module.has_gate else "up_proj", rows, routing)
+        # Where the rest is linear, its input is weighed, which spares backward a copy of its output.
+        linear = not (module.has_bias or self._normed)
+        if linear and self._swiglu:
+            return routing.collect(self._project("down_proj", self._swiglu(rows, shares), routing))
+        inner = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+        shares = shares.to(inner.dtype)[:, None]
+        if linear:
             return routing.collect(self._project("down_proj", inner * shares, routing))
         rows = self._project("down_proj", inner, routing)
         if self._normed:
@@ -62,9 +71,22 @@ class PackedExperts:
     def _project(self, name: str, x: Tensor, routing: Routing) -> Tensor:
         spec = self._matrices[name]
         own = self._layer.operands[spec.name]
-        y = expert_linear(
-            x, routing, own.packed, spec, own.lora_a, own.lora_b, own.weight, dropout=self._layer.dropout
-        )
+        if (products := self._products.get((name, x.dtype))) is None:
+            products = self._products[name, x.dtype] = products_for(spec, x.device, x.dtype)
+        operands = own.packed, spec, own.lora_a, own.lora_b, own.weight
+        y = expert_linear(x, routing, *operands, dropout=self._layer.dropout, products=products)
         if self._module.has_bias:
             y = y + nn.functional.embedding(routing.experts, getattr(self._module, f"{name}_bias"))
         return y
+
+
+def _gates_by_silu(module: Any, matrices: dict[str, MatrixSpec]) -> bool:
+    """Try the gate, on values large enough to show a clamp. One with parameters of its own does not qualify."""
+    if not module.has_gate or next(module.parameters(), None) is not None:
+        return False
+    draws = torch.randn(
+        3, matrices["gate_up_proj"].rows, generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    gate_up = draws * torch.tensor([[1.0], [10.0], [1000.0]], device="cpu")
+    gate, up = gate_up.chunk(2, -1)
+    return torch.allclose(module._apply_gate(gate_up.clone()), nn.functional.silu(gate) * up)

@@ -1,32 +1,37 @@
 """Let the fused layer take over wherever it computes exactly what the stock layer does."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from train.kernels.dispatch import triton_runs_on
 from train.model.attention import Segments
+from train.model.experts_probe import probe_around_experts
 from train.model.fused_probe import LayerShape, probe_layer
 from train.model.layers import PackedLayer
-
-if TYPE_CHECKING:
-    from train.model.fused_layer import FusedLayer
 
 
 def fuse(layer: PackedLayer) -> None:
     """Call this once the layer's matrices are swapped. A layer that does not fit keeps the general path."""
     options = layer.options
-    if options.fuse and triton_runs_on(options.device) and (shape := probe_layer(layer)):
-        layer.fused = _Gate(layer, shape)
+    if not (options.fuse and triton_runs_on(options.device)):
+        return
+    from train.model.experts_layer import ExpertsLayer
+    from train.model.fused_layer import FusedLayer
+
+    for probe, kind in ((probe_layer, FusedLayer), (probe_around_experts, ExpertsLayer)):
+        if shape := probe(layer):
+            layer.fused = _Gate(layer, shape, kind)
 
 
 class _Gate:
     """Passes on the calls that the fused layer can serve, and returns None for the others."""
 
-    def __init__(self, layer: PackedLayer, shape: LayerShape) -> None:
-        self._layer, self._shape = layer, shape
-        self._fused: FusedLayer | None = None
+    def __init__(self, layer: PackedLayer, shape: LayerShape, kind: type) -> None:
+        self._layer, self._shape, self._kind = layer, shape, kind
+        self._fused: Callable[..., Tensor] | None = None
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         layer = self._layer
@@ -43,9 +48,7 @@ class _Gate:
         ):
             return None
         if self._fused is None:
-            from train.model import fused_layer
-
-            self._fused = fused_layer.FusedLayer(layer, self._shape, hidden.device)
+            self._fused = self._kind(layer, self._shape, hidden.device)
         return self._fused(hidden, segments, *angles)
 
     def _trains_more_than_lora(self) -> bool:

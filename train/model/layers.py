@@ -1,6 +1,6 @@
 """A stock decoder layer whose matrices are slices of its two flat parameters, `packed` and `lora`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +47,7 @@ class PackedLayer:
         self._parameters: list[nn.Parameter] = []
 
     def install(self) -> None:
-        self.module.forward = self  # type: ignore[method-assign]
+        self.module.forward = self
         self.module.register_forward_pre_hook(self._start_backward_here, with_kwargs=True)
 
     @property
@@ -59,28 +59,29 @@ class PackedLayer:
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.fused and (output := self.fused(hidden, *args, **kwargs)) is not None:
             return output
+        return self.run_part(lambda x: self.stock_forward(x, *args, **kwargs), self.spec.matrices, hidden)
+
+    def run_part(
+        self, forward: Callable[[Tensor], Any], matrices: Sequence[MatrixSpec], hidden: Tensor
+    ) -> Any:
+        """Run stock code that uses `matrices`, on this call's slices of them."""
+
+        def run(x: Tensor) -> Any:
+            self.operands = self._slice(matrices)
+            try:
+                return forward(x)
+            finally:
+                self.operands = {}
+
         if not (torch.is_grad_enabled() and hidden.requires_grad):
-            return self.run(hidden, *args, **kwargs)
+            return run(hidden)
         if self.recompute:
-            return checkpoint(
-                lambda x: self.run(x, *args, **kwargs),
-                hidden,
-                use_reentrant=False,
-                preserve_rng_state=self.dropout > 0,
-            )
+            return checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=self.dropout > 0)
         with _saving_by_reference(self.parameters):
-            return self.run(hidden, *args, **kwargs)
+            return run(hidden)
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        """The stock forward, on this call's slices."""
-        self.operands = self._slice()
-        try:
-            return self.stock_forward(*args, **kwargs)
-        finally:
-            self.operands = {}
-
-    def _slice(self) -> dict[str, Operands]:
-        packed, matrices = self.module.get_parameter("packed"), self.spec.matrices
+    def _slice(self, matrices: Sequence[MatrixSpec]) -> dict[str, Operands]:
+        packed = self.module.get_parameter("packed")
         factors: dict[int, Tensor] = {}
         weights: dict[int, Tensor] = {}
         if self.spec.lora_elements:

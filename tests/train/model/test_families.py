@@ -11,6 +11,7 @@ from tests.support.models import FAMILIES, OTHER_FAMILIES, VOCAB_SIZE
 from tests.support.reference import mean_loss
 from train.data.batch import collate
 from train.model.attention import SEGMENTED
+from train.model.experts_probe import probe_around_experts
 from train.model.isolation import isolates_examples
 
 LEAKING = {"bloom", "mpt", "deepseek_v32"}  # their masks or biases know nothing of packed examples
@@ -138,9 +139,14 @@ def test_fp8_is_refused_for_stacked_experts(whole):
 def test_an_index_past_the_last_expert_adds_nothing(whole):
     model, _ = whole("olmoe", bits=4)
     layer, x = model.layers[0], torch.randn(2, 80)
-    layer.stock_forward = layer.module.mlp.experts
-    alone = layer.run(x, torch.tensor([[1], [3]]), torch.ones(2, 1))
-    torch.testing.assert_close(layer.run(x, torch.tensor([[1, 4], [4, 3]]), torch.ones(2, 2)), alone)
+
+    def mixed(chosen):
+        def forward(x):
+            return layer.module.mlp.experts(x, torch.tensor(chosen), torch.ones(2, len(chosen[0])))
+
+        return layer.run_part(forward, layer.spec.matrices, x)
+
+    torch.testing.assert_close(mixed([[1, 4], [4, 3]]), mixed([[1], [3]]))
 
 
 @pytest.mark.parametrize(("family", "path"), [("llama", "mlp.up_proj"), ("gpt2", "mlp.c_fc")])
@@ -149,8 +155,19 @@ def test_a_layer_that_reads_a_weight_gets_the_adapted_one(whole, family, path):
     layer, x = model.layers[0], torch.randn(3, 80)
     linear = layer.module.get_submodule(path)
     assert not hasattr(linear, "weight")
-    layer.stock_forward = lambda: (linear(x), x @ (linear.weight if family == "gpt2" else linear.weight.T))
-    called, read = layer.run()
+    layer.stock_forward = lambda x: (linear(x), x @ (linear.weight if family == "gpt2" else linear.weight.T))
+    called, read = layer(x)
     torch.testing.assert_close(called, read if linear.bias is None else read + linear.bias)
     gradients = [torch.autograd.grad(y.sum(), layer.module.lora, retain_graph=True) for y in (called, read)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("family", "fits"),
+    [("qwen3_moe", True), ("mixtral", True), ("qwen2_moe", True), ("olmoe", False), ("granitemoe", False)],
+)
+def test_attention_is_fused_around_experts_only_where_it_is_llamas(whole, family, fits):
+    model, _ = whole(family)
+    before = packed_loss(model)
+    assert (probe_around_experts(model.layers[0]) is not None) == fits
+    assert packed_loss(model) == before
