@@ -26,8 +26,6 @@ CASES: tuple[tuple[float, str, dict[str, float]], ...] = (
     (4, "none", {}),
     (4, "synthetic", {"GSM8K": 0.5, "WikiText-2": 0.5}),
     (4, "gsm8k", {"GSM8K": 0.15, "WikiText-2": 0.5}),
-    (3.25, "gsm8k", {}),
-    (3, "synthetic", {}),
     (3, "gsm8k", {"GSM8K": 1.0}),
     (2.5, "gsm8k", {}),
     (2, "synthetic", {}),

@@ -39,6 +39,10 @@ def run_loftq(settings: LoftqSettings) -> Path:
                 f"The device {team.device} ran out of memory. Free it and run again, which resumes; or lower "
                 "--calibration-tokens, use --calibration none, or hide the device to run on the CPU."
             ) from error
+        except KeyboardInterrupt:
+            if team.leads and work_folder(settings.out).exists():
+                note("Interrupted. The same command goes on from the last finished layer.")
+            raise
     return settings.out
 
 

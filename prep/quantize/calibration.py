@@ -53,7 +53,8 @@ class Calibration:
 
         For a corrective fit, the caller puts each result into `fitted` before it takes the next.
         """
-        for paired, run in groupby(self._groups(index, layer, full), lambda group: group.paired):
+        groups = self._groups(index, layer, full)
+        for paired, run in groupby(groups, lambda group: group.paired):
             for stage in ([group] for group in run) if paired else [list(run)]:
                 pending = [(group.specs, self._statistics(group.specs, originals, full)) for group in stage]
                 if paired:
@@ -62,7 +63,7 @@ class Calibration:
                     self._record(index, pending, fitted if self._quantized else full)
                 while pending:
                     yield pending.pop(0)
-        if self._quantized:
+        if self._quantized or not groups:
             self.skip(index, full, fitted)
 
     def _groups(self, index: int, layer: LayerSpec, full: Weights) -> list[_Group]:

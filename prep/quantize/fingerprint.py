@@ -16,7 +16,8 @@ from prep.settings import LoftqSettings
 from prep.source.model import SourceModel
 
 METHOD_VERSION = 1  # Raise it with any change that gives other bytes from the same settings.
-_READERS = 4
+_MOST_READERS = 8
+_ELEMENTS_IN_FLIGHT = 2**30
 
 
 def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
@@ -37,7 +38,10 @@ def fingerprint(
     def digest(name: str) -> str:
         return hashlib.sha256(tensor_bytes(checkpoint.read(name))).hexdigest()
 
-    pool = ThreadPoolExecutor(min(_READERS, torch.get_num_threads()))
+    largest = max(m.rows * m.columns * (m.experts or 1) for x in source.anatomy.layers for m in x.matrices)
+    pool = ThreadPoolExecutor(
+        max(1, min(_MOST_READERS, torch.get_num_threads(), _ELEMENTS_IN_FLIGHT // largest))
+    )
     try:
         digests = pool.map(digest, names)
         weights = list(tqdm(digests, "Checking the weights", len(names), leave=False, disable=None))

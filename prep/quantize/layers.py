@@ -1,4 +1,4 @@
-"""Fit every decoder layer in turn. Only one layer's weights are in memory at a time."""
+"""Fit every decoder layer in turn. Memory depends on the size of a layer, and not on their number."""
 
 import sys
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from tqdm import tqdm
 from prep.console import note
 from prep.format.layout import LayerSpec, MatrixSpec
 from prep.quantize.calibration import Calibration, Statistics
+from prep.quantize.errands import Errands
 from prep.quantize.journal import Journal
 from prep.quantize.matrix_fit import (
     MatrixFit,
@@ -61,14 +62,18 @@ def fit_layers(job: Job, layers: Sequence[LayerSpec], journal: Journal, title: s
     calibration = None
     if job.windows is not None and mine:
         calibration = Calibration(job.open_model(job.windows), job.windows, job.corrective)
-    with progress_bar(title, len(mine), team) as progress:
-        for index, layer in enumerate(layers[: max(mine, default=-1) + 1]):
+    # Activations are not saved: running the finished layers again gives them back exactly.
+    visited = range(mine[-1] + 1) if calibration else mine
+    with progress_bar(title, len(mine), team) as progress, Errands(team.device) as errands:
+        for index, read in zip(visited, errands.one_ahead(job.read_layer, visited), strict=True):
             if index in mine:
-                _fit_layer(job, index, layer, calibration, journal)
+                fits, ordinary = _fit_layer(job, index, layers[index], read(), calibration)
+                if team.leads or not job.corrective:
+                    errands.start(journal.save, index, layers[index], fits, ordinary)
+                del fits
                 progress.update()
-            elif calibration is not None:
-                # Activations are not saved: running the finished layers again gives them back exactly.
-                _replay(job, index, layer, calibration, journal)
+            elif calibration:
+                _replay(job, index, layers[index], read(), calibration, journal)
                 if not progress.n:
                     progress.unpause()
     team.gather(None)
@@ -83,9 +88,9 @@ def progress_bar(title: str, layers: int, team: Team) -> tqdm:
 
 
 def _fit_layer(
-    job: Job, index: int, layer: LayerSpec, calibration: Calibration | None, journal: Journal
-) -> None:
-    originals = job.read_layer(index)
+    job: Job, index: int, layer: LayerSpec, originals: Weights, calibration: Calibration | None
+) -> tuple[list[MatrixFit], Weights]:
+    """A fit for each matrix, and the layer's other parameters."""
     fits = {
         s: keep_matrix(originals[s.name], s, job.settings.seed) for s in layer.matrices if not s.quantized
     }
@@ -101,9 +106,8 @@ def _fit_layer(
             fits |= new
             if job.corrective:
                 fitted |= {s.name: merged(fit, s, model.device, model.dtype) for s, fit in new.items()}
-    if job.team.leads or not job.corrective:
-        ordinary = {name: originals[name] for name in job.source.anatomy.layers[index].ordinary}
-        journal.save(index, layer, [fits[spec] for spec in layer.matrices], ordinary)
+    ordinary = {name: originals[name] for name in job.source.anatomy.layers[index].ordinary}
+    return [fits[spec] for spec in layer.matrices], ordinary
 
 
 def _fit_matrices(
@@ -126,9 +130,11 @@ def _fit_piece(
     return fit_chunk(statistics.problem(spec, chunk), spec, chunk, job.settings)
 
 
-def _replay(job: Job, index: int, layer: LayerSpec, calibration: Calibration, journal: Journal) -> None:
+def _replay(
+    job: Job, index: int, layer: LayerSpec, originals: Weights, calibration: Calibration, journal: Journal
+) -> None:
     model = calibration.model
-    full = model.placed(job.read_layer(index))
+    full = model.placed(originals)
     fitted = dict(full)
     if job.corrective:
         for spec, fit in zip(layer.matrices, journal.load(index, layer), strict=True):

@@ -34,7 +34,7 @@ def sweep_kernel(
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     CELLS: tl.constexpr,
-):  # type: ignore[no-untyped-def]
+) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     trial, matrix = tl.program_id(1), tl.program_id(2).to(tl.int64)
     inside = row < rows

@@ -13,9 +13,9 @@ from prep.console import note
 from prep.errors import UserError
 from prep.records.encode import Encoder
 from prep.records.read import read_records
+from prep.records.tokenizer import load_tokenizer
 from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
 from prep.source.model import SourceModel
-from prep.source.skeleton import load_tokenizer
 
 _POOL_RECORDS, _POOL_CHARACTERS = 50_000, 50_000_000  # how much of a data file is read to draw from
 _SPAN = 64

@@ -1,5 +1,6 @@
 """`prep loftq` from a tiny model to its folder."""
 
+import errno
 import json
 import re
 import shutil
@@ -13,7 +14,9 @@ from prep.errors import UserError
 from prep.format.manifest import read_manifest
 from prep.format.matrix import view_lora
 from prep.format.reader import ModelFolder
-from prep.quantize import matrix_fit
+from prep.quantize import layers, matrix_fit
+from prep.quantize.errands import Errands
+from prep.quantize.journal import Journal
 from prep.settings import LoftqSettings, Rule
 from tests.support.models import save_tiny_model, tiny_model
 from tests.support.stage_one import divergence, folder_bytes, merged_weights, prepare, write_text_data
@@ -107,6 +110,28 @@ def test_rules_fix_their_matrices_and_the_average_covers_the_rest(llama, tmp_pat
     assert (by_label["1.self_attn.k_proj"].bits, by_label["1.mlp.up_proj"].lora_rank) == (8, 2)
     assert sum(spec.bits for label, spec in by_label.items() if "mlp" in label) / 6 == 2.5
     assert "model.layers.0.self_attn.k_proj.weight" in [t["name"] for t in report_of(out)["left_in_16_bits"]]
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_calibration_passes_through_a_layer_that_stays_in_16_bits(llama, tmp_path, bits):
+    kept = prepare(llama, tmp_path / "kept", bits=bits, rules=(Rule("layers.0", bits=16),))
+    assert divergence(llama, kept) < divergence(llama, prepare(llama, tmp_path / "out", bits=bits))
+
+
+def test_reading_and_writing_beside_the_fit_changes_no_byte_and_hides_no_fault(llama, tmp_path, monkeypatch):
+    expected = folder_bytes(prepare(llama, tmp_path / "in turn"))
+    monkeypatch.setattr(layers, "Errands", lambda device: Errands(torch.device("meta")))
+    assert folder_bytes(prepare(llama, tmp_path / "beside")) == expected
+
+    def save(journal, index, *_, stock=Journal.save):
+        if index == 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        stock(journal, index, *_)
+
+    monkeypatch.setattr(Journal, "save", save)
+    with pytest.raises(OSError, match="No space"):
+        prepare(llama, tmp_path / "full")
+    assert not (tmp_path / "full").exists()
 
 
 def test_an_expert_that_calibration_never_reached_gets_the_data_free_fit(tmp_path, monkeypatch):
