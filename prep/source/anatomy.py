@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from prep.errors import UserError
-from prep.source.rehearsal import holds_experts, sees_later_tokens
+from prep.source.rehearsal import counting_calls, holds_experts, rehearse, sees_later_tokens
 from prep.source.skeleton import SUPPORTED
 
 # Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
@@ -77,7 +77,11 @@ def _check_whole(model: Any, layers: tuple[LayerSite, ...]) -> None:
     if sum(left_over.values()) > _MOST_LEFT_OVER * sum(sizes[name] for name in quantized):
         largest = max(left_over, key=left_over.__getitem__)
         raise _refusal(model, f"keeps many of its weights where they cannot be quantized (such as {largest})")
-    if sees_later_tokens(model):
+    with counting_calls(model.get_submodule(layer.name) for layer in layers) as calls:
+        logits = rehearse(model)
+    if max(calls.values(), default=0) > 1:
+        raise _refusal(model, "runs some layers more than once in a pass")
+    if sees_later_tokens(model, logits):
         raise _refusal(model, "lets each token see the later ones, as an encoder does")
 
 

@@ -1,7 +1,8 @@
 """Run a family's own code on a few tokens with no weights, to see what its config and modules do not say."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,12 +28,21 @@ def rehearse(skeleton: Any, last_token: int = TOKENS) -> Tensor | None:
             return None
 
 
-def sees_later_tokens(skeleton: Any) -> bool:
-    """Whether the last token is seen to change the logits before it."""
-    first, second = rehearse(skeleton), rehearse(skeleton, TOKENS + 1)
+def sees_later_tokens(skeleton: Any, first: Tensor | None) -> bool:
+    """Whether another last token is seen to change the logits before it. `first` is a plain rehearsal's."""
+    second = rehearse(skeleton, TOKENS + 1)
     if first is None or second is None:
         return False
     return bool((first[:-1] - second[:-1]).norm() > 1e-3 * first[:-1].norm())
+
+
+@contextmanager
+def counting_calls(modules: Iterable[nn.Module]) -> Iterator[Counter[nn.Module]]:
+    calls: Counter[nn.Module] = Counter()
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: calls.update([module])))
+        yield calls
 
 
 @contextmanager

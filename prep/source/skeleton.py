@@ -1,4 +1,4 @@
-"""Build a model with no weights from its config, and load its tokenizer."""
+"""Build a model with no weights from its config."""
 
 import copy
 import json
@@ -13,7 +13,6 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     __version__,
 )
 from transformers.integrations import deepspeed as zero3_integration
@@ -95,20 +94,10 @@ def build_skeleton(
 
 def _constants_to_buffers(model: Any) -> None:
     """Parameters are stored in bf16 and buffers as they are. A router's bias would not survive the rounding."""
-    exact = tuple(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in list(model.named_parameters()):
-        if not parameter.requires_grad and name.endswith(exact):
+        if not parameter.requires_grad and any(part in name for part in exact):
             path, _, attribute = name.rpartition(".")
             module = model.get_submodule(path)
             delattr(module, attribute)
             module.register_buffer(attribute, torch.zeros(parameter.shape, dtype=torch.float32, device="cpu"))
-
-
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise UserError(
-            f"No tokenizer could be loaded from {folder} ({str(error).strip().splitlines()[0]}). "
-            "Put the model's tokenizer files there."
-        ) from error

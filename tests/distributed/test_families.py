@@ -122,7 +122,8 @@ def assert_same(model, logits, run=None):
 def test_at_16_bits_logits_and_loss_equal_from_pretrained(trained, family):
     run = trained(family, 16)
     assert_same(load(run.folder / "source"), run.before, run)
-    assert run.packing == (family != "bloom")
+    if family not in ("falcon", "gpt_oss"):  # which depend on the version of transformers
+        assert run.packing == (family != "bloom")
 
 
 @pytest.mark.parametrize("family", NAMES)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 from huggingface_hub import errors, utils
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from prep.commands.loftq import run_loftq
 from prep.errors import UserError
@@ -63,11 +63,14 @@ def edit_config(folder, **changes):
             {**TWO_LAYERS, "use_bidirectional_attention": True},
             "lets each token see the later ones",
         ),
+        ("dory", {}, "runs some layers more than once"),
         ("jetmoe", TWO_LAYERS, "has a JetMoeParallelExperts with weights of an unknown kind"),
         ("dbrx", {"n_layers": 2, "attn_config": {"rope_theta": 1e4}}, "keeps many of its weights where"),
     ],
 )
 def test_an_unsupported_kind_of_model_is_refused_with_no_weights_at_hand(tmp_path, family, details, cause):
+    if family not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the family")
     AutoConfig.for_model(family, **details).save_pretrained(tmp_path / "source")
     assert_refused(tmp_path / "source", tmp_path, f"'{family}' {cause}")
 

@@ -13,9 +13,16 @@ from train.model.options import ModelOptions
 def whole(tmp_path):
     """Makes a family's packed model in this process. Its source is `tmp_path / "source"`."""
 
-    def make(family, bits=16, dtype=torch.float32, options=None, **model_details):
+    def make(family, bits=16, dtype=torch.float32, options=None, targets=(), **model_details):
         source = save_tiny_model(tmp_path / "source", family, **model_details)
-        settings = {"bits": bits, "rank": 4, "alpha": 8, "iters": 1, "calibration": "none"}
+        settings = {
+            "bits": bits,
+            "rank": 4,
+            "alpha": 8,
+            "iters": 1,
+            "calibration": "none",
+            "target_modules": targets,
+        }
         folder = ModelFolder(run_loftq(LoftqSettings(model=str(source), out=tmp_path / "loftq", **settings)))
         trained = frozenset(layer.lora_name for layer in folder.manifest.layers)
         options = ModelOptions(torch.device("cpu"), dtype, trained, **(options or {}))

@@ -14,12 +14,13 @@ from train.model.attention import SEGMENTED
 from train.model.experts_probe import probe_around_experts
 from train.model.isolation import isolates_examples
 
-LEAKING = {"bloom", "mpt", "deepseek_v32"}  # their masks or biases know nothing of packed examples
-STOCK_ATTENTION = {*LEAKING, "falcon", "stablelm", "gpt_neo", "gptj", "gpt_oss"}
+# Their masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
+LEAKING = {"bloom", "mpt", "deepseek_v32", "falcon", "gpt_oss"}
+STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
 # These have something of their own that only some versions of transformers know.
 RARE = {
-    "dory": {"initializer_range": 1.0},  # a head that scales each logit
+    "dory": {"initializer_range": 1.0, "n_recurrent_loops": 1},  # a head that scales each logit
     "ergo": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48},  # no gate, and a norm
 }
 
@@ -78,6 +79,18 @@ def test_packed_loss_and_gradients_equal_the_stock_models(whole, tmp_path, famil
             assert error(model.causal_lm.get_parameter(name).grad, lora.grad) < 2e-5
 
 
+@pytest.mark.parametrize(("target", "adapted"), [("q_proj", 1), ("experts", 2)])
+def test_only_the_target_modules_have_adapters_and_gradients(whole, tmp_path, target, adapted):
+    model, folder = whole("qwen3_moe", bits=4, targets=(target,))
+    expected, factors = stock_loss(tmp_path / "source", folder)
+    (expected + packed_loss(model)).backward()
+    for layer in folder.manifest.layers:
+        assert [target in matrix.name for matrix in layer.matrices if matrix.lora_rank] == [True] * adapted
+        assert (
+            error(model.causal_lm.get_parameter(layer.lora_name).grad, factors[layer.lora_name].grad) < 2e-5
+        )
+
+
 @pytest.mark.parametrize("family", ["bloom", "mpt"])
 def test_a_family_that_leaks_between_examples_is_found_out(whole, family):
     model, _ = whole(family)
@@ -86,7 +99,7 @@ def test_a_family_that_leaks_between_examples_is_found_out(whole, family):
         assert abs(packed_loss(model, packing=True) - packed_loss(model, packing=False)) > 1e-4
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2", "falcon", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2", "stablelm", "mixtral"])
 def test_changing_one_example_leaves_its_neighbour_alone(whole, family):
     model, _ = whole(family)
     first, second, _ = EXAMPLES
@@ -100,7 +113,7 @@ def test_changing_one_example_leaves_its_neighbour_alone(whole, family):
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "qwen3_moe", "gpt_oss", "deepseek_v3"])
 def test_bf16_stays_near_float32(whole, tmp_path, family):
     model, folder = whole(family, bits=4, dtype=torch.bfloat16)
-    loss = packed_loss(model)
+    loss = packed_loss(model, isolates(model))
     loss.backward()
     assert loss.item() == pytest.approx(stock_loss(tmp_path / "source", folder)[0].item(), rel=5e-3)
 
