@@ -42,7 +42,7 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     world = join_world(placement_from_environment() or Placement())
     alone, layers = world.world_size == 1, shape["num_hidden_layers"]
     # Two ranks gather through the host, which is slow, so they take only enough steps to show their peak.
-    steps_per_block, visits = (STEPS_PER_BLOCK, VISITS) if alone else (2, 1)
+    steps_per_block, visits = (STEPS_PER_BLOCK, VISITS) if alone else (3, 1)
     folder = ModelFolder(work / f"shards-{world.world_size}")
     data = write_data(work / f"data-{world.world_size}-{world.process_rank}.jsonl", LENGTH)
     settings = TrainSettings(
@@ -55,7 +55,13 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     wait_for_turn(work)
 
     def step(index: int) -> None:
-        take_step(training.optimizer.engine_for(index), training.sampler.step(index), 1e-5)
+        loss = take_step(training.optimizer.engine_for(index), training.sampler.step(index), 1e-5).loss
+        if not alone:
+            peak_gib = peak_memory_bytes(world) / 2**30
+            print(
+                f"rank {world.process_rank}, step {index + 1}: loss {loss:.4f}, peak {peak_gib:.2f} GiB",
+                flush=True,
+            )
 
     first = first_block(layers) * steps_per_block
     seconds = [timed(step, first + index) for index in range(steps_per_block * visits)] if alone else []
@@ -156,6 +162,8 @@ def start(name: str, work: Path, process_rank: int) -> subprocess.Popen[str]:
         "LOCAL_WORLD_SIZE": size,
         LAUNCH_FOLDER_VARIABLE: meeting,
     }
+    # gloo stages each gather in a new host buffer. These make glibc reuse one, where it would map it afresh.
+    place |= {"MALLOC_ARENA_MAX": 1, "MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**34}
     variables = {**os.environ, **({key: str(value) for key, value in place.items()} if size > 1 else {})}
     command = [
         sys.executable,
@@ -170,11 +178,11 @@ def start(name: str, work: Path, process_rank: int) -> subprocess.Popen[str]:
     return subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, text=True)
 
 
-def compare(shape: dict[str, Any], work: Path, out: Path) -> None:
+def compare(names: list[str], shape: dict[str, Any], work: Path, out: Path) -> None:
     groups: dict[str, list[subprocess.Popen[str]]] = {}
     results: dict[str, Any] = {"environment": environment()}
     try:
-        for name in sorted(CONTENDERS, key=lambda name: name.startswith("ours")):
+        for name in sorted(names, key=lambda name: name.startswith("ours")):
             if name.startswith("ours"):
                 write_random_shards(work / f"shards-{CONTENDERS[name]}", shape, 16, 0, CONTENDERS[name])
             groups[name] = [start(name, work, process_rank) for process_rank in range(CONTENDERS[name])]
@@ -183,7 +191,7 @@ def compare(shape: dict[str, Any], work: Path, out: Path) -> None:
                 (work / f"ready-{p.pid}").exists() for p in group
             ):
                 time.sleep(0.1)
-        for name in CONTENDERS:
+        for name in names:
             for process in groups[name]:
                 assert process.stdin
                 process.stdin.close()
@@ -202,6 +210,7 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
+    parser.add_argument("--only", choices=CONTENDERS, action="append")
     parser.add_argument("--contender", choices=CONTENDERS, help=argparse.SUPPRESS)
     parser.add_argument("--work", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -212,7 +221,7 @@ def main() -> None:
             (options.work / f"{options.contender}.json").write_text(json.dumps(result))
     else:
         with tempfile.TemporaryDirectory() as work:
-            compare(shape, Path(work), options.out)
+            compare(options.only or list(CONTENDERS), shape, Path(work), options.out)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from train.model.isolation import isolates_examples
 from train.model.options import model_options
 from train.model.packed_model import PackedModel
 from train.settings import ModelSettings
-from train.zero.config import merged, read_user_config, zero_config
+from train.zero.config import merged, read_user_config, without_reduce_scatter, zero_config
 from train.zero.engine import Engine, check_config
 from train.zero.partitions import Partitions
 from train.zero.world import World
@@ -62,19 +62,17 @@ class Session:
             self.folder.manifest,
             self.world.world_size,
             bf16=model.options.dtype is torch.bfloat16,
-            shares_accelerator=self.world.shares_accelerator,
             **details,
         )
         if path := self.settings.deepspeed_config:
             extra, notes = read_user_config(path)
             for message in notes:
                 self.say(message)
-            if self.world.shares_accelerator and extra.get("zero_optimization", {}).get("reduce_scatter"):
-                raise UserError(
-                    f"{path}: `reduce_scatter` gives wrong gradients when ranks share a GPU. Remove it."
-                )
             config = merged(config, extra)
             check_config(config, str(path))
+        if self.world.shares_accelerator:
+            sizes = (self.folder.manifest.parameter_by_name[name].elements for name in model.options.trained)
+            return without_reduce_scatter(config, max(sizes, default=0))
         return config
 
     def check_fits(self, data: TokenizedData, model: PackedModel) -> None:

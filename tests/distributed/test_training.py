@@ -1,6 +1,7 @@
 """ZeRO-3 on 1, 2 and 3 ranks, against plain PyTorch with stock PEFT."""
 
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -41,12 +42,24 @@ def run_variants(world, folder, data):
     common = {"shards": shards, "data": data, "steps": STEPS, "max_grad_norm": CLIP}
     found = {name: runs.train(world, out=folder / name, **common, **more) for name, more in VARIANTS.items()}
     runs.train(world, out=folder / "still", **{**common, "steps": 1}, compute="bf16", lr=0.0)
+    found["sharing"] = as_if_sharing_a_gpu(world, out=folder / "sharing", train_embeddings=True, **common)
     found["evaluation"] = runs.evaluate(world, shards=shards, data=data, run=folder / "plain")
     for recompute in ("none", "all"):
         found[f"watched {recompute}"] = watch_memory(
             world, out=folder / "unused", recompute=recompute, **common
         )
     return found
+
+
+def as_if_sharing_a_gpu(world, **settings):
+    """Reduce-scatter is wrong there, so no gradient may reach it, not even one larger than the bucket asked for."""
+    config = settings["shards"] / "small-bucket.json"
+    config.write_text('{"zero_optimization": {"reduce_bucket_size": 100, "reduce_scatter": true}}')
+    with (
+        patch.object(type(world), "shares_accelerator", True),
+        patch("deepspeed.runtime.zero.stage3.reduce_scatter_coalesced", side_effect=AssertionError),
+    ):
+        return runs.train(world, deepspeed_config=config, **settings)
 
 
 def watch_memory(world, **settings):
@@ -98,10 +111,10 @@ def plain_run(job, metrics, packing=True, embeddings=False):
     return model, *reference.train_plainly(model, steps, column(metrics, "lr"), max_grad_norm=CLIP)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, "sharing"])
 def test_losses_and_gradient_norms_match_plain_pytorch(job, ranks, variant):
     metrics = ranks[1][0][variant]
-    _, losses, norms = plain_run(job, metrics, variant != "unpacked", variant == "embeddings")
+    _, losses, norms = plain_run(job, metrics, variant != "unpacked", variant in ("embeddings", "sharing"))
     assert column(metrics, "step") == list(range(1, STEPS + 1))
     assert max(norms) > CLIP
     loss_tolerance, norm_tolerance = (2e-3, 3e-2) if variant == "bf16" else (1e-5, 1e-4)

@@ -52,7 +52,6 @@ def zero_config(
     bf16: bool,
     max_grad_norm: float = 0.0,
     accumulates: bool = False,
-    shares_accelerator: bool = False,
 ) -> dict[str, Any]:
     layer = max(layer.packed_bytes // 2 + layer.lora_elements for layer in manifest.layers)
     lora = max(layer.lora_elements for layer in manifest.layers)
@@ -75,11 +74,18 @@ def zero_config(
             "reduce_bucket_size": max(4 * lora, 2**16),
             # The optimizer widens one sub-group's gradients to float32 at a time, and each costs host time.
             "sub_group_size": 2**26,
-            # On GPU tensors, gloo's reduce-scatter gives wrong gradients without a word.
-            "reduce_scatter": not shares_accelerator,
-            "contiguous_gradients": True,
         },
     }
+
+
+def without_reduce_scatter(config: dict[str, Any], largest_gradient: int) -> dict[str, Any]:
+    """For ranks that share a GPU, where gloo's reduce-scatter gives wrong gradients without a word.
+
+    DeepSpeed honours `reduce_scatter: false` only for gradients that fit its contiguous bucket.
+    """
+    bucket = max(config["zero_optimization"]["reduce_bucket_size"], largest_gradient)
+    safe = {"reduce_scatter": False, "contiguous_gradients": True, "reduce_bucket_size": bucket}
+    return merged(config, {"zero_optimization": safe})
 
 
 def gathered_bytes(manifest: Manifest) -> tuple[int, int]:

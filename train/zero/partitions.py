@@ -116,9 +116,12 @@ class Partitions:
                 },
             }
             refuse_unsafe(settings, "The DeepSpeed config")
-            if self.world.shares_accelerator and optimizer.reduce_scatter:
+            largest = max(p.ds_numel for p in self.parameters.values() if p.requires_grad)
+            bucketed = optimizer.contiguous_gradients and optimizer.reduce_bucket_size >= largest
+            if self.world.shares_accelerator and (optimizer.reduce_scatter or not bucketed):
                 raise UserError(
-                    "Ranks share a GPU, where `reduce_scatter` gives wrong gradients. Set it to false."
+                    "Ranks share a GPU, where reduce-scatter gives wrong gradients. Set `reduce_scatter` to false "
+                    f"and `reduce_bucket_size` to at least {largest}, as `model.deepspeed_config()` does."
                 )
 
     def keep_masters(self) -> None:
