@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard._trainer import adapt_trainer
-from prep.errors import UserError
+from prep.errors import UserError, explain_os_errors
 from prep.format.reader import ModelFolder
 from train import checkpoint
 from train.adapter import open_adapter
@@ -34,7 +34,6 @@ class ShardedModel(nn.Module):
         super().__init__()
         self._packed = partitions.model
         self._partitions, self._zero_config = partitions, zero_config
-        self._started = False
 
     @property
     def config(self) -> Any:
@@ -58,10 +57,9 @@ class ShardedModel(nn.Module):
         num_items_in_batch: Tensor | int | None = None,
     ) -> CausalLMOutput:
         """The arguments mean what they do in transformers. In training mode, with labels, `logits` is None."""
-        if not self._started:
-            self._partitions.check_engine()
-            self._partitions.restore_masters()
-            self._started = True
+        # The program may have made a new engine since the last call.
+        self._partitions.check_engine()
+        self._partitions.restore_masters()
         wants_logits = labels is None or not self.training
         total, logits = run_padded(
             self._packed, input_ids, attention_mask, position_ids, labels, wants_logits
@@ -138,6 +136,8 @@ def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0
     with world.together():
         if world.leads:
             path.mkdir(parents=True, exist_ok=True)
-    checkpoint.save_adapter(sharded._partitions, path, step)
+    sharded._partitions.restore_masters()
+    with explain_os_errors():
+        checkpoint.save_adapter(sharded._partitions, path, step)
     world.sum(0)  # so that every rank may read it on return
     return path

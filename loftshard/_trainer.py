@@ -1,4 +1,4 @@
-"""Two corrections that `transformers.Trainer` needs for a `ShardedModel`. Other models are unaffected.
+"""What `transformers.Trainer` needs for a `ShardedModel`. Other models are unaffected.
 
 Trainer asks the model nothing that every rank could answer, so its methods are wrapped instead.
 """
@@ -11,10 +11,12 @@ import torch.distributed as dist
 from accelerate import PartialState
 from transformers import Trainer
 
+from prep.errors import UserError
+
 
 @functools.cache
 def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> None:
-    stock_init, stock_save = Trainer.__init__, Trainer.save_model
+    stock_init, stock_train, stock_save = Trainer.__init__, Trainer.train, Trainer.save_model
 
     @functools.wraps(stock_init)
     def init(trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -27,6 +29,16 @@ def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> Non
             state.process_index = state.local_process_index = dist.get_rank()
         stock_init(trainer, model, *args, **kwargs)
 
+    @functools.wraps(stock_train)
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        engine = getattr(trainer, "deepspeed", None)
+        if isinstance(trainer.model, model_class) and engine is not None and trainer.optimizer is None:
+            raise UserError(
+                "Under ZeRO-3, a Trainer that has only evaluated cannot go on to train. "
+                "Pass eval_on_start=True to TrainingArguments in place of calling evaluate() first."
+            )
+        return stock_train(trainer, *args, **kwargs)
+
     @functools.wraps(stock_save)
     def save_model(trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         # Under ZeRO-3 the stock method gathers the whole model on one rank, or saves nothing usable.
@@ -35,4 +47,4 @@ def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> Non
         else:
             stock_save(trainer, output_dir, *args, **kwargs)
 
-    Trainer.__init__, Trainer.save_model = init, save_model
+    Trainer.__init__, Trainer.train, Trainer.save_model = init, train, save_model

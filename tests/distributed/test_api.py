@@ -93,7 +93,24 @@ def test_a_users_own_loop_trains_saves_and_loads_again(shards, plain, tmp_path):
     torch.testing.assert_close(logits, plain[0](batch()["input_ids"]).logits, atol=1e-3, rtol=0)
 
 
-def with_trainer(world, shards, out, model_first):
+def saved_after_loading_a_checkpoint(world, shards, folder):
+    engine = start_engine(loftshard.load_model(shards, compute="bf16"))
+    engine.backward(engine(**batch()).loss)
+    engine.step()
+    engine.save_checkpoint(folder / "theirs", exclude_frozen_parameters=True)
+    loftshard.save_adapter(engine, folder / "before")
+    engine = start_engine(loftshard.load_model(shards, compute="bf16"))
+    engine.load_checkpoint(folder / "theirs", load_module_strict=False)
+    loftshard.save_adapter(engine, folder / "after")
+
+
+def test_an_adapter_saved_with_no_forward_holds_what_deepspeed_restored(shards, tmp_path):
+    run_ranks(2, saved_after_loading_a_checkpoint, shards, tmp_path)
+    before, after = ((tmp_path / name / "adapter.safetensors").read_bytes() for name in ("before", "after"))
+    assert before == after
+
+
+def with_trainer(world, shards, out, model_first, evaluate_first=False):
     def arguments(config):
         return TrainingArguments(
             out,
@@ -119,6 +136,8 @@ def with_trainer(world, shards, out, model_first):
         model = loftshard.load_model(shards)
     rows = [{name: value[index] for name, value in batch().items()} for index in range(4)]
     trainer = Trainer(model, args, default_data_collator, rows, eval_dataset=rows)
+    if evaluate_first:
+        trainer.evaluate()
     trainer.train(
         resume_from_checkpoint=str(out / "checkpoint-2") if (out / "checkpoint-2").exists() else None
     )
@@ -138,6 +157,11 @@ def test_trainer_works_in_either_order_and_saves_a_whole_adapter(shards, plain, 
         (tmp_path / "final" / "adapter.safetensors").unlink()
         run_ranks(2, with_trainer, shards, tmp_path, model_first)  # this time from Trainer's own checkpoint
         assert_holds_adapter(tmp_path / "final", shards, plain[0])
+
+
+def test_training_after_only_evaluating_names_the_way_that_works(shards, tmp_path):
+    with pytest.raises(AssertionError, match="eval_on_start=True"):
+        run_ranks(2, with_trainer, shards, tmp_path, True, True)
 
 
 def run_examples(world, folder, examples):
