@@ -16,8 +16,8 @@ PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 
 demo: install
 	gpus=$$($(BIN)/python -c 'import torch; print(torch.accelerator.device_count() or 2)') && \
-	$(BIN)/prep run default --model HuggingFaceTB/SmolLM2-135M --rank 16 --world-size $$gpus --out out/demo
-	$(BIN)/train --shards out/demo --steps 10 --seq-len 256 --batch-size 2 --lr 5e-4
+	$(BIN)/prep run default --model HuggingFaceTB/SmolLM2-135M --rank 16 --world-size $$gpus --out demo
+	$(BIN)/train --shards demo --steps 10 --seq-len 256 --batch-size 2 --lr 5e-4
 
 prepare: install
 	$(BIN)/prep run "$(PIPELINE)" --out "$(OUT)" \

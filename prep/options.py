@@ -112,7 +112,7 @@ def click_options(settings_class: type, only: Iterable[str] | None = None) -> Ca
 
 def _click_option(spec: Option) -> Callable[[Command], Command]:
     if spec.kind is bool:
-        flags = f"{spec.flag}/--no-{spec.flag[2:]}" if spec.default else spec.flag
+        flags = f"{spec.flag}/--no-{spec.flag[2:]}"  # both, to override a file or a resumed run either way
         return click.option(flags, spec.name, is_flag=True, default=spec.default, help=spec.help)
     kind = click.Choice(spec.choices) if spec.choices else click.Path() if spec.kind is Path else spec.kind
     return click.option(

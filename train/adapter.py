@@ -8,6 +8,7 @@ Q: `train export` writes PEFT's form together with that base.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from prep.console import warn
 from prep.errors import FormatError, UserError
 from prep.format.reader import ModelFolder
 from prep.format.tensorfile import TensorFile
@@ -40,6 +41,11 @@ def check_run_metadata(file: TensorFile, shards: ModelFolder) -> None:
         )
 
 
+def checkpoints_of(run: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(run.glob("checkpoints/step-*.safetensors"), reverse=True)
+
+
 def open_adapter(run: Path, shards: ModelFolder) -> TensorFile:
     if not run.is_dir():
         raise FormatError(f"The run folder {run} does not exist. Give --run the folder that `train` wrote.")
@@ -50,6 +56,11 @@ def open_adapter(run: Path, shards: ModelFolder) -> TensorFile:
         )
     file = open_sealed(run / ADAPTER_NAME, "Copy it again, or write it again with `train --resume`.")
     check_run_metadata(file, shards)
+    step = int(file.metadata["step"])
+    if any(path.stem > f"step-{step:08d}" for path in checkpoints_of(run)):
+        warn(
+            f"{file.path} is from step {step}, and the run has gone further since. Finish it with `train --resume`."
+        )
     return file
 
 

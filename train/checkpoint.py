@@ -100,7 +100,12 @@ def _newest_whole(run: RunFolder, partitions: Partitions) -> TensorFile | None:
     if damaged:
         raise FormatError(
             f"Every checkpoint in {damaged[0].parent} is damaged. "
-            "Restore one, or delete them to start this run again from its first step."
+            "Restore one, or start again with another --out."
+        )
+    if (run.path / ADAPTER_NAME).exists():
+        raise UserError(
+            f"{run.path} has an adapter but no checkpoint to resume from, and starting again would overwrite it. "
+            "Restore its checkpoints folder, or choose another --out."
         )
     note(f"{run.path} has no checkpoint yet, so the run starts from its first step.")
     return None

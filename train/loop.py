@@ -30,7 +30,7 @@ def run_training(training: Training, interrupted: Callable[[], bool] = lambda: F
             if world.leads:
                 stack.enter_context(run.locked())
                 run.check_usable(settings, training.facts["model_id"])
-                run.check_same_data(settings, training.facts["data_fingerprint"])
+                run.check_same_data(settings, training.facts)
         start = resume(optimizer, run) if settings.resume else 0
         if start > total:
             raise UserError(f"{run.path} is already at step {start}, past this run's {total}. Raise --steps.")
@@ -104,4 +104,6 @@ def _open_report(training: Training, run: RunFolder, start: int, stack: ExitStac
     run.save_settings(training.settings, training.facts)
     if template := given_template(training.settings):
         run.write_text(CHAT_TEMPLATE_NAME, template)
+    else:  # An attempt that failed before its first step may have left one.
+        (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
     return Report(run, start, training.schedule.total_steps, training.settings.tensorboard, stack)

@@ -10,7 +10,7 @@ from typing import Any
 from prep.errors import FormatError, UserError
 from prep.format.publish import exclusive, sync
 from prep.options import options_of, plain_values
-from train.adapter import ADAPTER_NAME, RUN_FORMAT_VERSION, SETTINGS_NAME
+from train.adapter import ADAPTER_NAME, RUN_FORMAT_VERSION, SETTINGS_NAME, checkpoints_of
 from train.settings import TrainSettings
 
 METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
@@ -46,8 +46,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:08d}.safetensors"
 
     def checkpoints(self) -> list[Path]:
-        """Newest first."""
-        return sorted(self.path.glob("checkpoints/step-*.safetensors"), reverse=True)
+        return checkpoints_of(self.path)
 
     def keep_newest(self, count: int) -> None:
         for old in self.checkpoints()[count:]:
@@ -97,9 +96,17 @@ class RunFolder:
                     f"Leave {spec.flag} out, or choose another --out."
                 )
 
-    def check_same_data(self, settings: TrainSettings, fingerprint: str) -> None:
+    def check_same_data(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
+        """Refuse to resume where the same step would hold other examples."""
         record = self._record()
-        if record and self._has_work() and record["data_fingerprint"] != fingerprint:
+        if not (record and self._has_work()):
+            return
+        if record["packing"] != facts["packing"]:
+            raise UserError(
+                f"{self.path} was trained {'with' if record['packing'] else 'without'} packing, and the model behaves "
+                "otherwise here. Resume on the kind of device and the library versions that it started with."
+            )
+        if record["data_fingerprint"] != facts["data_fingerprint"]:
             raise UserError(
                 f"{self.path} was trained on other data: {settings.data or 'the packaged sample'} does not give the "
                 "same tokens. Resume with the data and data options it started with, or choose another --out."

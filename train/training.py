@@ -17,7 +17,7 @@ from train.optim.schedule import Schedule
 from train.run_folder import FIXED_SETTINGS
 from train.session import Session
 from train.settings import TrainSettings
-from train.zero.config import gathered_bytes
+from train.zero.config import gathered_bytes, read_user_config
 from train.zero.optimizer import BlockOptimizer
 
 _WARMUP_SHARE = 0.03
@@ -25,7 +25,7 @@ _WARMUP_SHARE = 0.03
 _SHARED_SETTINGS = (
     *FIXED_SETTINGS,
     *("steps", "epochs", "micro_batch_size", "compute", "lr", "schedule", "warmup_steps", "weight_decay"),
-    *("max_grad_norm", "eval_every", "eval_sequences", "save_every", "resume"),
+    *("max_grad_norm", "lora_dropout", "eval_every", "eval_sequences", "save_every", "resume"),
 )
 
 
@@ -45,7 +45,9 @@ def prepare_training(
 ) -> Training:
     world, manifest = session.world, session.folder.manifest
     identity = {"model_id": manifest.model_id, "data_fingerprint": data.fingerprint}
-    _check_ranks_agree(session, {**identity, "eval data": eval_data and eval_data.fingerprint})
+    extra = settings.deepspeed_config and read_user_config(settings.deepspeed_config)[0]
+    shared = {"--eval-data": eval_data and eval_data.fingerprint, "--deepspeed-config": extra}
+    _check_ranks_agree(session, {**identity, **shared})
     session.say(f"Data: {data.counts.summary()}.")
     if eval_data is not None:
         session.say(f"Held-out data: {eval_data.counts.summary()}.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from prep.console import note, size_text
+from prep.console import note, size_text, warn
 from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
@@ -32,8 +32,11 @@ def run_pack(settings: PackSettings) -> Path:
     check_destination(out, SHARDS)
     check_disk_space(out, sum(file.size for file in manifest.files if file.role != REPORT))
     world_size = settings.world_size or _gpu_count() or 1
-    replacing = ", in place of the shards there" if (out / MANIFEST_NAME).exists() else ""
-    note(f"Packing {origin.path} for a world size of {world_size} into {out}{replacing}.")
+    note(f"Packing {origin.path} for a world size of {world_size} into {out}.")
+    if (out / MANIFEST_NAME).exists() and ModelFolder(out).manifest.model_id != manifest.model_id:
+        warn(
+            f"This replaces other weights in {out}. Runs that were trained on them cannot be used without them."
+        )
     total = sum(parameter.elements * element_bytes(parameter.dtype) for parameter in manifest.parameters)
     with (
         building(out, SHARDS) as work,

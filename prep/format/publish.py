@@ -150,6 +150,6 @@ def _our_manifest(folder: Path) -> Manifest | None:
 
 def _not_ours(out: Path, example: str) -> UserError:
     return UserError(
-        f"{out} holds files that loftshard did not write, such as {example}, so it is left as it is. "
+        f"{out} holds files that are not this command's own output, such as {example}, so it is left as it is. "
         "Choose a new or empty folder for --out."
     )

@@ -65,6 +65,11 @@ def scenarios(world, folder, common):
     found["other data"] = failure_of(world, resume=True, **{**again, "data": other_data})
     found["other batch"] = failure_of(world, resume=True, **{**again, "batch_size": 3})
 
+    bare = copy_run(world, folder / "whole", folder / "bare")
+    if world.leads:
+        shutil.rmtree(bare / "checkpoints")
+    found["no checkpoint"] = failure_of(world, resume=True, **{**again, "out": bare})
+
     diverged = {**common, "out": copy_run(world, folder / "stopped", folder / "diverged"), "resume": True}
     found["diverged"] = failure_of(world, **{**diverged, "lr": 1e30, "save_every": 1, "keep_checkpoints": 1})
     runs.train(world, **diverged)
@@ -131,11 +136,16 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(job, results):
         ("other model", "another base model"),
         ("other data", "other data"),
         ("other batch", "--batch-size 4"),
+        ("no checkpoint", "would overwrite it"),
         ("diverged", "not finite"),
     ],
 )
 def test_every_rank_stops_with_the_cause(results, mistake, words):
     assert all(words in result[mistake] for result in results)
+
+
+def test_a_refused_resume_leaves_the_run_as_it_was(job, results):
+    assert_same_run(job[0] / "bare", job[0] / "whole")
 
 
 def test_a_diverged_run_resumes_from_its_last_good_checkpoint(job, results):
