@@ -22,7 +22,7 @@ from train.loop import run_training
 from train.model.experts import PackedExperts
 
 # tests/train/model/test_families.py has all the other families, in one process.
-NAMES = [*FAMILIES, "bloom", "qwen2_moe", "deepseek_v3", "gpt_oss"]
+NAMES = [*FAMILIES, "bloom", "openai-gpt", "qwen2_moe", "deepseek_v3", "gpt_oss"]
 assert set(NAMES) <= FAMILIES.keys() | OTHER_FAMILIES.keys()
 PAIRS = 6
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
@@ -123,7 +123,7 @@ def test_at_16_bits_logits_and_loss_equal_from_pretrained(trained, family):
     run = trained(family, 16)
     assert_same(load(run.folder / "source"), run.before, run)
     if family not in ("falcon", "gpt_oss"):  # which depend on the version of transformers
-        assert run.packing == (family != "bloom")
+        assert run.packing == (family not in ("bloom", "openai-gpt"))
 
 
 @pytest.mark.parametrize("family", NAMES)

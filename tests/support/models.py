@@ -74,6 +74,7 @@ OTHER_FAMILIES = {
     "mpt": {"d_model": 80, "n_layers": 2, "n_heads": 4},
     "phi": {**_LLAMA_LIKE, "partial_rotary_factor": 0.4},
     "gpt_bigcode": _GPT,
+    "openai-gpt": _GPT,
     "smollm3": {**_LLAMA_LIKE, "no_rope_layers": [1, 0]},
     "minicpm3": {**_LATENT, "dim_model_base": 40},
     "qwen2_moe": {**_SHARING, "num_experts": 4, "shared_expert_intermediate_size": 72},

@@ -59,7 +59,9 @@ class PackedLayer:
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.fused and (output := self.fused(hidden, *args, **kwargs)) is not None:
             return output
-        return self.run_part(lambda x: self.stock_forward(x, *args, **kwargs), self.spec.matrices, hidden)
+        output = self.run_part(lambda x: self.stock_forward(x, *args, **kwargs), self.spec.matrices, hidden)
+        # ZeRO-3 reduces a layer's gradients in a backward hook, which PyTorch cannot put on a list.
+        return tuple(output) if isinstance(output, list) else output
 
     def run_part(
         self, forward: Callable[[Tensor], Any], matrices: Sequence[MatrixSpec], hidden: Tensor

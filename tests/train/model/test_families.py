@@ -15,7 +15,7 @@ from train.model.experts_probe import probe_around_experts
 from train.model.isolation import isolates_examples
 
 # Their masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
-LEAKING = {"bloom", "mpt", "deepseek_v32", "falcon", "gpt_oss"}
+LEAKING = {"bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon", "gpt_oss"}
 STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
 # These have something of their own that only some versions of transformers know.
