@@ -26,7 +26,7 @@ MODELS = {
     "llama": ("llama", {"model_details": JOINED}),
     "mistral with a window": ("mistral", {"model_details": ONE_LAYER, "bits": 3}),
     "qwen2 with biases": ("qwen2", {"model_details": JOINED, "bits": 2}),
-    "qwen3 with head norms": ("qwen3", {}),
+    "qwen3 with head norms": ("qwen3", {"model_details": ONE_LAYER}),
     "mixed bits": (
         "llama",
         {"model_details": {**JOINED, "mlp_bias": True, "attention_bias": True}, "rules": MIXED},

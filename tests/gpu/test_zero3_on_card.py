@@ -40,7 +40,6 @@ def test_every_variant_follows_stock_peft(tmp_path):
         reference.peft_model(shards[1]), steps, column(metrics["one rank"], "lr")
     )
     assert losses[0] - losses[-1] > 0.02 * losses[0]  # far more than any tolerance below
-    print("stock PEFT", losses, norms, metrics)
     for name, found in metrics.items():
         loss_tolerance, norm_tolerance = VARIANTS[name][2:]
         assert column(found, "loss") == pytest.approx(losses, rel=loss_tolerance), name

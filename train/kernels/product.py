@@ -16,8 +16,8 @@ from train.kernels.launch import compiling_together
 from train.kernels.lora_gradients import LoraGradients
 from train.kernels.matmul import FusedMatmul, Tiling
 
-# Forward's and backward's, each for up to its own `tokens`: the quickest of 63 on Llama-3-8B's shapes, on an
-# H200. Past the last, dequantizing for cuBLAS is as quick or quicker. docs/performance.md has the figures.
+# Forward's and backward's, each for up to its own `tokens`: from a sweep of 63 on Llama-3-8B's shapes on an
+# H200, among those that fit any card's shared memory. docs/performance.md shows the crossover to cuBLAS.
 TILINGS = (
     (Tiling(16, 64, 128, 4, 3, 4), Tiling(16, 128, 128, 4, 3, 2)),
     (Tiling(64, 64, 128, 4, 3, 2), Tiling(64, 128, 64, 4, 3, 2)),

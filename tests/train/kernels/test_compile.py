@@ -16,6 +16,7 @@ from train.kernels.cross_entropy import cross_entropy_in_place  # noqa: E402
 from train.kernels.dequantize import Dequantize  # noqa: E402
 from train.kernels.fp8 import Fp8Matmul  # noqa: E402
 from train.kernels.launch import Launch, compiling_together  # noqa: E402
+from train.kernels.lora_gradients import LoraGradients  # noqa: E402
 from train.kernels.matmul import FusedMatmul  # noqa: E402
 from train.kernels.norm import RmsNorm  # noqa: E402
 from train.kernels.product import TILINGS  # noqa: E402
@@ -81,9 +82,11 @@ def test_the_other_kernels_compile(architecture, monkeypatch):
     swiglu.backward(x, x, x)
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
     Dequantize(spec_of(4), CPU)(packed, BF16)
+    gradients = LoraGradients(spec_of(4), [2048, 1024, 1024])
+    gradients.write(x, x, *gradients.lows(x, x, x, x), x, x)
     for backward in (False, True) if architecture == 90 else ():
         fp8 = Fp8Matmul(spec_of(4), CPU, backward)
         fp8.narrow(x, fp8.unpack(packed)[1])
-    assert len(compiled) == (12 if architecture == 90 else 8) and all(
+    assert len(compiled) == (14 if architecture == 90 else 10) and all(
         kernel.asm["cubin"] for kernel in compiled
     )
