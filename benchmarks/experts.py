@@ -172,10 +172,10 @@ def main() -> None:
         }.items():
             results[name] = measure(loading, cases, on_card)
             print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
-    leave_world(world)
     compared = {f"ours / {name}": ratios(results["ours"], results[name]) for name in list(results)[1:]}
     report = {**environment(), "shape": shape, "bits": 4, "lora_rank": options.lora_rank}
-    print(json.dumps({**report, "results": results, "ratios": compared}, indent=1))
+    print(json.dumps({**report, "results": results, "ratios": compared}, indent=1), flush=True)
+    leave_world(world)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
 # These have something of their own that only some versions of transformers know.
 RARE = {
-    "dory": {"initializer_range": 1.0, "n_recurrent_loops": 1},  # a head that scales each logit
+    # a head that scales each logit
+    "dory": {"initializer_range": 1.0, "n_recurrent_loops": 1, "n_input_layers": 1, "n_output_layers": 0},
     "ergo": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48},  # no gate, and a norm
 }
 
