@@ -42,7 +42,7 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     world = join_world(placement_from_environment() or Placement())
     alone, layers = world.world_size == 1, shape["num_hidden_layers"]
     # Two ranks gather through the host, which is slow, so they take only enough steps to show their peak.
-    steps_per_block, visits = (STEPS_PER_BLOCK, VISITS) if alone else (3, 1)
+    steps_per_block, visits = (STEPS_PER_BLOCK, VISITS) if alone else (2, 1)
     folder = ModelFolder(work / f"shards-{world.world_size}")
     data = write_data(work / f"data-{world.world_size}-{world.process_rank}.jsonl", LENGTH)
     settings = TrainSettings(

@@ -16,12 +16,14 @@ class ModelShape:
     hidden_size: int
     vocab_size: int
     experts_per_token: int = 1
+    gated: bool = True  # separate q, k and v and a SwiGLU MLP, which is what the fused layer takes
 
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary_elements: int, config: Any) -> "ModelShape":
         """`config` is the model's transformers config."""
         experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
-        return cls(layers, ordinary_elements, config.hidden_size, config.vocab_size, experts_per_token)
+        gated = getattr(config, "hidden_act", None) == "silu" and len(layers[0].matrices) >= 6
+        return cls(layers, ordinary_elements, config.hidden_size, config.vocab_size, experts_per_token, gated)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
 
     # The peak is in the head, in a layer's backward, or in the update, when no activation is left.
     copies = 0 if work.world_size == 1 and not work.offload else 1 if work.world_size == 1 else 2
-    head = copies * 2 * shape.vocab_size * shape.hidden_size + 10 * min(work.tokens * shape.vocab_size, 2**26)
+    logits = 4 * min(work.tokens * shape.vocab_size, 2**27)  # two chunks of them, in bf16
+    head = copies * 2 * shape.vocab_size * shape.hidden_size + logits
     unpacked = (
         width * max(sum(m.weight_count for m in layer.matrices if m.quantized) for layer in layers) // 2
     )

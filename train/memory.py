@@ -25,13 +25,7 @@ def choose_recomputed(
     model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
     every = len(manifest.layers)
     if settings.recompute != "auto":
-        return (
-            every
-            if settings.recompute == "all"
-            else 0
-            if settings.recompute == "none"
-            else int(settings.recompute)
-        )
+        return int({"all": every, "none": 0}.get(settings.recompute, settings.recompute))
     ordinary_elements = sum(parameter.elements for parameter in manifest.ordinary_parameters)
     shape = ModelShape.of(manifest.layers, ordinary_elements, model.config)
     sizes = {name: manifest.parameter_by_name[name].elements for name in plan.names}

@@ -16,7 +16,7 @@ from train.model.isolation import isolates_examples
 from train.model.options import model_options
 from train.model.packed_model import PackedModel
 from train.settings import ModelSettings
-from train.zero.config import merged, read_user_config, without_reduce_scatter, zero_config
+from train.zero.config import merged, read_user_config, for_shared_accelerator, zero_config
 from train.zero.engine import Engine, check_config
 from train.zero.partitions import Partitions
 from train.zero.world import World
@@ -72,7 +72,7 @@ class Session:
             check_config(config, str(path))
         if self.world.shares_accelerator:
             sizes = (self.folder.manifest.parameter_by_name[name].elements for name in model.options.trained)
-            return without_reduce_scatter(config, max(sizes, default=0))
+            return for_shared_accelerator(config, max(sizes, default=0))
         return config
 
     def check_fits(self, data: TokenizedData, model: PackedModel) -> None:

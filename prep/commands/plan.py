@@ -78,7 +78,10 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     wide_layers = round(len(sites) * (settings.bits - lower) / max(upper - lower, 1))
     layers = []
     for index, site in enumerate(sites):
-        details: dict[str, Any] = {"bits": upper if index < wide_layers else lower, "lora_rank": settings.rank}
+        details: dict[str, Any] = {
+            "bits": upper if index < wide_layers else lower,
+            "lora_rank": settings.rank,
+        }
         layers.append(
             lay_out(
                 site.name,
@@ -149,7 +152,7 @@ def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str
         sum(trained),
         max(trained),
         accumulates=rows * gpus < settings.batch_size,
-        fused=not any(matrix.experts for layer in shape.layers for matrix in layer.matrices),
+        fused=shape.gated,
     )
     badam = replace(adamw, trained_elements=max(trained))
     return {
@@ -164,10 +167,11 @@ def _stage_one(shape: ModelShape, layer_weights: int) -> dict[str, int]:
     matrices = [matrix for layer in shape.layers for matrix in layer.matrices]
     widest = max(matrix.columns for matrix in matrices)
     largest = max(matrix.rows * matrix.columns for matrix in matrices)
-    # One layer, three float32 square matrices of the widest input, and working copies of the largest matrix.
-    device = 2 * layer_weights + 12 * widest**2 + 24 * largest
+    # One layer, a few float32 square matrices of the widest input, and working copies of the largest matrix.
+    # The factors are set to the peaks that benchmarks/stage_one.py measured at the 8B and 70B shapes.
+    device = 2 * layer_weights + 14 * widest**2 + 24 * largest
     table = shape.vocab_size * shape.hidden_size
-    return {"gpu_bytes": device, "ram_bytes": _PROCESS_BYTES + 2 * layer_weights + 2 * table}
+    return {"gpu_bytes": device, "ram_bytes": _PROCESS_BYTES + 3 * layer_weights + 2 * table}
 
 
 def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:

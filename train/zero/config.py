@@ -78,14 +78,15 @@ def zero_config(
     }
 
 
-def without_reduce_scatter(config: dict[str, Any], largest_gradient: int) -> dict[str, Any]:
+def for_shared_accelerator(config: dict[str, Any], largest_gradient: int) -> dict[str, Any]:
     """For ranks that share a GPU, where gloo's reduce-scatter gives wrong gradients without a word.
 
     DeepSpeed honours `reduce_scatter: false` only for gradients that fit its contiguous bucket.
+    Nothing is fetched ahead either: such ranks have less memory, and gather through the host anyway.
     """
     bucket = max(config["zero_optimization"]["reduce_bucket_size"], largest_gradient)
     safe = {"reduce_scatter": False, "contiguous_gradients": True, "reduce_bucket_size": bucket}
-    return merged(config, {"zero_optimization": safe})
+    return merged(config, {"zero_optimization": {**safe, "stage3_prefetch_bucket_size": 0}})
 
 
 def gathered_bytes(manifest: Manifest) -> tuple[int, int]:

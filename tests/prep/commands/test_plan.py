@@ -1,22 +1,16 @@
-"""`prep plan`. Its predictions are held to measured GPU runs in benchmarks/plan.py."""
+"""`prep plan`, against files that `prep` wrote and the peaks that the benchmarks recorded on a GPU."""
 
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.random_shards import SHAPES
 from prep.cli import main
 from tests.support.shards import make_shards
 
-LLAMA_70B = {
-    "model_type": "llama",
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
+RESULTS = Path(__file__).parents[3] / "benchmarks" / "results"
 
 
 def plan(model, *flags):
@@ -36,7 +30,7 @@ def test_the_predicted_disk_is_what_pack_writes(tmp_path):
 
 
 def test_a_config_is_enough_to_say_what_fits(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-70b"]))
     one = plan(tmp_path, "--gpus", 1, "--gpu-memory", "24GiB", "--json")
     assert one["parameters"] == 70_553_706_496
     assert not one["training"][0]["fits"]
@@ -44,3 +38,28 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
         assert plan(tmp_path, "--gpus", gpus, "--json")["training"][0]["fits"] is fits
     assert "does not fit" in plan(tmp_path, "--gpu-memory", "4 GB")
     assert "such as 24GiB" in plan(tmp_path, "--gpu-memory", "lots")
+
+
+def recorded_runs():
+    """Flags for `prep plan`, the way to train, what was recomputed, and the measured peak."""
+    stacks = {
+        "ours": (4, ""),
+        "ours, offload": (4, "--offload"),
+        "ours, 2 bits": (2, ""),
+        "ours, 3 bits": (3, ""),
+    }
+    for row in json.loads((RESULTS / "step-h100.json").read_text())["steps"]:
+        if row["stack"] in stacks:
+            (bits, way), (size, recompute, *_) = stacks[row["stack"]], row["case"].split(", ")
+            rows, length = size.split("x")
+            flags = ("--bits", bits, "--batch-size", rows, "--seq-len", length)
+            yield flags, way, recompute.split()[1], row["peak_memory_bytes"]
+    peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
+    yield ("--bits", 16, "--rank", 0, "--batch-size", 1, "--seq-len", 512), "--optimizer badam", "none", peak
+
+
+@pytest.mark.parametrize(("flags", "way", "recomputed", "measured"), list(recorded_runs()))
+def test_predictions_are_within_15_percent_of_measured_runs(tmp_path, flags, way, recomputed, measured):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
+    (predicted,) = (entry for entry in plan(tmp_path, *flags, "--json")["training"] if entry["flags"] == way)
+    assert predicted[f"gpu_bytes_{recomputed}_recomputed"] == pytest.approx(measured, rel=0.15)
