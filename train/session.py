@@ -16,7 +16,7 @@ from train.model.isolation import isolates_examples
 from train.model.options import model_options
 from train.model.packed_model import PackedModel
 from train.settings import ModelSettings
-from train.zero.config import merged, read_user_config, for_shared_accelerator, zero_config
+from train.zero.config import for_shared_accelerator, merged, read_user_config, zero_config
 from train.zero.engine import Engine, check_config
 from train.zero.partitions import Partitions
 from train.zero.world import World

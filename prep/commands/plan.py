@@ -182,7 +182,8 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
         "",
         f"Disk        source {size_text(disk['source'])}, stage one {size_text(disk['stage_one'])}, "
         f"shards {size_text(disk['shards'])}",
-        f"prep loftq  {size_text(one['gpu_bytes'])} on one GPU (or in RAM, with none), {size_text(one['ram_bytes'])} of RAM",
+        f"prep loftq  {size_text(one['gpu_bytes'])} on one GPU (or in RAM, with none), "
+        f"{size_text(one['ram_bytes'])} of RAM",
         "",
         f"{'':35}{'Memory per GPU, recomputing':<28}RAM",
         f"{'':35}{'every layer':<14}{'none':<14}{'per rank':<12}Fits",
