@@ -47,7 +47,7 @@ def test_typed_values_override_a_recipe_and_another_world_size_reuses_stage_one(
 
 def test_a_folder_that_is_not_ours_is_refused_before_stage_one(llama, tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
-    with pytest.raises(UserError, match="did not write"):
+    with pytest.raises(UserError, match=r"thesis\.txt, so it is left as it is"):
         run_pipeline("default", {"model": llama, "rank": 4}, 1, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
 
