@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from prep.errors import UserError, import_extra
+from prep.errors import UserError, first_line, import_extra
 from prep.records.columns import Columns
 from prep.records.files import FORMATS, file_rows, suffix_of
 from prep.records.record import Row, check_limits
@@ -24,7 +24,7 @@ def hub_revision(repository: str) -> str:
         return str(HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS).sha)
     except Exception as error:  # The HTTP library, and so its errors, changes with the hub's version.
         raise UserError(
-            f"{repository}: no such file or folder, and the hub lookup failed ({_first_line(error)}). "
+            f"{repository}: no such file or folder, and the hub lookup failed ({first_line(error)}). "
             "Check the name and the network; for a private or gated data set, run `hf auth login`."
         ) from None
 
@@ -81,7 +81,3 @@ def _explained(location: str) -> Iterator[None]:
         raise UserError(
             f"The data set {location} cannot be read: {cause}. Check its files, and --dataset-config."
         ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__

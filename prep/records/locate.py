@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from prep.errors import UserError, explain_os_errors
+from prep.format.tensorfile import file_sha256
 from prep.records.files import suffix_of
 from prep.records.hub import hub_revision
 
@@ -24,24 +25,20 @@ class Source:
     split: str = "train"
     revision: str | None = None
 
+    @explain_os_errors()
     def identity(self) -> str:
         """Changes whenever the records may have, and not when a file is moved or touched."""
         path = Path(self.location)
         if self.kind == "hub":
             return f"{self.location}@{self.revision}:{self.split}"
         if self.kind == "file":
-            return file_digest(path) + suffix_of(self.location)
+            return file_sha256(path) + suffix_of(self.location)
         digest = hashlib.sha256(self.split.encode())
         for file in sorted(path.rglob("*")):
             name = file.relative_to(path)
             if file.is_file() and not any(part.startswith(".") for part in name.parts):
-                digest.update(os.fsencode(name) + file_digest(file).encode())
+                digest.update(os.fsencode(name) + file_sha256(file).encode())
         return digest.hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with explain_os_errors(), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def locate(source: str) -> Source:

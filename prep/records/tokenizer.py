@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UserError
+from prep.errors import UserError, first_line
 from prep.records.decoding import open_text
 from prep.records.record import MAX_CHARACTERS
 from prep.records.settings import NO_TEMPLATE, RecordSettings
@@ -18,10 +18,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
             folder, local_files_only=True, trust_remote_code=trust_remote_code
         )
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
-        cause = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"No tokenizer can be loaded from {folder} ({cause}). The source model needs its tokenizer's files, "
-            "and --trust-remote-code if the tokenizer has its own code."
+            f"No tokenizer can be loaded from {folder} ({first_line(error)}). The source model needs its "
+            "tokenizer's files, and --trust-remote-code if the tokenizer has its own code."
         ) from error
 
 

@@ -1,7 +1,7 @@
 """Read a checkpoint's tensors under the names and shapes that the model has.
 
 Checkpoint keys are not parameter names: transformers renames them and stacks experts as it loads.
-This module drives that same machinery one tensor at a time, and is the only user of its internals.
+This module drives that same machinery one tensor at a time; `saving` drives it the other way.
 """
 
 import copy
@@ -25,6 +25,11 @@ from prep.errors import UserError
 from prep.format.tensorfile import TensorFile
 
 _FULL_PRECISION = ("BF16", "F16", "F32", "F64")
+
+
+def all_finite(tensor: Tensor) -> bool:
+    # NaN and infinity both reach the extremes, which need no temporary of the tensor's size.
+    return not tensor.numel() or all(map(torch.isfinite, tensor.aminmax()))
 
 
 @dataclass
@@ -63,8 +68,7 @@ class Checkpoint:
     def _read_key(self, key: str) -> Tensor:
         file = self._file_of[key]
         tensor = file.read(key)
-        # NaN and infinity both reach the extremes, which need no temporary of the tensor's size.
-        if tensor.is_floating_point() and tensor.numel() and not all(map(torch.isfinite, tensor.aminmax())):
+        if tensor.is_floating_point() and not all_finite(tensor):
             raise file.fault(f"has NaN or infinite weights in {key}")
         return tensor
 

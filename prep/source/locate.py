@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UserError
+from prep.errors import UserError, first_line
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_PATTERNS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
@@ -175,10 +175,10 @@ def _explain_hub_errors(name: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno and error.filename:
             raise  # a fault of the local disk
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise UserError(
             f"The model {name} was not found: it is not a folder here, and the Hugging Face hub did not give it "
-            f"({cause}). Check the name and the network; for a private or gated model, run `hf auth login`."
+            f"({first_line(error)}). Check the name and the network; for a private or gated model, run "
+            "`hf auth login`."
         ) from error
 
 

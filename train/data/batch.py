@@ -1,7 +1,7 @@
 """Rows of examples as the tensors of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,13 +18,11 @@ class MicroBatch:
     input_ids: torch.Tensor  # [B, L] int64, padded on the right to the longest row
     position_ids: torch.Tensor  # [B, L] int64, from 0 in each segment
     boundaries: torch.Tensor  # [n + 1] int32 segment starts over B·L; a row's padding is a segment
-    longest: int  # tokens in the longest segment
     label_positions: torch.Tensor  # int64 indices into B·L of the positions whose next token is a label
     targets: torch.Tensor  # int64, those next tokens
 
     def to(self, device: torch.device | str) -> "MicroBatch":
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, **{name: value.to(device) for name, value in tensors.items()})  # type: ignore[arg-type]
+        return MicroBatch(**{name: tensor.to(device) for name, tensor in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,6 @@ def collate(rows: Sequence[Sequence[Example]]) -> MicroBatch:
         input_ids=torch.from_numpy(ids).view(len(rows), width),
         position_ids=torch.from_numpy(positions).view(len(rows), width),
         boundaries=torch.from_numpy(boundaries.astype(np.int32)),
-        longest=int(lengths.max()),
         label_positions=torch.from_numpy(labels - 1),
         targets=torch.from_numpy(ids[labels]),
     )

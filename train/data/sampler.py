@@ -1,6 +1,5 @@
 """Which examples each step trains on. A step is a function of its index, so resuming needs no state."""
 
-import functools
 import math
 
 import numpy as np
@@ -29,7 +28,6 @@ class Sampler:
         if min(batch_size, micro_batch_size) < 1 or not 0 <= process_rank < world_size:
             raise ValueError("Batch sizes must be positive, and process_rank below world_size.")
         self._data = data
-        self._seq_len = seq_len
         self._batch_size = batch_size
         self._micro_batch_size = micro_batch_size
         self._packing = packing
@@ -42,23 +40,6 @@ class Sampler:
         self._current: tuple[int, np.ndarray, np.ndarray] | None = None
         self.rows_per_epoch = self._plan.rows
         self.steps_per_epoch = math.ceil(self.rows_per_epoch / batch_size)
-
-    @functools.cached_property
-    def waste(self) -> float:
-        """The share of padding: of full `seq_len` rows if packed, else of the first epoch's micro-batches."""
-        if self._packing:
-            return 1 - self._data.counts.tokens / (self.rows_per_epoch * self._seq_len)
-        size = min(self._batch_size, self.rows_per_epoch)
-        lengths = np.zeros(self.steps_per_epoch * size, dtype=np.int32)
-        lengths[: self.rows_per_epoch] = self._data.lengths[self._epoch(0)[1]]
-        steps = np.sort(lengths.reshape(-1, size), axis=1)[:, ::-1]
-        padded = 0
-        for process_rank in range(self._world_size):
-            own = steps[:, process_rank :: self._world_size]
-            for start in range(0, own.shape[1], self._micro_batch_size):
-                rows = own[:, start : start + self._micro_batch_size]
-                padded += int((rows[:, 0] * np.count_nonzero(rows, axis=1)).sum())
-        return 1 - self._data.counts.tokens / padded
 
     def rows(self, index: int) -> list[np.ndarray]:
         """The examples in each row of step `index` (from 0), over all ranks, longest row first."""

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from prep.errors import UserError
+from prep.format.tensorfile import file_sha256
 from prep.records.encode import Encoded
-from prep.records.locate import file_digest
 from train.data.counts import Counts
 
 _WORD = np.dtype("<u4")
@@ -46,13 +46,13 @@ def open_store(folder: Path) -> "TokenizedData | None":
         counts, fingerprint = Counts(**stored["counts"]), _fingerprint(folder)
         if stored["checksum"] == _checksum(fingerprint, counts):
             return TokenizedData(folder, counts, fingerprint)
-    except (OSError, ValueError, KeyError, TypeError, UserError):
+    except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
 
 
 def _fingerprint(folder: Path) -> str:
-    digests = file_digest(folder / "tokens.bin") + file_digest(folder / "index.bin")
+    digests = file_sha256(folder / "tokens.bin") + file_sha256(folder / "index.bin")
     return hashlib.sha256(digests.encode()).hexdigest()
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
-from prep.errors import UserError
+from prep.errors import UserError, explain_os_errors
+from prep.format.tensorfile import file_sha256
 from prep.options import options_of
 from prep.records.encode import Encoded, Encoder
-from prep.records.locate import Source, file_digest, locate
+from prep.records.locate import Source, locate
 from prep.records.read import read_records
 from prep.records.record import Pair, Record, Text
 from prep.records.settings import NO_TEMPLATE, RecordSettings
@@ -78,6 +79,7 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
     return data
 
 
+@explain_os_errors()
 def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
     files = {
         path for pattern in _TOKENIZER_FILES for path in tokenizer_folder.glob(pattern) if path.is_file()
@@ -91,7 +93,7 @@ def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
         ENCODER_VERSION,
         [importlib.metadata.version(name) for name in ("transformers", "tokenizers")],
         identity,
-        {path.name: file_digest(path) for path in sorted(files)},
+        {path.name: file_sha256(path) for path in sorted(files)},
         options,
         settings.seq_len,
     ]

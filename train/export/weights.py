@@ -12,6 +12,7 @@ from prep.format.layout import MatrixSpec
 from prep.format.manifest import MODEL
 from prep.format.matrix import PackedMatrix, as_in_model, dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
+from prep.source.checkpoint import all_finite
 from prep.source.saving import Shapes
 from prep.source.skeleton import build_skeleton, load_config
 from train.adapter import TrainedWeights
@@ -96,8 +97,7 @@ class TrainedModel:
         return self._held[name]
 
     def _finite(self, tensor: Tensor, name: str) -> Tensor:
-        # NaN and infinity both reach the extremes, which need no temporary of the tensor's size.
-        if tensor.numel() and not all(map(torch.isfinite, tensor.aminmax())):
+        if not all_finite(tensor):
             raise UserError(
                 f"{self.weights.run or self.shards.path} has NaN or infinite values in {name}, so the model "
                 "would be useless. If training diverged, train again with a lower --lr."

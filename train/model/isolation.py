@@ -22,7 +22,6 @@ def isolates_examples(final_states: Callable[[MicroBatch], Tensor], vocab_size: 
         input_ids=torch.stack([tokens, tokens.roll(_SHORT)]),
         position_ids=torch.stack([positions, positions.roll(_SHORT)]),
         boundaries=torch.tensor([0, _LONG, width, width + _SHORT, 2 * width], dtype=torch.int32),
-        longest=_LONG,
         label_positions=watched,
         targets=torch.zeros_like(watched),
     )

@@ -40,7 +40,7 @@ def segments(batch):
     ids, positions = batch.input_ids.flatten().tolist(), batch.position_ids.flatten().tolist()
     edges = batch.boundaries.tolist()
     targets = dict(zip(batch.label_positions.tolist(), batch.targets.tolist(), strict=True))
-    assert (edges[0], edges[-1], batch.longest) == (0, len(ids), max(np.diff(edges)))
+    assert (edges[0], edges[-1]) == (0, len(ids))
     assert set(range(0, len(ids), batch.input_ids.shape[1])) <= set(edges)
     assert batch.input_ids.shape[1] <= SEQ_LEN
     assert all(ids[position + 1] == target for position, target in targets.items())
@@ -114,17 +114,6 @@ def test_examples_get_new_neighbours_each_epoch(data):
 def test_without_shuffling_steps_follow_the_file(data):
     ordered = sampler(data, packing=False, shuffle=False)
     assert sorted(np.concatenate(ordered.rows(1))) == [5, 6, 7, 8, 9]
-
-
-@pytest.mark.parametrize("batch_size", [5, 100])
-def test_unpacked_waste_is_the_padding_that_the_ranks_get(data, batch_size):
-    shape = {"packing": False, "world_size": 2, "batch_size": batch_size}
-    ranks = [sampler(data, process_rank=process_rank, **shape) for process_rank in range(2)]
-    steps = [each.step(index) for each in ranks for index in range(each.steps_per_epoch)]
-    cells = sum(
-        batch.input_ids.numel() for step in steps for batch in step.micro_batches if len(batch.targets)
-    )
-    assert ranks[0].waste == pytest.approx(1 - data.counts.tokens / cells)
 
 
 def test_a_packed_step_gives_the_loss_of_its_examples_one_by_one(data):
