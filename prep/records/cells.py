@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,13 @@ _ROLES = {
 }
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes a missing cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def cell_text(value: Any, column: str, where: str) -> str:
@@ -37,8 +45,7 @@ def cell_text(value: Any, column: str, where: str) -> str:
         return value
     if isinstance(value, TypedNumber):
         return value.spelling
-    # pandas writes a missing cell as NaN.
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_missing(value):
         return ""
     if isinstance(value, bool):
         return str(value).lower()
@@ -70,11 +77,20 @@ def cell_list(value: Any, column: str, where: str) -> list[Any]:
     """A list, which a table may hold as JSON text. A missing value is empty."""
     if isinstance(value, str):
         value = parse_json_cell(value, column, where) if value.strip() else None
-    if value is None:
+    if is_missing(value):
         return []
     if not isinstance(value, list):
         raise UserError(f"{where}: `{column}` must be a list. Put [ and ] around its items.")
     return value
+
+
+def parse_if_messages(value: Any, column: str, where: str) -> Any:
+    """The list, if the cell is a list of messages written as JSON. Other cells, JSON or not, stay as typed."""
+    if not (isinstance(value, str) and _LIST_OF_OBJECTS.fullmatch(value) and _SPEAKER.search(value)):
+        return value
+    items = cell_list(value, column, where)
+    fields = _fields(items[0])
+    return items if fields.keys() & _ROLE_KEYS and _has_content(fields) else value
 
 
 def cell_messages(value: Any, column: str, where: str) -> list[tuple[dict[str, Any], bool]]:
@@ -84,12 +100,10 @@ def cell_messages(value: Any, column: str, where: str) -> list[tuple[dict[str, A
 
 
 def _message(item: Any, where: str) -> tuple[dict[str, Any], bool]:
-    fields = (
-        {str(key).strip().lower(): value for key, value in item.items()} if isinstance(item, Mapping) else {}
-    )
-    has_content = any(key in fields for key in (*_CONTENT_KEYS, "tool_calls"))
+    fields = _fields(item)
+    has_content = _has_content(fields)
     # Arrow gives every message every key, with null where the file had none.
-    fields = {key: value for key, value in fields.items() if value is not None}
+    fields = {key: value for key, value in fields.items() if not is_missing(value)}
     speaker, content = _take(fields, _ROLE_KEYS), _take(fields, _CONTENT_KEYS)
     if speaker is None or not has_content:
         raise UserError(f"{where}: a message needs `role` and `content`, or `from` and `value`. Add them.")
@@ -100,9 +114,22 @@ def _message(item: Any, where: str) -> tuple[dict[str, Any], bool]:
     if weight not in (0, 1):
         raise UserError(f"{where}: `weight` is {weight!r}. Use 1 to learn the turn, or 0 to skip it.")
     message = {"role": role, "content": _content(content, where), **fields}
-    if calls := cell_list(message.pop("tool_calls", None), "tool_calls", where):
+    calls = cell_list(message.pop("tool_calls", None), "tool_calls", where)
+    if function := message.pop("function_call", None):  # OpenAI's older form, which no template reads
+        if isinstance(function, str):
+            function = parse_json_cell(function, "function_call", where)
+        calls = [*calls, {"type": "function", "function": function}]
+    if calls:
         message["tool_calls"] = [_tool_call(call, where) for call in calls]
     return message, role == "assistant" and weight == 1 and bool(message["content"].strip() or calls)
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    return {str(key).strip().lower(): item[key] for key in item} if isinstance(item, Mapping) else {}
+
+
+def _has_content(fields: dict[str, Any]) -> bool:
+    return any(key in fields for key in (*_CONTENT_KEYS, "tool_calls", "function_call"))
 
 
 def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.errors import UserError
-from prep.records.cells import cell_list, cell_messages, cell_text
+from prep.records.cells import cell_list, cell_messages, cell_text, is_missing, parse_if_messages
 from prep.records.record import Chat, Pair, Record, Text
 from prep.records.settings import RecordSettings
 
 _FLAGS = "--text-column, --messages-column, or --prompt-column and --completion-column"
+# Records whose keys are data, such as ids, would otherwise give a note each.
+_MOST_UNUSED_NOTES = 20
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class Columns:
 
     def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
         self.report = report
-        self._unused_reported = settings.maps_columns
+        self._reported_unused: set[str] = set()
+        self._unused_notes = 0
         self._mapped = settings.maps_columns
         self._layouts: tuple[Layout, ...] = (*_CHATS, *_PAIRS, _TEXT)
         if settings.text_column:
@@ -123,18 +126,21 @@ class Columns:
             raise self.unknown(names, where)
         if len(found) > 1 and cells is not None:
             # Data sets that were joined have every column, with nulls in those that a row does not use.
-            filled = [each for each in found if all(cells[name] is not None for name in each.required)]
+            filled = [each for each in found if not any(is_missing(cells[n]) for n in each.required)]
             found = filled or found[:1]
         if len(found) > 1:
             choices = " or ".join(" with ".join(f"`{name}`" for name in each.required) for each in found)
             raise UserError(f"{where}: it is ambiguous whether to learn {choices}. Choose with {_FLAGS}.")
-        self._report_unused(names, found[0].required + found[0].optional, where)
+        held = names if cells is None else [name for name in names if not is_missing(cells[name])]
+        self._report_unused(held, found[0].required + found[0].optional, where)
         return found[0]
 
     def _report_unused(self, names: Sequence[str], used: Sequence[str], where: str) -> None:
-        """Once: a column that was left out may be one that the user meant to train on."""
-        if not self._unused_reported and (unused := [n for n in names if n.strip() and n not in used]):
-            self._unused_reported = True
+        """Once for each: a column that was left out may be one that the user meant to train on."""
+        unused = [n for n in names if n.strip() and n not in used and n not in self._reported_unused]
+        if unused and self._unused_notes < _MOST_UNUSED_NOTES:
+            self._reported_unused.update(unused)
+            self._unused_notes += 1
             self.report(f"{where}: using {_listed(used)}, and not {_listed(unused)}.")
 
     def _match(self, names: tuple[str, ...]) -> list[Layout]:
@@ -167,7 +173,7 @@ class Columns:
             return cell_list(cells[column], column, where) if column else []
 
         def turns(column: str, role: str) -> list[tuple[dict[str, Any], bool]]:
-            value = cells[column]
+            value = parse_if_messages(cells[column], column, where)
             messages = value if isinstance(value, list) else [{"role": role, "content": value}]
             return cell_messages(messages, column, where)
 
@@ -178,8 +184,9 @@ class Columns:
             messages = cell_messages(cells[layout.messages], layout.messages, where)
             return _chat(messages, system, listed(layout.tools), where)
         assert layout.completion is not None
-        if len(layout.prompt) == 1 and _holds_messages(cells[layout.prompt[0]]):
-            given = [(message, False) for message, _ in turns(layout.prompt[0], "user")]
+        first, *others = layout.prompt
+        if not others and _holds_messages(parse_if_messages(cells[first], first, where)):
+            given = [(message, False) for message, _ in turns(first, "user")]
             return _chat(given + turns(layout.completion, "assistant"), system, listed(layout.tools), where)
         prompt = "\n\n".join(
             part for part in map(text, (*layout.prompt, layout.input, layout.context)) if part.strip()

@@ -26,8 +26,8 @@ from train.data.windows import Windows
 
 __all__ = ["TokenizedData", "cache_folder", "tokenize"]
 
-# Raise this with any change that gives a file other tokens, labels or counts.
-ENCODER_VERSION = 3
+# Raise this with any change that gives a file other tokens, labels, counts or notes.
+ENCODER_VERSION = 4
 _TOKENIZER_FILES = (
     "*token*.json",
     "*vocab*",

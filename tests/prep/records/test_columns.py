@@ -1,6 +1,7 @@
 """Each layout is recognised, flags map other columns, and nothing ambiguous is guessed."""
 
 import json
+import math
 
 import pytest
 
@@ -49,6 +50,10 @@ def record(cells, **options):
             Chat((USER, ASSISTANT) * 2, (1, 3)),
         ),
         ({"messages": None}, Chat((), ())),
+        ({"messages": [USER, {**ASSISTANT, "weight": math.nan}], "tools": math.nan}, CHAT),
+        ({"text": "t", "prompt": math.nan, "completion": math.nan}, Text("t")),
+        ({"prompt": json.dumps([USER]), "completion": json.dumps([ASSISTANT], indent=1)}, CHAT),
+        ({"prompt": repr([USER]), "completion": "Hello"}, CHAT),
     ],
 )
 def test_layouts_are_recognised(cells, expected):
@@ -102,3 +107,50 @@ def test_a_broken_chat_is_refused(messages, cause):
 def test_impossible_settings_are_refused(options, cause):
     with pytest.raises(UserError, match=cause):
         RecordSettings(**options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"a": 1}]',
+        '[{"role": "user", "id": 7}]',
+        '[{"from": "Oslo", "value": 3}]',
+        json.dumps([{"log": [USER]}]),
+        json.dumps([USER]) + " Is this valid?",
+    ],
+)
+def test_other_json_in_a_pair_stays_as_typed(text):
+    assert record({"prompt": text, "completion": text}) == Pair(text, text)
+
+
+def test_a_plain_prompt_may_ask_for_messages_as_json():
+    answer = json.dumps([USER, ASSISTANT])
+    assert record({"prompt": "Write a chat", "completion": answer}) == Pair("Write a chat", answer)
+
+
+def test_a_prompt_of_messages_in_broken_json_is_refused():
+    with pytest.raises(UserError, match="`prompt` is not valid JSON"):
+        record({"prompt": f"[{SYSTEM} {USER}]", "completion": "Hello"})
+
+
+@pytest.mark.parametrize("written", [dict, json.dumps])
+def test_an_old_function_call_is_a_tool_call(written):
+    turn = {"role": "assistant", "function_call": written({"name": "add", "arguments": '{"a": "b"}'})}
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": "b"}}}
+    expected = Chat((USER, {"role": "assistant", "content": "", "tool_calls": [call]}), (1,))
+    assert record({"messages": [USER, turn]}) == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"prompt_column": "prompt", "completion_column": "completion"}])
+def test_each_unused_column_is_reported_once_where_it_first_holds_something(options):
+    notes = []
+    columns = Columns(RecordSettings(**options), notes.append)
+    for line, extra in enumerate([{"input": None}, {"input": "i"}, {"input": "j"}], start=1):
+        columns.record(f"line {line}", {"id": line, "prompt": "a", "completion": "b", **extra})
+    assert notes == [
+        "line 1: using `prompt`, `completion`, and not `id`.",
+        "line 2: using `prompt`, `completion`, and not `input`.",
+    ]
+    for key in range(100):
+        columns.record("later", {"prompt": "a", "completion": "b", str(key): 1})
+    assert len(notes) == 20
