@@ -38,6 +38,12 @@ def suffix_of(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
+def visible_files(folder: Path) -> list[Path]:
+    """The files at any depth, relative to `folder`."""
+    names = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    return [name for name in names if not any(part.startswith(".") for part in name.parts)]
+
+
 def file_rows(path: Path, name: str, settings: RecordSettings, columns: Columns) -> Iterator[Row]:
     """The rows of `path`. `name` is what messages call it, and gives the suffix."""
     kind = _format(path, name, settings, columns)

@@ -9,11 +9,12 @@ from typing import Any
 
 from prep.errors import UserError, first_line, import_extra
 from prep.records.columns import Columns
-from prep.records.files import FORMATS, file_rows, suffix_of
+from prep.records.files import FORMATS, file_rows, suffix_of, visible_files
 from prep.records.record import Row, check_limits
 from prep.records.settings import RecordSettings
 
 _TIMEOUT_SECONDS = 5
+_DATA_SUFFIXES = {*FORMATS, ".arrow"} - {""}  # a file with no suffix is more likely a licence
 
 
 def hub_revision(repository: str) -> str:
@@ -43,6 +44,8 @@ def dataset_rows(
             name = location if revision else str(Path(location).resolve())
             builder = datasets.load_dataset_builder(name, settings.dataset_config, revision=revision)
             files = [str(file) for file in _chosen(builder.config.data_files, split, location)]
+            if not (revision or settings.dataset_config):
+                _report_left_out(datasets, location, builder.config.data_files, columns)
             # Its own readers guess types: they turn `NA` into null, `007` into 7 and dates into timestamps.
             if all(FORMATS.get(suffix_of(file)) in ("json", "table", "text") for file in files):
                 for file in files:
@@ -64,6 +67,24 @@ def _chosen(splits: Any, split: str, location: str) -> Any:
             f"{location} has no split `{split}`, only {', '.join(names)}. Write {location}:{names[0]}."
         )
     return splits[split]
+
+
+def _report_left_out(datasets: ModuleType, location: str, splits: Any, columns: Columns) -> None:
+    """`datasets` keeps only the commonest format, and only files named for a split if there are any."""
+    taken = {Path(file).resolve() for files in splits.values() for file in files}
+    left_out = [
+        str(name)
+        for name in visible_files(Path(location))
+        if suffix_of(name.name) in _DATA_SUFFIXES
+        and name.name not in datasets.data_files.FILES_TO_IGNORE
+        and (location / name).resolve() not in taken
+    ]
+    if left_out:
+        shown = ", ".join(left_out[:5]) + (f" and {len(left_out) - 5:,} more" if left_out[5:] else "")
+        columns.report(
+            f"{location}: in no split, and so not read: {shown}. To read a file, give it the format of the "
+            "others and its split's name, as in train-2.jsonl."
+        )
 
 
 def _fetched(datasets: ModuleType, file: str) -> Path:

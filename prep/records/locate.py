@@ -10,7 +10,7 @@ from typing import Literal
 
 from prep.errors import UserError, explain_os_errors
 from prep.format.tensorfile import file_sha256
-from prep.records.files import suffix_of
+from prep.records.files import suffix_of, visible_files
 from prep.records.hub import hub_revision
 
 _HUB_PREFIX = "hf:"
@@ -34,10 +34,8 @@ class Source:
         if self.kind == "file":
             return file_sha256(path) + suffix_of(self.location)
         digest = hashlib.sha256(self.split.encode())
-        for file in sorted(path.rglob("*")):
-            name = file.relative_to(path)
-            if file.is_file() and not any(part.startswith(".") for part in name.parts):
-                digest.update(os.fsencode(name) + file_sha256(file).encode())
+        for name in visible_files(path):
+            digest.update(os.fsencode(name) + file_sha256(path / name).encode())
         return digest.hexdigest()
 
 

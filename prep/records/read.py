@@ -19,7 +19,7 @@ def read_records(
     """Stream the records. A missing source is refused at once, and a broken record when it is reached.
 
     Blank rows are skipped. A record with nothing to learn, such as an empty answer, is passed on
-    for the caller to count. `report` is told of skipped titles and unused columns.
+    for the caller to count. `report` is told of skipped files and titles, and of unused columns.
     """
     located = source if isinstance(source, Source) else locate(str(source))
     return _records(located, settings, Columns(settings, report))

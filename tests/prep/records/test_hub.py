@@ -115,3 +115,19 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match="pip install datasets"):
         texts("json")
+
+
+@pytest.mark.parametrize(
+    ("names", "read", "left_out"),
+    [
+        (["a.jsonl", "b.jsonl", "c.csv"], 2, "c.csv"),
+        (["train.jsonl", "more.jsonl"], 1, "more.jsonl"),
+        (["train.jsonl", "train-2.jsonl", "test.jsonl", "README.md", "LICENSE", ".a.jsonl"], 2, None),
+    ],
+)
+def test_a_data_file_that_is_in_no_split_is_named(tmp_path, names, read, left_out):
+    for name in names:
+        (tmp_path / "json" / name).write_text('{"text": "a"}\n')
+    notes = []
+    assert len(list(read_records("json", RecordSettings(), notes.append))) == read
+    assert [f"not read: {left_out}." in note for note in notes] == ([True] if left_out else [])
