@@ -40,7 +40,7 @@ def evaluate(
 
 def run_evaluation(session: Session, settings: EvalSettings, data: TokenizedData) -> Evaluation:
     world = session.world
-    session.say(f"Data: {data.counts.summary()}.")
+    session.say(data.description("Data"))
     with world.together():
         adapter = open_adapter(settings.run, session.folder) if settings.run and world.leads else None
     entries = shared_entries(world, adapter)

@@ -48,9 +48,9 @@ def prepare_training(
     extra = settings.deepspeed_config and read_user_config(settings.deepspeed_config)[0]
     shared = {"--eval-data": eval_data and eval_data.fingerprint, "--deepspeed-config": extra}
     _check_ranks_agree(session, {**identity, **shared})
-    session.say(f"Data: {data.counts.summary()}.")
+    session.say(data.description("Data"))
     if eval_data is not None:
-        session.say(f"Held-out data: {eval_data.counts.summary()}.")
+        session.say(eval_data.description("Held-out data"))
     rows = min(session.micro_batch_size, math.ceil(settings.batch_size / world.world_size))
     accumulates = rows * world.world_size < settings.batch_size
     with world.together():

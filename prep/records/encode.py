@@ -2,11 +2,11 @@
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prep.console import warn
+from prep.console import note
 from prep.errors import UserError
 from prep.records.cells import check_unicode
 from prep.records.record import Chat, Pair, Record, Text
@@ -28,7 +28,10 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: RecordSettings) -> None:
+    def __init__(
+        self, tokenizer: Any, settings: RecordSettings, report: Callable[[str], None] = note
+    ) -> None:
+        self._report = report
         self._tokenizer = tokenizer
         self._template_text = chat_template_of(tokenizer, settings)
         self._added = {index: token for token, index in tokenizer.get_added_vocab().items() if token.strip()}
@@ -76,7 +79,9 @@ class Encoder:
         assert self._template_text is not None
         template = ChatTemplate(self._tokenizer, self._template_text)
         if not template.end_of_turn:
-            warn("the chat template has no end-of-turn token, so the model cannot learn to stop.")
+            self._report(
+                "Warning: the chat template has no end-of-turn token, so the model cannot learn to stop."
+            )
         return template
 
     @functools.cached_property

@@ -8,6 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
+from prep.console import note
 from prep.records.tokenizer import load_tokenizer
 from train.data.packing import plan_rows
 from train.data.settings import DataSettings
@@ -20,6 +21,8 @@ _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 def show_data(source: str, tokenizer_folder: Path, settings: DataSettings, as_json: bool) -> None:
     data = tokenize(source, tokenizer_folder, settings)
+    for message in data.notes:
+        note(message)
     report = _report(data, settings)
     if as_json:
         click.echo(json.dumps(report))

@@ -2,7 +2,7 @@
 
 tokens.bin   little-endian uint32, example after example; the top bit marks a label
 index.bin    two little-endian uint32 per example: its length and its number of labels
-counts.json  the counts, and one checksum over them and both files
+counts.json  the counts and the reader's notes, and one checksum over them and both files
 """
 
 import dataclasses
@@ -34,8 +34,9 @@ def write_examples(folder: Path, examples: Iterable[Encoded]) -> None:
             index.write(np.array([len(words), sum(example.supervised)], dtype=_WORD).tobytes())
 
 
-def seal(folder: Path, counts: Counts) -> None:
-    stored = {"counts": dataclasses.asdict(counts), "checksum": _checksum(_fingerprint(folder), counts)}
+def seal(folder: Path, counts: Counts, notes: list[str]) -> None:
+    checksum = _checksum(_fingerprint(folder), counts, notes)
+    stored = {"counts": dataclasses.asdict(counts), "notes": notes, "checksum": checksum}
     (folder / "counts.json").write_text(json.dumps(stored))
 
 
@@ -44,8 +45,8 @@ def open_store(folder: Path) -> "TokenizedData | None":
     try:
         stored = json.loads((folder / "counts.json").read_bytes())
         counts, fingerprint = Counts(**stored["counts"]), _fingerprint(folder)
-        if stored["checksum"] == _checksum(fingerprint, counts):
-            return TokenizedData(folder, counts, fingerprint)
+        if stored["checksum"] == _checksum(fingerprint, counts, stored["notes"]):
+            return TokenizedData(folder, counts, fingerprint, stored["notes"])
     except (OSError, ValueError, KeyError, TypeError):
         pass
     return None
@@ -56,8 +57,10 @@ def _fingerprint(folder: Path) -> str:
     return hashlib.sha256(digests.encode()).hexdigest()
 
 
-def _checksum(fingerprint: str, counts: Counts) -> str:
-    return hashlib.sha256(f"{fingerprint}{dataclasses.astuple(counts)}".encode()).hexdigest()
+def _checksum(fingerprint: str, counts: Counts, notes: list[str]) -> str:
+    return hashlib.sha256(
+        f"{fingerprint}{dataclasses.astuple(counts)}{json.dumps(notes)}".encode()
+    ).hexdigest()
 
 
 class TokenizedData:
@@ -67,8 +70,9 @@ class TokenizedData:
     it held the whole file. The file stays open, so a run outlives the deletion of its cache.
     """
 
-    def __init__(self, folder: Path, counts: Counts, fingerprint: str) -> None:
+    def __init__(self, folder: Path, counts: Counts, fingerprint: str, notes: list[str]) -> None:
         self.counts = counts
+        self.notes = notes  # what the reader skipped or doubted
         self.fingerprint = fingerprint
         index = np.fromfile(folder / "index.bin", dtype=_WORD).reshape(-1, 2)
         self.lengths: np.ndarray = index[:, 0]
@@ -79,6 +83,9 @@ class TokenizedData:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def description(self, title: str) -> str:
+        return "\n".join([f"{title}: {self.counts.summary()}.", *self.notes])
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The token ids (int64), and whether each is a label."""

@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,16 +29,10 @@ __all__ = ["TokenizedData", "cache_folder", "tokenize"]
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
 ENCODER_VERSION = 4
-_TOKENIZER_FILES = (
-    "*token*.json",
-    "*vocab*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "config.json",
-)
+_TOKENIZER_FILES = ("*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+# These change the tokens too. But from them alone, transformers may build an empty tokenizer and say nothing.
+_SIDE_FILES = ("chat_template.*", "additional_chat_templates/*", "config.json")
+_SOURCE_MARK = "\0"
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 250_000
 
@@ -64,9 +59,10 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
                 f"The tokens of {source} cannot be cached in {cache_folder()}: {error.strerror or error}. "
                 "Set LOFTSHARD_CACHE to a writable folder with free space."
             ) from error
-    counts = data.counts
+    data.notes = [note.replace(_SOURCE_MARK, located.location, 1) for note in data.notes]
+    counts, notes = data.counts, "".join(f"\n{note}" for note in data.notes)
     if not counts.records:
-        raise UserError(f"{source} holds no records. Check that it is the file you meant.")
+        raise UserError(f"{source} holds no records. Check that it is the file you meant.{notes}")
     if not counts.examples:
         remedy = (
             "Raise --seq-len."
@@ -74,18 +70,22 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
             else "Check the columns; for text with no prompt, use --text-column."
         )
         raise UserError(
-            f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}"
+            f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}{notes}"
         )
     return data
 
 
 @explain_os_errors()
 def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
-    files = {
-        path for pattern in _TOKENIZER_FILES for path in tokenizer_folder.glob(pattern) if path.is_file()
-    }
-    if not files:
-        raise UserError(f"{tokenizer_folder} holds no tokenizer. Give the folder that `prep pack` wrote.")
+    def matching(patterns: tuple[str, ...]) -> set[Path]:
+        return {path for pattern in patterns for path in tokenizer_folder.glob(pattern) if path.is_file()}
+
+    if not matching(_TOKENIZER_FILES):
+        raise UserError(
+            f"{tokenizer_folder} holds no tokenizer. Give the folder that `prep pack` wrote, from a source "
+            "model that has its tokenizer's files."
+        )
+    files = matching(_TOKENIZER_FILES + _SIDE_FILES)
     # `settings` may be of a subclass, whose other options must not matter.
     options = {spec.name: getattr(settings, spec.name) for spec in options_of(RecordSettings)}
     options["chat_template"] = settings.chat_template == NO_TEMPLATE or given_template(settings)
@@ -113,14 +113,16 @@ def _build(
         total = (
             None if source.kind == "hub" else sum(1 for _ in read_records(source, settings, lambda _: None))
         )
-        encoder = Encoder(load_tokenizer(tokenizer_folder, settings.trust_remote_code), settings)
+        notes: list[str] = []
+        tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
+        encoder = Encoder(tokenizer, settings, notes.append)
         windows = Windows(settings.seq_len, encoder.opening)
-        records = read_records(source, settings)
+        records = read_records(source, settings, notes.append)
         with tqdm(records, "Tokenizing", total, unit=" records", leave=False, disable=None, delay=1) as shown:
             write_examples(partial, _examples(shown, encoder, windows))
         if source.identity() != identity:
             raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
-        seal(partial, windows.counts)
+        seal(partial, windows.counts, [_unnamed(note, source) for note in notes])
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -128,6 +130,12 @@ def _build(
     if data is None:
         raise OSError("what was written cannot be read back")
     return data
+
+
+def _unnamed(note: str, source: Source) -> str:
+    """The cache also serves a copy of the source, whose notes must not name the original."""
+    names = "|".join(map(re.escape, (os.path.realpath(source.location), source.location)))
+    return re.sub(f"^({names})(?=[:,/])", _SOURCE_MARK, note)
 
 
 def _examples(records: Iterable[Record], encoder: Encoder, windows: Windows) -> Iterator[Encoded]:

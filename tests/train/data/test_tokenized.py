@@ -153,7 +153,7 @@ def test_a_fault_in_the_last_line_is_found_before_any_tokenizing(tokenized, buil
 
 
 def test_a_full_disk_is_explained_and_leaves_nothing_behind(tokenized, cache, monkeypatch):
-    def full(folder, counts):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(module, "seal", full)
@@ -219,3 +219,31 @@ def test_the_report_marks_the_supervised_tokens(jsonl, byte_tokenizer, capsys):
     output = capsys.readouterr().out
     assert "1 example, 11 tokens, 4 supervised; 0 truncated; 0 dropped" in output
     assert "Café\\x1b?[[Sí</s>]]" in output
+
+
+def test_the_notes_outlast_the_build_and_name_the_file_that_was_asked_for(
+    jsonl, byte_tokenizer, tmp_path, builds, capsys
+):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+    settings = DataSettings(chat_template=template)
+    for name in ("first.jsonl", "copy.jsonl"):
+        path = jsonl([{**PAIRS[0], "id": 1}], name)
+        summary, *notes = tokenize(path, byte_tokenizer, settings).description("Data").splitlines()
+        assert summary.startswith("Data: 1 example") and len(notes) == 2
+        assert notes[0] == f"{path}, line 1: using `prompt`, `completion`, and not `id`."
+        assert notes[1].startswith("Warning: the chat template has no end-of-turn token")
+        show_data(path, byte_tokenizer, settings, as_json=True)
+        assert capsys.readouterr().err.splitlines() == notes
+    assert len(builds) == 1
+
+
+def test_the_notes_come_with_a_refusal_that_they_may_explain(tokenized):
+    with pytest.raises(UserError, match=r"(?s)all were dropped.*and not `reply`"):
+        tokenized([{"prompt": "a", "completion": "", "reply": "b"}])
+
+
+def test_a_config_alone_is_no_tokenizer(jsonl, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
+    with pytest.raises(UserError, match="holds no tokenizer"):
+        tokenize(jsonl(PAIRS), tmp_path, DataSettings())
