@@ -1,35 +1,48 @@
-"""An export appears whole or not at all, and replaces only an earlier export.
+"""An export appears whole or not at all, and replaces only an earlier export that is unchanged.
 
 It is built in a hidden work folder, which is renamed if the destination is new. An existing destination may
 be a mount point or the working directory, so there the files move in one by one. The file that a loader
 looks for leaves first and arrives last: no mixture of two exports ever loads.
 """
 
+import functools
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from prep.errors import UserError
 from prep.format.publish import exclusive, sync
+from prep.format.tensorfile import file_sha256
 
 LISTING_NAME = "loftshard-export.json"
 _WORK, _REPLACED = ".exporting", ".replaced"
-_ENTRY_POINTS = ("config.json", "adapter_config.json")
+_ADAPTER_CONFIG = "adapter_config.json"
+_ENTRY_POINTS = ("config.json", _ADAPTER_CONFIG)
+
+# Each file's name and SHA-256. While one export replaces another, a name may stand twice.
+Listing = set[tuple[str, str]]
 
 
 def check_destination(out: Path) -> None:
-    """Refuse a folder with any file that an export did not write."""
+    """Refuse a folder with any file that an export did not write, or that has changed since."""
     if not out.exists():
         return
     if not out.is_dir():
         raise UserError(f"{out} is a file. Choose a folder for --out.")
-    ours = _listed_files(out)
+    listing = _read_listing(out)
+    ours = {LISTING_NAME, *(name for name, _ in listing)} if listing else set()
     if foreign := next((name for name in _files(out) if name not in ours), None):
         raise UserError(
             f"{out} holds files that `train export` did not write, such as {foreign}, so it is left as it "
             "is. Choose a new or empty folder for --out."
+        )
+    if changed := [n for n in _files(out) if n != LISTING_NAME and (n, _digest(out / n)) not in listing]:
+        moved = " (naming a new path for the base is a change too)" if _ADAPTER_CONFIG in changed else ""
+        raise UserError(
+            f"{out} is left as it is, because it has changed since it was exported: {', '.join(changed)}"
+            f"{moved}. Choose another folder for --out, or delete what changed if you do not need it."
         )
 
 
@@ -46,7 +59,7 @@ def building(out: Path) -> Iterator[Path]:
             for leftover in work.iterdir():
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
             yield work
-            _write_listing(work / LISTING_NAME, _files(work))
+            _write_listing(work / LISTING_NAME, {(name, file_sha256(work / name)) for name in _files(work)})
             for path in (*work.rglob("*"), work):
                 sync(path)
             check_destination(out)
@@ -62,11 +75,15 @@ def building(out: Path) -> Iterator[Path]:
 def _move_in(work: Path, out: Path) -> None:
     old, new = _entries(out), _entries(work)
     replaced = work / _REPLACED
-    both = {*_files(out), *_files(work)} - {LISTING_NAME}
+    earlier = _read_listing(out)
     replaced.mkdir()
+
+    def declare(listing: Listing) -> None:
+        _write_listing(replaced / LISTING_NAME, listing)
+        (replaced / LISTING_NAME).replace(out / LISTING_NAME)
+
     # Should the process be killed in between, the folder is still known as ours.
-    _write_listing(replaced / LISTING_NAME, both)
-    (replaced / LISTING_NAME).replace(out / LISTING_NAME)
+    declare(earlier | _read_listing(work))
     moves = [(out / name, replaced / name) for name in reversed(old)]
     moves += [(work / name, out / name) for name in new]
     try:
@@ -76,6 +93,7 @@ def _move_in(work: Path, out: Path) -> None:
         for origin, target in reversed(moves):
             if target.exists() and not origin.exists():
                 target.rename(origin)
+        declare(earlier) if earlier else (out / LISTING_NAME).unlink()
         raise
     (work / LISTING_NAME).replace(out / LISTING_NAME)
     sync(out)
@@ -95,12 +113,27 @@ def _files(folder: Path, prefix: str = "") -> Iterator[str]:
             yield from _files(entry, f"{prefix}{entry.name}/")
 
 
-def _write_listing(path: Path, names: Iterable[str]) -> None:
-    path.write_text(json.dumps({"files": sorted(names)}, indent=1) + "\n", encoding="utf-8")
+def _digest(path: Path) -> str:
+    if path.is_symlink() or not path.is_file():  # an export writes plain files only
+        return ""
+    status = path.stat()
+    return _digest_of_version(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
-def _listed_files(folder: Path) -> set[str]:
+@functools.cache
+def _digest_of_version(path: Path, version: tuple[int, ...]) -> str:
+    """The destination is checked before and after the work, but its gigabytes are read once."""
+    return file_sha256(path)
+
+
+def _write_listing(path: Path, listing: Listing) -> None:
+    files = [{"name": name, "sha256": digest} for name, digest in sorted(listing)]
+    path.write_text(json.dumps({"files": files}, indent=1) + "\n", encoding="utf-8")
+
+
+def _read_listing(folder: Path) -> Listing:
     try:
-        return {LISTING_NAME, *json.loads((folder / LISTING_NAME).read_bytes())["files"]}
+        files = json.loads((folder / LISTING_NAME).read_bytes())["files"]
+        return {(file["name"], file["sha256"]) for file in files}
     except (OSError, ValueError, KeyError, TypeError):
         return set()

@@ -39,6 +39,56 @@ def test_an_export_to_which_the_user_added_a_file_is_left_alone(family_run, tmp_
         family_run("llama").export(out / "base" / "model.gguf")
 
 
+def export_stub(out, text):
+    with building(out) as work:
+        (work / "base").mkdir()
+        for name in ("adapter_config.json", "README.md", "base/model.safetensors"):
+            (work / name).write_text(text)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [("README.md", ""), ("base/model.safetensors", ""), ("adapter_config.json", ".*new path for the base")],
+)
+def test_a_file_that_changed_since_the_export_is_not_replaced(name, hint, tmp_path):
+    out = export_stub(tmp_path / "out", "old")
+    (out / name).write_text("own")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match=f"changed since it was exported: {name}{hint}"):
+        export_stub(out, "new")
+    assert contents(tmp_path) == before
+    (out / name).unlink()
+    assert (export_stub(out, "new") / name).read_text() == "new"
+
+
+def test_a_file_that_changes_during_the_export_is_not_replaced(tmp_path):
+    out = export_stub(tmp_path / "out", "old")
+    with pytest.raises(UserError, match=r"README\.md"), building(out):
+        (out / "README.md").write_text("edited")
+    assert (out / "README.md").read_text() == "edited"
+
+
+def test_a_copy_of_an_export_is_still_an_export(tmp_path):
+    copy = shutil.copytree(export_stub(tmp_path / "out", "old"), tmp_path / "copy", copy_function=shutil.copy)
+    assert contents(export_stub(copy, "new")) == contents(export_stub(tmp_path / "fresh", "new"))
+
+
+@pytest.mark.parametrize("last_move", range(6))
+def test_a_replacement_that_was_killed_can_be_repeated(last_move, tmp_path, monkeypatch):
+    out, rename, moves = export_stub(tmp_path / "out", "old"), Path.rename, iter(range(100))
+
+    def photographed(path, target):
+        rename(path, target)
+        if next(moves) == last_move:
+            shutil.copytree(out, tmp_path / "killed")
+
+    monkeypatch.setattr(Path, "rename", photographed)
+    export_stub(out, "new")
+    assert (tmp_path / "killed").is_dir()
+    assert contents(export_stub(tmp_path / "killed", "new")) == contents(out)
+
+
 def test_an_earlier_export_is_replaced_whole_even_as_the_working_directory(family_run, tmp_path, monkeypatch):
     trained = family_run("llama")
     fresh = trained.export(tmp_path / "new" / "fresh")
