@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from prep.console import warn
 from prep.errors import UserError
 from prep.format.tensorfile import TensorFile
 
@@ -47,11 +49,12 @@ class Checkpoint:
         self._file_of = {key: file for file in files for key in file.entries}
         self._model = model
         self._expected = model.state_dict()
-        self._recipes = self._match_keys()
+        self._recipes, strays = self._match_keys()
         for name, others in aliases.items():
             self._resolve_tie(name, others)
         for name, _ in model.named_parameters():
             self._check_header(name)
+        self._warn_of_strays(strays)
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes
@@ -85,25 +88,38 @@ class Checkpoint:
             ) from error
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
-    def _match_keys(self) -> dict[str, _Recipe]:
+    def _match_keys(self) -> tuple[dict[str, _Recipe], dict[str, str]]:
+        """The recipes by name, and the keys that the model has no place for, each with its renaming."""
         transforms = get_model_conversion_mapping(self._model)
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
         converter_of = {pattern: c for c in converters for pattern in c.source_patterns}
         prefix = self._model.base_model_prefix
         recipes: dict[str, _Recipe] = {}
+        strays: dict[str, str] = {}
         for key in sorted(self._file_of, key=dot_natural_key):  # or expert 10 would come before expert 2
             name, pattern = rename_source_key(key, renamings, converters, prefix, self._expected)
             if name not in self._expected and key in self._expected:
                 name, pattern = key, None
             if name not in self._expected:
+                strays[key] = name
                 continue
             recipe = recipes.setdefault(name, _Recipe(name, converter_of.get(pattern)))
             recipe.keys.append((key, pattern))
             targets = recipe.converter.target_patterns if recipe.converter else []
             for target in targets[1:]:
                 recipes[name.replace(targets[0], target)] = recipe
-        return recipes
+        return recipes, strays
+
+    def _warn_of_strays(self, strays: dict[str, str]) -> None:
+        """Such as the last layers, if the config counts too few. transformers knows the harmless ones."""
+        report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(strays.values()))
+        self._model._adjust_missing_and_unexpected_keys(report)
+        if keys := [key for key, name in strays.items() if name in report.unexpected_keys]:
+            warn(
+                f"config.json has no place for {len(keys):,} of the checkpoint's tensors, such as {keys[0]}, "
+                "so the model is built without them. Check that the config belongs to these weights."
+            )
 
     def _resolve_tie(self, name: str, others: tuple[str, ...]) -> None:
         stored = [tied for tied in (name, *others) if tied in self]

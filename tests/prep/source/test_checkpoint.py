@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from prep.errors import UserError
 from prep.source.locate import locate
 from prep.source.model import SourceModel
-from tests.support.models import save_tiny_model
+from tests.support.models import FAMILIES, save_tiny_model
 
 KEY = "model.layers.1.mlp.down_proj.weight"
 
@@ -71,6 +71,23 @@ def test_a_routers_bias_is_a_buffer_and_so_keeps_float32(tmp_path, family):
     assert_reads_as_transformers(rewrite(save_tiny_model(tmp_path, family), precise))
     (buffer,) = SourceModel(locate(str(tmp_path))).anatomy.buffers
     assert buffer.endswith("correction_bias")
+
+
+def test_tensors_that_the_config_does_not_expect_are_counted(tmp_path, capsys):
+    config = json.loads((save_tiny_model(tmp_path) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    read_all(tmp_path)
+    assert "9 of the checkpoint's tensors, such as model.layers.1.input_layernorm" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_transformers_saves_or_ignores_gets_no_warning(tmp_path, family, capsys):
+    ignored = {"llama": "model.layers.0.self_attn.rotary_emb.inv_freq", "gpt2": "h.0.attn.bias"}
+    save_tiny_model(tmp_path, family)
+    if family in ignored:
+        rewrite(tmp_path, lambda tensors: tensors | {ignored[family]: torch.ones(4)})
+    _ = SourceModel(locate(str(tmp_path))).checkpoint
+    assert "no place for" not in capsys.readouterr().err
 
 
 def test_a_single_file_comes_before_a_stale_index(tmp_path):
