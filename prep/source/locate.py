@@ -33,6 +33,7 @@ class Location:
     revision: str | None  # the hub's commit; None for a folder
     listing: tuple[str, ...]  # every file that the model has, fetched or not
     model_files: tuple[str, ...]  # config, tokenizer and trusted code: what travels with the weights
+    hub_error: Exception | None = None  # if the hub gave no listing, so that `listing` is only what is cached
 
     @property
     def has_tokenizer(self) -> bool:
@@ -44,7 +45,7 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
     patterns = (*_MODEL_FILE_PATTERNS, "*.py") if trust_remote_code else _MODEL_FILE_PATTERNS
     folder = Path(name).expanduser()
     if name and folder.is_dir():
-        commit, listing = None, _listing(folder)
+        commit, listing, hub_error = None, _listing(folder), None
     elif folder.is_file():
         raise UserError(f"{name} is a file. Give --model the folder that holds config.json and the weights.")
     elif not name or name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1:
@@ -52,15 +53,27 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
             f"The model folder {name!r} does not exist. Check the path, or give a Hugging Face id."
         )
     else:
-        folder, listing = _fetch_model_files(name, revision, patterns)
+        folder, listing, hub_error = _fetch_model_files(name, revision, patterns)
         commit = folder.name
-    location = Location(name, folder, commit, listing, tuple(_matching(listing, patterns)))
+    location = Location(name, folder, commit, listing, tuple(_matching(listing, patterns)), hub_error)
     _refuse_derived_models(location)
     return location
 
 
 def weight_files(location: Location) -> list[Path]:
     """The model's safetensors files, downloaded if need be."""
+    try:
+        names = _weight_names(location)
+    except UserError:
+        if location.hub_error is None:
+            raise
+        # The cache lacks the weights, which says nothing about the model.
+        with _explain_hub_errors(location.name):
+            raise location.hub_error from None
+    return _fetch(location, names)
+
+
+def _weight_names(location: Location) -> list[str]:
     # As in transformers, a single file comes before an index that an earlier save left behind.
     if _SINGLE in location.listing:
         names = [_SINGLE]
@@ -84,7 +97,7 @@ def weight_files(location: Location) -> list[Path]:
             f"{location.name} is missing the weight file {missing[0]}, which {_INDEX} names. "
             "Download or copy the model again."
         )
-    return _fetch(location, names)
+    return names
 
 
 def _refuse_derived_models(location: Location) -> None:
@@ -110,7 +123,7 @@ def _refuse_derived_models(location: Location) -> None:
 
 def _fetch_model_files(
     name: str, revision: str | None, patterns: tuple[str, ...]
-) -> tuple[Path, tuple[str, ...]]:
+) -> tuple[Path, tuple[str, ...], Exception | None]:
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
     with _explain_hub_errors(name):
@@ -124,10 +137,10 @@ def _fetch_model_files(
                 ).parent
             except Exception:
                 raise error from None
-            return folder, _listing(folder)
+            return folder, _listing(folder), error
         wanted = _matching(listing, patterns) or ["config.json"]
         with _progress_bars(False):
-            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted)), listing
+            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted)), listing, None
 
 
 def _fetch(location: Location, names: list[str]) -> list[Path]:

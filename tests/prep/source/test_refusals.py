@@ -180,3 +180,16 @@ def test_the_hubs_refusal_is_explained(hub, monkeypatch, tmp_path, kind, message
 
     monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", refuse)
     assert_refused("owner/model", tmp_path, message)
+
+
+def test_with_the_hub_unreachable_the_cache_serves_or_the_hubs_error_is_shown(hub, monkeypatch, tmp_path):
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", unreachable)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: tmp_path / "source/config.json")
+    (weights,) = weight_files(locate("owner/model"))
+    weights.unlink()
+    location = locate("owner/model")
+    with pytest.raises(UserError, match=r"hub did not give it \(no route\)"):
+        weight_files(location)
