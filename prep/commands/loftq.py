@@ -24,7 +24,7 @@ from prep.quantize.plan import open_matrices, plan_layers
 from prep.quantize.report import HTML_NAME, build_report, summary, write_report
 from prep.quantize.sensitivity import allocate_bits, measure_costs
 from prep.quantize.team import Team, joined_team
-from prep.quantize.tokens import calibration_windows
+from prep.quantize.tokens import PROBE_TOKENS, calibration_windows
 from prep.settings import DEFAULT_MODEL, NO_CALIBRATION, SYNTHETIC, LoftqSettings
 from prep.source.locate import locate
 from prep.source.model import SourceModel
@@ -80,10 +80,7 @@ def _run(settings: LoftqSettings, team: Team) -> None:
     if team.from_leader(lambda: _already_made(out, identity)):
         return
 
-    # A corrective fit takes twice as long, and on synthetic text at 4 bits it gains little.
-    coarse = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
-    corrective = calibrated and (coarse or settings.calibration != SYNTHETIC)
-    job = Job(source, settings, team, tokens[0] if calibrated else None, corrective)
+    job = Job(source, settings, team, tokens[0] if calibrated else None)
     with ExitStack() as stack:
 
         def open_journal() -> Path:
@@ -98,7 +95,10 @@ def _run(settings: LoftqSettings, team: Team) -> None:
             specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
             widths = allocate_bits({spec: costs[spec.name] for spec in specs}, settings.bits)
             layers = plan_layers(source.anatomy, settings, widths)
-        fit_layers(job, layers, journal, "Quantizing")
+        # A corrective fit takes twice as long, and on synthetic text at 4 bits it gains little.
+        coarse = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
+        corrective = calibrated and (coarse or settings.calibration != SYNTHETIC)
+        fit_layers(replace(job, corrective=corrective), layers, journal, "Quantizing")
         lines = _complete(job, layers, journal, identity, costs) if team.leads else []
     for line in lines:
         note(line)
@@ -111,7 +111,7 @@ def _check_space(
     packed = sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers)
     weights = sum(spec.weight_count for layer in layers for spec in layer.matrices)
     if mixed:  # The trial fit is removed before the real one, but it needs room for each layer's output too.
-        hidden = 4 * 2048 * source.skeleton.get_input_embeddings().weight.shape[1] * len(layers)
+        hidden = 4 * PROBE_TOKENS * source.skeleton.get_input_embeddings().weight.shape[1] * len(layers)
         packed += max(hidden, int(weights * (settings.bits - min(int(settings.bits), 4)) / 8))
     ordinary = 2 * (sum(parameter.numel() for parameter in source.skeleton.parameters()) - weights)
     files = sum((source.location.folder / name).stat().st_size for name in source.location.model_files)
@@ -137,7 +137,7 @@ def _sensitivities(
     trial = Journal(journal.folder / "trial")
     if job.team.from_leader(lambda: journal.recall("costs")) is None:
         trial.folder.mkdir(exist_ok=True)
-        once = replace(job, settings=replace(job.settings, iters=1), corrective=False)
+        once = replace(job, settings=replace(job.settings, iters=1))
         fit_layers(once, layers, trial, "Trial fit")
         if job.team.leads:
             costs = measure_costs(job, layers, trial, probes)

@@ -21,7 +21,7 @@ _POOL_RECORDS, _POOL_CHARACTERS = 50_000, 50_000_000  # how much of a data file 
 _SPAN = 64
 _MOST_REPLACED = 0.7
 _ZIPF_OFFSET = 200
-_PROBE_TOKENS = 2048
+PROBE_TOKENS = 2048
 
 
 def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[T
     budget = settings.calibration_tokens or min(max(16 * width, 8192), 65536)
     positions = getattr(source.config, "max_position_embeddings", None) or 2048
     length = min(max(512, min(budget // 32, 2048)), positions, max(budget, 2))
-    count, probes = -(-budget // length), -(-min(_PROBE_TOKENS, budget) // length)
+    count, probes = -(-budget // length), -(-min(PROBE_TOKENS, budget) // length)
 
     tokenizer = None
     if source.location.has_tokenizer:
