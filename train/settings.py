@@ -76,9 +76,13 @@ class TrainSettings(ModelSettings):
         "cosine", "How the rate decays after warm-up.", choices=("cosine", "linear", "constant")
     )
     warmup_steps: int | None = option(None, "Steps of linear warm-up. Default: 3% of the run.", minimum=0)
-    weight_decay: float = option(0.0, "AdamW's weight decay. It also erodes LoftQ's correction.", minimum=0)
+    weight_decay: float = option(
+        0.0, "AdamW's weight decay. A and B start as part of the model, and it shrinks that too.", minimum=0
+    )
     max_grad_norm: float = option(1.0, "Clip the gradients to this norm; 0 for no clipping.", minimum=0)
-    lora_dropout: float = option(0.0, "Dropout on LoRA's input.", minimum=0, maximum=0.95)
+    lora_dropout: float = option(
+        0.0, "Dropout on the input of what training adds to the start.", minimum=0, maximum=0.95
+    )
     seed: int = option(
         0, "Seeds the data order, dropout and BAdam's random order.", minimum=0, maximum=2**32 - 1
     )

@@ -9,7 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from prep.errors import UserError
-from prep.source.rehearsal import counting_calls, holds_experts, rehearse, sees_later_tokens
+from prep.source.experts import holds_experts
+from prep.source.rehearsal import counting_calls, rehearse, sees_later_tokens
 from prep.source.skeleton import SUPPORTED
 
 # Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is

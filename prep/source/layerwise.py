@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prep.source.experts import activate
 from prep.source.model import SourceModel
 from prep.source.skeleton import build_skeleton
 
@@ -152,7 +153,7 @@ def expert_activation(experts: Any, name: str, expert: int, projected: Tensor, w
     """The input of an expert's second matrix, from the product with its first, whose name is `name`."""
     if experts.has_bias:
         projected = projected + weights[f"{name}_bias"][expert]
-    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+    return activate(experts, projected)
 
 
 def is_first_of_experts(name: str) -> bool:

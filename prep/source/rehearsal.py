@@ -10,12 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from prep.source.experts import holds_experts
+
 TOKENS = 4
-
-
-def holds_experts(module: nn.Module) -> bool:
-    """Whether this is a stack of experts behind transformers' experts interface, which sets these attributes."""
-    return all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate"))
 
 
 def rehearse(skeleton: Any, last_token: int = TOKENS) -> Tensor | None:

@@ -46,12 +46,16 @@ def test_every_kernel_matches_float64(device, dtype, rounding, rows, columns, bi
         check(matrix, tokens, rounding)
 
 
-def test_dropout_matches_float64(device, dtype, rounding):
-    check(stored(256, 192, 4, 16, device, dtype, experts=EXPERTS), 70, rounding, dropout=0.3)
+def test_products_with_a_factor_alone_match_float64(device, dtype, rounding):
+    """LoRA dropout makes these."""
+    matrix = stored(256, 192, 4, 16, device, dtype, experts=EXPERTS)
+    for factor in view_lora(matrix.lora, matrix.spec):
+        check(matrix, 70, rounding, weight=factor)
 
 
 def test_fully_trained_weights_match_float64(device, dtype, rounding):
-    check(stored(150, 144, 16, 0, device, dtype, experts=EXPERTS), 70, rounding, full=True)
+    matrix = stored(150, 144, 16, 0, device, dtype, experts=EXPERTS)
+    check(matrix, 70, rounding, weight=matrix.base(dtype))
 
 
 @pytest.mark.parametrize("width", [48, 1100])

@@ -16,22 +16,24 @@ def choices(tokens, device="cpu", k=2):
     return torch.multinomial(odds, k, generator=torch.Generator().manual_seed(tokens)).to(device)
 
 
-def compare(matrix, tokens, dropout=0.0, full=False):
-    """The relative errors of y and of each gradient, by name."""
+def compare(matrix, tokens, weight=None):
+    """The relative errors of y and of each gradient, by name. A `weight` takes the place of the whole matrix."""
     spec, device, dtype = matrix.spec, matrix.lora.device, matrix.lora.dtype
     routing = Routing(choices(tokens, device), EXPERTS)
-    x, dy = (draw(2 * tokens, n, device=device, dtype=dtype) for n in (spec.columns, spec.rows))
+    dy, x = (
+        draw(2 * tokens, n, device=device, dtype=dtype)
+        for n in (spec if weight is None else weight).shape[1:]
+    )
     ours = {"x": x}
-    if full:
-        ours["weight"] = matrix.base(dtype)
+    if weight is not None:
+        ours["weight"] = weight
     elif spec.lora_rank:
         ours["a"], ours["b"] = view_lora(matrix.lora, spec)
     exact = {name: value.double().requires_grad_() for name, value in ours.items()}
     ours = {name: value.detach().clone().requires_grad_() for name, value in ours.items()}
 
-    torch.manual_seed(0)
     operands = map(ours.get, ("a", "b", "weight"))
-    y = expert_linear(ours["x"], routing, matrix.packed, spec, *operands, dropout=dropout)
+    y = expert_linear(ours["x"], routing, matrix.packed, spec, *operands)
     y.backward(dy)
 
     def each_pair(inputs, stack):
@@ -39,9 +41,7 @@ def compare(matrix, tokens, dropout=0.0, full=False):
 
     expected = each_pair(exact["x"], exact.get("weight", matrix.base()))
     if "a" in exact:
-        torch.manual_seed(0)
-        kept = torch.native_dropout(x, dropout, True)[1] if dropout else 1
-        low = each_pair(exact["x"] * kept / (1 - dropout), exact["a"])
+        low = each_pair(exact["x"], exact["a"])
         expected = expected + spec.lora_scale * each_pair(low, exact["b"])
     expected.backward(dy.double())
     for name in ours.keys() - {"x"}:

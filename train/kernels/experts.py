@@ -134,45 +134,38 @@ class _ExpertLinear(torch.autograd.Function):
         b: Tensor | None,
         weight: Tensor | None,
         frozen: tuple[Tensor, MatrixSpec, Products, Routing],
-        dropout: float,
     ) -> Tensor:
         # `frozen` holds the Parameter itself. A view of it would keep the gathered layer alive until backward.
         packed, spec, products, routing = ctx.frozen = frozen
-        ctx.dropout = dropout
         if weight is not None:
-            ctx.save_for_backward(x, None, None, weight, None, None)
+            ctx.save_for_backward(x, None, None, weight, None)
             return products.multiply(x, weight, routing)
-        dropped, low, kept, addend = x, None, None, None
+        low = addend = None
         if a is not None and b is not None:
-            if dropout:
-                dropped, kept = torch.native_dropout(x, dropout, True)
-            low = _scaled(products.multiply(dropped, a, routing), spec)
+            low = _scaled(products.multiply(x, a, routing), spec)
             addend = low, b
-        ctx.save_for_backward(dropped if any(ctx.needs_input_grad[1:3]) else None, a, b, None, low, kept)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, None, low)
         return products.multiply_packed(x, _gathered(packed, spec), False, routing, addend)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         packed, spec, products, routing = ctx.frozen
-        x, a, b, weight, low, kept = ctx.saved_tensors
+        x, a, b, weight, low = ctx.saved_tensors
         dy = dy.contiguous()
         dx = da = db = addend = None
         if weight is not None:
             dx = products.multiply(dy, weight.mT, routing) if ctx.needs_input_grad[0] else None
             d_weight = products.outer(dy, x, routing) if ctx.needs_input_grad[3] else None
-            return dx, None, None, d_weight, None, None
+            return dx, None, None, d_weight, None
         if a is not None:
             d_low = _scaled(products.multiply(dy, b.mT, routing), spec)
             addend = d_low, a.mT
             if x is not None:
                 da, db = products.outer(d_low, x, routing), products.outer(dy, low, routing)
         if ctx.needs_input_grad[0]:
-            joined = addend if kept is None else None
-            dx = products.multiply_packed(dy, _gathered(packed, spec), True, routing, joined)
-            if kept is not None:
-                dx.addcmul_(products.multiply(d_low, a.mT, routing), kept, value=1 / (1 - ctx.dropout))
-        return dx, da, db, None, None, None
+            dx = products.multiply_packed(dy, _gathered(packed, spec), True, routing, addend)
+        return dx, da, db, None, None
 
 
 def _scaled(low: Tensor, spec: MatrixSpec) -> Tensor:
@@ -194,15 +187,15 @@ def expert_linear(
     lora_b: Tensor | None,
     weight: Tensor | None = None,
     *,
-    dropout: float = 0.0,
     products: Products | None = None,
 ) -> Tensor:
-    """y = x Qᵀ + s · dropout(x) Aᵀ Bᵀ for x [pairs, columns], each row with its own expert's Q, A and B.
+    """y = x Qᵀ + s x Aᵀ Bᵀ for x [pairs, columns], each row with its own expert's Q, A and B.
 
     `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's dtype,
-    and are None at rank 0. Given `weight` [experts, rows, columns], which may be trained, y is x Wᵀ alone.
+    and are None at rank 0. Given `weight` [experts, outputs, depth], which may be trained, y is x Wᵀ alone.
     """
-    assert x.shape == (len(routing.order), spec.columns), f"{spec.label} cannot take {list(x.shape)}"
+    depth = spec.columns if weight is None else weight.shape[-1]
+    assert x.shape == (len(routing.order), depth), f"{spec.label} cannot take {list(x.shape)}"
     assert all(t is None or t.dtype is x.dtype for t in (lora_a, lora_b, weight)), "the dtypes must agree"
     frozen = packed, spec, products or products_for(spec, x.device, x.dtype), routing
-    return _ExpertLinear.apply(x.contiguous(), lora_a, lora_b, weight, frozen, dropout)
+    return _ExpertLinear.apply(x.contiguous(), lora_a, lora_b, weight, frozen)

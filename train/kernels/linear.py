@@ -13,44 +13,29 @@ from train.kernels.projection import Projection, projection_for
 class _LowBitLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        a: Tensor | None,
-        b: Tensor | None,
-        frozen: tuple[Tensor, Projection],
-        dropout: float,
+        ctx: Any, x: Tensor, a: Tensor | None, b: Tensor | None, frozen: tuple[Tensor, Projection]
     ) -> Tensor:
         # The Parameter itself: a view of it would keep the gathered layer alive until backward.
         packed, projection = ctx.frozen = frozen
         factors = None if a is None or b is None else (a, b)
-        kept = None
-        if factors and dropout:
-            y, _ = projection.forward(x, packed, None)
-            x, kept = torch.native_dropout(x, dropout, True)
-            low: Tensor | None = projection.add_lora(y, x, factors)
-        else:
-            y, low = projection.forward(x, packed, factors)
-        ctx.dropout = dropout
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, low, kept)
+        y, low = projection.forward(x, packed, factors)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, low)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         packed, projection = ctx.frozen
-        x, a, b, low, kept = ctx.saved_tensors
+        x, a, b, low = ctx.saved_tensors
         factors = None if a is None else (a, b)
         dy = dy.contiguous()
         dx = d_low = da = db = None
         if ctx.needs_input_grad[0]:
-            dx, d_low = projection.input_gradient(dy, packed, factors if kept is None else None)
-            if kept is not None:
-                d_low = projection.lower_gradient(dy, factors)
-                dx.addcmul_(d_low @ a, kept, value=projection.spec.lora_scale / (1 - ctx.dropout))
+            dx, d_low = projection.input_gradient(dy, packed, factors)
         if x is not None:
             da, db = torch.empty_like(a), torch.empty_like(b)
             projection.factor_gradients(x, dy, factors, low, d_low, (da, db))
-        return dx, da, db, None, None
+        return dx, da, db, None
 
 
 # Hashing a spec costs as much as a small product, so each is found by identity, and held so that it keeps it.
@@ -66,9 +51,8 @@ def lowbit_linear(
     bias: Tensor | None = None,
     *,
     fp8: bool = False,
-    dropout: float = 0.0,
 ) -> Tensor:
-    """y = x Qᵀ + s · dropout(x) Aᵀ Bᵀ + bias, for x [..., columns].
+    """y = x Qᵀ + s x Aᵀ Bᵀ + bias, for x [..., columns].
 
     `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's
     dtype, and are None at rank 0. With `fp8`, Q's products run in FP8 unless there are very few tokens.
@@ -81,7 +65,7 @@ def lowbit_linear(
         lora_a, lora_b = lora_a.contiguous(), lora_b.contiguous()
     assert x.shape[-1] == spec.columns, f"{spec.label} takes {spec.columns} features, not {x.shape[-1]}"
     flat = x if x.ndim == 2 else x.reshape(-1, spec.columns)
-    y = _LowBitLinear.apply(flat.contiguous(), lora_a, lora_b, (packed, _projections[key][1]), dropout)
+    y = _LowBitLinear.apply(flat.contiguous(), lora_a, lora_b, (packed, _projections[key][1]))
     if bias is not None:
         y = y + bias
     return y if x.ndim == 2 else y.view(*x.shape[:-1], spec.rows)

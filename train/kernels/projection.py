@@ -83,9 +83,9 @@ class Projection:
         if factors is None or self._folds(x):
             return self._multiply(x, packed, False, factors), None
         y = self._multiply(x, packed, False, None)
-        return y, self.add_lora(y, x, factors)
+        return y, self._add_lora(y, x, factors)
 
-    def add_lora(self, y: Tensor, x: Tensor, factors: Factors) -> Tensor:
+    def _add_lora(self, y: Tensor, x: Tensor, factors: Factors) -> Tensor:
         """Add s x Aᵀ Bᵀ to y, in place. Returns `low`."""
         low = torch.nn.functional.linear(x, factors[0])
         for y_part, low_part, b_part in self._parts(y, low, factors[1]):
@@ -98,11 +98,11 @@ class Projection:
         """dx and `d_low`."""
         if factors is None or self._folds(dy):
             return self._multiply(dy, packed, True, factors), None
-        d_low = self.lower_gradient(dy, factors)
+        d_low = self._lower_gradient(dy, factors)
         dx = self._multiply(dy, packed, True, None)
         return dx.addmm_(d_low, factors[0], alpha=self.spec.lora_scale), d_low
 
-    def lower_gradient(self, dy: Tensor, factors: Factors) -> Tensor:
+    def _lower_gradient(self, dy: Tensor, factors: Factors) -> Tensor:
         """`d_low`."""
         if len(self.part_rows) == 1:
             return torch.mm(dy, factors[1])
@@ -119,7 +119,7 @@ class Projection:
         if kernels and low is None and d_low is None:
             low, d_low = kernels.lows(x, dy, *factors)
         low = torch.nn.functional.linear(x, factors[0]) if low is None else low
-        d_low = self.lower_gradient(dy, factors) if d_low is None else d_low
+        d_low = self._lower_gradient(dy, factors) if d_low is None else d_low
         if kernels:
             kernels.write(x, dy, low, d_low, *out)
             return

@@ -42,6 +42,13 @@ def assign(model: PackedModel, folder: ModelFolder, name: str, parameter: nn.Par
         setattr(model.causal_lm.get_submodule(path), attribute, parameter)
 
 
+def keep_starts(model: PackedModel, copy_of: Callable[[str], nn.Parameter]) -> None:
+    """Give each layer the frozen copy of its stored `lora` that dropout needs, if there is any dropout."""
+    for layer in model.layers:
+        if model.options.lora_dropout and layer.spec.lora_elements:
+            layer.module.lora_start = copy_of(layer.spec.lora_name)
+
+
 def assemble_whole(folder: ModelFolder, options: ModelOptions, read: Callable[[str], Any]) -> PackedModel:
     """The model with every parameter whole in this process, still packed. ZeRO-3 plays no part."""
     model = assemble(folder, options)
@@ -49,6 +56,7 @@ def assemble_whole(folder: ModelFolder, options: ModelOptions, read: Callable[[s
         tensor = read(spec.name)
         tensor = tensor.to(options.device, model.working_dtype(spec.name, tensor.dtype))
         assign(model, folder, spec.name, nn.Parameter(tensor, requires_grad=spec.name in options.trained))
+    keep_starts(model, lambda name: nn.Parameter(folder.read(name).to(options.device, options.dtype), False))
     return model
 
 

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
+from prep.source.experts import activate
 from train.kernels.dispatch import triton_runs_on
 from train.kernels.experts import Products, Routing, expert_linear, products_for
+from train.model.dropout import dropout_term
 from train.model.layers import PackedLayer
 
 
@@ -59,7 +61,7 @@ class PackedExperts:
         linear = not (module.has_bias or self._normed)
         if linear and self._swiglu:
             return routing.collect(self._project("down_proj", self._swiglu(rows, shares), routing))
-        inner = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+        inner = activate(module, rows)
         shares = shares.to(inner.dtype)[:, None]
         if linear:
             return routing.collect(self._project("down_proj", inner * shares, routing))
@@ -74,7 +76,14 @@ class PackedExperts:
         if (products := self._products.get((name, x.dtype))) is None:
             products = self._products[name, x.dtype] = products_for(spec, x.device, x.dtype)
         operands = own.packed, spec, own.lora_a, own.lora_b, own.weight
-        y = expert_linear(x, routing, *operands, dropout=self._layer.dropout, products=products)
+        y = expert_linear(x, routing, *operands, products=products)
+        if own.lora_start and own.lora_a is not None and own.lora_b is not None:
+
+            def multiply(rows: Tensor, factor: Tensor) -> Tensor:
+                return expert_linear(rows, routing, own.packed, spec, None, None, factor, products=products)
+
+            now = own.lora_a, own.lora_b
+            y = y + dropout_term(x, self._layer.dropout, now, own.lora_start, spec.lora_scale, multiply)
         if self._module.has_bias:
             y = y + nn.functional.embedding(routing.experts, getattr(self._module, f"{name}_bias"))
         return y
@@ -89,4 +98,4 @@ def _gates_by_silu(module: Any, matrices: dict[str, MatrixSpec]) -> bool:
     )
     gate_up = draws * torch.tensor([[1.0], [10.0], [1000.0]], device="cpu")
     gate, up = gate_up.chunk(2, -1)
-    return torch.allclose(module._apply_gate(gate_up.clone()), nn.functional.silu(gate) * up)
+    return torch.allclose(activate(module, gate_up.clone()), nn.functional.silu(gate) * up)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from prep.format.layout import LayerSpec, MatrixSpec
 from prep.format.matrix import as_in_model, dequantize, view_matrix
 from train.kernels.linear import lowbit_linear
+from train.model.dropout import Factors, dropout_term
 from train.model.options import ModelOptions
 
 
@@ -23,6 +24,7 @@ class Operands:
     lora_a: Tensor | None
     lora_b: Tensor | None
     weight: Tensor | None  # only where 16-bit weights are trained in full
+    lora_start: Factors | None  # A and B as the shards hold them; only while dropout is on
 
 
 class PackedLayer:
@@ -85,11 +87,14 @@ class PackedLayer:
     def _slice(self, matrices: Sequence[MatrixSpec]) -> dict[str, Operands]:
         packed = self.module.get_parameter("packed")
         factors: dict[int, Tensor] = {}
+        starts: dict[int, Tensor] = {}
         weights: dict[int, Tensor] = {}
         if self.spec.lora_elements:
             shapes = {m.lora_a_offset: m.lora_a_shape for m in matrices if m.lora_rank}
             shapes |= {m.lora_b_offset: m.lora_b_shape for m in matrices if m.lora_rank}
             factors = _split(self.module.get_parameter("lora"), shapes)
+            if self.dropout:
+                starts = _split(self.module.get_parameter("lora_start"), shapes)
         if self.full_weights:
             weights = _split(packed, {m.codes_offset // 2: m.shape for m in matrices})
         return {
@@ -98,6 +103,7 @@ class PackedLayer:
                 factors[m.lora_a_offset] if m.lora_rank else None,
                 factors[m.lora_b_offset] if m.lora_rank else None,
                 weights.get(m.codes_offset // 2),
+                (starts[m.lora_a_offset], starts[m.lora_b_offset]) if starts and m.lora_rank else None,
             )
             for m in matrices
         }
@@ -145,16 +151,12 @@ class LowBitLinear(nn.Module):
         operands = layer.operands[self.spec.name]
         if operands.weight is not None:
             return nn.functional.linear(x, operands.weight, self.bias)
-        return lowbit_linear(
-            x,
-            operands.packed,
-            self.spec,
-            operands.lora_a,
-            operands.lora_b,
-            self.bias,
-            fp8=layer.options.fp8,
-            dropout=layer.dropout,
-        )
+        a, b = operands.lora_a, operands.lora_b
+        y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, fp8=layer.options.fp8)
+        if operands.lora_start and a is not None and b is not None:
+            scale = self.spec.lora_scale
+            y = y + dropout_term(x, layer.dropout, (a, b), operands.lora_start, scale, nn.functional.linear)
+        return y
 
     def extra_repr(self) -> str:
         return (

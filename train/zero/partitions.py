@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
-from train.model.assemble import assign
+from train.model.assemble import assign, keep_starts
 from train.model.packed_model import PackedModel
 from train.zero.config import refuse_unsafe
 from train.zero.world import World, accelerator, import_deepspeed
@@ -36,6 +36,9 @@ class Partitions:
             self._keep_exact(name, partition, model.working_dtype(name, partition.dtype))
             self.parameters[name] = self._adopt(name, partition)
             assign(model, folder, name, self.parameters[name])
+        keep_starts(
+            model, lambda name: self._adopt(name, self.parameters[name].ds_tensor.detach().cpu().clone())
+        )
         # As a leaf, a layer is gathered in one call, whichever of its experts this rank's tokens reach.
         for layer in model.layers:
             deepspeed.utils.set_z3_leaf_module(layer.module, True)

@@ -18,9 +18,9 @@ def test_the_product_and_its_gradients_match_float64(bits, lora_rank):
     assert all(value < 1e-6 for value in errors.values()), errors
 
 
-@pytest.mark.parametrize(("bits", "details"), [(4, {"dropout": 0.3}), (16, {"full": True})])
-def test_dropout_and_fully_trained_weights_match_float64(bits, details):
-    errors = compare(stored(37, 83, bits, experts=EXPERTS), tokens=19, **details)
+def test_fully_trained_weights_match_float64():
+    matrix = stored(37, 83, 16, experts=EXPERTS)
+    errors = compare(matrix, tokens=19, weight=matrix.base(torch.float32))
     assert all(value < 1e-6 for value in errors.values()), errors
 
 

@@ -29,19 +29,13 @@ def test_dequantization_equals_the_reference_to_the_bit(bits, scale_format):
 
 
 @pytest.mark.parametrize("bits", [3, 4, 16])
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_output_and_gradients_match_float64(bits, dropout):
+def test_output_and_gradients_match_float64(bits):
     matrix = stored(37, 131, bits)
     x, lora, bias = (t.requires_grad_() for t in (draw(2, 131, 5).mT, matrix.lora.clone(), draw(37)))
-    torch.manual_seed(0)
-    y = lowbit_linear(x, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec), bias, dropout=dropout)
-    torch.manual_seed(0)
-    kept = torch.native_dropout(torch.ones(10, 131), dropout, True)[0].view(x.shape)
-    assert abs((kept == 0).float().mean() - dropout) < 0.05
-
+    y = lowbit_linear(x, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec), bias)
     exact = [tensor.detach().double().requires_grad_() for tensor in (x, lora, bias)]
     a, b = view_lora(exact[1], matrix.spec)
-    expected = exact[0] @ matrix.base().T + matrix.spec.lora_scale * (exact[0] * kept) @ a.T @ b.T + exact[2]
+    expected = exact[0] @ matrix.base().T + matrix.spec.lora_scale * exact[0] @ a.T @ b.T + exact[2]
     dy = draw(*y.shape)
     ours = (y, *torch.autograd.grad(y, (x, lora, bias), dy))
     for got, wanted in zip(ours, (expected, *torch.autograd.grad(expected, exact, dy.double())), strict=True):

@@ -132,16 +132,16 @@ def test_attention_scores_are_capped(whole, tmp_path):
 def test_dropout_reaches_the_experts_and_survives_recomputation(whole):
     model, folder = whole("qwen3_moe", bits=4, options={"lora_dropout": 0.5})
     with torch.no_grad():
-        for layer in folder.manifest.layers:  # so that only the experts' adapters have any effect
-            for spec in filter(lambda spec: not spec.experts, layer.matrices):
-                view_lora(model.causal_lm.get_parameter(layer.lora_name), spec)[1].zero_()
+        for layer in folder.manifest.layers:  # so that only the experts' adapters have left their start
+            for spec in filter(lambda spec: spec.experts, layer.matrices):
+                view_lora(model.causal_lm.get_parameter(layer.lora_name), spec)[1].normal_(std=0.3)
     plain, found = packed_loss(model), []
     for recomputed in (0, 2):
         torch.manual_seed(0)
         model.train().recompute_first(recomputed)
         loss = packed_loss(model)
         found.append((loss, *torch.autograd.grad(loss, model.layers[0].module.lora)))
-    assert found[0][0] != plain
+    assert found[0][0].item() != pytest.approx(plain.item(), rel=1e-4)
     torch.testing.assert_close(found[0], found[1])
 
 
