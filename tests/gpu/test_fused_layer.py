@@ -1,5 +1,7 @@
 """The fused layer against stock transformers in float64, with Q + sBA as its weights."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -99,6 +101,17 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
             # Attention's backward adds in no fixed order on a card.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
         backward_calls.clear()
+
+
+def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):
+    folder = ModelFolder(make_shards(tmp_path, model_details=JOINED, bits=16, rank=0, alpha=None))
+    trained = frozenset(layer.packed_name for layer in folder.manifest.layers)
+    options, batch = ModelOptions(device, torch.float32, trained), collate(examples([[5]]))
+    with torch.no_grad():
+        found, expected = (
+            assemble_whole(folder, replace(options, fuse=fuse), folder.read)(batch) for fuse in (True, False)
+        )
+    assert error(found, expected) < 1e-6
 
 
 def test_fp8_stays_near_stock_transformers(tmp_path):

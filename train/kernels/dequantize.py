@@ -69,17 +69,14 @@ def _dequantize(
         tl.store(out + at, weights.to(out.dtype.element_ty), live[:, None] & (column < columns))
 
 
+MOST_ROWS = 65535 * PLAIN.rows  # the limit of a grid's second dimension
+
+
 class Dequantize:
     """Writes Q; or Q + sBA if `part_rows` gives the heights of the up to three matrices that `spec` joins."""
 
-    def __init__(
-        self,
-        spec: MatrixSpec,
-        device: torch.device,
-        part_rows: Sequence[int] = (),
-        sweep: Sweep | None = None,
-    ) -> None:
-        sweep = sweep or (FOLDED if part_rows else PLAIN)
+    def __init__(self, spec: MatrixSpec, device: torch.device, part_rows: Sequence[int] = ()) -> None:
+        sweep = FOLDED if part_rows else PLAIN
         assert all(rows % sweep.rows == 0 for rows in part_rows[:-1]), "a tile must not straddle two parts"
         lora_rank = spec.lora_rank if part_rows else 0
         second_part, third_part = [*accumulate(part_rows), spec.rows, spec.rows][:2]

@@ -10,7 +10,7 @@ finds its expert and its rows in `bounds`. Those that are left over return at on
 import triton
 import triton.language as tl
 
-from train.kernels.matmul import _deal, _undo_deal
+from train.kernels.matmul import deal, undo_deal
 from train.kernels.tile import OFFSETS, weight_tile
 
 # This many tiles of rows run side by side, so that they find each other's weights in the cache.
@@ -100,7 +100,7 @@ def lowbit_product(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
                 expert * rows + along, along < rows, down * (OUTPUTS // 64), BITS, INT8_SCALES, LOOKUP, OUTPUTS // 64,
             )  # fmt: skip
-            weights = _deal(weights, WARPS)
+            weights = deal(weights, WARPS)
         else:
             weights = weight_tile(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
@@ -117,7 +117,7 @@ def lowbit_product(
         live = inner < LORA_RANK
         if TRANSPOSED:
             at = inner[:, None] * WIDTH + output[None, :]
-            tall = _deal(tl.load(factor + at, live[:, None] & (output < WIDTH)[None, :], other=0.0), WARPS)
+            tall = deal(tl.load(factor + at, live[:, None] & (output < WIDTH)[None, :], other=0.0), WARPS)
         else:
             at = output[:, None] * LORA_RANK + inner[None, :]
             tall = tl.load(factor + at, (output < WIDTH)[:, None] & live[None, :], other=0.0)
@@ -126,7 +126,7 @@ def lowbit_product(
 
     result = total.to(y.dtype.element_ty)
     if TRANSPOSED:
-        result = _undo_deal(result, WARPS)
+        result = undo_deal(result, WARPS)
     tl.store(y + token * WIDTH + output[:, None], result, (token < stop) & (output < WIDTH)[:, None])
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import view_matrix
-from train.kernels.dequantize import Dequantize
+from train.kernels.dequantize import MOST_ROWS, Dequantize
 from train.kernels.experts import Addend, Routing
 from train.kernels.experts_tiles import BAND, dense_product, lowbit_product, outer_product
 from train.kernels.launch import Launch, ceil_div, compiling_together
@@ -117,7 +117,7 @@ class GroupedProducts:
         self._dense, self._lowbit = cache(self._make_dense), cache(self._make_lowbit)
         self._outer = cache(lambda height, width: GroupedOuter(self._experts, height, width))
         fits = spec.quantized and spec.weight_count * dtype.itemsize <= LARGEST_DEQUANTIZED_BYTES
-        self._dequantize = Dequantize(spec, device) if fits else None
+        self._dequantize = Dequantize(spec, device) if fits and spec.stacked_rows <= MOST_ROWS else None
         with compiling_together():
             for kernel in self._usual_kernels():
                 kernel.compile(dtype)

@@ -104,11 +104,9 @@ def fits_fp8(spec: MatrixSpec) -> bool:
 class Fp8Matmul:
     """One direction of one matrix."""
 
-    def __init__(
-        self, spec: MatrixSpec, device: torch.device, backward: bool, sweep: Sweep | None = None
-    ) -> None:
+    def __init__(self, spec: MatrixSpec, device: torch.device, backward: bool) -> None:
         assert spec.codebook is not None
-        sweep = sweep or (TRANSPOSED if backward else UPRIGHT)
+        sweep = TRANSPOSED if backward else UPRIGHT
         self._rows, self._factor_dtype = spec.rows, torch.bfloat16 if backward else torch.float32
         # cuBLAS wants the depth to run along the rows of both operands.
         self._shape = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)

@@ -37,7 +37,7 @@ class Tiling:
 
 
 @triton.jit
-def _deal(tile, WARPS: tl.constexpr):
+def deal(tile, WARPS: tl.constexpr):
     """[depth, outputs] -> [outputs, depth], reordered so that a thread's outputs come from one word."""
     DEPTH: tl.constexpr = tile.shape[0]
     OUTPUTS: tl.constexpr = tile.shape[1]
@@ -46,7 +46,7 @@ def _deal(tile, WARPS: tl.constexpr):
 
 
 @triton.jit
-def _undo_deal(total, WARPS: tl.constexpr):
+def undo_deal(total, WARPS: tl.constexpr):
     OUTPUTS: tl.constexpr = total.shape[0]
     TOKENS: tl.constexpr = total.shape[1]
     total = tl.reshape(total, (OUTPUTS // (16 * WARPS), WARPS, 2, 8, TOKENS))
@@ -57,7 +57,7 @@ def _undo_deal(total, WARPS: tl.constexpr):
 def _store(y, total, token, tokens, first_output, outputs, BACKWARD: tl.constexpr, WARPS: tl.constexpr):
     total = total.to(y.dtype.element_ty)
     if BACKWARD:
-        total = _undo_deal(total, WARPS)
+        total = undo_deal(total, WARPS)
     output = first_output + tl.arange(0, total.shape[0])[:, None]
     tl.store(y + token * outputs + output, total, (token < tokens) & (output < outputs))
 
@@ -83,7 +83,7 @@ def _matmul(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
                 along, along < rows, first_output // 64, BITS, INT8_SCALES, LOOKUP, OUTPUTS // 64,
             )  # fmt: skip
-            weights = _deal(weights, WARPS)
+            weights = deal(weights, WARPS)
         else:
             row = first_output + tl.arange(0, OUTPUTS)
             weights = weight_tile(

@@ -30,6 +30,11 @@ class Segments:
     lengths: tuple[int, ...]
     window: int | None = None  # a token sees this many tokens, itself included
 
+    @property
+    def binding_window(self) -> int | None:
+        """The window, unless every example fits in it."""
+        return self.window if self.window and self.window < max(self.lengths) else None
+
 
 _current: ContextVar[Segments | None] = ContextVar("segments", default=None)
 
@@ -65,7 +70,7 @@ def attend(
     """[rows, heads, length, width] each -> [rows, length, heads, width]."""
     rows, _, length, _ = query.shape
     longest = max(segments.lengths)
-    window = segments.window if segments.window and segments.window < longest else None
+    window = segments.binding_window
     flash = softcap is None and varlen_applies(query, value)
     if len(segments.lengths) == rows and window is None and (not flash or cudnn_applies(query, length)):
         return _attend_causally(query, key, value, scale, None, softcap).transpose(1, 2)

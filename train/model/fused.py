@@ -18,6 +18,8 @@ def fuse(layer: PackedLayer) -> None:
     options = layer.options
     if not (options.fuse and triton_runs_on(options.device)):
         return
+    if layer.full_weights and options.dtype is not torch.bfloat16:
+        return  # `packed` is then held widened, and the fused layer reads it as stored.
     from train.model.experts_layer import ExpertsLayer
     from train.model.fused_layer import FusedLayer
 

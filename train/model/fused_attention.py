@@ -16,7 +16,7 @@ def attend_by_hand(
     tokens = qkv[0].shape[0]
     query, key, value = (part.view(tokens, -1, head_width) for part in qkv)
     longest = max(segments.lengths)
-    window = segments.window if segments.window and segments.window < longest else None
+    window = segments.binding_window
     if not varlen_applies(query, value):
         output, gradients = _through_autograd(query, key, value, rows, segments, scale)
     elif len(segments.lengths) == rows and window is None and cudnn_applies(query, longest):
