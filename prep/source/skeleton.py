@@ -44,6 +44,11 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     if kind := _unsupported_kind(config):
         raise UserError(f"The model type {model_type!r} is {kind}. {SUPPORTED}")
+    # Fine-tuned models are often saved with these changed, which would change what every forward returns.
+    config.return_dict = True
+    for name in ("output_router_logits", "output_hidden_states", "output_attentions"):
+        if getattr(config, name, False):
+            setattr(config, name, False)
     return config
 
 
