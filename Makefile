@@ -45,5 +45,6 @@ install: .venv/.installed
 	touch $@
 
 .venv/.dev: .venv/.installed
+	$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) 'triton==3.9.0; sys_platform == "linux"'
 	$(PIP) --editable '.[dev]'
 	touch $@
