@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,15 +115,14 @@ def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dic
                 + (stored * 4 // 3 // settings.gpus if work.offload else 0),
             }
         )
-    fewest = next(
-        (
-            gpus
-            for gpus in range(1, _MOST_GPUS + 1)
-            if footprint(shape, _workloads(shape, settings, gpus)[""], len(layers)).total
-            <= usable_bytes(memory_bytes)
-        ),
-        None,
-    )
+
+    def is_enough(gpus: int) -> bool:
+        return footprint(shape, _workloads(shape, settings, gpus)[""], len(layers)).total <= usable_bytes(
+            memory_bytes
+        )
+
+    # One GPU gathers nothing, so it may be enough where two are not.
+    fewest = 1 if is_enough(1) else 2 + bisect_left(range(2, _MOST_GPUS + 1), True, key=is_enough)
     return {
         "parameters": sum(weights) + shape.ordinary_elements,
         "layers": len(layers),
@@ -135,7 +135,7 @@ def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dic
         "usable_gpu_bytes": usable_bytes(memory_bytes),
         "training": ways,
         "fits": any(way["fits"] for way in ways),
-        "fewest_gpus": fewest,
+        "fewest_gpus": fewest if fewest <= _MOST_GPUS else None,
     }
 
 
