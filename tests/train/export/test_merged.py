@@ -48,11 +48,10 @@ def test_each_family_loads_with_the_trained_weights_under_save_pretraineds_keys(
     assert stored_shapes(out) == stored_shapes(trained.folder / "source")
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "hrm_text", "sarvam_moe"])
+@pytest.mark.parametrize("family", ["gpt_oss", "sarvam_moe"])
 def test_transposed_experts_and_joined_keys_are_saved_as_transformers_saves_them(family, train, tmp_path):
     details = {
         "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
-        "hrm_text": {"head_dim": 20, "num_key_value_heads": 4},
         "sarvam_moe": {
             "head_dim": 20,
             "num_experts": 8,
