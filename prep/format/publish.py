@@ -8,7 +8,7 @@ opens the folder finishes a move that was interrupted.
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -64,7 +64,7 @@ def building(out: Path, kind: str, resumable: bool = False) -> Iterator[Path]:
     with exclusive(work, f"Another `prep` is writing {out}. Wait for it, or choose another --out."):
         try:
             if not resumable:
-                _keep_only(work, set())
+                empty_folder(work)
             yield work
             _publish(work, out.resolve(), kind)
         except BaseException:
@@ -127,7 +127,7 @@ def _publish(work: Path, out: Path, kind: str) -> None:
     for name in sorted(names - {*old.file_by_name, MANIFEST_NAME} if old else names):
         if (out / name).exists():
             raise _not_ours(out, name)
-    _keep_only(work, {Path(name).parts[0] for name in names})
+    empty_folder(work, keep={Path(name).parts[0] for name in names})
     for path in (*(work / name for name in names), work):
         sync(path)
     target = out / _COMPLETE if out.exists() else out
@@ -136,9 +136,10 @@ def _publish(work: Path, out: Path, kind: str) -> None:
     finish_publishing(out)
 
 
-def _keep_only(folder: Path, names: set[str]) -> None:
+def empty_folder(folder: Path, keep: Container[str] = ()) -> None:
+    """Delete what a folder holds. The folder itself stays, and with it any lock on it."""
     for entry in folder.iterdir():
-        if entry.name not in names:
+        if entry.name not in keep:
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 

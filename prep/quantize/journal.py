@@ -1,7 +1,6 @@
 """Finished layers in the work folder, so that a run that was killed goes on from the next one."""
 
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 from prep.format.layout import LayerSpec
 from prep.format.manifest import FileSpec, ParameterSpec, parameter_from_json
 from prep.format.matrix import flatten_lora, flatten_packed, view_lora, view_matrix
+from prep.format.publish import empty_folder
 from prep.format.tensorfile import TensorFile, file_sha256
 from prep.format.writer import describe_parameter, write_tensors
 from prep.quantize.matrix_fit import Errors, MatrixFit
@@ -36,8 +36,7 @@ class Journal:
         self.folder.mkdir(exist_ok=True)
         if self.recall("job") != fingerprint:
             (self.folder / "job.journal").unlink(missing_ok=True)
-            for entry in self.folder.iterdir():
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            empty_folder(self.folder)
             self.remember("job", fingerprint)
 
     def remember(self, key: str, value: Any) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from prep.errors import UserError
-from prep.format.publish import exclusive, sync
+from prep.format.publish import empty_folder, exclusive, sync
 from prep.format.tensorfile import file_sha256
 
 LISTING_NAME = "loftshard-export.json"
@@ -56,8 +56,7 @@ def building(out: Path) -> Iterator[Path]:
     work.mkdir(parents=True, exist_ok=True)
     with exclusive(work, f"Another export is writing {out}. Wait for it, or choose another --out."):
         try:
-            for leftover in work.iterdir():
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+            empty_folder(work)
             yield work
             _write_listing(work / LISTING_NAME, {(name, file_sha256(work / name)) for name in _files(work)})
             for path in (*work.rglob("*"), work):
