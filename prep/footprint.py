@@ -55,6 +55,12 @@ def default_micro_batch_size(seq_len: int) -> int:
     return max(4096 // seq_len, 1)
 
 
+def split_batch(batch_size: int, micro_batch_size: int, world_size: int) -> tuple[int, bool]:
+    """The most sequences in one rank's pass, and whether a step takes several passes."""
+    rows = min(micro_batch_size, -(-batch_size // world_size))
+    return rows, rows * world_size < batch_size
+
+
 def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     width, layers = work.value_bytes, shape.layers
     layer_bytes = [layer.packed_bytes + layer.lora_elements * width for layer in layers]

@@ -6,6 +6,7 @@ from typing import Any
 
 from prep.console import size_text, warn
 from prep.errors import UserError
+from prep.footprint import split_batch
 from prep.format.manifest import Manifest
 from prep.options import plain_values
 from train.data.sampler import Sampler
@@ -51,8 +52,7 @@ def prepare_training(
     session.say(data.description("Data"))
     if eval_data is not None:
         session.say(eval_data.description("Held-out data"))
-    rows = min(session.micro_batch_size, math.ceil(settings.batch_size / world.world_size))
-    accumulates = rows * world.world_size < settings.batch_size
+    rows, accumulates = split_batch(settings.batch_size, session.micro_batch_size, world.world_size)
     with world.together():
         plan = plan_blocks(settings, manifest, *outer_names(session, settings))
         model = session.assemble(frozenset(plan.names), settings.lora_dropout)

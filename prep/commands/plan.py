@@ -15,6 +15,7 @@ from prep.footprint import (
     default_micro_batch_size,
     footprint,
     layers_to_recompute,
+    split_batch,
     usable_bytes,
 )
 from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
@@ -141,17 +142,15 @@ def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dic
 
 def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str, Workload]:
     """Each way to train, by the flags that choose it, from the fastest to the leanest."""
-    rows = min(
-        settings.micro_batch_size or default_micro_batch_size(settings.seq_len),
-        -(-settings.batch_size // gpus),
-    )
+    micro_batch_size = settings.micro_batch_size or default_micro_batch_size(settings.seq_len)
+    rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
     trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
     adamw = Workload(
         gpus,
         rows * settings.seq_len,
         sum(trained),
         max(trained),
-        accumulates=rows * gpus < settings.batch_size,
+        accumulates=accumulates,
         fused=shape.gated,
     )
     badam = replace(adamw, trained_elements=max(trained))
