@@ -21,9 +21,6 @@ class MicroBatch:
     label_positions: torch.Tensor  # int64 indices into B·L of the positions whose next token is a label
     targets: torch.Tensor  # int64, those next tokens
 
-    def to(self, device: torch.device | str) -> "MicroBatch":
-        return MicroBatch(**{name: tensor.to(device) for name, tensor in vars(self).items()})
-
 
 @dataclass(frozen=True)
 class Step:

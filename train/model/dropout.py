@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-Factors = tuple[Tensor, Tensor]
+from train.kernels.projection import Factors
 
 
 def dropout_term(

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from prep.format.layout import LayerSpec, MatrixSpec
 from prep.format.matrix import as_in_model, dequantize, view_matrix
 from train.kernels.linear import lowbit_linear
-from train.model.dropout import Factors, dropout_term
+from train.kernels.projection import Factors
+from train.model.dropout import dropout_term
 from train.model.options import ModelOptions
 
 
