@@ -1,6 +1,8 @@
 """The output head, and a probe of what the family does between its decoder and its logits."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +10,11 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from prep.source.anatomy import multiplies_plainly
-from train.model.loss import LogitTransform, head_loss
+from train.model.loss import HeadInputs, KnownGradients, LogitTransform, loss_and_gradients
 
 
 class Head(nn.Module):
-    """Gives logits or, with targets, their summed loss. It is a module so that ZeRO-3 gathers its weight."""
+    """Gives logits, or their summed loss. Both go through `forward`, so that ZeRO-3 gathers the weight."""
 
     def __init__(self, stock: nn.Linear, transform: LogitTransform | None) -> None:
         super().__init__()
@@ -20,11 +22,29 @@ class Head(nn.Module):
         self.in_features, self.out_features = stock.in_features, stock.out_features
         self.transform = transform  # None where the probe could not tell
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        if targets is None:
+    def forward(self, hidden: Tensor, use: Callable[[HeadInputs], Any] | None = None) -> Any:
+        """The logits; or what `use` makes of the states and the gathered parameters."""
+        if use is None:
             return nn.functional.linear(hidden, self.weight.to(hidden.dtype), self.bias)
+        return use((hidden, self.weight, self.bias))
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The sum of the cross entropies of `hidden` [tokens, width] against `targets` [tokens], in float32."""
         assert self.transform is not None
-        return head_loss(hidden, self.weight, self.bias, targets, self.transform)
+        # `self.weight` would gather the weight here, and keep it for the whole pass.
+        trained = {
+            name for name, parameter in self.named_parameters(recurse=False) if parameter.requires_grad
+        }
+        wanted = [
+            torch.is_grad_enabled() and wish
+            for wish in (hidden.requires_grad, "weight" in trained, "bias" in trained)
+        ]
+        compute = partial(loss_and_gradients, targets=targets, transform=self.transform, wanted=wanted)
+        if trained:
+            return self(hidden, lambda inputs: KnownGradients.apply(*compute(inputs), *inputs))
+        # A frozen head stays out of the graph, or ZeRO-3 would gather it again for a backward that never reads it.
+        total, gradients = self(hidden.detach(), compute)
+        return KnownGradients.apply(total, gradients, hidden, None, None)
 
 
 def swap_head(causal_lm: Any) -> None:

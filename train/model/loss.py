@@ -1,5 +1,6 @@
 """The head's cross entropy, a few tokens at a time, so that the full logits never exist."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ _CHUNK_ELEMENTS = 2**26
 _KERNEL_CHUNK_ELEMENTS = 2**27  # the kernel makes no float32 copies of them
 _CPU_CHUNK_ELEMENTS = 2**23
 _TILE_TOKENS = 128
+
+HeadInputs = tuple[Tensor, Tensor, Tensor | None]  # hidden [tokens, width], weight and bias
 
 
 @dataclass(frozen=True)
@@ -28,44 +31,46 @@ class LogitTransform:
         return logits if self.scale == 1 else logits * self.scale
 
 
-class _HeadLoss(torch.autograd.Function):
-    """Gradients are made during forward, while each chunk's logits are at hand; backward only scales them."""
+@torch.no_grad()
+def loss_and_gradients(
+    inputs: HeadInputs, targets: Tensor, transform: LogitTransform, wanted: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The summed cross entropy in float32, and its `wanted` gradients, made while each chunk's logits are at hand."""
+    hidden, weight, bias = inputs
+    weight = weight.to(hidden.dtype)
+    d_hidden = torch.empty_like(hidden) if wanted[0] else None
+    d_weight = torch.zeros_like(weight) if wanted[1] else None
+    d_bias = weight.new_zeros(len(weight)) if wanted[2] else None
+    total = hidden.new_zeros((), dtype=torch.float32)
+    size = _chunk_tokens(len(weight), hidden.device)
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
+        loss, d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
+        total += loss
+        if d_hidden is not None:
+            torch.mm(d_logits, weight, out=d_hidden[chunk])
+        if d_weight is not None:
+            d_weight.addmm_(d_logits.T, hidden[chunk])
+        if d_bias is not None:
+            d_bias += d_logits.sum(0)
+        del logits, d_logits  # before the next chunk's are made
+    return total, [d_hidden, d_weight, d_bias]
+
+
+class KnownGradients(torch.autograd.Function):
+    """Joins a loss to its inputs, given its gradient for each. Backward only scales them."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        transform: LogitTransform,
-        differentiate: bool,
+        ctx: Any, total: Tensor, gradients: Sequence[Tensor | None], *inputs: Tensor | None
     ) -> Tensor:
-        wanted = [differentiate and needed for needed in ctx.needs_input_grad[:3]]
-        weight = weight.to(hidden.dtype)
-        d_hidden = torch.empty_like(hidden) if wanted[0] else None
-        d_weight = torch.zeros_like(weight) if wanted[1] else None
-        d_bias = weight.new_zeros(len(weight)) if wanted[2] else None
-        total = hidden.new_zeros((), dtype=torch.float32)
-        size = _chunk_tokens(len(weight), hidden.device)
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
-            loss, d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
-            total += loss
-            if d_hidden is not None:
-                torch.mm(d_logits, weight, out=d_hidden[chunk])
-            if d_weight is not None:
-                d_weight.addmm_(d_logits.T, hidden[chunk])
-            if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            del logits, d_logits  # before the next chunk's are made
-        ctx.save_for_backward(d_hidden, d_weight, d_bias)
-        return total
+        ctx.save_for_backward(*gradients)
+        return total.detach()
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        return (*(None if saved is None else saved * d_loss for saved in ctx.saved_tensors), None, None, None)
+        return None, None, *(None if saved is None else saved * d_loss for saved in ctx.saved_tensors)
 
 
 def _chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -95,10 +100,3 @@ def _cross_entropy(
             gradient *= 1 - (final / transform.cap) ** 2
         logits.copy_(gradient if transform.scale == 1 else gradient.mul_(transform.scale))
     return loss, logits
-
-
-def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-) -> Tensor:
-    """The sum of the cross entropies of `hidden` [tokens, width] against `targets` [tokens], in float32."""
-    return _HeadLoss.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled())

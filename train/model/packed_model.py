@@ -60,7 +60,7 @@ class PackedModel(nn.Module):
         if states_only:
             return states
         return (
-            head(states, targets)
+            head.loss(states, targets)
             if known
             else nn.functional.cross_entropy(states.float(), targets, reduction="sum")
         )

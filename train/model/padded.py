@@ -33,7 +33,7 @@ def run_padded(
     total = (
         nn.functional.cross_entropy(states.float(), targets, reduction="sum")
         if whole
-        else head(states, targets)
+        else head.loss(states, targets)
     )
     return total, output if wants_logits else None
 

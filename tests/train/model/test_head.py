@@ -9,7 +9,7 @@ from tests.support.matrices import draw, error
 from tests.support.models import FAMILIES, OTHER_FAMILIES
 from train.model import loss as loss_module
 from train.model.head import Head, probe_logit_transform, swap_head
-from train.model.loss import LogitTransform, head_loss
+from train.model.loss import LogitTransform
 
 
 def skeleton(family, **details):
@@ -18,15 +18,21 @@ def skeleton(family, **details):
     return build_skeleton(AutoConfig.for_model(family, **{**shape, **special, **details}), torch.float32)
 
 
+def head_of(weight, bias=None, scale=1.0, cap=None):
+    stock = torch.nn.Linear(*reversed(weight.shape))
+    stock.weight, stock.bias = weight, bias
+    return Head(stock, LogitTransform(scale, cap))
+
+
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.25, None), (1.0, 3.0), (2.0, 5.0)])
 @pytest.mark.parametrize("trained", [("hidden",), ("hidden", "weight", "bias"), ("weight",)])
 def test_the_chunked_loss_and_its_gradients_match_float64(monkeypatch, scale, cap, trained):
     monkeypatch.setattr(loss_module, "_CPU_CHUNK_ELEMENTS", 5 * 97)  # 23 tokens make 5 uneven chunks
     values = {"hidden": draw(23, 16), "weight": draw(97, 16), "bias": draw(97)}
     targets = torch.arange(23) * 4
-    ours = {name: value.clone().requires_grad_(name in trained) for name, value in values.items()}
+    ours = {name: torch.nn.Parameter(value.clone(), name in trained) for name, value in values.items()}
     exact = {name: value.double().requires_grad_() for name, value in values.items()}
-    loss = head_loss(*ours.values(), targets, LogitTransform(scale, cap))
+    loss = head_of(ours["weight"], ours["bias"], scale, cap).loss(ours["hidden"], targets)
     logits = scale * (exact["hidden"] @ exact["weight"].T + exact["bias"])
     logits = logits if cap is None else cap * torch.tanh(logits / cap)
     expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
@@ -38,8 +44,8 @@ def test_the_chunked_loss_and_its_gradients_match_float64(monkeypatch, scale, ca
 
 
 def test_no_labels_give_a_loss_of_zero_that_backward_accepts():
-    hidden, weight = draw(0, 16).requires_grad_(), draw(97, 16).requires_grad_()
-    loss = head_loss(hidden, weight, None, torch.zeros(0, dtype=torch.long), LogitTransform())
+    hidden, weight = draw(0, 16).requires_grad_(), torch.nn.Parameter(draw(97, 16))
+    loss = head_of(weight).loss(hidden, torch.zeros(0, dtype=torch.long))
     loss.backward()
     assert loss == 0 and hidden.grad.shape == (0, 16) and not weight.grad.any()
 

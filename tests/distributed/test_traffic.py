@@ -1,0 +1,54 @@
+"""The bytes that the ranks really gather in a step, counted at the collective."""
+
+from unittest.mock import patch
+
+import pytest
+
+from prep.format.reader import ModelFolder
+from tests.support import runs
+from tests.support.ranks import run_ranks
+from tests.support.shards import make_shards
+from train.zero.step import take_step
+
+MICRO_BATCHES = 2
+VARIANTS = {
+    "kept": {},
+    "recomputed": {"recompute": "all"},
+    "trained head": {"train_head": True},
+}
+
+
+def count_gathers(world, shards, data):
+    import deepspeed.comm
+
+    stock, found = deepspeed.comm.allgather_fn, {}
+    for name, more in VARIANTS.items():
+        settings = {"steps": 9, "batch_size": 2 * MICRO_BATCHES, "seq_len": 16, "compute": "bf16", **more}
+        training = runs.prepare(world, shards=shards, data=data, out=shards.parent / "run", **settings)
+        engine = training.optimizer.engine_for(0)
+        take_step(engine, training.sampler.step(0), 1e-3)  # which gives ZeRO-3 its trace
+        with patch("deepspeed.comm.allgather_fn", wraps=stock) as gather:
+            take_step(engine, training.sampler.step(1), 1e-3)
+        moved = sum(call.args[0].nbytes for call in gather.call_args_list)
+        found[name] = moved, training.facts["gathered_bytes_per_step"]
+        training.optimizer.close()
+    return found
+
+
+@pytest.fixture(scope="module")
+def traffic(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("traffic")
+    # As in real models, the head is larger than a layer, and so than what ZeRO-3 fetches ahead.
+    details = {"num_hidden_layers": 3, "tie_word_embeddings": False, "vocab_size": 2000}
+    shards = make_shards(folder, world_size=2, model_details=details)
+    found = run_ranks(2, count_gathers, shards, runs.write_pairs(folder / "pairs.jsonl", count=60))
+    assert found[0] == found[1]
+    return ModelFolder(shards).manifest, found[0]
+
+
+@pytest.mark.parametrize(("variant", "tables"), [("kept", 2), ("recomputed", 2), ("trained head", 3)])
+def test_a_step_gathers_what_it_reports_and_a_frozen_head_only_once(traffic, variant, tables):
+    manifest, found = traffic
+    moved, reported = found[variant]
+    table = 2 * manifest.parameter_by_name["lm_head.weight"].elements
+    assert moved == reported + MICRO_BATCHES * tables * table
