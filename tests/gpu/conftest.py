@@ -2,12 +2,12 @@
 
 import os
 
-import numpy as np
 import pytest
 import torch
 
+from tests.support.interpreter import mend_interpreter
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
 
 def pytest_runtest_setup(item):
@@ -19,24 +19,7 @@ def pytest_runtest_setup(item):
 def device(monkeypatch):
     if not INTERPRETED:
         return torch.device("cuda", 0)
-    from triton.runtime import interpreter
-
-    # Triton 3.6 reads a loop's bounds with int(array), which NumPy refuses from 2.4 on.
-    def patch_tensor(tensor, scope, stock=interpreter._patch_lang_tensor):
-        stock(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
-
-    # The interpreter types a comparison as its operands, so a broadcast one makes a mask of integers.
-    # Triton 3.9 then reads that mask's bytes as they are.
-    def compare(builder, left, right, operation, stock=interpreter.InterpreterBuilder.binary_op):
-        result = stock(builder, left, right, operation)
-        if operation in COMPARISONS:
-            return interpreter.TensorHandle(result.data.astype(bool), interpreter.tl.int1)
-        return result
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", compare)
+    mend_interpreter(monkeypatch.setattr)
     return torch.device("cpu")
 
 

@@ -1,0 +1,66 @@
+"""The kernels and the fused layers under real ZeRO-3 on two CPU ranks, where each layer is gathered and freed."""
+
+import os
+from unittest.mock import patch
+
+import pytest
+
+from tests.support import reference, runs
+from tests.support.interpreter import mend_interpreter
+from tests.support.ranks import run_ranks
+from tests.support.runs import column
+from tests.support.shards import make_shards
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="on a card, test_zero3_on_card.py does this"
+)
+
+JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64}
+MODELS = {
+    "dense": {"model_details": JOINED},
+    "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
+    "experts": {"family": "qwen3_moe"},
+}
+SETTINGS = {"steps": 2, "batch_size": 2, "seq_len": 24}
+BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}
+# The model, the settings, and whether the fused layer serves them.
+VARIANTS = {
+    "LoRA folded in": ("dense", {"seq_len": 160, "recompute": "1"}, True),
+    "badam": ("dense", BADAM, True),
+    "dropout": ("dense", {"lora_dropout": 0.3}, False),
+    "full weights": ("full", BADAM, False),
+    "experts": ("experts", {"recompute": "1"}, True),
+}
+
+
+def train_variants(world, folder, data, kernels):
+    from train.model.fused_half import AttentionHalf
+
+    if kernels:
+        mend_interpreter()
+    else:
+        del os.environ["TRITON_INTERPRET"]
+    found = {}
+    for name, (model, more, _) in VARIANTS.items():
+        paths = {"shards": folder / model / "shards", "data": data, "out": folder / f"{name}, {kernels}"}
+        stock = AttentionHalf.attention_backward
+        with patch.object(AttentionHalf, "attention_backward", autospec=True, side_effect=stock) as fused:
+            found[name] = runs.train(world, **paths, **{**SETTINGS, **more}), fused.called
+    return found
+
+
+def test_every_variant_follows_the_pytorch_path_and_stock_peft(device, tmp_path):
+    for name, details in MODELS.items():
+        make_shards(tmp_path / name, world_size=2, **details)
+    data = runs.write_pairs(tmp_path / "pairs.jsonl", count=60)
+    ours, plain = (run_ranks(2, train_variants, tmp_path, data, kernels)[0] for kernels in (True, False))
+    for name, (*_, fuses) in VARIANTS.items():
+        assert (ours[name][1], plain[name][1]) == (fuses, False), name
+        for key in ("loss", "grad_norm"):
+            assert column(ours[name][0], key) == pytest.approx(column(plain[name][0], key), rel=1e-4), name
+
+    shards, metrics = tmp_path / "dense" / "shards", ours["LoRA folded in"][0]
+    steps = reference.examples_by_step(shards, data, steps=2, seq_len=160, batch_size=2)
+    losses, norms = reference.train_plainly(reference.peft_model(shards), steps, column(metrics, "lr"))
+    assert column(metrics, "loss") == pytest.approx(losses, rel=1e-5)
+    assert column(metrics, "grad_norm") == pytest.approx(norms, rel=1e-4)
