@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard._trainer import adapt_trainer
+from prep.cache import mark_trained_on
 from prep.errors import UserError, explain_os_errors
 from prep.format.reader import ModelFolder
 from train import checkpoint
@@ -117,6 +118,7 @@ def load_model(
     partitions = session.load(model)
     checkpoint.load_values(partitions, adapter, entries)
     partitions.train_only(trainable)
+    mark_trained_on(folder.manifest.model_id)
     adapt_trainer(ShardedModel, save_adapter)
     config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=True)
     return ShardedModel(partitions, config).train()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from prep.console import warn
 from prep.errors import FormatError, UserError
 from prep.format.reader import ModelFolder
+from prep.format.replaced import find_replaced
 from prep.format.tensorfile import TensorFile
 from train.sealed import open_sealed
 
@@ -37,8 +38,14 @@ def check_run_metadata(file: TensorFile, shards: ModelFolder) -> None:
     if file.metadata["model_id"] != shards.manifest.model_id:
         raise UserError(
             f"{file.path} was trained on another base model than {shards.path}, and is right only on its own. "
-            "Give --shards the folder that it was trained on, or one resharded from it."
+            f"{own_shards_remedy(shards.path, file.metadata['model_id'])}."
         )
+
+
+def own_shards_remedy(given: Path, model_id: str) -> str:
+    if kept := find_replaced(given, model_id):
+        return f"Those shards were replaced, and kept: give --shards {kept}"
+    return "Give --shards the folder that it was trained on, or one resharded from it"
 
 
 def checkpoints_of(run: Path) -> list[Path]:

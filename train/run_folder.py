@@ -10,7 +10,7 @@ from typing import Any
 from prep.errors import FormatError, UserError
 from prep.format.publish import exclusive, sync
 from prep.options import options_of, plain_values
-from train.adapter import ADAPTER_NAME, RUN_FORMAT_VERSION, SETTINGS_NAME, checkpoints_of
+from train.adapter import ADAPTER_NAME, RUN_FORMAT_VERSION, SETTINGS_NAME, checkpoints_of, own_shards_remedy
 from train.settings import TrainSettings
 
 METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
@@ -86,7 +86,7 @@ class RunFolder:
         if record["model_id"] != model_id:
             raise UserError(
                 f"{self.path} was trained on another base model than {settings.shards}. "
-                "Resume with its own shards, or ones resharded from them; or choose another --out."
+                f"{own_shards_remedy(settings.shards, record['model_id'])}; or choose another --out."
             )
         for spec in options_of(TrainSettings):
             saved, given = record["settings"].get(spec.name, spec.default), getattr(settings, spec.name)

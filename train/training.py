@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from prep.cache import mark_trained_on
 from prep.console import size_text, warn
 from prep.errors import UserError
 from prep.footprint import split_batch
@@ -61,6 +62,7 @@ def prepare_training(
                 session.check_fits(tokenized, model)
         config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=accumulates)
     partitions = session.load(model)
+    mark_trained_on(manifest.model_id)
     warn_of_untrained_tokens(partitions, data)
     packing = session.can_pack(partitions)
     recomputed = choose_recomputed(settings, partitions, plan, rows * settings.seq_len, accumulates)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from prep.cache import was_trained_on
 from prep.console import note, size_text, warn
 from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
+from prep.format.replaced import keep_replaced
 from prep.format.tensorfile import element_bytes
 from prep.format.writer import write_shards
 from prep.options import option, validate
@@ -33,18 +35,31 @@ def run_pack(settings: PackSettings) -> Path:
     check_disk_space(out, sum(file.size for file in manifest.files if file.role != REPORT))
     world_size = settings.world_size or _gpu_count() or 1
     note(f"Packing {origin.path} for a world size of {world_size} into {out}.")
-    if (out / MANIFEST_NAME).exists() and ModelFolder(out).manifest.model_id != manifest.model_id:
-        warn(
-            f"This replaces other weights in {out}. Runs that were trained on them cannot be used without them."
-        )
     total = sum(parameter.elements * element_bytes(parameter.dtype) for parameter in manifest.parameters)
     with (
         building(out, SHARDS) as work,
         tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress,
     ):
+        if (out / MANIFEST_NAME).exists() and (
+            old := ModelFolder(out)
+        ).manifest.model_id != manifest.model_id:
+            _give_way(old)
         packed = write_shards(origin, work, world_size, progress.update)
     note(f"Each rank's file is {size_text(packed.files_with(WEIGHTS)[0].size)}. Next: train --shards {out}")
     return out
+
+
+def _give_way(old: ModelFolder) -> None:
+    if was_trained_on(old.manifest.model_id):
+        note(
+            f"The other weights in {old.path} have been trained on, so they are kept in {keep_replaced(old)}. "
+            "Give that as --shards with their runs, or delete it if you no longer need them."
+        )
+    else:
+        warn(
+            f"This replaces other weights in {old.path}. No run on this machine is known to need them; one that "
+            "was trained on them elsewhere cannot be used without them."
+        )
 
 
 def _gpu_count() -> int:

@@ -3,12 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
+from prep.cache import mark_trained_on
 from prep.cli import main
 from prep.format.reader import ModelFolder
 from tests.support.damage import DAMAGE, RANK_FILE
@@ -22,6 +24,11 @@ def prep(*arguments):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def nothing_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOFTSHARD_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +137,40 @@ def test_replacing_shards_gives_the_old_or_the_new_whenever_it_is_cut(
         reshard(made / "other" / "loftq", 2, out)
     assert prep("verify", out)[0] == 0
     assert contents(out) == contents(made / "other" / "shards" if moves_allowed else made / "shards")
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_shards_that_were_trained_on_are_kept_whole_when_replaced(made, tmp_path, monkeypatch, links):
+    out, model_id = (
+        shutil.copytree(made / "shards", tmp_path / "out"),
+        ModelFolder(made / "shards").manifest.model_id,
+    )
+    kept = out / f"replaced-{model_id[:8]}"
+    mark_trained_on(model_id)
+    if not links:
+        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
+    reshard(out, 2, out)
+    assert not kept.exists(), "the same weights replace nothing"
+    for _ in range(2):  # The second time, they are already there.
+        status, output = prep("pack", "--from", made / "other" / "loftq", "--world-size", 3, "--out", out)
+        assert status == 0 and f"kept in {kept}" in output
+        assert contents(kept) == contents(made / "shards")
+        assert prep("verify", out)[0] == 0 and ModelFolder(out).manifest.model_id != model_id
+        reshard(kept, 2, out)
+    assert [path.name for path in out.iterdir() if path.is_dir()] == [kept.name]
+
+
+def test_trained_shards_that_cannot_be_kept_are_not_replaced(made, tmp_path):
+    out, model_id = (
+        shutil.copytree(made / "shards", tmp_path / "out"),
+        ModelFolder(made / "shards").manifest.model_id,
+    )
+    mark_trained_on(model_id)
+    (out / f"replaced-{model_id[:8]}").write_text("mine")
+    before = contents(out)
+    status, output = prep("pack", "--from", made / "other" / "loftq", "--out", out)
+    assert status == 1 and "Move that away" in output
+    assert contents(out) == before
 
 
 def test_inspect_counts_what_the_source_has(made):
