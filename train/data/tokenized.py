@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 from tqdm import tqdm
 
+from prep.cache import cache_folder
 from prep.errors import UserError, explain_os_errors
 from prep.format.tensorfile import file_sha256
 from prep.options import options_of
@@ -21,11 +22,10 @@ from prep.records.read import read_records
 from prep.records.record import Pair, Record, Text
 from prep.records.settings import NO_TEMPLATE, RecordSettings
 from prep.records.tokenizer import given_template, load_tokenizer
+from train.data.expiry import mark_used, remove_unused
 from train.data.settings import DataSettings
 from train.data.store import TokenizedData, open_store, seal, write_examples
 from train.data.windows import Windows
-
-__all__ = ["TokenizedData", "cache_folder", "tokenize"]
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
 ENCODER_VERSION = 4
@@ -37,12 +37,6 @@ _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 250_000
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("LOFTSHARD_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loftshard"
-
-
 def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
     """The examples of `source`. Of several processes that call this at once, one does the work."""
     located = locate(str(source))
@@ -52,6 +46,7 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
     if data is None:
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
+            remove_unused(folder.parent)
             with FileLock(folder.with_suffix(".lock")):
                 data = open_store(folder) or _build(folder, located, identity, tokenizer_folder, settings)
         except OSError as error:
@@ -59,6 +54,7 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
                 f"The tokens of {source} cannot be cached in {cache_folder()}: {error.strerror or error}. "
                 "Set LOFTSHARD_CACHE to a writable folder with free space."
             ) from error
+    mark_used(folder)
     data.notes = [note.replace(_SOURCE_MARK, located.location, 1) for note in data.notes]
     counts, notes = data.counts, "".join(f"\n{note}" for note in data.notes)
     if not counts.records:

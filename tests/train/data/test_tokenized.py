@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -136,6 +137,25 @@ def test_a_run_outlives_its_cache(tokenized, cache):
     data = tokenized(PAIRS)
     shutil.rmtree(cache)
     assert data.example(1)[1].tolist() == [False, True, True, True]
+
+
+def test_only_entries_unused_for_a_month_are_removed(tokenized, cache, builds):
+    def age(days):
+        for entry in (cache / "tokens").iterdir():
+            os.utime(entry, (0, entry.stat().st_mtime - days * 24 * 3600))
+
+    used, unused = PAIRS, PAIRS[:1]
+    tokenized(used)
+    still_open = tokenized(unused)
+    (cache / "tokens" / "mine").mkdir()
+    age(20)
+    tokenized(used)
+    age(20)
+    tokenized(PAIRS[1:])
+    assert len(list(cache.rglob("tokens.bin"))) == 2 and (cache / "tokens" / "mine").exists()
+    assert still_open.example(0)[1].sum() == 3
+    tokenized(used)
+    assert len(builds) == 3
 
 
 def test_of_many_callers_at_once_one_tokenizes(jsonl, byte_tokenizer, builds):
