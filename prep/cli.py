@@ -14,6 +14,14 @@ from prep.settings import LoftqSettings
 _FOLDER = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
 
+def _echo_once(folder: Path) -> None:
+    """Under torchrun every process returns the folder, and the first names it."""
+    from prep.quantize.team import launched_as
+
+    if launched_as()[0] == 0:
+        click.echo(folder)
+
+
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="loftshard")
 def main() -> None:
@@ -27,7 +35,7 @@ def loftq(**values: Any) -> None:
     settings = LoftqSettings(**values)
     from prep.commands.loftq import run_loftq
 
-    click.echo(run_loftq(settings))
+    _echo_once(run_loftq(settings))
 
 
 @main.command()
@@ -48,7 +56,7 @@ def run(pipeline: str, world_size: int | None, out: str, **values: Any) -> None:
     """
     from prep.commands.run import run_pipeline
 
-    click.echo(run_pipeline(pipeline, typed_values(values), world_size, Path(out)))
+    _echo_once(run_pipeline(pipeline, typed_values(values), world_size, Path(out)))
 
 
 @main.command()
