@@ -1,5 +1,6 @@
 """The options of stage one. This module stays light, so that `--help` is quick."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,15 @@ from prep.records.settings import RecordSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SYNTHETIC, NO_CALIBRATION = "synthetic", "none"
+
+
+def choose_model(given: str | None) -> tuple[str, str]:
+    """The model to use; and its name for the user, with where it came from if they did not type it."""
+    if given is not None:
+        return given, given
+    if name := os.environ.get("MODEL"):
+        return name, f"{name} (from $MODEL)"
+    return DEFAULT_MODEL, f"{DEFAULT_MODEL} (the default; --model chooses another)"
 
 
 @dataclass(frozen=True)

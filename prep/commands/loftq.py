@@ -1,6 +1,5 @@
 """`prep loftq`: stage one. Check everything that can be checked, fit the layers, then publish the folder."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -25,7 +24,7 @@ from prep.quantize.report import HTML_NAME, build_report, summary, write_report
 from prep.quantize.sensitivity import allocate_bits, measure_costs
 from prep.quantize.team import Team, joined_team
 from prep.quantize.tokens import PROBE_TOKENS, calibration_windows
-from prep.settings import DEFAULT_MODEL, NO_CALIBRATION, SYNTHETIC, LoftqSettings
+from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings, choose_model
 from prep.source.locate import locate
 from prep.source.model import SourceModel
 
@@ -47,13 +46,10 @@ def run_loftq(settings: LoftqSettings) -> Path:
 
 
 def _with_model(settings: LoftqSettings, team: Team) -> LoftqSettings:
-    name, origin = settings.model, ""
-    if name is None:
-        name = os.environ.get("MODEL") or DEFAULT_MODEL
-        origin = " (from $MODEL)" if os.environ.get("MODEL") else " (the default; --model chooses another)"
+    name, shown = choose_model(settings.model)
     if team.leads:
         note(
-            f"Preparing {name}{origin}: {settings.bits:g} bits, rank {settings.rank}, "
+            f"Preparing {shown}: {settings.bits:g} bits, rank {settings.rank}, "
             f"calibration {settings.calibration}, on {team.device.type}."
         )
     return replace(settings, model=name)

@@ -1,7 +1,6 @@
 """`prep plan`: predict disk, RAM and GPU memory from a model's config alone, and say what fits."""
 
 import json
-import os
 import re
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from prep.footprint import (
 )
 from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
 from prep.options import option, validate
-from prep.settings import DEFAULT_MODEL
+from prep.settings import DEFAULT_MODEL, choose_model
 
 _PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
 _MOST_GPUS = 1024
@@ -52,8 +51,8 @@ class PlanSettings:
 
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
     memory_bytes = parse_size(settings.gpu_memory)
-    name = settings.model or os.environ.get("MODEL") or DEFAULT_MODEL
-    note(f"Model: {name}")
+    name, shown = choose_model(settings.model)
+    note(f"Model: {shown}")
     plan = predict(_read_shape(name, settings), settings, memory_bytes)
     return json.dumps(plan, indent=1) if as_json else _as_text(plan, settings)
 

@@ -67,15 +67,6 @@ def dequantize(matrix: PackedMatrix, spec: MatrixSpec, dtype: torch.dtype = torc
     return values.flatten(1)[:, : spec.columns].reshape(spec.shape).to(dtype)
 
 
-def merged_weight(packed: Tensor, lora: Tensor | None, spec: MatrixSpec) -> Tensor:
-    """Q + sBA in float32, with `spec.shape`; Q alone where there is no `lora`."""
-    weight = dequantize(view_matrix(packed, spec), spec)
-    if lora is not None and spec.lora_rank:
-        a, b = view_lora(lora.float(), spec)
-        weight += (b * spec.lora_scale) @ a
-    return weight
-
-
 def as_in_model(weight: Tensor, spec: MatrixSpec) -> Tensor:
     """From `spec.shape` to the shape that transformers keeps."""
     return weight.mT if spec.transposed else weight

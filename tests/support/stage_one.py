@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from prep.commands.loftq import run_loftq
 from prep.errors import UserError
-from prep.format.matrix import as_in_model, merged_weight
+from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
 from prep.quantize import journal
 from prep.settings import LoftqSettings
@@ -39,13 +39,13 @@ def merged_weights(out):
     """Q + sBA for each matrix, by the parameter's name and in the model's own layout."""
     folder, weights = ModelFolder(out), {}
     for layer in folder.manifest.layers:
-        packed, lora = (
-            folder.read(layer.packed_name),
-            folder.read(layer.lora_name) if layer.lora_elements else None,
-        )
-        weights |= {
-            spec.name: as_in_model(merged_weight(packed, lora, spec), spec) for spec in layer.matrices
-        }
+        packed = folder.read(layer.packed_name)
+        for spec in layer.matrices:
+            weight = dequantize(view_matrix(packed, spec), spec)
+            if spec.lora_rank:
+                a, b = view_lora(folder.read(layer.lora_name), spec)
+                weight += (b * spec.lora_scale) @ a
+            weights[spec.name] = as_in_model(weight, spec)
     return weights
 
 
