@@ -2,8 +2,9 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from train.session import Session
 from train.settings import TrainSettings
 from train.training import outer_names
 from train.zero.partitions import Partitions
+from train.zero.repeats import allow_repeated_forward
 from train.zero.transfer import shared_entries
 from train.zero.world import join_world
 
@@ -30,6 +32,7 @@ class ShardedModel(nn.Module):
     """A causal language model whose parameters are already ZeRO-3 partitions. `load_model` makes one."""
 
     accepts_loss_kwargs = True  # so Trainer passes `num_items_in_batch`
+    loss_type = "ForCausalLM"  # so it does not count a row's first label, which nothing predicts
 
     def __init__(self, partitions: Partitions, zero_config: dict[str, Any]) -> None:
         super().__init__()
@@ -71,6 +74,26 @@ class ShardedModel(nn.Module):
         return CausalLMOutput(
             loss=total / torch.as_tensor(count).to(total.device).clamp(min=1), logits=logits
         )
+
+    def get_input_embeddings(self) -> nn.Module:
+        """Trainer hooks NEFTune's noise to this."""
+        return self._packed.causal_lm.get_input_embeddings()
+
+    def train(self, mode: bool = True) -> Self:
+        self.get_input_embeddings().training = mode
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half`, `cuda` and their like end here. Packed bytes must never be cast, nor partitions moved."""
+        options = self._packed.options
+        wanted = fn(torch.empty(0, dtype=options.dtype, device=options.device))
+        if (wanted.dtype, wanted.device.type) != (options.dtype, options.device.type):
+            raise UserError(
+                f"This model computes in {options.dtype} on {options.device.type}, and its packed weights cannot be "
+                f"converted to {wanted.dtype} on {wanted.device.type}. Choose the precision with "
+                "`load_model(compute=...)`, and leave out `to`, `half`, `float` and Trainer's `*_full_eval`."
+            )
+        return self
 
     def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
         """Recompute every layer in backward. Trainer calls this."""
@@ -118,6 +141,7 @@ def load_model(
     partitions = session.load(model)
     checkpoint.load_values(partitions, adapter, entries)
     partitions.train_only(trainable)
+    allow_repeated_forward(partitions.parameters.values())
     mark_trained_on(folder.manifest.model_id)
     adapt_trainer(ShardedModel, save_adapter)
     config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=True)

@@ -20,14 +20,15 @@ def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> Non
 
     @functools.wraps(stock_init)
     def init(trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        ours = isinstance(model, model_class)
         # On CPU, accelerate takes a DeepSpeed job for one process, and would give every rank the same rows.
-        if (
-            isinstance(model, model_class)
-            and (state := PartialState()).num_processes != dist.get_world_size()
-        ):
+        if ours and (state := PartialState()).num_processes != dist.get_world_size():
             state.backend, state.num_processes = dist.get_backend(), dist.get_world_size()
             state.process_index = state.local_process_index = dist.get_rank()
         stock_init(trainer, model, *args, **kwargs)
+        if ours:
+            _refuse_other_kernels(trainer.args)
+            _smooth_next_tokens(trainer)
 
     @functools.wraps(stock_train)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,3 +49,17 @@ def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> Non
             stock_save(trainer, output_dir, *args, **kwargs)
 
     Trainer.__init__, Trainer.train, Trainer.save_model = init, train, save_model
+
+
+def _refuse_other_kernels(arguments: Any) -> None:
+    for name in ("use_liger_kernel", "torch_compile"):
+        if getattr(arguments, name):
+            raise UserError(
+                f"A loftshard model brings its own kernels. Leave {name} out of TrainingArguments."
+            )
+
+
+def _smooth_next_tokens(trainer: Any) -> None:
+    """Trainer shifts smoothed labels only for classes that it knows by name, and would teach this one to copy."""
+    if smoother := trainer.label_smoother:
+        trainer.label_smoother = lambda *args, **kwargs: smoother(*args, **{**kwargs, "shift_labels": True})

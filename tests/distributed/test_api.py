@@ -93,6 +93,39 @@ def test_a_users_own_loop_trains_saves_and_loads_again(shards, plain, tmp_path):
     torch.testing.assert_close(logits, plain[0](batch()["input_ids"]).logits, atol=1e-3, rtol=0)
 
 
+def two_passes(world, shards, run):
+    """Each rank runs its two rows one at a time, and then one backward, with a bucket that holds every layer."""
+    engine = start_engine(
+        loftshard.load_model(shards), zero_optimization={"stage": 3, "reduce_bucket_size": 10**6}
+    )
+    share = (batch()["labels"][:, 1:] != -100).sum() / 2
+    rows = [
+        {name: value[[row]] for name, value in batch().items()} for row in range(world.process_rank, 4, 2)
+    ]
+    for _ in range(STEPS):
+        engine.backward(sum(engine(**row, num_items_in_batch=share).loss for row in rows))
+        engine.step()
+    loftshard.save_adapter(engine, run)
+
+
+def test_two_forward_passes_may_share_one_backward(shards, plain, tmp_path):
+    run_ranks(2, two_passes, shards, tmp_path)
+    assert_holds_adapter(tmp_path, shards, plain[0])
+
+
+def convert(_, shards):
+    model = loftshard.load_model(shards, compute="bf16")
+    for conversion in (model.half, model.float, lambda: model.to("meta")):
+        with pytest.raises(loftshard.UserError, match="cannot be converted"):
+            conversion()
+    assert model.to("cpu", torch.bfloat16) is model
+    return {buffer.dtype for buffer in model.buffers()}
+
+
+def test_the_model_is_never_cast(shards):
+    assert run_ranks(2, convert, shards)[0] == {torch.float32}, "RoPE's frequencies keep their precision"
+
+
 def saved_after_loading_a_checkpoint(world, shards, folder):
     engine = start_engine(loftshard.load_model(shards, compute="bf16"))
     engine.backward(engine(**batch()).loss)
@@ -162,6 +195,45 @@ def test_trainer_works_in_either_order_and_saves_a_whole_adapter(shards, plain, 
 def test_training_after_only_evaluating_names_the_way_that_works(shards, tmp_path):
     with pytest.raises(AssertionError, match="eval_on_start=True"):
         run_ranks(2, with_trainer, shards, tmp_path, True, True)
+
+
+IDS = batch()["input_ids"]
+OPTIONS = {"plain": {}, "smoothed": {"label_smoothing_factor": 0.2}, "noisy": {"neftune_noise_alpha": 20}}
+
+
+def losses_with_options(_, shards, out):
+    """The first step's loss and the held-out loss, at a rate of 0, with every token a label."""
+
+    def trainer_with(**options):
+        model = loftshard.load_model(shards)
+        sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "max_steps": 1}
+        # Only a loss that is logged is averaged over the ranks.
+        quiet = {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+        config = model.deepspeed_config(for_trainer=True)
+        args = TrainingArguments(out, deepspeed=config, learning_rate=0.0, **sizes, **quiet, **options)
+        rows = [{"input_ids": ids, "labels": ids} for ids in IDS]
+        return Trainer(model, args, default_data_collator, rows, eval_dataset=rows)
+
+    found = {}
+    for name, options in OPTIONS.items():
+        trainer = trainer_with(**options)
+        found[name] = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
+    with pytest.raises(loftshard.UserError, match="Leave use_liger_kernel out"):
+        trainer_with(use_liger_kernel=True)
+    return found
+
+
+def test_trainer_treats_the_model_as_a_causal_one(shards, tmp_path):
+    found = run_ranks(2, losses_with_options, shards, tmp_path)[0]
+    logits = reference.peft_model(shards)(IDS).logits[:, :-1].flatten(0, 1)
+    plain, smoothed = (
+        torch.nn.functional.cross_entropy(logits, IDS[:, 1:].flatten(), label_smoothing=share).item()
+        for share in (0.0, 0.2)
+    )
+    assert found["plain"] == pytest.approx((plain, plain), rel=1e-5)
+    assert found["smoothed"] == pytest.approx((smoothed, smoothed), rel=1e-5)
+    assert found["noisy"][0] != pytest.approx(plain, rel=1e-3)
+    assert found["noisy"][1] == pytest.approx(plain, rel=1e-5)
 
 
 def run_examples(world, folder, examples):
