@@ -62,8 +62,8 @@ class Manifest:
 
     @cached_property
     def model_id(self) -> str:
-        """Names these very weights, whatever the world size. Rank files and runs carry it."""
-        document = _weights_document(self)
+        """Names this very model, config and tokenizer included, at any world size. Rank files and runs carry it."""
+        document = {**_weights_document(self), "files": {f.name: f.sha256 for f in self.files_with(MODEL)}}
         return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -171,8 +171,6 @@ def _parse(document: dict[str, Any]) -> Manifest:
 
 
 def _check(manifest: Manifest, stored_id: str) -> None:
-    if manifest.model_id != stored_id:
-        raise ValueError("its layers and parameters do not give its model_id")
     if manifest.kind not in (STAGE_ONE, SHARDS):
         raise ValueError(f"its kind is {manifest.kind!r}")
     if manifest.kind == SHARDS and manifest.world_size != len(manifest.files_with(WEIGHTS)):
@@ -181,6 +179,8 @@ def _check(manifest: Manifest, stored_id: str) -> None:
         parts = PurePosixPath(file.name)
         if parts.is_absolute() or ".." in parts.parts or not parts.parts:
             raise ValueError(f"the file {file.name!r} lies outside the folder")
+    if manifest.model_id != stored_id:
+        raise ValueError("its layers, parameters and files do not give its model_id")
     # Kernels trust these offsets, and one past the end would read other memory.
     for layer in manifest.layers:
         if manifest.parameter_by_name[layer.packed_name].elements * 2 != layer.packed_bytes:
