@@ -2,33 +2,32 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 
-from prep.errors import FormatError, UserError
+from prep.errors import FormatError
 from prep.format.manifest import MANIFEST_NAME
 from prep.format.publish import sync
 from prep.format.reader import ModelFolder
 
 
 def find_replaced(out: Path, model_id: str) -> Path | None:
-    """Where the shards that `out` once held were kept, if they were."""
-    with suppress(FormatError):
-        if ModelFolder(_place(out, model_id)).manifest.model_id == model_id:
-            return _place(out, model_id)
+    """Where the shards that `out` once held were last kept, if they were."""
+    for place in reversed(list(takewhile(Path.exists, _places(out, model_id)))):
+        with suppress(FormatError):
+            if ModelFolder(place).manifest.model_id == model_id:
+                return place
     return None
 
 
 def keep_replaced(old: ModelFolder) -> Path:
     """Give the folder's files a second name in a subfolder, which appears whole or not at all."""
-    kept = _place(old.path, old.manifest.model_id)
-    if find_replaced(old.path, old.manifest.model_id):
-        return kept
-    if kept.exists():
-        raise UserError(
-            f"The shards in {old.path} have been trained on and would be kept in {kept}, which holds something "
-            "else. Move that away, or choose another --out."
-        )
+    model_id = old.manifest.model_id
+    if (earlier := find_replaced(old.path, model_id)) and _is_whole(ModelFolder(earlier)):
+        return earlier
+    kept = next(place for place in _places(old.path, model_id) if not place.exists())
     work = kept.with_name(f".{kept.name}.partial")
     shutil.rmtree(work, ignore_errors=True)
     try:
@@ -43,8 +42,17 @@ def keep_replaced(old: ModelFolder) -> Path:
     return kept
 
 
-def _place(out: Path, model_id: str) -> Path:
-    return out / f"replaced-{model_id[:8]}"
+def _places(out: Path, model_id: str) -> Iterator[Path]:
+    return (out / f"replaced-{model_id[:8]}{f'-{number}' if number > 1 else ''}" for number in count(1))
+
+
+def _is_whole(folder: ModelFolder) -> bool:
+    try:
+        for file in folder.manifest.files:
+            folder.check_file(file)
+    except FormatError:
+        return False
+    return True
 
 
 def _link_or_copy(origin: Path, target: Path) -> None:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from prep.cache import mark_trained_on
 from prep.cli import main
 from prep.format.reader import ModelFolder
+from prep.format.replaced import find_replaced
 from tests.support.damage import DAMAGE, RANK_FILE
 from tests.support.shards import make_shards, reshard
 
@@ -160,17 +161,27 @@ def test_shards_that_were_trained_on_are_kept_whole_when_replaced(made, tmp_path
     assert [path.name for path in out.iterdir() if path.is_dir()] == [kept.name]
 
 
-def test_trained_shards_that_cannot_be_kept_are_not_replaced(made, tmp_path):
-    out, model_id = (
-        shutil.copytree(made / "shards", tmp_path / "out"),
-        ModelFolder(made / "shards").manifest.model_id,
-    )
-    mark_trained_on(model_id)
-    (out / f"replaced-{model_id[:8]}").write_text("mine")
-    before = contents(out)
-    status, output = prep("pack", "--from", made / "other" / "loftq", "--out", out)
-    assert status == 1 and "Move that away" in output
-    assert contents(out) == before
+def test_a_kept_folder_that_is_no_longer_whole_is_not_relied_on(made, tmp_path):
+    out = shutil.copytree(made / "shards", tmp_path / "out")
+    mark_trained_on(model_id := ModelFolder(out).manifest.model_id)
+    reshard(made / "other" / "loftq", 2, out)
+    (find_replaced(out, model_id) / RANK_FILE).unlink()
+    reshard(made / "loftq", 2, out)
+    reshard(made / "other" / "loftq", 2, out)
+    assert contents(find_replaced(out, model_id)) == contents(made / "shards")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("config.json", {"rms_norm_eps": 0.1}), ("tokenizer_config.json", {"chat_template": "{{ messages }}"})],
+)
+def test_the_same_weights_under_another_config_or_tokenizer_are_another_model(made, tmp_path, name, change):
+    source = shutil.copytree(made / "source", tmp_path / "source")
+    (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | change))
+    settings = ["--rank", "4", "--alpha", "8", "--calibration", "none"]
+    assert prep("loftq", "--model", source, *settings, "--out", tmp_path / "loftq")[0] == 0
+    ours, other = (ModelFolder(folder / "loftq").manifest for folder in (made, tmp_path))
+    assert ours.parameters == other.parameters and ours.model_id != other.model_id
 
 
 def test_inspect_counts_what_the_source_has(made):
