@@ -1,6 +1,7 @@
 """A run's folder: its saved settings, its checkpoints' names, and who may write there."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from prep.errors import FormatError, UserError
 from prep.format.publish import exclusive, sync
 from prep.options import options_of, plain_values
+from prep.records.settings import NO_TEMPLATE
 from train.adapter import ADAPTER_NAME, RUN_FORMAT_VERSION, SETTINGS_NAME, checkpoints_of, own_shards_remedy
 from train.settings import TrainSettings
 
@@ -29,6 +31,7 @@ FIXED_SETTINGS = (
     "block_order",
     "layers_per_block",
 )
+_PATH_SETTINGS = ("shards", "data", "eval_data", "chat_template", "deepspeed_config")
 
 
 def default_run_path(latest: bool) -> Path:
@@ -59,8 +62,15 @@ class RunFolder:
             path.replace(path.with_suffix(".diverged"))
 
     def saved_settings(self) -> dict[str, Any]:
-        known = {spec.name for spec in options_of(TrainSettings)}
-        return {name: value for name, value in self._record().get("settings", {}).items() if name in known}
+        """With paths that work from the present directory."""
+        record, known = self._record(), {spec.name for spec in options_of(TrainSettings)}
+        values = {name: value for name, value in record.get("settings", {}).items() if name in known}
+        out = Path(values.get("out") or self.path)
+        # If the run's own relative path still leads to it, so do the others: even in a project that has moved.
+        if "directory" in record and (out.is_absolute() or out.resolve() != self.path.resolve()):
+            for name in _PATH_SETTINGS:
+                values[name] = _started_from(Path(record["directory"]), values.get(name))
+        return values
 
     def check_usable(self, settings: TrainSettings, model_id: str) -> None:
         """Refuse to overwrite a run or a stranger's files, and to resume one run as another."""
@@ -124,7 +134,8 @@ class RunFolder:
 
     def save_settings(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
         """`facts` has `model_id` and `data_fingerprint`, and what the defaults came to."""
-        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **facts, "settings": plain_values(settings)}
+        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **facts, "directory": str(Path.cwd())}
+        record["settings"] = plain_values(settings)
         self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
 
     def write_text(self, name: str, text: str) -> None:
@@ -155,10 +166,18 @@ class RunFolder:
         return record
 
 
+def _started_from(directory: Path, name: str | None) -> str | None:
+    """A name that is no path there, such as a hub data set's, stays as it is. A folder may end in `:SPLIT`."""
+    if not name or name == NO_TEMPLATE or directory == Path.cwd():
+        return name
+    found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))
+    return str(directory / name) if found else name
+
+
 def with_run_template(run: Path | None, given: str | None) -> str | None:
     """The `--chat-template` for using a run: the one given, else the one it was trained with."""
     if given or run is None:
         return given
     if (run / CHAT_TEMPLATE_NAME).is_file():
         return str(run / CHAT_TEMPLATE_NAME)
-    return "none" if RunFolder(run).saved_settings().get("chat_template") == "none" else None
+    return NO_TEMPLATE if RunFolder(run).saved_settings().get("chat_template") == NO_TEMPLATE else None

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -123,6 +124,29 @@ def test_typed_flags_override_the_file_which_overrides_a_resumed_run(tmp_path):
         9,
         None,
     )
+
+
+def test_a_resumed_run_finds_its_files_from_another_directory_and_after_a_copy(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    for name in ("out", "sets", "run"):
+        (project / name).mkdir(parents=True)
+    monkeypatch.chdir(project)
+    typed = {"data": "sets:train", "eval_data": "owner/name", "chat_template": "none", "out": "run"}
+    RunFolder(Path("run")).save_settings(resolve_train_settings(typed, None), {})
+
+    def paths_from(directory, run):
+        monkeypatch.chdir(directory)
+        settings = resolve_train_settings({"resume": True, "out": run}, None)
+        return settings.shards, settings.data, settings.eval_data, settings.chat_template
+
+    assert paths_from(tmp_path, "project/run") == (
+        project / "out",
+        f"{project}/sets:train",
+        "owner/name",
+        "none",
+    )
+    copy = shutil.copytree(project, tmp_path / "copy")
+    assert paths_from(copy, "run") == (Path("out"), "sets:train", "owner/name", "none")
 
 
 @pytest.mark.parametrize(("text", "words"), [("batch_sise = 4", "batch_size"), ('lr = "fast"', "a number")])
