@@ -1,6 +1,8 @@
 """How both commands speak: notes on stderr, and a user's mistake as one message."""
 
+import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -18,6 +20,11 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"Warning: {message}")
+
+
+def quoted(path: Path) -> str:
+    """A path as it must be typed in a command."""
+    return shlex.quote(str(path))
 
 
 def size_text(size_bytes: float) -> str:

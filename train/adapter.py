@@ -8,7 +8,7 @@ Q: `train export` writes PEFT's form together with that base.
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prep.console import warn
+from prep.console import quoted, warn
 from prep.errors import FormatError, UserError
 from prep.format.reader import ModelFolder
 from prep.format.replaced import find_replaced
@@ -44,7 +44,7 @@ def check_run_metadata(file: TensorFile, shards: ModelFolder) -> None:
 
 def own_shards_remedy(given: Path, model_id: str) -> str:
     if kept := find_replaced(given, model_id):
-        return f"Those shards were replaced, and kept: give --shards {kept}"
+        return f"Those shards were replaced, and kept: give --shards {quoted(kept)}"
     return "Give --shards the folder that it was trained on, or one resharded from it"
 
 

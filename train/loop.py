@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import torch
 
-from prep.console import note
+from prep.console import note, quoted
 from prep.errors import UserError
 from prep.records.tokenizer import given_template
 from train.checkpoint import resume, save_adapter, save_checkpoint
@@ -40,14 +40,11 @@ def run_training(training: Training, interrupted: Callable[[], bool] = lambda: F
         save_adapter(optimizer.partitions, run.path, done)
         if world.leads:
             run.keep_newest(settings.keep_checkpoints)
+    shards, out = quoted(settings.shards), quoted(run.path)
     if world.leads and done < total:
-        note(
-            f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {run.path}"
-        )
+        note(f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {out}")
     elif world.leads:
-        note(
-            f"Done. Next: train export --shards {settings.shards} --run {run.path} --format merged --out DIR"
-        )
+        note(f"Done. Next: train export --shards {shards} --run {out} --format merged --out DIR")
     return done == total
 
 

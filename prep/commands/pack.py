@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.cache import was_trained_on
-from prep.console import note, size_text, warn
+from prep.console import note, quoted, size_text, warn
 from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
@@ -45,20 +45,21 @@ def run_pack(settings: PackSettings) -> Path:
         ).manifest.model_id != manifest.model_id:
             _give_way(old)
         packed = write_shards(origin, work, world_size, progress.update)
-    note(f"Each rank's file is {size_text(packed.files_with(WEIGHTS)[0].size)}. Next: train --shards {out}")
+    size = size_text(packed.files_with(WEIGHTS)[0].size)
+    note(f"Each rank's file is {size}. Next: train --shards {quoted(out)}")
     return out
 
 
 def _give_way(old: ModelFolder) -> None:
     if was_trained_on(old.manifest.model_id):
         note(
-            f"The other weights in {old.path} have been trained on, so they are kept in {keep_replaced(old)}. "
-            "Give that as --shards with their runs, or delete it if you no longer need them."
+            f"The other model in {old.path} has been trained on, so its shards are kept in {keep_replaced(old)}. "
+            "Give that as --shards with its runs, or delete it if you no longer need them."
         )
     else:
         warn(
-            f"This replaces other weights in {old.path}. No run on this machine is known to need them; one that "
-            "was trained on them elsewhere cannot be used without them."
+            f"This replaces another model in {old.path}. No run on this machine is known to need it; one that "
+            "was trained on it elsewhere cannot be used without it."
         )
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from prep.console import quoted
 from prep.errors import FormatError
 from prep.format.manifest import (
     BUFFERS_NAME,
@@ -53,7 +54,7 @@ class ModelFolder:
     def world_size(self) -> int:
         if self.manifest.world_size is None:
             raise FormatError(
-                f"{self.path} is a stage-one folder, not shards. Run `prep pack --from {self.path}` first, "
+                f"{self.path} is a stage-one folder, not shards. Run `prep pack --from {quoted(self.path)}` first, "
                 "and give the folder that it writes."
             )
         return self.manifest.world_size
@@ -62,7 +63,7 @@ class ModelFolder:
         if world_size != self.world_size:
             raise FormatError(
                 f"{self.path} is packed for a world size of {self.world_size}, but this run has {world_size}. "
-                f"Reshard it: `prep pack --from {self.path} --world-size {world_size} --out NEW_FOLDER`."
+                f"Reshard it: `prep pack --from {quoted(self.path)} --world-size {world_size} --out NEW_FOLDER`."
             )
 
     def check_file(self, file: FileSpec) -> None:
@@ -182,6 +183,6 @@ def _why_no_manifest(path: Path) -> str:
     if (path / "loftq" / MANIFEST_NAME).is_file():
         return (
             f"{path} has no {MANIFEST_NAME}, only a {STAGE_ONE} folder. "
-            f"Run `prep pack --from {path / 'loftq'} --out {path}`."
+            f"Run `prep pack --from {quoted(path / 'loftq')} --out {quoted(path)}`."
         )
     return f"{path / MANIFEST_NAME} is missing. Give a folder that `prep loftq` or `prep pack` has finished."
