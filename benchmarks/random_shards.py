@@ -145,7 +145,7 @@ def write_random_shards(
     )
     source = SourceIdentity("random", None, shape["model_type"])
     settings = {"bits": bits, "rank": lora_rank}
-    manifest = Manifest(SHARDS, world_size, source, settings, tuple(layers), parameters, ())
+    manifest = Manifest(SHARDS, world_size, source, settings, tuple(layers), parameters, tuple(files))
     with ThreadPoolExecutor() as threads:
         files += threads.map(
             lambda r: _write_rank_file(folder, manifest, tensors, r, world_size), range(world_size)
