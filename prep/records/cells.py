@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from prep.errors import UserError
 from prep.records.json_rows import TypedNumber, parse_json_cell
+from prep.records.record import CALLS_AS_TYPED
 
 _ROLES = {
     "system": "system",
@@ -28,6 +30,7 @@ _ROLES = {
 }
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value")
+_WEIGHT_KEYS = ("weight", "train", "loss_mask")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 
@@ -35,6 +38,16 @@ _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["'
 def is_missing(value: Any) -> bool:
     """pandas writes a missing cell as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def without_arrow_nulls(value: Any) -> Any:
+    """Arrow gives each object every key that any row has there, so a call would gain other calls' arguments."""
+    if isinstance(value, list):
+        return list(map(without_arrow_nulls, value))
+    if not isinstance(value, dict):
+        return value
+    is_message = bool(_fields(value).keys() & _ROLE_KEYS) and _has_content(_fields(value))
+    return {key: without_arrow_nulls(item) for key, item in value.items() if item is not None or is_message}
 
 
 def cell_text(value: Any, column: str, where: str) -> str:
@@ -110,18 +123,35 @@ def _message(item: Any, where: str) -> tuple[dict[str, Any], bool]:
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise UserError(f"{where}: unknown role `{speaker}`. Use system, user, assistant or tool.")
-    weight = fields.pop("weight", 1)
-    if weight not in (0, 1):
-        raise UserError(f"{where}: `weight` is {weight!r}. Use 1 to learn the turn, or 0 to skip it.")
+    weights = {key: fields.pop(key) for key in _WEIGHT_KEYS if key in fields}
+    for key, weight in weights.items():
+        if weight not in (0, 1):
+            raise UserError(f"{where}: `{key}` is {weight!r}. Use 1 to learn the turn, or 0 to skip it.")
     message = {"role": role, "content": _content(content, where), **fields}
     calls = cell_list(message.pop("tool_calls", None), "tool_calls", where)
     if function := message.pop("function_call", None):  # OpenAI's older form, which no template reads
         if isinstance(function, str):
             function = parse_json_cell(function, "function_call", where)
         calls = [*calls, {"type": "function", "function": function}]
+    if str(speaker).strip().lower() == "function_call" and (typed := _typed_calls(message["content"])):
+        calls, message = [*calls, *typed], {**message, "content": "", CALLS_AS_TYPED: message["content"]}
     if calls:
         message["tool_calls"] = [_tool_call(call, where) for call in calls]
-    return message, role == "assistant" and weight == 1 and bool(message["content"].strip() or calls)
+    return message, role == "assistant" and all(weights.values()) and bool(
+        message["content"].strip() or calls
+    )
+
+
+def _typed_calls(text: str) -> list[Any]:
+    """ShareGPT holds a call, or a list of them, as JSON in the turn's text."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return []
+    functions = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, dict) and "name" in each for each in functions):
+        return []
+    return [{"type": "function", "function": each} for each in functions]
 
 
 def _fields(item: Any) -> dict[str, Any]:

@@ -177,23 +177,40 @@ class Columns:
             messages = value if isinstance(value, list) else [{"role": role, "content": value}]
             return cell_messages(messages, column, where)
 
+        def pass_over(column: str | None) -> None:
+            used = [name for name in layout.required + layout.optional if name != column]
+            self._report_unused([column] if column and cells[column] else [], used, where)
+
+        def chat(messages: list[tuple[dict[str, Any], bool]]) -> Chat:
+            if system.strip() and messages:
+                own = messages[0][0]["content"].strip() if messages[0][0]["role"] == "system" else None
+                if not own:
+                    messages = [({"role": "system", "content": system}, False), *messages[own is not None :]]
+                elif own != system.strip():
+                    pass_over(layout.system)
+            learned = tuple(index for index, (_, is_learned) in enumerate(messages) if is_learned)
+            return Chat(
+                tuple(message for message, _ in messages), learned, tuple(listed(layout.tools)), where
+            )
+
         if layout.text:
             return Text(text(layout.text), where)
         system = "" if layout.system in layout.required else text(layout.system)
         if layout.messages:
-            messages = cell_messages(cells[layout.messages], layout.messages, where)
-            return _chat(messages, system, listed(layout.tools), where)
+            return chat(cell_messages(cells[layout.messages], layout.messages, where))
         assert layout.completion is not None
         first, *others = layout.prompt
         if not others and _holds_messages(parse_if_messages(cells[first], first, where)):
             given = [(message, False) for message, _ in turns(first, "user")]
-            return _chat(given + turns(layout.completion, "assistant"), system, listed(layout.tools), where)
+            return chat(given + turns(layout.completion, "assistant"))
         prompt = "\n\n".join(
             part for part in map(text, (*layout.prompt, layout.input, layout.context)) if part.strip()
         )
         completion = text(layout.completion)
         if history := listed(layout.history):
-            return _chat(_exchanges([*history, [prompt, completion]], where), system, [], where)
+            return chat(_exchanges([*history, [prompt, completion]], where))
+        if layout.tools not in layout.required:
+            pass_over(layout.tools)
         # A `completion` goes on from its `prompt` exactly as typed; an answer starts a new line.
         as_typed = [_plain(name) for name in layout.required] == ["prompt", "completion"]
         apart = as_typed or prompt[-1:].isspace() or completion[:1].isspace()
@@ -210,10 +227,3 @@ def _exchanges(pairs: list[Any], where: str) -> list[tuple[dict[str, Any], bool]
     roles = ("user", "assistant")
     messages = [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
     return cell_messages(messages, "history", where)
-
-
-def _chat(turns: list[tuple[dict[str, Any], bool]], system: str, tools: list[Any], where: str) -> Chat:
-    if system.strip() and turns and turns[0][0]["role"] != "system":
-        turns = [({"role": "system", "content": system}, False), *turns]
-    learned = tuple(index for index, (_, is_learned) in enumerate(turns) if is_learned)
-    return Chat(tuple(message for message, _ in turns), learned, tuple(tools), where)

@@ -9,9 +9,9 @@ from typing import Any
 from prep.console import note
 from prep.errors import UserError
 from prep.records.cells import check_unicode
-from prep.records.record import Chat, Pair, Record, Text
+from prep.records.record import Chat, Pair, Record, Span, Text
 from prep.records.settings import RecordSettings
-from prep.records.template import ChatTemplate, Rendered, Span
+from prep.records.template import ChatTemplate, Rendered
 from prep.records.tokenizer import chat_template_of
 
 
@@ -24,7 +24,7 @@ class Encoded:
 
     ids: list[int]
     supervised: list[bool]
-    omitted_messages: int = 0  # those that the chat template does not print
+    omitted_messages: int = 0  # those that the chat template does not print whole; the list of tools is one
 
 
 class Encoder:
@@ -32,6 +32,7 @@ class Encoder:
         self, tokenizer: Any, settings: RecordSettings, report: Callable[[str], None] = note
     ) -> None:
         self._report = report
+        self._warned: set[str] = set()
         self._tokenizer = tokenizer
         self._template_text = chat_template_of(tokenizer, settings)
         self._added = {index: token for token, index in tokenizer.get_added_vocab().items() if token.strip()}
@@ -71,8 +72,17 @@ class Encoder:
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end an answer: EOS, and the template's end-of-turn token."""
-        ending = self._ids([self._template.end_of_turn])[0] if self._template_text else []
-        return list(dict.fromkeys([self._eos, *(index for index in ending[-1:] if index in self._added)]))
+        ending = self._ending_token(self._template) if self._template_text else []
+        return list(dict.fromkeys([self._eos, *ending]))
+
+    @property
+    def stop_text(self) -> str:
+        """The template's end of turn, if the tokenizer has no token for it and spells it out."""
+        spelled = self._template_text and not self._ending_token(self._template)
+        return self._template.end_of_turn if spelled else ""
+
+    def _ending_token(self, template: ChatTemplate) -> list[int]:
+        return [index for index in self._ids([template.end_of_turn])[0][-1:] if index in self._added]
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -81,6 +91,12 @@ class Encoder:
         if not template.end_of_turn:
             self._report(
                 "Warning: the chat template has no end-of-turn token, so the model cannot learn to stop."
+            )
+        elif not self._ending_token(template):
+            self._report(
+                f"Warning: the chat template ends a turn with {template.end_of_turn!r}, which is not a token of this "
+                "tokenizer. `train generate` stops there, but other programs need it as a stop string. To spare "
+                "them that, use a --chat-template that ends a turn with {{ eos_token }}."
             )
         return template
 
@@ -112,14 +128,19 @@ class Encoder:
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
-    def _closed(self, given: list[int], learned: list[int]) -> Encoded:
-        ids = given + learned + ([] if learned[-1:] == [self._eos] else [self._eos])
+    def _closed(self, given: list[int], learned: list[int], text: str) -> Encoded:
+        """`text` is what `learned` spells. One that has been through a template ends in EOS and a line end."""
+        ended = self._eos in learned and text.rstrip().endswith(self._tokenizer.eos_token)
+        ids = given + learned + ([] if ended else [self._eos])
         first = max(len(given), 1)
         return Encoded(ids, [False] * first + [True] * (len(ids) - first))
 
     def _texts(self, texts: list[Text]) -> list[Encoded]:
         opened = map(self._opened, self._ids([each.text for each in texts]))
-        return [self._closed(self.opening, ids[len(self.opening) :]) for ids in opened]
+        return [
+            self._closed(self.opening, ids[len(self.opening) :], each.text)
+            for ids, each in zip(opened, texts, strict=True)
+        ]
 
     def _pairs(self, pairs: list[Pair]) -> list[Encoded]:
         prompts = [
@@ -131,7 +152,7 @@ class Encoder:
         for given, whole, answer in zip(self._ids(prompts), wholes, answers, strict=True):
             # In use the model sees the prompt's own tokens, so no token may straddle the join.
             learned = whole[len(given) :] if whole[: len(given)] == given else self._continuation(answer)
-            encoded.append(self._closed(self._opened(given), learned))
+            encoded.append(self._closed(self._opened(given), learned, answer))
         return encoded
 
     def _continuation(self, text: str) -> list[int]:
@@ -148,10 +169,24 @@ class Encoder:
                 "Give one with `--chat-template FILE`, or prepare the model's instruction-tuned version."
             )
         rendered = [self._template.render(chat) for chat in chats]
+        for chat, each in zip(chats, rendered, strict=True):
+            # Earlier turns may lose their reasoning by design, and are only counted.
+            if chat.learned[-1] in each.omissions.messages:
+                self._warn_once(chat, "part of the last answer, such as its reasoning or a tool call")
+            if each.omissions.tools:
+                self._warn_once(chat, "the list of tools")
         if not self._tokenizer.is_fast:
             return [self._labelled_by_prefix(each) for each in rendered]
         batch = self._tokenized([each.text for each in rendered], return_offsets_mapping=True)
         return list(map(self._labelled, rendered, batch["input_ids"], batch["offset_mapping"]))
+
+    def _warn_once(self, chat: Chat, lost: str) -> None:
+        if lost not in self._warned:
+            self._warned.add(lost)
+            self._report(
+                f"{chat.where}: the chat template leaves out {lost}, here and in any record like it. "
+                "To keep that, use another --chat-template."
+            )
 
     def _labelled(self, rendered: Rendered, ids: list[int], offsets: list[Span]) -> Encoded:
         ends = [end for _, end in offsets]
@@ -193,4 +228,4 @@ def _with_labels(ids: list[int], spans: list[Span], rendered: Rendered) -> Encod
     for first, last in spans:
         first = max(first, 1)
         supervised[first:last] = [True] * (last - first)
-    return Encoded(ids, supervised, rendered.omitted_messages)
+    return Encoded(ids, supervised, len(rendered.omissions))

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from prep.errors import UserError, first_line, import_extra
+from prep.records.cells import without_arrow_nulls
 from prep.records.columns import Columns
 from prep.records.files import FORMATS, file_rows, suffix_of, visible_files
 from prep.records.record import Row, check_limits
@@ -57,7 +58,7 @@ def dataset_rows(
         for number, cells in enumerate(rows, start=1):
             where = f"{location}:{split}, row {number}"
             check_limits(cells, where)
-            yield where, cells
+            yield where, {name: without_arrow_nulls(cell) for name, cell in cells.items()}
 
 
 def _chosen(splits: Any, split: str, location: str) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prep.errors import UserError, import_extra
+from prep.records.cells import without_arrow_nulls
 from prep.records.columns import Columns
 from prep.records.record import Row, check_limits
 
@@ -23,7 +24,7 @@ def parquet_rows(path: Path, name: str, columns: Columns) -> Iterator[Row]:
                     number += 1
                     where = f"{name}, row {number}"
                     check_limits(cells, where)
-                    yield where, cells
+                    yield where, {name: without_arrow_nulls(cell) for name, cell in cells.items()}
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(
             f"{name}, row {number + 1}: the file is cut, damaged or not Parquet ({error}). Copy it again."

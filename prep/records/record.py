@@ -11,6 +11,10 @@ MAX_NESTING = 64
 
 # A record's place ("data.csv, line 7") and its cells, before their meaning is known.
 Row = tuple[str, Mapping[str, Any]]
+Message = Mapping[str, Any]
+Span = tuple[int, int]
+# A message's key for the text that its `tool_calls` were read from, for a template that prints no calls.
+CALLS_AS_TYPED = "calls_as_typed"
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Pair:
 class Chat:
     """Messages as chat templates take them. `learned` indexes the assistant's turns that are labels."""
 
-    messages: tuple[Mapping[str, Any], ...]
+    messages: tuple[Message, ...]
     learned: tuple[int, ...]
     tools: tuple[Any, ...] = ()
     where: str = field(default="the chat", compare=False)

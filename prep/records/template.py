@@ -7,23 +7,28 @@ template's frame; what the real text has between the pieces of that frame is the
 """
 
 import datetime
-import os
+import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.errors import UserError
 from prep.records.cells import check_unicode
-from prep.records.record import Chat
-
-Span = tuple[int, int]
-Message = Mapping[str, Any]
+from prep.records.omissions import Omissions, find_omissions
+from prep.records.record import CALLS_AS_TYPED, Chat, Message, Span
+from prep.records.replies import shared_length, without_replies
 
 _PLACEHOLDER = "Zq7loftshardXv3"
 _TRIAL = "A trial chat"
 _ASKED: Message = {"role": "user", "content": "Hello"}
 _ANSWERED: Message = {"role": "assistant", "content": _PLACEHOLDER}
+_FUNCTION, _REPLY = "Zq7trialcallXv3", "Zq7trialreplyXv3"
+_CALL = {"id": "trialcall", "type": "function", "function": {"name": _FUNCTION, "arguments": {}}}
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_REPLYING: Message = {"role": "tool", "tool_call_id": _CALL["id"], "name": "trial", "content": _REPLY}
 # Some templates print today's date. The same file must give the same tokens when a run is resumed.
 _DATE = datetime.datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -33,7 +38,7 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 class Rendered:
     text: str
     spans: list[Span]  # the characters of each learned turn, with its end-of-turn token
-    omitted_messages: int
+    omissions: Omissions
 
 
 class ChatTemplate:
@@ -49,11 +54,11 @@ class ChatTemplate:
         unprompted = self._render([_ASKED], _TRIAL)
         # What stands between the generation prompt and the answer is the model's to write, such as
         # Qwen3's empty <think> block. If the template has no generation prompt, it is a header.
-        lead = before[_shared(asked, before) :]
+        lead = before[shared_length(asked, before) :]
         is_lead = (asked != unprompted or lead.isspace()) and _ASKED["content"] not in lead
         self._lead = lead if is_lead else ""
         self._header = "" if is_lead or not before.startswith(asked) else lead
-        self._opening = before[_shared(unprompted, before) :]
+        self._opening = before[shared_length(unprompted, before) :]
         self._closings = self._find_closings(after)
 
     @property
@@ -66,15 +71,41 @@ class ChatTemplate:
         return self._render([{"role": "user", "content": text}], "the prompt", prompt=True) + self._header
 
     def render(self, chat: Chat) -> Rendered:
+        if any(CALLS_AS_TYPED in message for message in chat.messages) and not self._prints_calls:
+            chat = replace(chat, messages=tuple(map(_with_calls_as_typed, chat.messages)))
         text = self._render(chat.messages, chat.where, chat.tools)
         check_unicode(text, chat.where)
-        spans = self._spans_by_frame(chat, text) or self._spans_by_prefix(chat, text)
+        spans = self._spans(chat, text)
+        if spans and any("tool_calls" in message for message in chat.messages) and self._inlines_replies:
+            spans = without_replies(
+                spans, chat, text, lambda some: self._render(some, chat.where, chat.tools)
+            )
         if not spans:
             raise UserError(
                 f"{chat.where}: the assistant's turns cannot be told apart in what the chat template "
                 "prints. Use another --chat-template."
             )
-        return Rendered(text, spans, self._omitted_contents(chat, text) + self._omitted_calls(chat, text))
+        omissions = find_omissions(chat, text, lambda some, tools: self._render(some, chat.where, tools))
+        return Rendered(text, spans, omissions)
+
+    @functools.cached_property
+    def _prints_calls(self) -> bool:
+        with suppress(UserError):
+            return _FUNCTION in self._render([_ASKED, _CALLING], _TRIAL)
+        return False
+
+    @functools.cached_property
+    def _inlines_replies(self) -> bool:
+        for calling in (_CALLING, {**_CALLING, "content": "One moment."}):
+            trial = Chat((_ASKED, calling, _REPLYING, {**_ANSWERED, "content": "Done."}), (1, 3))
+            with suppress(UserError):
+                text = self._render(trial.messages, _TRIAL)
+                if any(_REPLY in text[start:end] for start, end in self._spans(trial, text) or ()):
+                    return True
+        return False
+
+    def _spans(self, chat: Chat, text: str) -> list[Span] | None:
+        return self._spans_by_frame(chat, text) or self._spans_by_prefix(chat, text)
 
     def _find_closings(self, after_last: str) -> list[str]:
         """How the last turn closes, then how an earlier one does, which may differ."""
@@ -87,7 +118,7 @@ class ChatTemplate:
         enders = (self._marker(between.partition(_ASKED["content"])[2]).strip(), self._tokenizer.eos_token)
         if last.strip() not in enders:
             # Command R7B closes the response with one token and then the turn with another.
-            shared = after_last[: _shared(after_last, between)]
+            shared = after_last[: shared_length(after_last, between)]
             for ender in enders:
                 if ender in self._added and ender in shared:
                     return [shared[: shared.index(ender) + len(ender)]]
@@ -134,7 +165,7 @@ class ChatTemplate:
         if found < 0:
             # A turn with reasoning may open in another way than the placeholder's did.
             found = text.find(frame.removesuffix(self._opening), start)
-        return found, found + _shared(wanted, text[found : found + len(wanted)])
+        return found, found + shared_length(wanted, text[found : found + len(wanted)])
 
     def _spans_by_prefix(self, chat: Chat, text: str) -> list[Span] | None:
         """For turns whose frame depends on their content, such as Llama 3.1's tool calls."""
@@ -147,42 +178,21 @@ class ChatTemplate:
             spans.append((len(before), len(through)))
         return spans
 
-    def _omitted_contents(self, chat: Chat, text: str) -> int:
-        """Some templates silently leave out the roles that they do not know."""
-        messages, missing, cursor = list(chat.messages), 0, 0
-        for index, message in enumerate(chat.messages):
-            found = text.find(message["content"].strip(), cursor)
-            if found >= 0:
-                cursor = found
-            elif message["role"] != "assistant":
-                # It may only have been escaped or moved, which a placeholder will show.
-                messages[index] = {**message, "content": _PLACEHOLDER}
-                missing += 1
-        if not missing:
-            return 0
-        return max(0, missing - self._render(messages, chat.where, chat.tools).count(_PLACEHOLDER))
-
-    def _omitted_calls(self, chat: Chat, text: str) -> int:
-        calls = sum("tool_calls" in message for message in chat.messages)
-        if not calls:
-            return 0
-        without = [{key: each[key] for key in each if key != "tool_calls"} for each in chat.messages]
-        try:
-            return calls if self._render(without, chat.where, chat.tools) == text else 0
-        except UserError:
-            return 0  # It misses the calls, so it does read them.
-
     def _render(
         self, messages: Sequence[Message], where: str, tools: Sequence[Any] = (), prompt: bool = False
     ) -> str:
+        apply = functools.partial(
+            self._tokenizer.apply_chat_template,
+            tools=list(tools) or None,
+            chat_template=self._template,
+            add_generation_prompt=prompt,
+            tokenize=False,
+        )
         try:
-            return self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                chat_template=self._template,
-                add_generation_prompt=prompt,
-                tokenize=False,
-            )
+            try:
+                return apply(list(messages))
+            except TypeError:  # DeepSeek-V3's joins a call's arguments to its text as they are.
+                return apply(list(map(_with_arguments_as_text, messages)))
         except Exception as error:  # A template is a program, and can raise anything.
             raise UserError(
                 f"{where}: the chat template fails: {str(error).rstrip('.')}. "
@@ -190,10 +200,20 @@ class ChatTemplate:
             ) from None
 
 
-def _shared(first: str, second: str) -> int:
-    """The length of the common start, short of any tag in which the two differ: <think> and </think>."""
-    if first == second:
-        return len(first)
-    common = os.path.commonprefix([first, second])  # noqa: RUF071 - these are not paths
-    partial = None if common in (first, second) else re.search(r"<[^<>\s]*\Z", common)
-    return partial.start() if partial else len(common)
+def _with_calls_as_typed(message: Message) -> Message:
+    return {"role": "assistant", "content": message[CALLS_AS_TYPED]} if CALLS_AS_TYPED in message else message
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    def written(call: Any) -> Any:
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping):
+            return call
+        arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
+        return {**call, "function": {**function, "arguments": arguments}}
+
+    return (
+        {**message, "tool_calls": list(map(written, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+    )

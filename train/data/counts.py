@@ -43,7 +43,7 @@ class Counts:
         if self.split:
             parts.append(f"{_counted(self.split, 'long text')} split over several examples")
         if self.omitted_messages:
-            parts.append(f"{_counted(self.omitted_messages, 'message')} left out by the chat template")
+            parts.append(f"{_counted(self.omitted_messages, 'message')} left out or cut by the chat template")
         return "; ".join(parts)
 
 

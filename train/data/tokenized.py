@@ -28,7 +28,7 @@ from train.data.store import TokenizedData, open_store, seal, write_examples
 from train.data.windows import Windows
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
-ENCODER_VERSION = 4
+ENCODER_VERSION = 5
 _TOKENIZER_FILES = ("*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 # These change the tokens too. But from them alone, transformers may build an empty tokenizer and say nothing.
 _SIDE_FILES = ("chat_template.*", "additional_chat_templates/*", "config.json")

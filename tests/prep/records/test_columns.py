@@ -154,3 +154,21 @@ def test_each_unused_column_is_reported_once_where_it_first_holds_something(opti
     for key in range(100):
         columns.record("later", {"prompt": "a", "completion": "b", str(key): 1})
     assert len(notes) == 20
+
+
+@pytest.mark.parametrize("key", ["weight", "train", "loss_mask"])
+def test_a_turn_may_be_kept_out_of_the_labels(key):
+    turns = [USER, {**ASSISTANT, key: False}, USER, {**ASSISTANT, key: 1}]
+    assert record({"messages": turns}) == Chat((USER, ASSISTANT) * 2, (3,))
+
+
+def test_a_system_or_tools_column_is_used_or_named():
+    notes = []
+    columns = Columns(RecordSettings(), notes.append)
+    blank = {"messages": [{**SYSTEM, "content": ""}, USER, ASSISTANT], "system": "Be brief"}
+    for cells in (blank, {**blank, "messages": [SYSTEM, USER, ASSISTANT]}):
+        assert columns.record("here", cells) == Chat((SYSTEM, USER, ASSISTANT), (2,))
+    assert not notes
+    columns.record("here", {"messages": [SYSTEM, USER, ASSISTANT], "system": "Be long"})
+    columns.record("here", {"prompt": "a", "completion": "b", "tools": [{"name": "add"}]})
+    assert [note.partition("and not ")[2] for note in notes] == ["`system`.", "`tools`."]

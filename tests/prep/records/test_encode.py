@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from prep.errors import UserError
+from prep.records.columns import Columns
 from prep.records.encode import Encoded, Encoder
 from prep.records.record import Chat, Pair, Text
 from prep.records.settings import RecordSettings
@@ -206,6 +207,98 @@ def test_awkward_turns_are_labelled_exactly():
 def test_a_message_that_the_template_leaves_out_is_counted():
     tokenizer = make_tokenizer(template=CHATML.replace("in messages", "in messages if m.role != 'system'"))
     assert encode(tokenizer, chat("a", "b", system="Be brief")).omitted_messages == 1
+
+
+def calling(*names, content=""):
+    calls = [{"function": {"name": name, "arguments": {"x": 1}}} for name in names]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+QUESTION, ANSWER = chat("a", "Yes").messages
+THOUGHT = {**ANSWER, "content": "<think>So</think>Yes"}
+NO_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+FIRST_CALL = CHATML.replace(
+    "{{ m.content }}", "{{ m.tool_calls[0] | tojson if m.tool_calls else m.content }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "count", "warning"),
+    [
+        (NO_THINKING, Chat((QUESTION, THOUGHT), (1,)), 1, "part of the last answer"),
+        (CHATML, Chat((QUESTION, {**ANSWER, "reasoning_content": "So"}), (1,)), 1, "part of the last answer"),
+        (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), 1, "part of the last answer"),
+        (FIRST_CALL, Chat((QUESTION, calling("add", "cut")), (1,)), 1, "part of the last answer"),
+        (CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 1, "the list of tools"),
+        (QWEN3, Chat((QUESTION, THOUGHT) * 2, (1, 3)), 1, None),
+        (QWEN3, Chat((QUESTION, THOUGHT), (1,)), 0, None),
+        (QWEN3, Chat((QUESTION, calling("add", "cut", content="Wait")), (1,)), 0, None),
+        ("{{ tools | tojson }}" + CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 0, None),
+    ],
+)
+def test_whatever_part_a_template_drops_is_counted(template, record, count, warning):
+    notes = []
+    encoded = Encoder(make_tokenizer(template=template), RecordSettings(), notes.append).encode_batch(
+        [record] * 2
+    )
+    assert [each.omitted_messages for each in encoded] == [count] * 2
+    assert [warning in note for note in notes] == ([True] if warning else [])
+
+
+# Calls, replies and the answer are one turn. The model asks for a reply by opening it. One with no call is left out.
+INLINE_REPLIES = (
+    "{% set last = namespace(calls=none, role=none) %}{% for m in messages %}{% if m.role != 'tool' %}"
+    "{% if m.role != last.role %}<|im_start|>{{ m.role }}\n{% endif %}{{ m.content }}{% for call in m.tool_calls %}"
+    "<call>{{ call.function.name }}</call>{% endfor %}{% if m.tool_calls %}<|start|>"
+    "{% elif loop.last or loop.nextitem.role != 'tool' %}<|im_end|>{% endif %}"
+    "{% set last.calls = m.tool_calls %}{% set last.role = m.role %}{% elif last.calls %}"
+    "{{ '<|start|>' if loop.previtem.role == 'tool' }}{{ m.content | tojson }}<|stop|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt and last.role == 'user' %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_a_reply_inside_the_assistants_turn_is_not_learned():
+    tokenizer = make_tokenizer(template=INLINE_REPLIES)
+    replies = [{"role": "tool", "content": text} for text in ('a "secret"', "Yes")]
+    record = Chat((QUESTION, calling("add", "cut"), *replies, ANSWER, QUESTION, ANSWER), (1, 4, 6))
+    assert labels(tokenizer, encode(tokenizer, record)) == [
+        "<call>add</call><call>cut</call><|start|>",
+        "Yes<|im_end|>",
+        "Yes<|im_end|>",
+    ]
+
+
+def test_a_template_may_want_a_calls_arguments_as_text():
+    tokenizer = make_tokenizer(
+        template=QWEN3.replace("call.function | tojson", "'f' + call.function.arguments")
+    )
+    (turn,) = labels(tokenizer, encode(tokenizer, Chat((QUESTION, calling("add")), (1,))))
+    assert turn.endswith('<call>f{"x": 1}</call><|im_end|>')
+
+
+@pytest.mark.parametrize(
+    ("template", "turn"), [(LLAMA3, '{"name": "add"}<|eom|>'), (CHATML, '{"name":"add"}<|im_end|>')]
+)
+def test_sharegpts_call_is_the_templates_own_or_else_stays_as_typed(template, turn):
+    turns = [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name":"add"}'}]
+    tokenizer = make_tokenizer(template=template)
+    encoded = encode(tokenizer, Columns(RecordSettings(), print).record("here", {"conversations": turns}))
+    assert (labels(tokenizer, encoded), encoded.omitted_messages) == ([turn], 0)
+
+
+def test_an_end_of_turn_that_is_no_token_gets_a_warning_and_is_a_stop_string():
+    notes = []
+    spelled = Encoder(
+        make_tokenizer(template=CHATML.replace("im_end", "done")), RecordSettings(), notes.append
+    )
+    assert spelled.stop_text == "<|done|>" and "not a token" in notes[0]
+    assert Encoder(make_tokenizer(template=CHATML), RecordSettings()).stop_text == ""
+
+
+def test_text_that_has_been_through_a_template_gets_no_second_end():
+    tokenizer = make_tokenizer(bos=False)
+    for record in (Text("It is</s>\n"), Pair("It", " is</s>\n")):
+        assert tokenizer.decode(encode(tokenizer, record).ids) == "It is</s>\n"
 
 
 def test_a_template_that_cannot_stop_gets_a_warning(capsys):
