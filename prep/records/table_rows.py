@@ -17,6 +17,7 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"
 # A table copied from a chat or a README stands between two of these.
 _FENCE = "```"
+_MARKDOWN_RULE = re.compile(r"\s*\|?(\s*:?-{3,}:?\s*\|)+(\s*:?-{3,}:?)?\s*")
 _QUOTING = (
     "Put quotes around a cell that holds a delimiter, a quote or a line end, and double its own quotes."
 )
@@ -80,13 +81,18 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
     # Some programs leave out empty cells at the end of a row, but a lone cell is a footer or a broken row.
     needed = max(min(width, 2), *(1 + header.names.index(name) for name in layout.required))
     fenced = any(line.startswith(_FENCE) for line in head[: header.first_line - 1])
-    repeats = 0
+    repeats, markdown, heading = 0, False, _folded(header.names)
     for where, cells in _cells(itertools.chain(head[header.last_line :], lines), header, file.name):
         if not any(cell.strip() for cell in cells) or (fenced and cells == [_FENCE]):
             continue
-        if tuple(cells) == header.names and len(cells) > 1:
+        if len(cells) > 1 and _folded(cells) == heading:
             repeats += 1
             continue
+        if header.delimiter == "|" and _MARKDOWN_RULE.fullmatch("|".join(cells)):
+            markdown = True
+            continue
+        if markdown:  # Its cells are padded to line up.
+            cells = [cell.strip() for cell in cells]
         if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
             raise UserError(
                 f"{where}: the header names {width} columns, but this row has {len(cells)}. {_QUOTING}"
@@ -94,6 +100,15 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
         yield where, dict(itertools.zip_longest(header.names[:width], cells[:width], fillvalue=""))
     if repeats:
         columns.report(f"{file.name}: rows skipped because they repeat the header: {repeats}.")
+
+
+def _folded(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
+
+
+def _could_be_a_row(line: str, header: Header) -> bool:
+    cells = line.split(header.delimiter)
+    return len(cells) == len(header.names) and all(cell.strip() for cell in cells)
 
 
 def _cells(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[str, list[str]]]:
@@ -125,6 +140,15 @@ def _cells(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[st
             if unclosed or header.delimiter not in ("\t", _NO_DELIMITER) or len(cells) != len(header.names):
                 cause = "a quote is not properly closed" if unclosed else "text follows a closing quote"
                 raise UserError(f"{where}: {cause}. {_QUOTING}") from None
+        if (
+            header.delimiter == "\t"
+            and len(taken) > 1
+            and all(_could_be_a_row(line, header) for line in taken)
+        ):
+            raise UserError(
+                f"{where}: a quote opens here and closes {len(taken) - 1} line(s) below, so it is ambiguous whether "
+                f"these lines are one row or several. {_QUOTING} Or save the file as CSV or JSONL."
+            )
         yield where, cells
 
 

@@ -297,3 +297,35 @@ def test_a_missing_file_or_a_pipe_is_refused_at_once(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UserError, match="is a pipe"):
         read_records(str(tmp_path / "pipe"), RecordSettings())
+
+
+def test_calls_in_parquet_gain_no_arguments_from_other_rows(read, tmp_path):
+    def row(**arguments):
+        call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
+        turns = [{"role": "user", "content": None}, {"role": "assistant", "tool_calls": [call]}]
+        return {"messages": turns, "tools": [{"name": "find", "takes": dict.fromkeys(arguments, "text")}]}
+
+    rows = [row(city="Oslo"), row(river="Aare")]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    assert list(read_records(tmp_path / "calls.parquet", RecordSettings())) == read(
+        "calls.json", json.dumps(rows)
+    )
+
+
+def test_tsv_lines_that_a_stray_quote_would_join_are_refused_and_indented_code_is_not(read):
+    with pytest.raises(UserError, match=r"line 2: a quote opens here .* ambiguous"):
+        read("a.tsv", 'question\tanswer\nQuote it\t"To be\nHow tall?\t6 ft 2"\n')
+    code = "all:\n\tmake"
+    assert read("b.tsv", table([("Build it", code)], delimiter="\t")) == [Pair("Build it", code, "\n")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "| question | answer |\n|:---|---:|\n| Why      | 007    |\n",
+        "question | answer\n--- | ---\nWhy | 007\n",
+        "question,answer\nWhy,007\nQuestion, ANSWER\n",
+    ],
+)
+def test_a_markdown_rule_and_a_header_in_another_case_are_not_data(read, content):
+    assert read("a.csv", content) == [Pair("Why", "007", "\n")]
