@@ -1,10 +1,12 @@
 """`train generate`: stream an answer in one process, from weights that stay packed."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, TextStreamer
 
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
@@ -15,6 +17,8 @@ from train.model.assemble import assemble_whole
 from train.model.options import model_options
 from train.run_folder import with_run_template
 from train.settings import GenerateSettings
+
+_COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.
 
 
 def generate_answer(settings: GenerateSettings) -> None:
@@ -37,19 +41,61 @@ def generate_answer(settings: GenerateSettings) -> None:
         ) from error
     prompt = torch.tensor([encoder.encode_prompt(settings.prompt or "")], device=device)
     sampling = {"do_sample": True, "temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
-    stops = sorted(encoder.stop_ids)
+    stops = sorted({*encoder.stop_ids, *_own_stop_ids(folder.path, causal_lm.config)})
     config = GenerationConfig(
         max_new_tokens=_room(causal_lm.config, prompt.shape[1], settings.max_new_tokens),
         eos_token_id=stops,
         pad_token_id=stops[0],
         use_cache=True,
-        **(sampling if settings.temperature else {"do_sample": False}),
+        **(sampling if settings.temperature >= _COLDEST else {"do_sample": False}),
     )
     torch.manual_seed(settings.seed)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = _AnswerStreamer(tokenizer, encoder.stop_text)
     causal_lm.generate(
-        prompt, attention_mask=torch.ones_like(prompt), generation_config=config, streamer=streamer
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        generation_config=config,
+        streamer=streamer,
+        stopping_criteria=StoppingCriteriaList([_Spelled(tokenizer, encoder.stop_text, prompt.shape[1])]),
     )
+
+
+class _Spelled(StoppingCriteria):
+    """Stops once the answer holds `ending`, if there is one."""
+
+    def __init__(self, tokenizer: Any, ending: str, prompt_tokens: int) -> None:
+        self._tokenizer, self._ending, self._start = tokenizer, ending, prompt_tokens
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        tail = input_ids[0, self._start :][-len(self._ending.encode()) :]  # No token is less than a byte.
+        found = bool(self._ending) and self._ending in self._tokenizer.decode(tail)
+        return input_ids.new_full((1,), found, dtype=torch.bool)
+
+
+class _AnswerStreamer(TextStreamer):
+    """Holds back whatever may yet turn out to be `ending`, and never prints that."""
+
+    def __init__(self, tokenizer: Any, ending: str) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._ending, self._held = ending, ""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self._ending:
+            answer, ending, _ = (self._held + text).partition(self._ending)
+            shown = len(answer) if ending or stream_end else max(len(answer) - len(self._ending), 0)
+            text, self._held = answer[:shown], answer[shown:] + ending
+        super().on_finalized_text(text, stream_end)
+
+
+def _own_stop_ids(folder: Path, config: Any) -> list[int]:
+    """Those at which the source model stops, and so its export."""
+    path = folder / "generation_config.json"
+    stated = (
+        json.loads(path.read_bytes()).get("eos_token_id")
+        if path.is_file()
+        else getattr(config, "eos_token_id", None)
+    )
+    return [] if stated is None else stated if isinstance(stated, list) else [stated]
 
 
 def _room(config: Any, prompt_tokens: int, wanted: int) -> int:

@@ -88,7 +88,7 @@ def _replace_chat_template(folder: Path, template: Path) -> None:
 def _add_stop_tokens(path: Path, tokenizer: Any) -> None:
     """A base model that has learned a chat template ends its turn with a token that its config lacks."""
     try:
-        learned = Encoder(tokenizer, RecordSettings()).stop_ids
+        learned = Encoder(tokenizer, RecordSettings()).stop_ids  # It warns of an ending that is no token.
     except UserError:  # training cannot have used this template or end-of-text token either
         return
     config = json.loads(path.read_bytes())
