@@ -14,6 +14,7 @@ from loftshard._trainer import adapt_trainer
 from prep.cache import mark_trained_on
 from prep.errors import UserError, explain_os_errors
 from prep.format.reader import ModelFolder
+from prep.options import user_path
 from train import checkpoint
 from train.adapter import open_adapter
 from train.model.padded import run_padded
@@ -133,7 +134,7 @@ def load_model(
     world = join_world(placement)
     session = Session(settings, folder, world)
     with world.together():
-        adapter = open_adapter(Path(run), folder) if run is not None and world.leads else None
+        adapter = open_adapter(user_path(run), folder) if run is not None and world.leads else None
     entries = shared_entries(world, adapter)
     trainable = sum(make_blocks(folder.manifest, 1, *outer_names(session, settings)), ())
     model = session.assemble(frozenset([*trainable, *(entry.name for entry in entries)]), lora_dropout)
@@ -158,7 +159,7 @@ def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0
         raise UserError(
             f"save_adapter takes a model from load_model, or its engine, not a {type(model).__name__}."
         )
-    world, path = sharded._partitions.world, Path(run)
+    world, path = sharded._partitions.world, user_path(run)
     with world.together():
         if world.leads:
             path.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prep.errors import explain_os_errors
+from prep.options import user_path
 
 
 def prepare(
@@ -39,4 +40,4 @@ def prepare(
     }
     overrides = {name: value for name, value in given.items() if value is not None}
     with explain_os_errors():
-        return run_pipeline(os.fspath(recipe), overrides, world_size, Path(out))
+        return run_pipeline(os.fspath(recipe), overrides, world_size, user_path(out))

@@ -8,7 +8,7 @@ import click
 from prep.commands.pack import PackSettings, run_pack
 from prep.commands.plan import PlanSettings, run_plan
 from prep.console import Commands
-from prep.options import click_options, options_of, typed_values
+from prep.options import click_options, options_of, typed_values, user_path
 from prep.settings import LoftqSettings
 
 _FOLDER = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
@@ -56,7 +56,7 @@ def run(pipeline: str, world_size: int | None, out: str, **values: Any) -> None:
     """
     from prep.commands.run import run_pipeline
 
-    _echo_once(run_pipeline(pipeline, typed_values(values), world_size, Path(out)))
+    _echo_once(run_pipeline(pipeline, typed_values(values), world_size, user_path(out)))
 
 
 @main.command()

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import os
 import tomllib
 import types
 import typing
@@ -78,6 +79,11 @@ def validate(settings: Any) -> None:
         object.__setattr__(settings, spec.name, value)
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """No shell has expanded a `~` that comes from a settings file, from make or from a program."""
+    return Path(os.path.expanduser(path))
+
+
 def _checked(spec: Option, value: Any) -> Any:
     convertible = {float: int, Path: str, str: Path}.get(spec.kind)
     if convertible and isinstance(value, convertible) and not isinstance(value, bool):
@@ -85,6 +91,8 @@ def _checked(spec: Option, value: Any) -> Any:
     if not isinstance(value, spec.kind) or (isinstance(value, bool) and spec.kind is not bool):
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(spec.kind, "text")
         raise UserError(f"{spec.flag} must be {wanted}, not {value!r}.")
+    if spec.kind is Path:
+        return user_path(str(value))
     checked: Any = value
     if spec.kind is float and not math.isfinite(checked):
         raise UserError(f"{spec.flag} must be a finite number, not {value}.")

@@ -78,7 +78,7 @@ class LoftqSettings(RecordSettings):
         super().__post_init__()
         if self.bits not in BIT_WIDTHS and not 2 <= self.bits <= 8:
             raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
-        if self.alpha is not None and self.alpha <= 0:
-            raise UserError(f"--alpha must be above 0, not {self.alpha:g}.")
+        if self.alpha is not None and not 1e-3 <= self.alpha <= 1e6:  # B is stored divided by it.
+            raise UserError(f"--alpha must be from 0.001 to 1,000,000, not {self.alpha:g}.")
         if not self.calibration:
             raise UserError("--calibration is empty. Give a data file, `synthetic` or `none`.")

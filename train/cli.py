@@ -8,7 +8,7 @@ import click
 
 from prep.console import Commands
 from prep.errors import UserError
-from prep.options import click_options, typed_values
+from prep.options import click_options, typed_values, user_path
 from train.data.settings import DataSettings
 from train.export.settings import ExportSettings
 from train.settings import GENERATE_OPTIONS, EvalSettings, GenerateSettings, ModelSettings, TrainSettings
@@ -55,7 +55,7 @@ def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
     from prep.format.reader import ModelFolder
     from train.data.show import show_data
 
-    show_data(file, ModelFolder(Path(shards)).path, DataSettings(**values), as_json)
+    show_data(file, ModelFolder(user_path(shards)).path, DataSettings(**values), as_json)
 
 
 @main.command("eval")

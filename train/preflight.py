@@ -8,7 +8,7 @@ from typing import Any
 
 from prep.errors import UserError, import_extra
 from prep.format.reader import ModelFolder
-from prep.options import read_toml, table_values
+from prep.options import read_toml, table_values, user_path
 from prep.records.locate import locate
 from train.data.settings import SAMPLE_PATH
 from train.optim.blocks import trains_full_weights
@@ -23,7 +23,7 @@ def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None)
         table_values(TrainSettings, read_toml(settings_file), str(settings_file)) if settings_file else {}
     )
     values = _layered(from_file, typed)
-    out = Path(values.get("out") or default_run_path(latest=bool(values.get("resume"))))
+    out = user_path(values.get("out") or default_run_path(latest=bool(values.get("resume"))))
     if values.get("resume"):
         values = _layered(RunFolder(out).saved_settings(), values)
     return TrainSettings(**{**values, "out": out})

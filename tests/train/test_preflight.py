@@ -162,3 +162,10 @@ def test_running_out_of_memory_names_the_flags_that_help():
         torch.empty(2**60, dtype=torch.uint8)
     message = failure_from_exception(caught.value, 1).message
     assert all(flag in message for flag in ("--recompute", "--micro-batch-size", "--offload"))
+
+
+def test_a_tilde_in_a_settings_file_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "train.toml").write_text('shards = "~/shards"\nout = "~/run"\n')
+    settings = resolve_train_settings({}, tmp_path / "train.toml")
+    assert (settings.shards, settings.out) == (tmp_path / "shards", tmp_path / "run")

@@ -226,7 +226,7 @@ def test_bad_input_is_refused_before_anything_is_written(llama, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "values", [{"bits": 1.5}, {"bits": 12}, {"alpha": 0}, {"iters": 0}, {"calibration": ""}]
+    "values", [{"bits": 1.5}, {"bits": 12}, {"alpha": 0}, {"alpha": 1e-40}, {"iters": 0}, {"calibration": ""}]
 )
 def test_impossible_settings_name_their_flag(values):
     with pytest.raises(UserError, match=f"--{next(iter(values))}"):
