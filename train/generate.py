@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, TextStreamer
 
@@ -84,7 +85,7 @@ class _AnswerStreamer(TextStreamer):
             answer, ending, _ = (self._held + text).partition(self._ending)
             shown = len(answer) if ending or stream_end else max(len(answer) - len(self._ending), 0)
             text, self._held = answer[:shown], answer[shown:] + ending
-        super().on_finalized_text(text, stream_end)
+        click.echo(text, nl=stream_end)  # `print` would fail in an ASCII locale.
 
 
 def _own_stop_ids(folder: Path, config: Any) -> list[int]:
