@@ -3,6 +3,7 @@
 python -m benchmarks.quality --gsm8k data/gsm8k --wikitext data/wiki.test.raw
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from benchmarks.quality_starts import (
     windows_of,
 )
 
+Weights = dict[str, Tensor]  # by the parameter's name
+
 # Bits, calibration, and the most KL that is aimed for: as a share of PEFT's on each text, or on GSM8K outright.
 CASES: tuple[tuple[float, str, dict[str, float]], ...] = (
     (4, "none", {}),
@@ -34,20 +37,27 @@ CASES: tuple[tuple[float, str, dict[str, float]], ...] = (
 
 
 @torch.no_grad()
-def divergence(model: Any, start: Start, windows: Tensor) -> float:
-    """The mean over tokens of KL(full model ‖ start), in nats and in float32."""
-    weights = {f"{name}.weight": base + b @ a for name, (base, a, b) in start.items()}
-    total = 0.0
+def divergences(model: Any, starts: Mapping[str, Weights], windows: Tensor) -> dict[str, float]:
+    """For each start, the mean over tokens of KL(full model ‖ start), in nats and in float32."""
+    totals = dict.fromkeys(starts, 0.0)
     for ids in windows.split(1 if DEVICE.type == "cpu" else 8):
         full = model(ids, use_cache=False).logits.log_softmax(-1)
-        other = torch.func.functional_call(model, weights, ids, {"use_cache": False}).logits.log_softmax(-1)
-        total += torch.nn.functional.kl_div(other, full, reduction="sum", log_target=True).item()
-    return total / windows.numel()
+        for name, weights in starts.items():
+            other = torch.func.functional_call(model, weights, ids, {"use_cache": False}).logits.log_softmax(
+                -1
+            )
+            totals[name] += torch.nn.functional.kl_div(other, full, reduction="sum", log_target=True).item()
+    return {name: total / windows.numel() for name, total in totals.items()}
+
+
+def merged(start: Start) -> Weights:
+    return {f"{name}.weight": base + b @ a for name, (base, a, b) in start.items()}
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--wikitext", type=Path, required=True, help="wiki.test.raw")
+    parser.add_argument("--bits", type=float, nargs="+", help="only the cases at these widths")
     options = parser.parse_args()
     model, tokenizer = load_model(options.model)
     texts = {
@@ -55,24 +65,23 @@ def main() -> None:
         "WikiText-2": windows_of(options.wikitext.read_text(encoding="utf-8"), tokenizer, options.windows),
     }
     peers = peer_starts(model, options.rank)
-    peft = {text: divergence(model, peers["PEFT LoftQ"], windows) for text, windows in texts.items()}
-
-    def row(label: str, start: Start, targets: dict[str, float]) -> None:
-        kl = {text: divergence(model, start, windows) for text, windows in texts.items()}
-        shares = {text: kl[text] / peft[text] for text in texts}
-        reached = {**shares, "outright": kl["GSM8K"]}
-        verdict = "met" if all(reached[key] <= most for key, most in targets.items()) else "MISSED"
-        cells = " | ".join(f"{kl[text]:.4f} ({shares[text]:.2f}×)" for text in texts)
-        print(f"| {label} | {cells} | {verdict if targets else ''} |", flush=True)
+    starts, aims = {name: merged(peers[name]) for name in ("QLoRA", "PEFT LoftQ")}, {}
+    for bits, calibration, targets in CASES:
+        if not options.bits or bits in options.bits:
+            label = f"{bits:g} bits, {calibration}"
+            starts[label], aims[label] = merged(prepared(options, bits, calibration)), targets
+    kl = {text: divergences(model, starts, windows) for text, windows in texts.items()}
 
     print(
         f"{options.model}, rank {options.rank}, {options.windows} windows of each text. {describe_machine()}"
     )
     print("| Start | GSM8K | WikiText-2 | Target |\n|---|---|---|---|")
-    for name in ("QLoRA", "PEFT LoftQ"):
-        row(name, peers[name], {})
-    for bits, calibration, targets in CASES:
-        row(f"{bits:g} bits, {calibration}", prepared(options, bits, calibration), targets)
+    for label in starts:
+        shares = {text: kl[text][label] / kl[text]["PEFT LoftQ"] for text in texts}
+        reached, targets = {**shares, "outright": kl["GSM8K"][label]}, aims.get(label, {})
+        verdict = "met" if all(reached[key] <= most for key, most in targets.items()) else "MISSED"
+        cells = " | ".join(f"{kl[text][label]:.4f} ({shares[text]:.2f}×)" for text in texts)
+        print(f"| {label} | {cells} | {verdict if targets else ''} |")
 
 
 if __name__ == "__main__":

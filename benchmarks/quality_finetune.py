@@ -1,13 +1,19 @@
 """Held-out GSM8K loss after fine-tuning from each start, at each of several learning rates.
 
-    python -m benchmarks.quality_finetune --gsm8k data/gsm8k
+    python -m benchmarks.quality_finetune --gsm8k data/gsm8k --out finetune.json
 
 Every run sees the same windows in the same order, with AdamW, clipping at 1, warm-up and cosine decay.
-The runs share one process, as the rows of one batch: a model this small cannot fill a GPU alone.
+On a GPU the runs are the rows of one batch, since a model this small cannot fill it alone. On a CPU they
+take turns, at about 12 minutes each on one core: choose some with --starts and --rates. A later call adds to
+the same --out, and repeats nothing that it holds.
 """
 
 import copy
+import json
+import math
+import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +34,11 @@ from benchmarks.quality_starts import (
 )
 
 DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
+WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
+PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits
 TARGET_SHARE = 0.6
+
+Losses = dict[str, dict[float, float]]  # by start and rate. A rate of 0 stands for the start itself.
 
 
 class ManyRuns(nn.Module):
@@ -49,8 +59,8 @@ class ManyRuns(nn.Module):
 
 def fine_tune(
     model: Any, starts: Mapping[str, Start], rates: Sequence[float], train: Tensor, held_out: Tensor
-) -> dict[str, list[float]]:
-    """For each start, the held-out loss before training, then after it at each rate."""
+) -> Losses:
+    """For each start, the held-out loss after training at each rate."""
     model, first = copy.deepcopy(model), next(iter(starts.values()))
     for parameter in model.parameters():  # RoPE's buffers stay in float32.
         parameter.data = parameter.data.to(DTYPE)
@@ -74,11 +84,6 @@ def fine_tune(
         each = [nn.functional.cross_entropy(run[:-1].float(), window[1:]) for run in logits.unbind()]
         return torch.stack(each).view(len(starts), len(rates))
 
-    @torch.no_grad()
-    def evaluate() -> Tensor:
-        return torch.stack([losses(window) for window in held_out]).mean(0)
-
-    before = evaluate()[:, :1]
     for window in tqdm(train, "Fine-tuning", mininterval=5):
         losses(window).sum().backward()
         for adapter in adapters:
@@ -87,31 +92,65 @@ def fine_tune(
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    return dict(zip(starts, torch.cat([before, evaluate()], dim=1).tolist(), strict=True))
+    with torch.no_grad():
+        after = torch.stack([losses(window) for window in held_out]).mean(0).tolist()
+    return {name: dict(zip(rates, row, strict=True)) for name, row in zip(starts, after, strict=True)}
 
 
-def print_table(results: Mapping[str, list[float]], rates: Sequence[float]) -> None:
-    best = {name: min(losses[1:]) for name, losses in results.items()}
-    print("| Start | Before |", *(f"{rate:g} |" for rate in rates), "Gap closed |")
-    print("|---" * (len(rates) + 3) + "|")
+def print_table(results: Losses) -> None:
+    rates = sorted({rate for losses in results.values() for rate in losses})
+    best = {name: min(losses.values()) for name, losses in results.items()}
+    gap = best.get(WORST, math.nan) - best.get(IDEAL, math.nan)
+    print("| Start | Before |", *(f"{rate:g} |" for rate in rates[1:]), "Gap closed |")
+    print("|---" * (len(rates) + 2) + "|")
     for name, losses in results.items():
-        share = (best["QLoRA"] - best[name]) / (best["QLoRA"] - best["16-bit LoRA"])
-        print(f"| {name} |", *(f"{loss:.4f} |" for loss in losses), f"{share:.0%} |", flush=True)
+        cells = (f"{losses[rate]:.4f} |" if rate in losses else "|" for rate in rates)
+        print(f"| {name} |", *cells, "|" if math.isnan(gap) else f"{(best[WORST] - best[name]) / gap:.0%} |")
+
+
+def earlier_results(path: Path, setting: str) -> Losses:
+    if not path.exists():
+        return {}
+    stored = json.loads(path.read_text())
+    if stored["setting"] != setting:
+        sys.exit(
+            f"{path} holds results for {stored['setting']}, and this is {setting}. Choose another --out."
+        )
+    return {name: {float(r): loss for r, loss in row.items()} for name, row in stored["loss_by_rate"].items()}
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--steps", type=int, default=120, help="each of one window")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3, 3e-3])
+    parser.add_argument("--starts", nargs="+", choices=PEERS + OURS, default=PEERS + OURS)
+    parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
+    setting = (
+        f"{options.model}, rank {options.rank}, {options.steps} steps, {options.windows} held-out windows, "
+        f"{describe_machine()}"
+    )
+    results = earlier_results(options.out, setting)
     model, tokenizer = load_model(options.model)
     train = windows_of(gsm8k_text(options.gsm8k / "train.jsonl"), tokenizer, options.steps)
     held_out = windows_of(gsm8k_text(options.gsm8k / "test.jsonl"), tokenizer, options.windows)
-    starts = peer_starts(model, options.rank)
-    starts |= {f"4 bits, {kind}": prepared(options, 4, kind) for kind in ("synthetic", "gsm8k")}
-    print(f"{options.model}, rank {options.rank}, {options.steps} steps. {describe_machine()}")
-    print_table(fine_tune(model, starts, options.rates, train, held_out), options.rates)
-    print(f"Target: {TARGET_SHARE:.0%} of the gap from QLoRA to 16-bit LoRA, each at its best rate.")
+    peers = peer_starts(model, options.rank) if set(PEERS) & set(options.starts) else {}
+    starts = {name: peers.get(name) or prepared(options, 4, name) for name in options.starts}
+
+    for rates, windows in (([0.0], train[:0]), (options.rates, train)):
+        turns = [(starts, rates)]
+        if DEVICE.type == "cpu":
+            turns = [({name: start}, [rate]) for name, start in starts.items() for rate in rates]
+        for chosen, own in turns:
+            if any(rate not in results.get(name, ()) for name in chosen for rate in own):
+                for name, losses in fine_tune(model, chosen, own, windows, held_out).items():
+                    results.setdefault(name, {}).update(losses)
+                options.out.write_text(
+                    json.dumps({"setting": setting, "loss_by_rate": results}, indent=1) + "\n"
+                )
+    print(setting)
+    print_table(results)
+    print(f"Target: {TARGET_SHARE:.0%} of the gap from {WORST} to {IDEAL}, each at its best rate.")
 
 
 if __name__ == "__main__":

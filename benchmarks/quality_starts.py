@@ -25,7 +25,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a dense model made of nn.Linear layers")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a dense model")
     parser.add_argument("--gsm8k", type=Path, required=True, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--windows", type=int, default=32, help=f"held-out windows of {WINDOW} tokens")
@@ -35,8 +35,14 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 def load_model(name: str) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.pytorch_utils import Conv1D
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for path, module in list(model.named_modules()):
+        if isinstance(module, Conv1D):  # GPT-2's linear layer, which stores its weight transposed
+            linear = torch.nn.Linear(*module.weight.shape)
+            linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
+            model.set_submodule(path, linear)
     return model.to(DEVICE).requires_grad_(False).eval(), AutoTokenizer.from_pretrained(name)
 
 
@@ -60,7 +66,7 @@ def prepared(options: argparse.Namespace, bits: float, calibration: str) -> Star
         bits=bits,
         rank=options.rank,
         calibration=str(options.gsm8k / "train.jsonl") if calibration == "gsm8k" else calibration,
-        out=options.work / f"{calibration}-{bits:g}",
+        out=options.work / f"{Path(options.model).name}-{calibration}-{bits:g}",
     )
     return read_start(run_loftq(settings))
 
