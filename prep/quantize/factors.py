@@ -8,9 +8,9 @@ from prep.quantize.lowrank import LowRank
 
 Factors = tuple[Tensor, Tensor]  # A [batch, r, columns] and B [batch, rows, r], with LoRA's scale at 1
 
-# B holds a real part of W, so each step of A moves the outputs far. A longer A and a shorter B even that out:
-# in benchmarks/quality_finetune.py, 6 closed 84% of the gap to 16-bit LoRA and 2 closed 60%.
-_A_LENGTH = 6.0
+# Where B holds a real part of W, each step of A moves the outputs far. A longer A and a shorter B even that out:
+# in benchmarks/quality_finetune.py, at 4 bits, 6 ended 0.01 lower than 2.
+_SHARING_A_LENGTH = 6.0
 
 
 def even_factors(fit: LowRank) -> Factors:
@@ -20,9 +20,10 @@ def even_factors(fit: LowRank) -> Factors:
     return fit.right * roots.mT, fit.left / roots
 
 
-def whitened_factors(fit: LowRank) -> Factors:
+def whitened_factors(fit: LowRank, shares_weight: bool) -> Factors:
     """A's outputs are uncorrelated and of one size, so that every column of B learns at the same rate."""
-    return fit.right * _A_LENGTH, fit.left / _A_LENGTH
+    length = _SHARING_A_LENGTH if shares_weight else 1.0
+    return fit.right * length, fit.left / length
 
 
 def fresh_factors(spec: MatrixSpec, batch: int, generator: torch.Generator) -> Factors:

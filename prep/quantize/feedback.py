@@ -26,6 +26,7 @@ _CANDIDATES = {
     8: (0.99, 1.01, 1.03, 1.05, -0.98, -1.0, -1.02, -1.04),
 }
 _HEADROOM = 1.5  # feedback can carry a block's scale above the row's largest weight
+_MASSIVE = 1000  # times the median channel's energy
 _FREE_DIRECTION_DAMPING = 0.1  # of H's damping; without any, feedback would push the weights off the grid
 
 
@@ -71,6 +72,8 @@ def _factorize(metric: Metric, free: Tensor | None, spec: MatrixSpec) -> tuple[T
     """The order of the columns, and the Cholesky factor in that order of H less its free directions."""
     extra = spec.padded_columns - spec.columns
     absorbed = _absorbed(metric, free)
+    # B is fitted afterwards. If it is not known along which directions, the massive channels are sure to be some.
+    gains = _taming_gains(metric, spec.lora_rank // 2) if free is None and spec.lora_rank > 1 else None
     # The heaviest columns go last, and so are rounded first, while most others are left to make up for
     # them. A block's columns stay together, since they share a scale.
     weights = pad(metric.diagonal - absorbed.square().sum(1), (0, extra)).unflatten(-1, (-1, spec.block_size))
@@ -85,11 +88,25 @@ def _factorize(metric: Metric, free: Tensor | None, spec: MatrixSpec) -> tuple[T
         for target, source, columns in zip(ordered, moment, order, strict=True):
             for piece, rows in zip(target.split(2048), columns.split(2048), strict=True):
                 torch.index_select(source[rows], 1, columns, out=piece)
+        if gains is not None:
+            along = pad(gains, (0, extra)).gather(1, order)
+            ordered.mul_(along.unsqueeze(1)).mul_(along.unsqueeze(2))
         return ordered.baddbmm_(absorbed.mT, absorbed, alpha=-1)
 
     # Padding is never multiplied, so it gets next to no weight.
-    boost = pad(_FREE_DIRECTION_DAMPING * metric.damping, (0, extra), value=1e-12)
+    damping = metric.damping if gains is None else metric.damping * gains.square()
+    boost = pad(_FREE_DIRECTION_DAMPING * damping, (0, extra), value=1e-12)
     return order, cholesky(build, boost.gather(1, order))
+
+
+def _taming_gains(metric: Metric, most: int) -> Tensor:
+    """[batch, columns]: factors that bring up to `most` massive channels down, and are 1 for the others.
+
+    Left as it is, such a channel's error is worth so much that feedback ruins the other weights to cancel it.
+    """
+    diagonal = metric.diagonal
+    ceiling = torch.maximum(_MASSIVE * diagonal.quantile(0.5, dim=-1), diagonal.topk(most + 1).values[:, -1])
+    return (ceiling.unsqueeze(-1) / diagonal).clamp(max=1).sqrt()
 
 
 def _absorbed(metric: Metric, free: Tensor | None) -> Tensor:

@@ -15,7 +15,7 @@ from prep.options import plain_values
 from prep.settings import LoftqSettings
 from prep.source.model import SourceModel
 
-METHOD_VERSION = 2  # Raise it with any change that gives other bytes from the same settings.
+METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
 _MOST_READERS = 8
 _ELEMENTS_IN_FLIGHT = 2**30
 

@@ -18,9 +18,10 @@ from prep.quantize.lowrank import LowRank, fit_low_rank
 from prep.quantize.metric import Metric, energy
 
 # Plain rounding error is nearly white, and its flat spectrum needs many steps to reach 99% of the exact
-# SVD's gain. The calibrated fit has a steep spectrum at first, and a warm start after that.
+# SVD's gain. The metric makes it steeper. Where BA holds a part of W it is steep, and then has a warm start.
 _PLAIN_STEPS = 20
-_CALIBRATED_STEPS = 3
+_CALIBRATED_STEPS = 6
+_SHARING_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -31,46 +32,58 @@ class Iterate:
 
 
 def loftq(
-    weight: Tensor, spec: MatrixSpec, metric: Metric | None, iters: int, generator: torch.Generator
+    weight: Tensor,
+    spec: MatrixSpec,
+    metric: Metric | None,
+    iters: int,
+    generator: torch.Generator,
+    shares_weight: bool = False,
 ) -> Iterate:
-    """The best of `iters` rounds. With no metric it is the paper's algorithm."""
-    rounds = (
-        _plain(weight, spec, generator) if metric is None else _calibrated(weight, spec, metric, generator)
-    )
+    """The best of `iters` rounds. With no metric it is the paper's algorithm.
+
+    BA corrects Q's error. If it `shares_weight`, it holds W's strongest directions too, which leaves less error.
+    """
+    if shares_weight and metric is not None and spec.lora_rank:
+        rounds = _sharing(weight, spec, metric, generator)
+    else:
+        rounds = _correcting(weight, spec, metric, generator)
     return min(islice(rounds, iters if spec.lora_rank else 1), key=lambda iterate: iterate.error.sum().item())
 
 
-def _plain(weight: Tensor, spec: MatrixSpec, generator: torch.Generator) -> Iterator[Iterate]:
+def _correcting(
+    weight: Tensor, spec: MatrixSpec, metric: Metric | None, generator: torch.Generator
+) -> Iterator[Iterate]:
     assert spec.codebook is not None
-    low_rank = None
+    low_rank, steps = None, _PLAIN_STEPS if metric is None else _CALIBRATED_STEPS
     while True:
-        quantized = round_to_nearest(_less(weight, low_rank), spec, spec.codebook)
-        residual = weight - quantized.values
+        if metric is None:
+            quantized = round_to_nearest(_less(weight, low_rank), spec, spec.codebook)
+        else:
+            quantized = quantize_with_feedback(_less(weight, low_rank), spec, metric, None)
+        packed, residual = quantized.packed, weight - quantized.values
+        del quantized
         if spec.lora_rank:
-            low_rank = fit_low_rank(residual, spec.lora_rank, None, _PLAIN_STEPS, generator)
-        yield Iterate(quantized.packed, low_rank, energy(_less(residual, low_rank), None))
+            low_rank = fit_low_rank(residual, spec.lora_rank, metric, steps, generator)
+        error = energy(_less(residual, low_rank), metric)
+        del residual
+        yield Iterate(packed, low_rank, error)
 
 
-def _calibrated(
+def _sharing(
     weight: Tensor, spec: MatrixSpec, metric: Metric, generator: torch.Generator
 ) -> Iterator[Iterate]:
-    """The same turns, in the metric H, and with Q chosen in the knowledge that B is fitted afterwards.
+    """The same turns, with Q chosen in the knowledge that B is fitted afterwards.
 
     Along the rows of A, B undoes any error. So Q need not hold that part of W, and feedback is free
     to push errors there. A starts as the directions that give most of the layer's output.
     """
-    low_rank = (
-        fit_low_rank(weight, spec.lora_rank, metric, _CALIBRATED_STEPS, generator) if spec.lora_rank else None
-    )
+    low_rank = fit_low_rank(weight, spec.lora_rank, metric, _SHARING_STEPS, generator)
     while True:
-        free = None if low_rank is None else low_rank.right
+        free = low_rank.right
         quantized = quantize_with_feedback(_without(weight, free), spec, metric, free)
         packed, residual = quantized.packed, weight - quantized.values
         del quantized
-        if spec.lora_rank:
-            low_rank = fit_low_rank(
-                residual, spec.lora_rank, metric, _CALIBRATED_STEPS, generator, start=free
-            )
+        low_rank = fit_low_rank(residual, spec.lora_rank, metric, _SHARING_STEPS, generator, start=free)
         error = energy(_less(residual, low_rank), metric)
         del residual
         yield Iterate(packed, low_rank, error)
@@ -80,9 +93,7 @@ def _less(weight: Tensor, low_rank: LowRank | None) -> Tensor:
     return weight if low_rank is None else weight.baddbmm(low_rank.left, low_rank.right, alpha=-1)
 
 
-def _without(weight: Tensor, directions: Tensor | None) -> Tensor:
+def _without(weight: Tensor, directions: Tensor) -> Tensor:
     """The smallest matrix that differs from `weight` only along `directions`."""
-    if directions is None:
-        return weight
     basis = torch.linalg.qr(directions.mT).Q
     return weight.baddbmm(weight @ basis, basis.mT, alpha=-1)

@@ -62,10 +62,14 @@ def as_batch(stored: Tensor, spec: MatrixSpec, chunk: range, device: torch.devic
 def fit_chunk(problem: Problem, spec: MatrixSpec, chunk: range, settings: LoftqSettings) -> MatrixFit:
     generator, metric = _generator(spec, chunk, settings.seed), problem.metric
     iters = settings.iters or (2 if metric is not None and spec.bits < 4 else 1)
-    best = loftq(problem.target, spec, metric, iters, generator)
+    # From 4 bits up, the error that sharing saves is worth less than a BA that training may rewrite freely.
+    shares_weight = settings.bits < 4
+    best = loftq(problem.target, spec, metric, iters, generator, shares_weight)
     factors = None
     if best.low_rank is not None:
-        a, b = even_factors(best.low_rank) if metric is None else whitened_factors(best.low_rank)
+        a, b = (
+            even_factors(best.low_rank) if metric is None else whitened_factors(best.low_rank, shares_weight)
+        )
         factors = a.cpu(), coarsened(b.cpu()) / spec.lora_scale
     plain = round_to_nearest(problem.weight, spec, default_codebook(spec.bits)).values.sub_(problem.target)
     size = energy(problem.target, metric).clamp(min=1e-300)

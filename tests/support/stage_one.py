@@ -50,10 +50,10 @@ def merged_weights(out):
 
 
 @torch.no_grad()
-def divergence(source, out):
+def divergence(source, out, ids=None):
     """KL from the source to stage one's model, on text that calibration did not see."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    ids = torch.tensor([tiny_tokenizer()(HELD_OUT).input_ids])
+    ids = torch.tensor([tiny_tokenizer()(HELD_OUT).input_ids]) if ids is None else ids
     full = model(ids).logits.log_softmax(-1)
     for name, weight in merged_weights(out).items():
         model.get_parameter(name).copy_(weight)

@@ -18,7 +18,7 @@ from prep.quantize import layers, matrix_fit
 from prep.quantize.errands import Errands
 from prep.quantize.journal import Journal
 from prep.settings import LoftqSettings, Rule
-from tests.support.models import save_tiny_model, tiny_model
+from tests.support.models import VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.support.stage_one import divergence, folder_bytes, merged_weights, prepare, write_text_data
 
 
@@ -196,8 +196,10 @@ def test_short_data_is_filled_up_and_one_long_record_is_enough(llama, tmp_path, 
 
 def test_a_model_with_no_tokenizer_is_calibrated_on_random_tokens_but_not_on_a_file(tmp_path, capsys):
     tiny_model().save_pretrained(source := tmp_path / "source")
-    plain = divergence(source, prepare(source, tmp_path / "plain", calibration="none"))
-    assert divergence(source, prepare(source, tmp_path / "out")) < plain
+    # Over the whole vocabulary. A sentence turns on a few tokens, which random ones say nothing about.
+    ids = torch.randint(VOCAB_SIZE, (8, 128), generator=torch.Generator().manual_seed(1))
+    plain = divergence(source, prepare(source, tmp_path / "plain", calibration="none"), ids)
+    assert divergence(source, prepare(source, tmp_path / "out"), ids) < plain
     assert "has no tokenizer" in capsys.readouterr().err
     with pytest.raises(UserError, match="no tokenizer to read"):
         prepare(source, tmp_path / "out", calibration=write_text_data(tmp_path))

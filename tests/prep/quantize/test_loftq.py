@@ -22,6 +22,10 @@ def seeded():
     torch.manual_seed(0)
 
 
+METHODS = {"plain": (False, False), "correcting": (True, False), "sharing": (True, True)}
+EACH_METHOD = pytest.mark.parametrize(("calibrated", "shares_weight"), METHODS.values(), ids=METHODS)
+
+
 def generator():
     return torch.Generator().manual_seed(0)
 
@@ -39,9 +43,9 @@ def metric_of(inputs):
     return metric_from((inputs.T @ inputs)[None], torch.tensor([len(inputs)]))
 
 
-def fitted(weight, spec, metric, iters=1):
+def fitted(weight, spec, metric, iters=1, shares_weight=False):
     """Q + BA as a reader would decode it, and the iterate."""
-    best = loftq(weight[None], spec, metric, iters, generator())
+    best = loftq(weight[None], spec, metric, iters, generator(), shares_weight)
     product = (best.low_rank.left @ best.low_rank.right)[0] if best.low_rank else 0
     return dequantize(best.packed, spec) + product, best
 
@@ -104,7 +108,10 @@ def test_the_sweep_is_gptq():
 def test_calibration_halves_the_held_out_output_error_at_a_width_off_the_block_size(bits, scale_format):
     weight, (seen, unseen) = torch.randn(48, 136), correlated_inputs(2000, 136).chunk(2)
     spec, metric = spec_for(weight, bits, scale_format=scale_format), metric_of(seen)
-    (plain, _), (ours, best) = fitted(weight, spec, None), fitted(weight, spec, metric)
+    (plain, _), (ours, best) = (
+        fitted(weight, spec, None),
+        fitted(weight, spec, metric, shares_weight=bits < 4),
+    )
     assert (unseen @ (weight - ours).T).norm() < 0.5 * (unseen @ (weight - plain).T).norm()
     # The error that the fit reports is that of the scales as they are stored.
     error = (weight - ours).double()
@@ -113,11 +120,27 @@ def test_calibration_halves_the_held_out_output_error_at_a_width_off_the_block_s
     )
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
-def test_more_iterations_never_give_a_worse_result(calibrated):
+def test_sharing_the_weight_leaves_less_error_and_correcting_leaves_q_right_alone():
+    weight, (seen, unseen) = torch.randn(48, 128), correlated_inputs(2000, 128).chunk(2)
+    spec, errors = spec_for(weight), {}
+    for shares_weight in (False, True):
+        ours, best = fitted(weight, spec, metric_of(seen), shares_weight=shares_weight)
+        errors[shares_weight] = [
+            (unseen @ (weight - w).T).norm() for w in (ours, dequantize(best.packed, spec))
+        ]
+    assert errors[True][0] < errors[False][0]
+    # So training may overwrite A and B at little cost.
+    assert errors[False][0] < errors[False][1] < 1.5 * errors[False][0] < 0.1 * errors[True][1]
+
+
+@EACH_METHOD
+def test_more_iterations_never_give_a_worse_result(calibrated, shares_weight):
     weight = torch.randn(40, 64)
     metric = metric_of(correlated_inputs(300, 64)) if calibrated else None
-    errors = [fitted(weight, spec_for(weight, 2), metric, iters)[1].error.item() for iters in range(1, 7)]
+    errors = [
+        fitted(weight, spec_for(weight, 2), metric, iters, shares_weight)[1].error.item()
+        for iters in range(1, 7)
+    ]
     assert all(later <= earlier for earlier, later in pairwise(errors))
     assert errors[-1] < errors[0]
 
@@ -132,10 +155,11 @@ HARD_INPUTS = {
 }
 
 
+@pytest.mark.parametrize("shares_weight", [False, True])
 @pytest.mark.parametrize("kind", HARD_INPUTS)
-def test_a_singular_or_lopsided_moment_does_no_harm(kind):
+def test_a_singular_or_lopsided_moment_does_no_harm(kind, shares_weight):
     weight, inputs = torch.randn(48, 128), HARD_INPUTS[kind]()
-    ours, _ = fitted(weight, spec_for(weight), metric_of(inputs))
+    ours, _ = fitted(weight, spec_for(weight), metric_of(inputs), shares_weight=shares_weight)
     plain, _ = fitted(weight, spec_for(weight), None)
     assert (inputs @ (weight - ours).T).norm() <= (inputs @ (weight - plain).T).norm()
     assert (weight - ours).norm() < 2 * (weight - plain).norm()
@@ -153,14 +177,14 @@ HARD_WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
+@EACH_METHOD
 @pytest.mark.parametrize("kind", HARD_WEIGHTS)
-def test_degenerate_weights_are_fitted_and_every_rank_can_learn(kind, calibrated):
+def test_degenerate_weights_are_fitted_and_every_rank_can_learn(kind, calibrated, shares_weight):
     weight = HARD_WEIGHTS[kind]()
     metric = metric_of(correlated_inputs(500, weight.shape[1])) if calibrated else None
-    ours, best = fitted(weight, spec_for(weight), metric)
+    ours, best = fitted(weight, spec_for(weight), metric, shares_weight=shares_weight)
     assert (weight - ours).norm() <= 0.2 * weight.norm()
-    a, b = whitened_factors(best.low_rank)
+    a, b = whitened_factors(best.low_rank, shares_weight)
     assert b.isfinite().all()
     assert (a.norm(dim=-1) > 0.01).all()
 
