@@ -31,12 +31,15 @@ _FREE_DIRECTION_DAMPING = 0.1  # of H's damping; without any, feedback would pus
 
 
 def quantize_with_feedback(
-    weight: Tensor, spec: MatrixSpec, metric: Metric, free: Tensor | None
+    weight: Tensor, spec: MatrixSpec, metric: Metric, free: Tensor | None, tamed: int = 0
 ) -> Quantized:
-    """Round `weight` [batch, rows, columns]. Error along the rows of `free` costs nothing: B will absorb it."""
+    """Round `weight` [batch, rows, columns]. Error along the rows of `free` costs nothing: B will absorb it.
+
+    Up to `tamed` massive channels count for less than they do in the metric.
+    """
     assert spec.codebook is not None
     size, grid, sweep = spec.block_size, grid_of(spec.codebook, weight.device), sweep_for(weight.device)
-    order, factor = _factorize(metric, free, spec)
+    order, factor = _factorize(metric, free, spec, tamed)
     row_scales = None
     if spec.scale_format == "int8":
         row_scales = row_scales_for(_HEADROOM * torch.linalg.vector_norm(weight, float("inf"), dim=-1))
@@ -68,12 +71,11 @@ def quantize_with_feedback(
     return assemble(codes, scales, row_scales, grid, spec)
 
 
-def _factorize(metric: Metric, free: Tensor | None, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
+def _factorize(metric: Metric, free: Tensor | None, spec: MatrixSpec, tamed: int) -> tuple[Tensor, Tensor]:
     """The order of the columns, and the Cholesky factor in that order of H less its free directions."""
     extra = spec.padded_columns - spec.columns
     absorbed = _absorbed(metric, free)
-    # B is fitted afterwards. If it is not known along which directions, the massive channels are sure to be some.
-    gains = _taming_gains(metric, spec.lora_rank // 2) if free is None and spec.lora_rank > 1 else None
+    gains = _taming_gains(metric, tamed) if tamed else None
     # The heaviest columns go last, and so are rounded first, while most others are left to make up for
     # them. A block's columns stay together, since they share a scale.
     weights = pad(metric.diagonal - absorbed.square().sum(1), (0, extra)).unflatten(-1, (-1, spec.block_size))
@@ -100,10 +102,7 @@ def _factorize(metric: Metric, free: Tensor | None, spec: MatrixSpec) -> tuple[T
 
 
 def _taming_gains(metric: Metric, most: int) -> Tensor:
-    """[batch, columns]: factors that bring up to `most` massive channels down, and are 1 for the others.
-
-    Left as it is, such a channel's error is worth so much that feedback ruins the other weights to cancel it.
-    """
+    """[batch, columns]: factors that bring up to `most` massive channels down, and are 1 for the others."""
     diagonal = metric.diagonal
     ceiling = torch.maximum(_MASSIVE * diagonal.quantile(0.5, dim=-1), diagonal.topk(most + 1).values[:, -1])
     return (ceiling.unsqueeze(-1) / diagonal).clamp(max=1).sqrt()

@@ -13,7 +13,7 @@ from torch import Tensor
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import PackedMatrix
 from prep.quantize.feedback import quantize_with_feedback
-from prep.quantize.grid import round_to_nearest
+from prep.quantize.grid import Quantized, round_to_nearest
 from prep.quantize.lowrank import LowRank, fit_low_rank
 from prep.quantize.metric import Metric, energy
 
@@ -22,6 +22,7 @@ from prep.quantize.metric import Metric, energy
 _PLAIN_STEPS = 20
 _CALIBRATED_STEPS = 6
 _SHARING_STEPS = 3
+_RUINED = 3  # times plain rounding's error in the weights
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _correcting(
         if metric is None:
             quantized = round_to_nearest(_less(weight, low_rank), spec, spec.codebook)
         else:
-            quantized = quantize_with_feedback(_less(weight, low_rank), spec, metric, None)
+            quantized = _guarded_feedback(_less(weight, low_rank), spec, metric)
         packed, residual = quantized.packed, weight - quantized.values
         del quantized
         if spec.lora_rank:
@@ -67,6 +68,22 @@ def _correcting(
         error = energy(_less(residual, low_rank), metric)
         del residual
         yield Iterate(packed, low_rank, error)
+
+
+def _guarded_feedback(weight: Tensor, spec: MatrixSpec, metric: Metric) -> Quantized:
+    """A massive channel's error can be worth so much that feedback ruins the other weights to cancel it.
+
+    Then it is left to BA. That is no rule for every matrix: it makes B large, and SmolLM2 trained worse for it.
+    """
+    assert spec.codebook is not None
+    if spec.lora_rank < 2:
+        return quantize_with_feedback(weight, spec, metric, None)
+    limit = _RUINED**2 * energy(round_to_nearest(weight, spec, spec.codebook).values.sub_(weight), None)
+    quantized = quantize_with_feedback(weight, spec, metric, None)
+    if not (energy(quantized.values - weight, None) > limit).any():
+        return quantized
+    del quantized
+    return quantize_with_feedback(weight, spec, metric, None, tamed=spec.lora_rank // 2)
 
 
 def _sharing(
