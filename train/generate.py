@@ -12,7 +12,7 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
 from prep.records.encode import Encoder
-from prep.records.tokenizer import load_tokenizer
+from prep.records.tokenizer import listed_ids, load_tokenizer
 from train.adapter import TrainedWeights
 from train.model.assemble import assemble_whole
 from train.model.options import model_options
@@ -51,25 +51,27 @@ def generate_answer(settings: GenerateSettings) -> None:
         **(sampling if settings.temperature >= _COLDEST else {"do_sample": False}),
     )
     torch.manual_seed(settings.seed)
-    streamer = _AnswerStreamer(tokenizer, encoder.stop_text)
+    ending = encoder.stop_text
     causal_lm.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         generation_config=config,
-        streamer=streamer,
-        stopping_criteria=StoppingCriteriaList([_Spelled(tokenizer, encoder.stop_text, prompt.shape[1])]),
+        streamer=_AnswerStreamer(tokenizer, ending),
+        stopping_criteria=StoppingCriteriaList(
+            [_Spelled(tokenizer, ending, prompt.shape[1])] if ending else []
+        ),
     )
 
 
 class _Spelled(StoppingCriteria):
-    """Stops once the answer holds `ending`, if there is one."""
+    """Stops once the answer holds `ending`."""
 
     def __init__(self, tokenizer: Any, ending: str, prompt_tokens: int) -> None:
         self._tokenizer, self._ending, self._start = tokenizer, ending, prompt_tokens
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
         tail = input_ids[0, self._start :][-len(self._ending.encode()) :]  # No token is less than a byte.
-        found = bool(self._ending) and self._ending in self._tokenizer.decode(tail)
+        found = self._ending in self._tokenizer.decode(tail)
         return input_ids.new_full((1,), found, dtype=torch.bool)
 
 
@@ -91,12 +93,9 @@ class _AnswerStreamer(TextStreamer):
 def _own_stop_ids(folder: Path, config: Any) -> list[int]:
     """Those at which the source model stops, and so its export."""
     path = folder / "generation_config.json"
-    stated = (
-        json.loads(path.read_bytes()).get("eos_token_id")
-        if path.is_file()
-        else getattr(config, "eos_token_id", None)
-    )
-    return [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if path.is_file():
+        return listed_ids(json.loads(path.read_bytes()).get("eos_token_id"))
+    return listed_ids(getattr(config, "eos_token_id", None))
 
 
 def _room(config: Any, prompt_tokens: int, wanted: int) -> int:

@@ -46,7 +46,7 @@ def without_arrow_nulls(value: Any) -> Any:
         return list(map(without_arrow_nulls, value))
     if not isinstance(value, dict):
         return value
-    is_message = bool(_fields(value).keys() & _ROLE_KEYS) and _has_content(_fields(value))
+    is_message = _is_message(value)
     return {key: without_arrow_nulls(item) for key, item in value.items() if item is not None or is_message}
 
 
@@ -102,8 +102,7 @@ def parse_if_messages(value: Any, column: str, where: str) -> Any:
     if not (isinstance(value, str) and _LIST_OF_OBJECTS.fullmatch(value) and _SPEAKER.search(value)):
         return value
     items = cell_list(value, column, where)
-    fields = _fields(items[0])
-    return items if fields.keys() & _ROLE_KEYS and _has_content(fields) else value
+    return items if _is_message(items[0]) else value
 
 
 def cell_messages(value: Any, column: str, where: str) -> list[tuple[dict[str, Any], bool]]:
@@ -156,6 +155,11 @@ def _typed_calls(text: str) -> list[Any]:
 
 def _fields(item: Any) -> dict[str, Any]:
     return {str(key).strip().lower(): item[key] for key in item} if isinstance(item, Mapping) else {}
+
+
+def _is_message(item: Any) -> bool:
+    fields = _fields(item)
+    return bool(fields.keys() & _ROLE_KEYS) and _has_content(fields)
 
 
 def _has_content(fields: dict[str, Any]) -> bool:

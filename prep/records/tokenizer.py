@@ -53,3 +53,8 @@ def chat_template_of(tokenizer: Any, settings: RecordSettings) -> str | None:
         return given_template(settings)
     own = tokenizer.chat_template
     return (own.get("default") if isinstance(own, dict) else own) or None
+
+
+def listed_ids(stated: int | list[int] | None) -> list[int]:
+    """A config's `eos_token_id`, which may be one id, several or none."""
+    return [] if stated is None else stated if isinstance(stated, list) else [stated]

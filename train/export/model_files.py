@@ -12,7 +12,7 @@ from prep.format.manifest import BUFFERS_NAME, MODEL
 from prep.format.writer import copy_model_files
 from prep.records.encode import Encoder
 from prep.records.settings import RecordSettings
-from prep.records.tokenizer import load_tokenizer
+from prep.records.tokenizer import listed_ids, load_tokenizer
 from train.export.settings import ExportSettings
 from train.export.stream import write_json
 from train.export.weights import TrainedModel
@@ -92,8 +92,7 @@ def _add_stop_tokens(path: Path, tokenizer: Any) -> None:
     except UserError:  # training cannot have used this template or end-of-text token either
         return
     config = json.loads(path.read_bytes())
-    stated = config.get("eos_token_id")
-    known = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    known = listed_ids(config.get("eos_token_id"))
     if added := [token for token in learned if token not in known]:
         config.pop("_from_model_config", None)
         write_json(path, {**config, "eos_token_id": [*known, *added]})
