@@ -30,6 +30,7 @@ _PROFILED_STEPS = 2
 _KINDS = {
     "attention": ("flash", "sdpa", "fmha", "cudnn"),
     "products": ("nvjet", "gemm", "cutlass", "cublas", "_matmul"),
+    "LoRA's small products": ("_lower", "_raise", "_gradients"),
     "dequantization": ("_dequantize", "_unpack"),
     "FP8 casts": ("_narrow",),
     "norm, rotary, SwiGLU, loss": ("_norm_", "_rotate", "_swiglu_", "_cross_entropy"),

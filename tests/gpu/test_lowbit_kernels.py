@@ -12,7 +12,7 @@ from train.kernels.dequantize import Dequantize
 from train.kernels.fp8 import Fp8Matmul
 from train.kernels.linear import lowbit_linear
 from train.kernels.matmul import FusedMatmul
-from train.kernels.product import CROSSOVER_TOKENS, FEW_TOKENS, TILINGS
+from train.kernels.product import CROSSOVER_TOKENS, TILINGS
 from train.kernels.projection import Projection
 
 FORMATS = [(2, "int8"), (3, "int8"), (4, "int8"), (8, "int8"), (3, "float32"), (4, "float32")]
@@ -85,7 +85,7 @@ def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bit
 @pytest.mark.parametrize("bits", [4, 16])
 def test_the_autograd_function_matches_float64_at_any_token_count(device, dtype, rounding, bits):
     matrix = stored(70, 100, bits, device=device, dtype=dtype)
-    for tokens in (0, 1, 17, CROSSOVER_TOKENS + 1, FEW_TOKENS + 1):
+    for tokens in (0, 1, 17, CROSSOVER_TOKENS + 1, 1025):
         x = draw(1, tokens, 100, device=device, dtype=dtype).requires_grad_()
         lora = matrix.lora.clone().requires_grad_()
         y = lowbit_linear(x, matrix.packed, matrix.spec, *view_lora(lora, matrix.spec))

@@ -146,8 +146,8 @@ class Fp8Matmul:
     def narrow(self, x: Tensor, row_factors: Tensor) -> tuple[Tensor, Tensor]:
         """x, times r for backward, in FP8; and each token's scale [tokens, 1]."""
         narrowed = torch.empty_like(x, dtype=FP8)
-        token_factors = x.new_empty((len(x), 1), dtype=torch.float32)
-        self._narrow((len(x), 1, 1), x, row_factors, narrowed, token_factors)
+        token_factors = x.new_empty((x.shape[0], 1), dtype=torch.float32)
+        self._narrow((x.shape[0], 1, 1), x, row_factors, narrowed, token_factors)
         return narrowed, token_factors
 
     def __call__(self, x: Tensor, packed: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ Few tokens make too few tiles to fill a card, so the depth is split among progra
 # mypy: allow-untyped-defs
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 import triton
@@ -20,7 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, current_stream, multiprocessors
+from train.kernels.launch import Launch, ceil_div, multiprocessors
+from train.kernels.splits import MOST_SPLITS, add_up, hand_in, scratch_on
 from train.kernels.tile import OFFSETS, matrix_arguments, weight_tile
 
 
@@ -94,34 +94,13 @@ def _matmul(
         inputs = tl.load(x + token * depth + along[:, None], inside, other=0.0)
         total = tl.dot(weights.to(inputs.dtype), inputs, total)
 
+    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    parts = partials + tile * splits * (OUTPUTS * TOKENS)
     if splits == 1:
         _store(y, total, token, tokens, first_output, outputs, BACKWARD, WARPS)
-    else:
-        # The last program to arrive adds the parts, always in the same order, so results repeat to the bit.
-        tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        within = tl.arange(0, OUTPUTS)[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :]
-        parts = partials + tile * splits * (OUTPUTS * TOKENS) + within
-        tl.store(parts + split * (OUTPUTS * TOKENS), total)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1:
-            AT_ONCE: tl.constexpr = min(max(2048 * WARPS // (OUTPUTS * TOKENS), 1), 4)
-            whole = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-            for first in range(0, splits, AT_ONCE):
-                for more in tl.static_range(AT_ONCE):
-                    part = parts + (first + more) * (OUTPUTS * TOKENS)
-                    whole += tl.load(part, first + more < splits, other=0.0, cache_modifier=".cg")
-            _store(y, whole, token, tokens, first_output, outputs, BACKWARD, WARPS)
-            tl.store(arrivals + tile, 0)
-
-
-_MOST_SPLITS = 16
-_MOST_SPLIT_TILES = 4096
-
-
-@cache
-def _arrivals(device: torch.device, stream: int) -> Tensor:
-    """A counter for each tile. The kernel leaves them at zero, and one stream runs one kernel at a time."""
-    return torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+    elif hand_in(total, parts, arrivals + tile, split, splits):
+        whole = add_up(total, parts, arrivals + tile, splits, WARPS)
+        _store(y, whole, token, tokens, first_output, outputs, BACKWARD, WARPS)
 
 
 class FusedMatmul:
@@ -152,11 +131,10 @@ class FusedMatmul:
         """Contiguous [tokens, depth] -> [tokens, outputs]."""
         tokens, tiling = x.shape[0], self.tiling
         across, down = ceil_div(tokens, tiling.tokens), ceil_div(self._outputs, tiling.outputs)
-        split_steps = ceil_div(self._steps, min(max(self._programs // (across * down), 1), _MOST_SPLITS))
+        split_steps = ceil_div(self._steps, min(max(self._programs // (across * down), 1), MOST_SPLITS))
         splits = ceil_div(self._steps, split_steps)
         size = across * down * splits * tiling.tokens * tiling.outputs if splits > 1 else 1
-        partials = x.new_empty(size, dtype=torch.float32)
-        arrivals = _arrivals(self._device, current_stream(self._device))
+        partials, arrivals = scratch_on(self._device, size)
         y = x.new_empty((tokens, self._outputs))
         self._launch((across, down, splits), x, packed, y, partials, arrivals, tokens, split_steps)
         return y

@@ -57,17 +57,17 @@ class RmsNorm:
 
     def forward(self, x: Tensor, weight: Tensor) -> Tensor:
         out = torch.empty_like(x)
-        self._plain((len(x), 1, 1), x, x, weight, out)
+        self._plain((x.shape[0], 1, 1), x, x, weight, out)
         return out
 
     def add_and_forward(self, x: Tensor, update: Tensor, weight: Tensor) -> Tensor:
         """Add x to `update`, in place, and return the norm of that sum."""
         out = torch.empty_like(x)
-        self._adding((len(x), 1, 1), x, update, weight, out)
+        self._adding((x.shape[0], 1, 1), x, update, weight, out)
         return out
 
     def backward(self, x: Tensor, weight: Tensor, gradient: Tensor, d_residual: Tensor) -> Tensor:
         """The gradient of x, plus `d_residual`. Overwrites `gradient` with the norm's output, recomputed."""
         dx = torch.empty_like(x)
-        self._backward((len(x), 1, 1), x, weight, gradient, d_residual, dx)
+        self._backward((x.shape[0], 1, 1), x, weight, gradient, d_residual, dx)
         return dx

@@ -13,7 +13,7 @@ from train.kernels.dequantize import Dequantize
 from train.kernels.dispatch import tensor_cores_take
 from train.kernels.fp8 import Fp8Matmul, fits_fp8
 from train.kernels.launch import compiling_together
-from train.kernels.lora_gradients import LoraGradients
+from train.kernels.lora_triton import TritonLoraProducts
 from train.kernels.matmul import FusedMatmul, Tiling
 
 # Forward's and backward's, each for up to its own `tokens`: from a sweep of 63 on Llama-3-8B's shapes on an
@@ -24,7 +24,6 @@ TILINGS = (
     (Tiling(128, 64, 64, 4, 3, 3), Tiling(128, 64, 128, 4, 3, 2)),
 )
 CROSSOVER_TOKENS = TILINGS[-1][0].tokens
-FEW_TOKENS = 1024  # up to here a layer's launches take longer than its kernels
 _LARGEST_TILED_RANK = 128  # a tile of wider factors would not fit in shared memory
 
 
@@ -43,15 +42,8 @@ class TritonProduct:
         self._plain = Dequantize(spec, device)
         tiled = narrow and 0 < spec.lora_rank <= _LARGEST_TILED_RANK
         self._folded = Dequantize(spec, device, part_rows) if tiled and not fp8 else None
-        self._lora_gradients = LoraGradients(spec, part_rows) if tiled else None
-        kernels = (
-            *self._fused[0],
-            *self._fused[1],
-            *self._fp8,
-            self._plain,
-            self._folded,
-            self._lora_gradients,
-        )
+        self.lora = TritonLoraProducts(spec, part_rows, device) if tiled else None
+        kernels = (*self._fused[0], *self._fused[1], *self._fp8, self._plain, self._folded, self.lora)
         with compiling_together():
             for kernel in filter(None, kernels):
                 kernel.compile(dtype)
@@ -59,10 +51,6 @@ class TritonProduct:
     def folds(self, tokens: int) -> bool:
         """Whether `multiply` takes LoRA's factors at this token count."""
         return self._folded is not None and tokens > CROSSOVER_TOKENS
-
-    def lora_gradients(self, tokens: int) -> LoraGradients | None:
-        """None where cuBLAS is to compute them."""
-        return self._lora_gradients if tokens <= FEW_TOKENS else None
 
     def multiply(
         self, x: Tensor, packed: Tensor, backward: bool, factors: tuple[Tensor, Tensor] | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import view_matrix
 from train.kernels.dispatch import require_fp8, triton_reads, triton_runs_on
+from train.kernels.lora import LoraProducts
 from train.kernels.portable import dequantize_portable
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class Projection:
             from train.kernels import product
 
             self._triton = product.TritonProduct(self.spec, self.part_rows, device, dtype, fp8)
+        self._lora = (self._triton and self._triton.lora) or LoraProducts(self.spec, self.part_rows)
 
     def view_factors(self, lora: Tensor) -> Factors:
         """Views into a layer's flat `lora`, or into its gradient."""
@@ -82,15 +84,9 @@ class Projection:
         """y and `low`."""
         if factors is None or self._folds(x):
             return self._multiply(x, packed, False, factors), None
-        y = self._multiply(x, packed, False, None)
-        return y, self._add_lora(y, x, factors)
-
-    def _add_lora(self, y: Tensor, x: Tensor, factors: Factors) -> Tensor:
-        """Add s x Aᵀ Bᵀ to y, in place. Returns `low`."""
-        low = torch.nn.functional.linear(x, factors[0])
-        for y_part, low_part, b_part in self._parts(y, low, factors[1]):
-            y_part.addmm_(low_part, b_part.T, alpha=self.spec.lora_scale)
-        return low
+        y, low = self._multiply(x, packed, False, None), self._lora.low(x, factors[0])
+        self._lora.add_to_output(y, low, factors[1])
+        return y, low
 
     def input_gradient(
         self, dy: Tensor, packed: Tensor, factors: Factors | None
@@ -98,34 +94,17 @@ class Projection:
         """dx and `d_low`."""
         if factors is None or self._folds(dy):
             return self._multiply(dy, packed, True, factors), None
-        d_low = self._lower_gradient(dy, factors)
-        dx = self._multiply(dy, packed, True, None)
-        return dx.addmm_(d_low, factors[0], alpha=self.spec.lora_scale), d_low
-
-    def _lower_gradient(self, dy: Tensor, factors: Factors) -> Tensor:
-        """`d_low`."""
-        if len(self.part_rows) == 1:
-            return torch.mm(dy, factors[1])
-        d_low = dy.new_empty((dy.shape[0], factors[0].shape[0]))
-        for dy_part, d_low_part, b_part in self._parts(dy, d_low, factors[1]):
-            torch.mm(dy_part, b_part, out=d_low_part)
-        return d_low
+        dx, d_low = self._multiply(dy, packed, True, None), self._lora.d_low(dy, factors[1])
+        self._lora.add_to_input_gradient(dx, d_low, factors[0])
+        return dx, d_low
 
     def factor_gradients(
         self, x: Tensor, dy: Tensor, factors: Factors, low: Tensor | None, d_low: Tensor | None, out: Factors
     ) -> None:
         """Write dA and dB to `out`."""
-        kernels = self._triton and self._triton.lora_gradients(x.shape[0])
-        if kernels and low is None and d_low is None:
-            low, d_low = kernels.lows(x, dy, *factors)
-        low = torch.nn.functional.linear(x, factors[0]) if low is None else low
-        d_low = self._lower_gradient(dy, factors) if d_low is None else d_low
-        if kernels:
-            kernels.write(x, dy, low, d_low, *out)
-            return
-        out[0].addmm_(d_low.T, x, beta=0, alpha=self.spec.lora_scale)
-        for dy_part, low_part, db_part in self._parts(dy, low, out[1]):
-            db_part.addmm_(dy_part.T, low_part, beta=0, alpha=self.spec.lora_scale)
+        low = self._lora.low(x, factors[0]) if low is None else low
+        d_low = self._lora.d_low(dy, factors[1]) if d_low is None else d_low
+        self._lora.write_gradients(x, dy, low, d_low, *out)
 
     def _folds(self, x: Tensor) -> bool:
         return self._triton is not None and self._triton.folds(x.shape[0])
@@ -137,14 +116,6 @@ class Projection:
             return self._triton.multiply(x, packed, backward, factors)
         weight = dequantize_portable(view_matrix(packed, self.spec), self.spec, x.dtype)
         return torch.mm(x, weight) if backward else torch.nn.functional.linear(x, weight)
-
-    def _parts(self, wide: Tensor, low: Tensor, tall: Tensor) -> Sequence[tuple[Tensor, ...]]:
-        """Each part's columns of [tokens, rows] and of [tokens, parts * lora_rank], and its rows of a B."""
-        rows = self.part_rows
-        if len(rows) == 1:
-            return [(wide, low, tall)]
-        lows = low.split_with_sizes([self.spec.lora_rank] * len(rows), 1)
-        return list(zip(wide.split_with_sizes(rows, 1), lows, tall.split_with_sizes(rows), strict=True))
 
 
 def projection_for(

@@ -85,10 +85,10 @@ class Rotary:
         """In place, unless backward will need x for the norm."""
         out = x.new_empty(x.shape) if self._normed else x
         gain = cos if weight is None else weight
-        self._forward((len(x) * self._groups, 1, 1), x, out, x, cos, sin, gain, len(cos))
+        self._forward((x.shape[0] * self._groups, 1, 1), x, out, x, cos, sin, gain, cos.shape[0])
         return out
 
     def backward(self, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, gradient: Tensor) -> None:
         """Overwrites x with its gradient. `gradient`, that of the output, is contiguous."""
         gain = cos if weight is None else weight
-        self._backward((len(x) * self._groups, 1, 1), gradient, x, x, cos, sin, gain, len(cos))
+        self._backward((x.shape[0] * self._groups, 1, 1), gradient, x, x, cos, sin, gain, cos.shape[0])

@@ -50,9 +50,9 @@ class SwiGlu:
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         out = gate.new_empty(gate.shape)
-        self._forward((len(gate) * self._chunks, 1, 1), gate, up, out)
+        self._forward((gate.shape[0] * self._chunks, 1, 1), gate, up, out)
         return out
 
     def backward(self, gate: Tensor, up: Tensor, gradient: Tensor) -> None:
         """Overwrites `gate` and `up` with their gradients, and `gradient` with the output, recomputed."""
-        self._backward((len(gate) * self._chunks, 1, 1), gate, up, gradient)
+        self._backward((gate.shape[0] * self._chunks, 1, 1), gate, up, gradient)

@@ -33,6 +33,7 @@ def trim_host_work(engine: Any) -> None:
     nvtx.enable_nvtx = False
     for library in (parameter_offload, partition_parameters, partitioned_param_coordinator, stage3):
         library.print_rank_0 = _do_nothing
+    partition_parameters.see_memory_usage = _do_nothing
     partition_parameters.debug_param2name_id_shape_device = _do_nothing
     _trim_accelerator(get_accelerator())
     parameter_offload.iter_params = partitioned_param_coordinator.iter_params = _parameters_of

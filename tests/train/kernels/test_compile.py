@@ -16,7 +16,7 @@ from train.kernels.cross_entropy import cross_entropy_in_place  # noqa: E402
 from train.kernels.dequantize import Dequantize  # noqa: E402
 from train.kernels.fp8 import Fp8Matmul  # noqa: E402
 from train.kernels.launch import Launch, compiling_together  # noqa: E402
-from train.kernels.lora_gradients import LoraGradients  # noqa: E402
+from train.kernels.lora_triton import TritonLoraProducts  # noqa: E402
 from train.kernels.matmul import FusedMatmul  # noqa: E402
 from train.kernels.norm import RmsNorm  # noqa: E402
 from train.kernels.product import TILINGS  # noqa: E402
@@ -49,8 +49,8 @@ def architecture(request, monkeypatch):
     return request.param
 
 
-def spec_of(bits, scale_format="int8"):
-    spec = MatrixSpec("", 4096, 4096, bits, default_codebook(bits), 64, 1.0, scale_format=scale_format)
+def spec_of(bits, scale_format="int8", lora_rank=64):
+    spec = MatrixSpec("", 4096, 4096, bits, default_codebook(bits), lora_rank, 1.0, scale_format=scale_format)
     return lay_out("", [spec]).matrices[0]
 
 
@@ -64,6 +64,15 @@ def test_the_low_bit_kernels_compile_to_tensor_core_code(architecture, bits):
             kernel.compile(BF16)
     for compiled in (kernel.compile(BF16) for kernel in kernels):
         assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in compiled.asm["ptx"]
+        assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("lora_rank", [64, 128])
+def test_the_lora_kernels_fit_the_smallest_shared_memory(architecture, lora_rank):
+    products = TritonLoraProducts(spec_of(4, lora_rank=lora_rank), [2048, 1024, 1024], CPU)
+    with compiling_together():
+        products.compile(BF16)
+    for compiled in products.compile(BF16):
         assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
 
 
@@ -82,11 +91,9 @@ def test_the_other_kernels_compile(architecture, monkeypatch):
     swiglu.backward(x, x, x)
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
     Dequantize(spec_of(4), CPU)(packed, BF16)
-    gradients = LoraGradients(spec_of(4), [2048, 1024, 1024])
-    gradients.write(x, x, *gradients.lows(x, x, x, x), x, x)
     for backward in (False, True) if architecture == 90 else ():
         fp8 = Fp8Matmul(spec_of(4), CPU, backward)
         fp8.narrow(x, fp8.unpack(packed)[1])
-    assert len(compiled) == (14 if architecture == 90 else 10) and all(
+    assert len(compiled) == (12 if architecture == 90 else 8) and all(
         kernel.asm["cubin"] for kernel in compiled
     )

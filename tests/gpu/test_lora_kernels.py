@@ -1,0 +1,79 @@
+"""LoRA's small products, in Triton and in PyTorch, against one block-diagonal B in float64."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from prep.format.codebook import NF4
+from prep.format.layout import MatrixSpec
+from tests.support.matrices import draw, error
+from train.kernels.lora import LoraProducts
+from train.kernels.lora_triton import TritonLoraProducts
+
+SCALE = 1.5
+
+
+def spec_of(part_rows, columns, lora_rank):
+    return MatrixSpec("", sum(part_rows), columns, 4, NF4, lora_rank, SCALE)
+
+
+@pytest.mark.parametrize("in_triton", [True, False])
+@pytest.mark.parametrize(
+    ("part_rows", "columns", "lora_rank", "tokens"),
+    [([70], 331, 5, 1), ([640, 128, 40], 200, 24, 67), ([256, 256], 576, 128, 3), ([128], 64, 64, 600)],
+)
+def test_every_product_matches_float64(
+    device, dtype, rounding, in_triton, part_rows, columns, lora_rank, tokens
+):
+    spec, inner = spec_of(part_rows, columns, lora_rank), len(part_rows) * lora_rank
+    products = TritonLoraProducts(spec, part_rows, device) if in_triton else LoraProducts(spec, part_rows)
+    shapes = [(tokens, columns), (tokens, spec.rows), (inner, columns), (spec.rows, lora_rank)]
+    x, dy, a, b = (draw(*shape, device=device, dtype=dtype) for shape in shapes)
+    joined = torch.block_diag(*b.double().split(part_rows))
+
+    low, d_low = products.low(x, a), products.d_low(dy, b)
+    y, dx, da, db = 30 * dy, 30 * x, torch.full_like(a, torch.nan), torch.full_like(b, torch.nan)
+    expected = [
+        x.double() @ a.double().T,
+        dy.double() @ joined,
+        y.double() + SCALE * low.double() @ joined.T,
+        dx.double() + SCALE * d_low.double() @ a.double(),
+        SCALE * d_low.double().T @ x.double(),
+        SCALE * (dy.double().T @ low.double())[joined != 0].view_as(b),
+    ]
+    products.add_to_output(y, low, b)
+    products.add_to_input_gradient(dx, d_low, a)
+    products.write_gradients(x, dy, low, d_low, da, db)
+    for found, wanted in zip((low, d_low, y, dx, da, db), expected, strict=True):
+        assert error(found, wanted) < 1.5 * rounding
+
+
+@pytest.mark.parametrize("tokens", [100, 4099])
+def test_a_split_depth_repeats_to_the_bit(tokens):
+    device, part_rows = torch.device("cuda", 0), [4096, 1024, 1024]
+    products = TritonLoraProducts(spec_of(part_rows, 4096, 64), part_rows, device)
+    dy, b = (draw(*shape, device=device, dtype=torch.bfloat16) for shape in ((tokens, 6144), (6144, 64)))
+    first = products.d_low(dy, b)
+    assert error(first, dy.double() @ torch.block_diag(*b.double().split(part_rows))) < 3e-3
+    for _ in range(200):
+        products.d_low(2 * dy, b)  # leaves other partial sums behind
+        assert torch.equal(products.d_low(dy, b), first)
+
+
+def test_activations_past_two_to_the_31_are_reached():
+    device, tokens, width = torch.device("cuda", 0), 2**17 + 64, 2**14
+    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
+        pytest.skip("needs 6 GiB")
+    products = TritonLoraProducts(spec_of([width], width, 16), [width], device)
+    end, a = (draw(rows, width, device=device, dtype=torch.bfloat16) for rows in (64, 16))
+    wide, b = end.new_zeros(tokens, width), a.T.contiguous()
+    wide[-64:] = end
+    low, d_low, da, db = products.low(wide, a), products.d_low(wide, b), a.clone(), b.clone()
+    products.write_gradients(wide, wide, low, d_low, da, db)
+    products.add_to_output(wide, low, b)
+    for found in (low, d_low):
+        assert error(found[-64:], end.double() @ b.double()) < 3e-3
+    for found in (da, db.T):
+        assert error(found, SCALE * low[-64:].double().T @ end.double()) < 3e-3
+    assert error(wide[-64:], end.double() + SCALE * low[-64:].double() @ a.double()) < 3e-3

@@ -1,0 +1,61 @@
+"""Split a product's depth among programs, where its tiles alone are too few to fill a card.
+
+The last program to arrive at a tile adds the parts, always in the same order, so results repeat to the bit.
+"""
+
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from train.kernels.launch import current_stream
+
+MOST_SPLITS = 8  # One program adds a tile's parts alone, and with more that outweighs the gain.
+_MOST_SPLIT_TILES = 4096
+
+_scratch: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
+
+
+@triton.jit
+def _within(parts, total):
+    return (
+        parts + tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
+    )
+
+
+@triton.jit
+def hand_in(total, parts, arrival, split, splits):
+    """Store this program's `total` among its tile's `parts`. True for the last program to do so."""
+    tl.store(_within(parts, total) + split * (total.shape[0] * total.shape[1]), total)
+    tl.debug_barrier()
+    return tl.atomic_add(arrival, 1, sem="acq_rel") == splits - 1
+
+
+@triton.jit
+def add_up(total, parts, arrival, splits, WARPS: tl.constexpr):
+    """The sum of a tile's parts, shaped like `total`. It clears the tile's counter."""
+    SIZE: tl.constexpr = total.shape[0] * total.shape[1]
+    AT_ONCE: tl.constexpr = min(max(2048 * WARPS // SIZE, 1), 4)
+    parts = _within(parts, total)
+    whole = tl.zeros(total.shape, tl.float32)
+    for first in range(0, splits, AT_ONCE):
+        for more in tl.static_range(AT_ONCE):
+            part = parts + (first + more) * SIZE
+            whole += tl.load(part, first + more < splits, other=0.0, cache_modifier=".cg")
+    tl.store(arrival, 0)
+    return whole
+
+
+def scratch_on(device: torch.device, size: int) -> tuple[Tensor, Tensor]:
+    """Room for `size` partial sums, and a counter at zero for each tile.
+
+    A stream runs one kernel at a time, so all its kernels share these. They take a few megabytes.
+    """
+    key = (device, current_stream(device))
+    if key not in _scratch or _scratch[key][0].numel() < size:
+        partials = torch.empty(size, dtype=torch.float32, device=device)
+        _scratch[key] = partials, torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+    return _scratch[key]
