@@ -12,11 +12,12 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
-def start_ranks(world_size, folder, function, *args):
+def start_ranks(world_size, folder, function, *args, on_card=False):
     """Start `function(world, *args)` on each rank. It must be a module-level function."""
     environment = {name: os.environ[name] for name in ("LOFTSHARD_CACHE",) if name in os.environ}
+    context = multiprocessing.get_context("spawn") if on_card else _CONTEXT  # whose preload hides the cards
     processes = [
-        _CONTEXT.Process(
+        context.Process(
             target=_rank, args=(r, world_size, Path(folder), environment, function, args), daemon=True
         )
         for r in range(world_size)
@@ -26,10 +27,10 @@ def start_ranks(world_size, folder, function, *args):
     return processes
 
 
-def run_ranks(world_size, function, *args, timeout=400):
+def run_ranks(world_size, function, *args, timeout=400, on_card=False):
     """Each rank's return value. A rank's exception fails the test with its traceback, and so does a hang."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = start_ranks(world_size, folder, function, *args)
+        processes = start_ranks(world_size, folder, function, *args, on_card=on_card)
         deadline = time.monotonic() + timeout
         while (
             None in (codes := [p.exitcode for p in processes])
