@@ -2,10 +2,11 @@
 
     python -m benchmarks.quality_finetune --gsm8k data/gsm8k --out finetune.json
 
-Every run sees the same windows in the same order, with AdamW, clipping at 1, warm-up and cosine decay.
-On a GPU the runs are the rows of one batch, since a model this small cannot fill it alone. On a CPU they
-take turns, at about 12 minutes each on one core: choose some with --starts and --rates. A later call adds to
-the same --out, and repeats nothing that it holds.
+Each loss is the mean of several runs, on different draws of the training windows: one run's loss varies by a
+tenth of the gap that is measured. Every start and rate sees the same draws, with AdamW, clipping at 1, warm-up
+and cosine decay. On a GPU the runs are the rows of one batch, since a model this small cannot fill it alone;
+the defaults need about 50 GiB. On a CPU a run takes about 12 minutes on one core: choose some with --starts,
+--rates and --draws. A later call adds to the same --out, and repeats nothing that it holds.
 """
 
 import copy
@@ -14,6 +15,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import torch
@@ -38,11 +40,13 @@ WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
 PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits
 TARGET_SHARE = 0.6
 
-Losses = dict[str, dict[float, float]]  # by start and rate. A rate of 0 stands for the start itself.
+Losses = dict[
+    str, dict[float, list[float]]
+]  # by start, rate and draw. A rate of 0 stands for the start itself.
 
 
 class ManyRuns(nn.Module):
-    """A linear layer in which each row of the batch is a run: the starts in turn, each at every rate."""
+    """A linear layer in which each row of the batch is a run: the starts in turn, each at every rate and draw."""
 
     a: Tensor  # [runs, r, columns]
     b: Tensor  # [runs, rows, r]
@@ -60,7 +64,7 @@ class ManyRuns(nn.Module):
 def fine_tune(
     model: Any, starts: Mapping[str, Start], rates: Sequence[float], train: Tensor, held_out: Tensor
 ) -> Losses:
-    """For each start, the held-out loss after training at each rate."""
+    """The held-out losses after training on `train` [steps, draws, length]."""
     model, first = copy.deepcopy(model), next(iter(starts.values()))
     for parameter in model.parameters():  # RoPE's buffers stay in float32.
         parameter.data = parameter.data.to(DTYPE)
@@ -70,25 +74,28 @@ def fine_tune(
         model.set_submodule(name, module := ManyRuns(bases, model.get_submodule(name).bias))
         slots += [(module, "a", a.shape), (module, "b", b.shape)]
     flat = torch.stack([torch.cat([f.flatten() for n in first for f in s[n][1:]]) for s in starts.values()])
-    adapters = [nn.Parameter(flat.clone()) for _ in rates]  # each [starts, every A and B]
+    shape = (len(starts), len(rates), train.shape[1])
+    # Each is [starts, draws, every A and B].
+    adapters = [nn.Parameter(flat.unsqueeze(1).repeat(1, shape[2], 1)) for _ in rates]
     groups = [{"params": [adapter], "lr": rate} for adapter, rate in zip(adapters, rates, strict=True)]
     optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
     schedule = get_cosine_schedule_with_warmup(optimizer, len(train) // 20, len(train))
 
-    def losses(window: Tensor) -> Tensor:
-        runs = torch.stack(list(adapters), dim=1).flatten(0, 1).to(DTYPE)
-        pieces = runs.split([shape.numel() for _, _, shape in slots], dim=1)
-        for (module, field, shape), piece in zip(slots, pieces, strict=True):
-            setattr(module, field, piece.unflatten(1, shape))
-        logits = model(window.expand(len(runs), -1), use_cache=False).logits
-        each = [nn.functional.cross_entropy(run[:-1].float(), window[1:]) for run in logits.unbind()]
-        return torch.stack(each).view(len(starts), len(rates))
+    def losses(windows: Tensor) -> Tensor:
+        runs = torch.stack(list(adapters), dim=1).flatten(0, 2).to(DTYPE)
+        pieces = runs.split([size.numel() for _, _, size in slots], dim=1)
+        for (module, field, size), piece in zip(slots, pieces, strict=True):
+            setattr(module, field, piece.unflatten(1, size))
+        rows = windows.expand(*shape, -1).flatten(0, 2)
+        pairs = zip(model(rows, use_cache=False).logits.unbind(), rows, strict=True)
+        each = [nn.functional.cross_entropy(logits[:-1].float(), ids[1:]) for logits, ids in pairs]
+        return torch.stack(each).view(shape)
 
-    for window in tqdm(train, "Fine-tuning", mininterval=5):
-        losses(window).sum().backward()
+    for windows in tqdm(train, "Fine-tuning", mininterval=5):
+        losses(windows).sum().backward()
         for adapter in adapters:
             assert adapter.grad is not None
-            adapter.grad /= adapter.grad.norm(dim=1, keepdim=True).clamp(min=1)
+            adapter.grad /= adapter.grad.norm(dim=-1, keepdim=True).clamp(min=1)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
@@ -97,7 +104,8 @@ def fine_tune(
     return {name: dict(zip(rates, row, strict=True)) for name, row in zip(starts, after, strict=True)}
 
 
-def print_table(results: Losses) -> None:
+def print_table(by_draw: Losses) -> None:
+    results = {name: {rate: mean(draws) for rate, draws in row.items()} for name, row in by_draw.items()}
     rates = sorted({rate for losses in results.values() for rate in losses})
     best = {name: min(losses.values()) for name, losses in results.items()}
     gap = best.get(WORST, math.nan) - best.get(IDEAL, math.nan)
@@ -122,22 +130,24 @@ def earlier_results(path: Path, setting: str) -> Losses:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--steps", type=int, default=120, help="each of one window")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3, 3e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 3e-3, 4e-3])
+    parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--starts", nargs="+", choices=PEERS + OURS, default=PEERS + OURS)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     setting = (
-        f"{options.model}, rank {options.rank}, {options.steps} steps, {options.windows} held-out windows, "
-        f"{describe_machine()}"
+        f"{options.model}, rank {options.rank}, {options.steps} steps, {options.draws} draws, "
+        f"{options.windows} held-out windows, {describe_machine()}"
     )
     results = earlier_results(options.out, setting)
     model, tokenizer = load_model(options.model)
-    train = windows_of(gsm8k_text(options.gsm8k / "train.jsonl"), tokenizer, options.steps)
+    train = windows_of(gsm8k_text(options.gsm8k / "train.jsonl"), tokenizer, options.steps * options.draws)
+    train = train.unflatten(0, (options.steps, options.draws))
     held_out = windows_of(gsm8k_text(options.gsm8k / "test.jsonl"), tokenizer, options.windows)
     peers = peer_starts(model, options.rank) if set(PEERS) & set(options.starts) else {}
     starts = {name: peers.get(name) or prepared(options, 4, name) for name in options.starts}
 
-    for rates, windows in (([0.0], train[:0]), (options.rates, train)):
+    for rates, windows in (([0.0], train[:0, :1]), (options.rates, train)):
         turns = [(starts, rates)]
         if DEVICE.type == "cpu":
             turns = [({name: start}, [rate]) for name, start in starts.items() for rate in rates]
