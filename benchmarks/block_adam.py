@@ -41,8 +41,8 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
 
     world = join_world(placement_from_environment() or Placement())
     alone, layers = world.world_size == 1, shape["num_hidden_layers"]
-    # Two ranks gather through the host, which is slow, so they take only enough steps to show their peak.
-    steps_per_block, visits = (STEPS_PER_BLOCK, VISITS) if alone else (2, 1)
+    # Two ranks gather through the host, which is slow, so they show only their peak, across one switch.
+    steps_per_block = STEPS_PER_BLOCK if alone else 2
     folder = ModelFolder(work / f"shards-{world.world_size}")
     data = write_data(work / f"data-{world.world_size}-{world.process_rank}.jsonl", LENGTH)
     settings = TrainSettings(
@@ -64,9 +64,12 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
             )
 
     first = first_block(layers) * steps_per_block
-    seconds = [timed(step, first + index) for index in range(steps_per_block * visits)] if alone else []
+    seconds = [timed(step, first + index) for index in range(steps_per_block * VISITS)] if alone else []
     # The peak is highest for the first layer, whose backward is the deepest.
     deepest = [timed(step, index) for index in range(steps_per_block)]
+    if not alone:
+        for index in range(steps_per_block):
+            step(steps_per_block + index)
     peak = {
         "peak_gib": round(peak_memory_bytes(world) / 2**30, 2),
         "first_layer_step_ms": round(1000 * min(deepest), 1),

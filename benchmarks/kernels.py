@@ -48,7 +48,7 @@ TOKENS = (1, 16, 128, 256, 1024, 4096, 16384)
 CROSSOVER_TOKENS = (16, 64, 128, 256, 512, 2048)
 LORA_RANKS = (0, 64)
 _ROUNDS = 3
-_ROUND_MICROSECONDS = 2500
+_ROUND_MICROSECONDS = 10_000  # A round of one short call would time the start of an idle card.
 
 
 def _random(*shape: int) -> Tensor:
@@ -147,9 +147,8 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, default=Path("kernels.json"))
     out, report = parser.parse_args().out, environment()
-    torch.autograd.set_multithreading_enabled(
-        False
-    )  # for every stack: handing over to a thread only adds time
+    # For every stack: handing over to a thread only adds time.
+    torch.autograd.set_multithreading_enabled(False)
     for section, rows in (("layers", layer_rows), ("crossover", crossover_rows)):
         for row in rows():
             print(row, flush=True)
