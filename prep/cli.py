@@ -11,7 +11,9 @@ from prep.console import Commands
 from prep.options import click_options, options_of, typed_values, user_path
 from prep.settings import LoftqSettings
 
-_FOLDER = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+_FOLDER = click.argument(
+    "folder", metavar="DIR", type=click.Path(), callback=lambda _, __, path: user_path(path)
+)
 
 
 def _echo_once(folder: Path) -> None:

@@ -19,9 +19,9 @@ from train.zero.config import read_user_config
 
 def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
     """What was typed, over the settings file, over a resumed run's saved settings, over the defaults."""
-    from_file = (
-        table_values(TrainSettings, read_toml(settings_file), str(settings_file)) if settings_file else {}
-    )
+    from_file = {}
+    if settings_file:
+        from_file = table_values(TrainSettings, read_toml(user_path(settings_file)), str(settings_file))
     values = _layered(from_file, typed)
     out = user_path(values.get("out") or default_run_path(latest=bool(values.get("resume"))))
     if values.get("resume"):

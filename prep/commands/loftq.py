@@ -118,9 +118,7 @@ def _check_space(
 def _already_made(out: Path, identity: str) -> bool:
     with suppress(FormatError):
         folder = ModelFolder(out)
-        if folder.manifest.settings.get("fingerprint") == identity:
-            for file in folder.manifest.files:
-                folder.check_file(file)
+        if folder.manifest.settings.get("fingerprint") == identity and not any(folder.faults()):
             note(f"{out} already holds this model with these settings, so it is kept.")
             return True
     return False

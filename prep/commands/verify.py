@@ -12,12 +12,6 @@ def run_verify(path: Path) -> str:
 
     folder = ModelFolder(path)
     files = folder.manifest.files
-    faults = []
-    for file in tqdm(files, unit="file", disable=None, leave=False):
-        try:
-            folder.check_file(file)
-        except FormatError as error:
-            faults.append(str(error))
-    if faults:
-        raise FormatError("\n".join(faults))
+    if faults := list(folder.faults(tqdm(files, unit="file", disable=None, leave=False))):
+        raise FormatError("\n".join(map(str, faults)))
     return f"{path} is whole: {len(files)} files, {size_text(sum(file.size for file in files))}."

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -75,6 +75,14 @@ class ModelFolder:
             raise FormatError(f"{path} is missing. {self._remedy}")
         if file_sha256(path) != file.sha256:
             raise self._checksum_fault(path)
+
+    def faults(self, files: Iterable[FileSpec] | None = None) -> Iterator[FormatError]:
+        """What `check_file` finds in `files`, which by default are all."""
+        for file in self.manifest.files if files is None else files:
+            try:
+                self.check_file(file)
+            except FormatError as fault:
+                yield fault
 
     def rank_file(self, process_rank: int) -> TensorFile:
         """A rank's file, checked as far as its header allows."""

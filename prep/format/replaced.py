@@ -1,10 +1,9 @@
 """Keep shards that are about to be replaced. An adapter is right only on its own codes, and needs them for good."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, takewhile
 from pathlib import Path
 
 from prep.errors import FormatError
@@ -15,7 +14,7 @@ from prep.format.reader import ModelFolder
 
 def find_replaced(out: Path, model_id: str) -> Path | None:
     """Where the shards that `out` once held were last kept, if they were."""
-    for place in reversed(list(takewhile(Path.exists, _places(out, model_id)))):
+    for place in _places(out, model_id):
         with suppress(FormatError):
             if ModelFolder(place).manifest.model_id == model_id:
                 return place
@@ -25,9 +24,10 @@ def find_replaced(out: Path, model_id: str) -> Path | None:
 def keep_replaced(old: ModelFolder) -> Path:
     """Give the folder's files a second name in a subfolder, which appears whole or not at all."""
     model_id = old.manifest.model_id
-    if (earlier := find_replaced(old.path, model_id)) and _is_whole(ModelFolder(earlier)):
+    if (earlier := find_replaced(old.path, model_id)) and not any(ModelFolder(earlier).faults()):
         return earlier
-    kept = next(place for place in _places(old.path, model_id) if not place.exists())
+    taken = _places(old.path, model_id)
+    kept = old.path / (_stem(model_id) + (f"-{_number(taken[0]) + 1}" if taken else ""))
     work = kept.with_name(f".{kept.name}.partial")
     shutil.rmtree(work, ignore_errors=True)
     try:
@@ -42,17 +42,18 @@ def keep_replaced(old: ModelFolder) -> Path:
     return kept
 
 
-def _places(out: Path, model_id: str) -> Iterator[Path]:
-    return (out / f"replaced-{model_id[:8]}{f'-{number}' if number > 1 else ''}" for number in count(1))
+def _stem(model_id: str) -> str:
+    return f"replaced-{model_id[:8]}"
 
 
-def _is_whole(folder: ModelFolder) -> bool:
-    try:
-        for file in folder.manifest.files:
-            folder.check_file(file)
-    except FormatError:
-        return False
-    return True
+def _places(out: Path, model_id: str) -> list[Path]:
+    """The newest first: a later one is made only when the one before is no longer whole."""
+    return sorted(out.glob(f"{_stem(model_id)}*"), key=_number, reverse=True)
+
+
+def _number(place: Path) -> int:
+    found = re.fullmatch(r"replaced-\w+-(\d+)", place.name)
+    return int(found[1]) if found else 1
 
 
 def _link_or_copy(origin: Path, target: Path) -> None:

@@ -167,5 +167,5 @@ def test_running_out_of_memory_names_the_flags_that_help():
 def test_a_tilde_in_a_settings_file_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "train.toml").write_text('shards = "~/shards"\nout = "~/run"\n')
-    settings = resolve_train_settings({}, tmp_path / "train.toml")
+    settings = resolve_train_settings({}, Path("~/train.toml"))
     assert (settings.shards, settings.out) == (tmp_path / "shards", tmp_path / "run")

@@ -168,7 +168,14 @@ def test_a_kept_folder_that_is_no_longer_whole_is_not_relied_on(made, tmp_path):
     (find_replaced(out, model_id) / RANK_FILE).unlink()
     reshard(made / "loftq", 2, out)
     reshard(made / "other" / "loftq", 2, out)
-    assert contents(find_replaced(out, model_id)) == contents(made / "shards")
+    assert contents(kept := find_replaced(out, model_id)) == contents(made / "shards")
+    shutil.rmtree(out / f"replaced-{model_id[:8]}")
+    assert find_replaced(out, model_id) == kept
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(made, monkeypatch):
+    monkeypatch.setenv("HOME", str(made))
+    assert prep("verify", "~/shards")[0] == prep("inspect", "~/shards")[0] == 0
 
 
 @pytest.mark.parametrize(
