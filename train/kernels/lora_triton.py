@@ -1,6 +1,7 @@
 """`LoraProducts` in Triton: one launch for all the joined matrices, for less host time than one cuBLAS call.
 
-Each kernel streams the activations once, so the card's memory is its limit, as it is cuBLAS's.
+The card's memory is their limit, as it is cuBLAS's.
+Parts that read the same x run side by side, and share it in the cache.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
@@ -35,6 +36,7 @@ class Patch:
 # Among six each, on Llama-3-8B's shapes on an H100, these are at or near the quickest from 256 to 4,096 tokens.
 LOWERING, RAISING, GRADIENTS = Patch(64, 64, 4, 4), Patch(64, 64, 4, 1), Patch(64, 64, 4, 4)
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # the depth of x Aᵀ and of dy B is split until there are this many
+_FEWEST_TOKENS_IN_A_SPLIT = 1024  # of dA and dB, which are split only if they leave half the card idle
 
 
 @triton.jit
@@ -56,6 +58,17 @@ def _product(
         total = tl.dot(a, b, total)
         left, right = left + DEPTH * left_step, right + DEPTH * right_step
     return total
+
+
+@triton.jit
+def _store_sum(at, live, total, partials, arrivals, splits, WARPS: tl.constexpr):
+    """The grid is tiles by splits, and this tile has `splits` of them."""
+    tile = tl.program_id(0)
+    parts = partials + tile * tl.num_programs(1) * (total.shape[0] * total.shape[1])
+    if splits == 1:
+        tl.store(at, total.to(at.dtype.element_ty), live)
+    elif hand_in(total, parts, arrivals + tile, tl.program_id(1), splits):
+        tl.store(at, add_up(total, parts, arrivals + tile, splits, WARPS).to(at.dtype.element_ty), live)
 
 
 @triton.jit
@@ -88,12 +101,7 @@ def _lower(
             left, live, 1, right, wanted, LORA_RANK if BACKWARD else 1, first, last, depth, WIDTH
         )
         at = out + token * (PARTS * LORA_RANK) + part * LORA_RANK + inner
-        parts = partials + tile * tl.num_programs(1) * (TOKENS * PADDED_RANK)
-        if splits == 1:
-            tl.store(at, total.to(out.dtype.element_ty), live & wanted)
-        elif hand_in(total, parts, arrivals + tile, split, splits):
-            whole = add_up(total, parts, arrivals + tile, splits, WARPS)
-            tl.store(at, whole.to(out.dtype.element_ty), live & wanted)
+        _store_sum(at, live & wanted, total, partials, arrivals, splits, WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -126,27 +134,29 @@ def _raise(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gradients(
-    x, dy, low, d_low, da, db, tokens, lora_scale, rows, columns, second_part, third_part,
+    x, dy, low, d_low, da, db, partials, arrivals, tokens, lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
     tile = tl.program_id(0) - PARTS * tl.cdiv(columns, WIDTH)  # dA's tiles come first, so they are negative
     within, inner = tl.arange(0, WIDTH)[:, None], tl.arange(0, PADDED_RANK)[None, :]
-    wanted, steps = inner < LORA_RANK, tl.cdiv(tokens, TOKENS)
+    wanted, steps, splits = inner < LORA_RANK, tl.cdiv(tokens, TOKENS), tl.num_programs(1)
+    first, last = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
     if tile < 0:
         a_row = tl.program_id(0) % PARTS * LORA_RANK + inner
         column = tl.program_id(0) // PARTS * WIDTH + within
-        live = column < columns
+        live, own = column < columns, d_low + a_row
         total = _product(
-            x + column, live, columns, d_low + a_row, wanted, PARTS * LORA_RANK, 0, steps, tokens, TOKENS
+            x + column, live, columns, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS
         )
-        tl.store(da + a_row * columns + column, (total * lora_scale).to(da.dtype.element_ty), live & wanted)
+        at = da + a_row * columns + column
+        _store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
     else:
         row = tile * WIDTH + within
-        own = low + _part_of(tile * WIDTH, second_part, third_part) * LORA_RANK + inner
-        live = row < rows
-        total = _product(dy + row, live, rows, own, wanted, PARTS * LORA_RANK, 0, steps, tokens, TOKENS)
-        tl.store(db + row * LORA_RANK + inner, (total * lora_scale).to(db.dtype.element_ty), live & wanted)
+        live, own = row < rows, low + _part_of(tile * WIDTH, second_part, third_part) * LORA_RANK + inner
+        total = _product(dy + row, live, rows, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS)
+        at = db + row * LORA_RANK + inner
+        _store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
 
 
 class TritonLoraProducts(LoraProducts):
@@ -165,19 +175,20 @@ class TritonLoraProducts(LoraProducts):
         scale, sides = float(spec.lora_scale), (False, True)
         self._lowerings = [launch(_lower, LOWERING, BACKWARD=side, WARPS=LOWERING.warps) for side in sides]
         self._raisings = [launch(_raise, RAISING, BACKWARD=side, lora_scale=scale) for side in sides]
-        self._gradients = launch(_gradients, GRADIENTS, lora_scale=scale)
+        self._gradients = launch(_gradients, GRADIENTS, lora_scale=scale, WARPS=GRADIENTS.warps)
         self._tiles = parts * ceil_div(spec.columns, GRADIENTS.width) + ceil_div(spec.rows, GRADIENTS.width)
         # For x Aᵀ and for dy B: the steps along the depth of all parts together, and of the deepest.
         steps = [[ceil_div(d, LOWERING.width) for d in each] for each in ([spec.columns] * parts, part_rows)]
         self._steps = [(sum(each), max(each)) for each in steps]
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device)
+        self._most_token_splits = min(multiprocessors(device) // self._tiles, MOST_SPLITS)
         self._device, self._parts_count, self._padded_rank = device, parts, padded_rank
 
     def compile(self, dtype: torch.dtype) -> list[Any]:
         return [
             *(each.compile(*[dtype] * 3, torch.float32, torch.int32, 1, 1) for each in self._lowerings),
             *(each.compile(*[dtype] * 3, 1) for each in self._raisings),
-            self._gradients.compile(*[dtype] * 6, 1),
+            self._gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1),
         ]
 
     def low(self, x: Tensor, a: Tensor) -> Tensor:
@@ -195,7 +206,11 @@ class TritonLoraProducts(LoraProducts):
     def write_gradients(
         self, x: Tensor, dy: Tensor, low: Tensor, d_low: Tensor, da: Tensor, db: Tensor
     ) -> None:
-        self._gradients((self._tiles, 1, 1), x, dy, low, d_low, da, db, x.shape[0])
+        tokens = x.shape[0]
+        splits = max(min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._most_token_splits), 1)
+        size = self._tiles * splits * GRADIENTS.width * self._padded_rank if splits > 1 else 1
+        scratch = scratch_on(self._device, size)
+        self._gradients((self._tiles, splits, 1), x, dy, low, d_low, da, db, *scratch, tokens)
 
     def _lower(self, wide: Tensor, factor: Tensor, backward: bool) -> Tensor:
         tokens, (steps, deepest) = wide.shape[0], self._steps[backward]

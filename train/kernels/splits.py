@@ -52,10 +52,11 @@ def add_up(total, parts, arrival, splits, WARPS: tl.constexpr):
 def scratch_on(device: torch.device, size: int) -> tuple[Tensor, Tensor]:
     """Room for `size` partial sums, and a counter at zero for each tile.
 
-    A stream runs one kernel at a time, so all its kernels share these. They take a few megabytes.
+    A stream runs one kernel at a time, so all its kernels share these. They grow to some tens of megabytes.
     """
     key = (device, current_stream(device))
-    if key not in _scratch or _scratch[key][0].numel() < size:
-        partials = torch.empty(size, dtype=torch.float32, device=device)
-        _scratch[key] = partials, torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
-    return _scratch[key]
+    scratch = _scratch.get(key)
+    if scratch is None or scratch[0].numel() < size:
+        counters = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+        scratch = _scratch[key] = torch.empty(size, dtype=torch.float32, device=device), counters
+    return scratch

@@ -59,6 +59,8 @@ class AttentionHalf:
 
     def gathered(self, wants_gradient: bool = False) -> Flat:
         lora = None if self._lora is None else self._lora.data
+        # A kernel would misread any other without a word.
+        assert lora is None or lora.dtype is self._layer.options.dtype, "LoRA's factors must keep their dtype"
         return Flat(
             self._packed, lora, torch.zeros_like(lora) if lora is not None and wants_gradient else None
         )

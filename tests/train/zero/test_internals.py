@@ -12,7 +12,11 @@ REPLACED = {
     "comm.torch": ["build_shm_op"],
     "utils.nvtx": ["enable_nvtx"],
     "runtime.zero.parameter_offload": ["print_rank_0", "iter_params"],
-    "runtime.zero.partition_parameters": ["print_rank_0", "debug_param2name_id_shape_device"],
+    "runtime.zero.partition_parameters": [
+        "print_rank_0",
+        "debug_param2name_id_shape_device",
+        "see_memory_usage",
+    ],
     "runtime.zero.partitioned_param_coordinator": ["print_rank_0", "iter_params"],
     "runtime.zero.stage3": [
         "print_rank_0",
