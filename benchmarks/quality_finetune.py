@@ -11,7 +11,6 @@ the defaults need about 50 GiB. On a CPU a run takes about 12 minutes on one cor
 
 import copy
 import json
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,9 +39,8 @@ WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
 PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits
 TARGET_SHARE = 0.6
 
-Losses = dict[
-    str, dict[float, list[float]]
-]  # by start, rate and draw. A rate of 0 stands for the start itself.
+# By start, rate and draw. A rate of 0 stands for the start itself.
+Losses = dict[str, dict[float, list[float]]]
 
 
 class ManyRuns(nn.Module):
@@ -104,16 +102,18 @@ def fine_tune(
     return {name: dict(zip(rates, row, strict=True)) for name, row in zip(starts, after, strict=True)}
 
 
-def print_table(by_draw: Losses) -> None:
-    results = {name: {rate: mean(draws) for rate, draws in row.items()} for name, row in by_draw.items()}
+def print_table(results: Losses) -> None:
+    """The means, and the share of the gap: of the means, then of each draw at the same rates."""
     rates = sorted({rate for losses in results.values() for rate in losses})
-    best = {name: min(losses.values()) for name, losses in results.items()}
-    gap = best.get(WORST, math.nan) - best.get(IDEAL, math.nan)
+    best = {name: torch.tensor(min(losses.values(), key=mean)) for name, losses in results.items()}
     print("| Start | Before |", *(f"{rate:g} |" for rate in rates[1:]), "Gap closed |")
     print("|---" * (len(rates) + 2) + "|")
     for name, losses in results.items():
-        cells = (f"{losses[rate]:.4f} |" if rate in losses else "|" for rate in rates)
-        print(f"| {name} |", *cells, "|" if math.isnan(gap) else f"{(best[WORST] - best[name]) / gap:.0%} |")
+        share = ""
+        if WORST in best and IDEAL in best:
+            closed, gap = best[WORST] - best[name], best[WORST] - best[IDEAL]
+            share = f"{closed.mean() / gap.mean():.0%} ({', '.join(f'{each:.0%}' for each in closed / gap)})"
+        print(f"| {name} |", *(f"{mean(losses[r]):.4f} |" if r in losses else "|" for r in rates), share, "|")
 
 
 def earlier_results(path: Path, setting: str) -> Losses:
