@@ -3,7 +3,7 @@
     python -m benchmarks.quality_finetune --gsm8k data/gsm8k --out finetune.json
 
 Each loss is the mean of several runs, on different draws of the training windows: one run's loss varies by a
-tenth of the gap that is measured. Every start and rate sees the same draws, with AdamW, clipping at 1, warm-up
+tenth or more of the gap. Every start and rate sees the same draws, with AdamW, clipping at 1, warm-up
 and cosine decay. On a GPU the runs are the rows of one batch, since a model this small cannot fill it alone;
 the defaults need about 50 GiB. On a CPU a run takes about 12 minutes on one core: choose some with --starts,
 --rates and --draws. A later call adds to the same --out, and repeats nothing that it holds.
