@@ -2,7 +2,8 @@
 
     python -m benchmarks.real_model --data train.jsonl --eval-data test.jsonl --out real_model.json
 
-It needs a GPU. Nothing is timed, so the runs share the card.
+It needs a GPU. Nothing is timed, so the runs share the card. `held_out` is each run's own curve, which an FP8
+run scores in FP8. `as_exported` scores each finished run on the whole file without FP8, as its export computes.
 """
 
 import argparse
@@ -24,8 +25,9 @@ RUNS = {
 }
 
 
-def command(package: str, flags: str, *arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", package, *flags.split(), *map(str, arguments)], check=True)
+def command(package: str, flags: str, *arguments: object) -> str:
+    words = [sys.executable, "-m", package, *flags.split(), *map(str, arguments)]
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def main() -> None:
@@ -52,12 +54,19 @@ def main() -> None:
             rows = map(json.loads, (work / name / "eval.jsonl").read_text().splitlines())
             return {row["step"]: round(row["loss"], 4) for row in rows}
 
+        def exported_loss(name: str) -> float:
+            run = ("--shards", work / RUNS[name][0], "--run", work / name)
+            return round(
+                json.loads(command("train", "eval --json", *run, "--data", options.eval_data))["loss"], 4
+            )
+
         results = {
             "environment": environment(),
             "held_out": dict(zip(RUNS, pool.map(held_out_losses, RUNS), strict=True)),
+            "as_exported": dict(zip(RUNS, pool.map(exported_loss, RUNS), strict=True)),
         }
     options.out.write_text(json.dumps(results, indent=1) + "\n")
-    print(json.dumps(results["held_out"], indent=1))
+    print(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":
