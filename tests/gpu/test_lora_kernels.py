@@ -21,7 +21,13 @@ def spec_of(part_rows, columns, lora_rank):
 @pytest.mark.parametrize("in_triton", [True, False])
 @pytest.mark.parametrize(
     ("part_rows", "columns", "lora_rank", "tokens"),
-    [([70], 331, 5, 1), ([640, 128, 40], 200, 24, 67), ([256, 256], 576, 128, 3), ([50], 64, 64, 2100)],
+    [
+        ([70], 331, 5, 1),
+        ([640, 128, 40], 200, 24, 67),
+        ([256, 256], 576, 128, 3),
+        ([128], 64, 64, 600),
+        ([50], 64, 64, 2100),
+    ],
 )
 def test_every_product_matches_float64(
     device, dtype, rounding, in_triton, part_rows, columns, lora_rank, tokens

@@ -17,7 +17,8 @@ VARIANTS = {
     "one rank": (1, "--recompute none", 1e-3, 0.01),
     "one rank, fp8": (1, "--recompute 1 --compute fp8", 0.01, 0.05),
     "one rank, offloaded": (1, "--recompute all --offload", 1e-3, 0.01),
-    "one rank, dropout": (1, "--recompute 1 --lora-dropout 0.6", 0.01, 0.1),
+    "one rank, dropout": (1, "--recompute 1 --lora-dropout 0.1", 0.003, 0.05),
+    "one rank, heavy dropout": (1, "--recompute 1 --lora-dropout 0.6", 0.01, 0.1),
     "two ranks": (2, "--recompute none", 1e-3, 0.01),
     "two ranks, recomputed and accumulated": (2, "--recompute all --micro-batch-size 1", 1e-3, 0.01),
 }
@@ -42,7 +43,8 @@ def test_every_variant_follows_stock_peft(tmp_path):
         reference.peft_model(shards[1]), steps, column(metrics["one rank"], "lr")
     )
     assert losses[0] - losses[-1] > 0.02 * losses[0]  # far more than any tolerance below
-    assert metrics["one rank, dropout"][-1]["loss"] != pytest.approx(losses[-1], rel=1e-3)
+    assert metrics["one rank, dropout"][-1]["loss"] != metrics["one rank"][-1]["loss"]
+    assert metrics["one rank, heavy dropout"][-1]["loss"] != pytest.approx(losses[-1], rel=1e-3)
     for name, found in metrics.items():
         loss_tolerance, norm_tolerance = VARIANTS[name][2:]
         assert column(found, "loss") == pytest.approx(losses, rel=loss_tolerance), name
