@@ -10,12 +10,14 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.step_cases import WARM_UP_STEPS, Case, Contender, summary
 from prep.format.reader import ModelFolder
+from train.data.batch import Step
 from train.data.tokenized import tokenize
 from train.loop import run_training
 from train.placement import Placement
@@ -30,6 +32,7 @@ _PROFILED_STEPS = 2
 _KINDS = {
     "attention": ("flash", "sdpa", "fmha", "cudnn"),
     "products": ("nvjet", "gemm", "cutlass", "cublas", "_matmul"),
+    "SwiGLU's backward, with three LoRA gradients": ("_swiglu_lora",),
     "LoRA's small products": ("_lower", "_raise", "_gradients"),
     "dequantization": ("_dequantize", "_unpack"),
     "FP8 casts": ("_narrow",),
@@ -40,7 +43,7 @@ _KINDS = {
 
 
 class _Enough(Exception):
-    """Leaves the loop after a step, before it would save a checkpoint."""
+    """Leaves the loop between two steps, before it would save a checkpoint."""
 
 
 def write_data(path: Path, length: int, example_length: int | None = None) -> str:
@@ -106,16 +109,16 @@ def _forget_peak() -> None:
 def _run(
     training: Training, steps: int, after_step: Callable[[int], None] = lambda _: None
 ) -> list[dict[str, Any]]:
-    taken = count(1)
+    sample = training.sampler.step
 
-    def interrupted() -> bool:
-        after_step(step := next(taken))
-        if step > steps:
+    def next_batch(taken: int) -> Step:
+        after_step(taken)
+        if taken == steps:
             raise _Enough
-        return False
+        return sample(taken)
 
-    with suppress(_Enough):
-        run_training(training, interrupted)
+    with suppress(_Enough), patch.object(training.sampler, "step", next_batch):
+        run_training(training)
     assert training.settings.out
     return [json.loads(line) for line in (training.settings.out / "metrics.jsonl").read_text().splitlines()]
 
@@ -131,7 +134,7 @@ def _profile(training: Training) -> dict[str, Any]:
         elif step == 1 + _PROFILED_STEPS:
             profiler.stop()
 
-    _run(training, _PROFILED_STEPS, switch)
+    _run(training, 1 + _PROFILED_STEPS, switch)
     by_kind: dict[str, float] = dict.fromkeys(_KINDS, 0.0)
     by_kernel: Counter[str] = Counter()
     for event in profiler.key_averages():

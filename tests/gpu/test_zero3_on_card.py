@@ -1,5 +1,6 @@
 """`train` on a card, alone and with two ranks sharing it, against stock PEFT in float32 on the CPU."""
 
+import os
 import subprocess
 import sys
 
@@ -20,8 +21,15 @@ VARIANTS = {
     "one rank, dropout": (1, "--recompute 1 --lora-dropout 0.1", 0.003, 0.05),
     "one rank, heavy dropout": (1, "--recompute 1 --lora-dropout 0.6", 0.01, 0.1),
     "two ranks": (2, "--recompute none", 1e-3, 0.01),
+    "two ranks, slow update": (2, "--recompute none", 1e-3, 0.01),
     "two ranks, recomputed and accumulated": (2, "--recompute all --micro-batch-size 1", 1e-3, 0.01),
 }
+# Holds the card up for a second before Adam, so that a gather that does not wait for it gets stale factors.
+SLOW_UPDATE = """
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+register_optimizer_step_pre_hook(lambda *_: torch.cuda._sleep(2 * 10**9))
+"""
 
 
 def test_every_variant_follows_stock_peft(tmp_path):
@@ -29,12 +37,15 @@ def test_every_variant_follows_stock_peft(tmp_path):
     shards[2] = reshard(shards[1], 2, tmp_path / "two")
     data = runs.write_pairs(tmp_path / "pairs.jsonl", count=400)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    (tmp_path / "sitecustomize.py").write_text(SLOW_UPDATE)
+    slowed = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     processes = {}
     for name, (world_size, flags, *_) in VARIANTS.items():
         if has_fp8 or "fp8" not in flags:
             paths = ["--shards", shards[world_size], "--data", data, "--out", tmp_path / name]
             sizes = f"--steps {STEPS} --batch-size {BATCH} --seq-len {LENGTH} --lr 3e-3 {flags}".split()
-            processes[name] = subprocess.Popen([sys.executable, "-m", "train", *paths, *sizes])
+            command = [sys.executable, "-m", "train", *paths, *sizes]
+            processes[name] = subprocess.Popen(command, env=slowed if "slow" in name else None)
     assert {name: process.wait() for name, process in processes.items()} == dict.fromkeys(processes, 0)
 
     metrics = {name: runs.read_metrics(tmp_path / name) for name in processes}

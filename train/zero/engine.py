@@ -1,6 +1,7 @@
 """A DeepSpeed engine with AdamW over some of the parameters. BAdam makes a new one for each block."""
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from prep.errors import UserError
 from train.data.batch import MicroBatch
-from train.zero.overhead import spare_compiler_import, trim_host_work
+from train.zero.overhead import reducing_in_the_background, spare_compiler_import, trim_host_work
 from train.zero.partitions import Partitions
-from train.zero.world import import_deepspeed
+from train.zero.world import accelerator, import_deepspeed
 
 deepspeed = import_deepspeed()
 spare_compiler_import()
@@ -47,16 +48,34 @@ class Engine:
         """Add a micro-batch's gradients, which ZeRO-3 averages over the ranks. Returns its summed loss."""
         self.deepspeed.set_gradient_accumulation_boundary(ends_step)
         loss = self.deepspeed(batch)
-        self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)
+        with reducing_in_the_background(self.deepspeed.optimizer):
+            self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)
         return loss.detach()
 
-    def update(self, lr: float) -> float:
-        """Clip and step. Returns the norm before clipping; if that is not finite, nothing was changed."""
+    def update(self, lr: float, *values: Tensor | float) -> tuple[float, list[float]]:
+        """Clip and step. Returns the norm before clipping, and each of `values` summed over the ranks.
+
+        If the norm is not finite, nothing was changed. The values travel with it, so the host waits for the
+        device once a step, and starts on the next step while the device updates.
+        """
         assert self._adam is not None
         for group in self._adam.param_groups:
             group["lr"] = lr
+        optimizer, sums = self.deepspeed.optimizer, []
+
+        def norms() -> list[Tensor]:
+            gradients = [gradient for group in optimizer.averaged_gradients.values() for gradient in group]
+            sums.extend(self.partitions.world.sum(_sum_of_squares(gradients), *values))
+            return [torch.tensor(math.sqrt(sums[0]), dtype=torch.float64, device="cpu")]
+
+        # DeepSpeed's own makes a float64 copy of each gradient, and waits for each of its sub-groups.
+        optimizer._get_norm_groups = norms
         self.deepspeed.step()
-        return float(self.deepspeed.get_global_grad_norm())
+        if self.partitions.world.device.type != "cpu":
+            # ZeRO-3 gathers on a stream of its own, which would read the partitions while they are updated.
+            updated = accelerator().current_stream().record_event()
+            optimizer._get_param_coordinator().wait_for_external_allgather_dependencies([updated])
+        return math.sqrt(sums[0]), sums[1:]
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
@@ -104,6 +123,13 @@ def check_config(config: dict[str, Any], where: str) -> None:
         deepspeed.runtime.config.DeepSpeedConfig(config)
     except Exception as error:
         raise UserError(f"DeepSpeed rejects {where}: {error}") from error
+
+
+def _sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
+    # A CPU adds in long runs, which float32 would not bear. An accelerator adds in a tree.
+    dtype = torch.float64 if tensors[0].device.type == "cpu" else torch.float32
+    norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+    return torch.stack(norms).double().square().sum()
 
 
 @contextmanager

@@ -49,6 +49,20 @@ def trim_host_work(engine: Any) -> None:
         _keep_frozen_vectors(engine.optimizer)
 
 
+@contextmanager
+def reducing_in_the_background(optimizer: Any) -> Iterator[None]:
+    """Around a backward pass, at whose end the host would wait for the reductions. The device waits instead."""
+    stream = optimizer.reduce_and_partition_stream
+    if not isinstance(stream, torch.cuda.Stream):
+        yield
+        return
+    vars(stream)["synchronize"] = lambda: torch.cuda.current_stream(stream.device_index).wait_stream(stream)
+    try:
+        yield
+    finally:
+        del vars(stream)["synchronize"]
+
+
 def spare_compiler_import() -> None:
     """Call this before the first engine, which would import all of torch's compiler for Muon's sake."""
     with patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):

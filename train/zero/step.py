@@ -26,6 +26,5 @@ def take_step(
     # A rank has one device, so a thread for its backward gains nothing, and a short step loses a tenth.
     with torch.autograd.set_multithreading_enabled(False):
         losses = [engine.backward(batch, loss_scale, i == last) for i, batch in enumerate(step.micro_batches)]
-    grad_norm = engine.update(lr)
-    loss, stops = world.sum(sum(loss.double() for loss in losses), interrupted())
+    grad_norm, (loss, stops) = engine.update(lr, sum(loss.double() for loss in losses), interrupted())
     return StepResult(loss / step.label_count, grad_norm, stops > 0)

@@ -22,6 +22,7 @@ REPLACED = {
         "print_rank_0",
         "defragment",
         "DeepSpeedZeroOptimizer_Stage3._partition_all_parameters",
+        "DeepSpeedZeroOptimizer_Stage3._get_norm_groups",
     ],
     "accelerator.cuda_accelerator": ["CUDA_Accelerator.current_stream", "CUDA_Accelerator.stream"],
 }
