@@ -80,6 +80,11 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     unpacked = (
         width * max(sum(m.weight_count for m in layer.matrices if m.quantized) for layer in layers) // 2
     )
+    if recomputed and work.fused:  # A recomputation holds its matrices for the backward that follows.
+        dense = (
+            sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
+        )
+        unpacked += width * max(dense) // 4
     gathered = 2 * copies * max(layer_bytes)
     layer = gathered + unpacked + max(kept) * (2 if recomputed else 1) + 2 * width * work.largest_trained
     update = 8 * work.largest_trained // work.world_size - activations

@@ -57,13 +57,17 @@ def _take_steps(
     def evaluate_after(step: int) -> None:
         if training.eval_sampler:
             engine = optimizer.engine_for(max(step - 1, 0))
-            if evaluation := evaluate(engine, training.eval_sampler, training.eval_steps, interrupted):
+            with optimizer.partitions.model.without_fp8():
+                evaluation = evaluate(engine, training.eval_sampler, training.eval_steps, interrupted)
+            if evaluation:
                 report.evaluation(step, evaluation)
 
     if start == 0:
         evaluate_after(0)
+    # A device is still updating while the host reports, so each step is timed from the end of the one before.
+    ended = time.perf_counter()
     for index in range(start, schedule.total_steps):
-        began, step, lr = time.perf_counter(), index + 1, schedule.lr(index)
+        step, lr = index + 1, schedule.lr(index)
         batch = training.sampler.step(index)
         if settings.lora_dropout:
             torch.manual_seed(hash((settings.seed, index, world.process_rank)) % 2**63)
@@ -76,18 +80,21 @@ def _take_steps(
                 f"The loss or its gradient is not finite at step {step} (loss {result.loss:.4g}), so the run "
                 "stops. The checkpoints before it are kept: continue with --resume and a lower --lr."
             )
-        speed = batch.token_count / (time.perf_counter() - began)
+        began, ended = ended, time.perf_counter()
+        speed = batch.token_count / (ended - began)
         report.step(StepMetrics(step, result.loss, lr, result.grad_norm, speed, peak_memory_bytes(world)))
 
         # An old checkpoint goes only once a step has shown that the newest one is good.
         if world.leads and _is_due(index, settings.save_every):
             run.keep_newest(settings.keep_checkpoints)
         last = step == schedule.total_steps
-        if (last or _is_due(step, settings.eval_every)) and not result.stop:
+        if training.eval_sampler and (last or _is_due(step, settings.eval_every)) and not result.stop:
             evaluate_after(step)
+            ended = time.perf_counter()
         if last or result.stop or _is_due(step, settings.save_every):
             report.flush()
             save_checkpoint(optimizer, run, step)
+            ended = time.perf_counter()
         if result.stop:
             return step
     return schedule.total_steps

@@ -6,11 +6,14 @@ from torch.nn.functional import cross_entropy, rms_norm, silu
 
 pytest.importorskip("triton")
 
+from prep.format.codebook import NF4
+from prep.format.layout import MatrixSpec
 from tests.support.matrices import draw, error
 from train.kernels.cross_entropy import cross_entropy_in_place
 from train.kernels.norm import RmsNorm
 from train.kernels.rotary import Rotary
 from train.kernels.swiglu import SwiGlu
+from train.kernels.swiglu_lora import SwiGluLoraBackward
 
 
 def exact(tensor):
@@ -48,6 +51,48 @@ def test_swiglu_works_in_place_on_the_halves_of_one_buffer(device, dtype, roundi
     assert error(swiglu.forward(*both.chunk(2, 1)), expected) < rounding
     swiglu.backward(*both.chunk(2, 1), gradient)
     assert error(both, d_both) < rounding and error(gradient, expected) < rounding
+
+
+def swiglu_lora(both, gradient, low, d_low):
+    """dA at a scale of 3, and dB at 0.5."""
+    width, lora_rank = gradient.shape[1], d_low.shape[1]
+    gate_up = MatrixSpec("", 2 * width, 64, 4, NF4, lora_rank, 0.5)
+    da, db = (low.new_full(shape, torch.nan) for shape in ((lora_rank, width), (2 * width, lora_rank)))
+    kernel = SwiGluLoraBackward(gate_up, MatrixSpec("", 64, width, 4, NF4, lora_rank, 3.0))
+    kernel(both, gradient, low, d_low, da, db)
+    return da, db
+
+
+@pytest.mark.parametrize(("tokens", "width", "lora_rank"), [(1, 640, 64), (131, 200, 24), (40, 256, 5)])
+def test_swiglu_gives_the_lora_gradients_of_its_activations(
+    device, dtype, rounding, tokens, width, lora_rank
+):
+    sizes = (2 * width, width, 2 * lora_rank, lora_rank)
+    both, gradient, low, d_low = (3 * draw(tokens, n, device=device, dtype=dtype, seed=n) for n in sizes)
+    leaf = exact(both)
+    product = silu(leaf[:, :width]) * leaf[:, width:]
+    (d_both,) = torch.autograd.grad(product, leaf, gradient.double())
+
+    da, db = swiglu_lora(both, gradient, low, d_low)
+    assert error(both, d_both) < 1.5 * rounding
+    assert error(da, 3 * d_low.double().T @ product) < 2 * rounding  # The product is rounded too.
+    halves = zip(both.double().chunk(2, 1), low.double().chunk(2, 1), strict=True)
+    assert error(db, 0.5 * torch.cat([d_half.T @ low_half for d_half, low_half in halves])) < 1.5 * rounding
+
+
+def test_swiglu_with_lora_reaches_past_two_to_the_31_and_repeats():
+    device, tokens, width = torch.device("cuda", 0), 2**17 + 512, 2**14
+    if torch.cuda.mem_get_info()[0] < 14 * 2**30:
+        pytest.skip("needs 14 GiB")
+    ends = [draw(512, n, device=device, dtype=torch.bfloat16) for n in (2 * width, width, 128, 64)]
+
+    def results(tokens):
+        inputs = [torch.nn.functional.pad(end, (0, 0, tokens - 512, 0)) for end in ends]
+        return *swiglu_lora(*inputs), inputs[0][-512:]
+
+    first = results(512)
+    for count in (*[512] * 50, tokens):
+        assert all(map(torch.equal, results(count), first))
 
 
 @pytest.mark.parametrize("epsilon", [None, 0.25])

@@ -1,5 +1,6 @@
 """The fused layer against stock transformers in float64, with Q + sBA as its weights."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -18,14 +19,18 @@ from tests.support.shards import make_shards
 from train.data.batch import collate
 from train.model import fused_layer
 from train.model.assemble import assemble_whole
+from train.model.fused_mlp import Mlp, WideMlp
 from train.model.options import ModelOptions
 
 ONE_LAYER = {"num_hidden_layers": 1}
 # At these widths q, k and v join, and so do gate and up.
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64, **ONE_LAYER}
+# SwiGLU's kernels make LoRA's products where its width fills the card, and the interpreter's card is small.
+WIDE = {**JOINED, "intermediate_size": 256 if os.environ.get("TRITON_INTERPRET") == "1" else 8192}
 MIXED = (Rule("*k_proj", bits=8), Rule("*up_proj", bits=16), Rule("*o_proj", lora_rank=0))
 MODELS = {
     "llama": ("llama", {"model_details": JOINED}),
+    "wide llama": ("llama", {"model_details": {**WIDE, "mlp_bias": True}}),
     "mistral with a window": ("mistral", {"model_details": ONE_LAYER, "bits": 3}),
     "qwen2 with biases": ("qwen2", {"model_details": JOINED, "bits": 2}),
     "qwen3 with head norms": ("qwen3", {"model_details": ONE_LAYER}),
@@ -74,8 +79,11 @@ def stock(folder, rows, dtype):
 
 @pytest.fixture
 def backward_calls(monkeypatch):
+    """The kind of MLP in each."""
     calls, backward = [], fused_layer.FusedLayer.backward
-    monkeypatch.setattr(fused_layer.FusedLayer, "backward", lambda *args: calls.append(1) or backward(*args))
+    monkeypatch.setattr(
+        fused_layer.FusedLayer, "backward", lambda *args: calls.append(type(args[3].mlp)) or backward(*args)
+    )
     return calls
 
 
@@ -89,14 +97,14 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
     for rows in map(examples, batches):
         expected_loss, expected = stock(folder, rows, dtype)
         loss, gradient = ours(folder, rows, device, dtype)
-        assert len(backward_calls) == len(folder.manifest.layers)
+        assert backward_calls == [WideMlp if name == "wide llama" else Mlp]
         if dtype is torch.float32:
             assert error(loss, expected_loss) < 1e-6 and error(gradient, expected) < 1e-5
         else:  # No further from the truth than the general path, whose other operators are the stock ones.
             general = ours(folder, rows, device, dtype, fuse=False)[1]
             assert error(loss.cpu(), expected_loss) < 2e-3
             assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
-        if device.type == "cuda" or name == "llama":
+        if device.type == "cuda" or name == "wide llama":
             again, recomputed = ours(folder, rows, device, dtype, recomputed=2)
             # Attention's backward adds in no fixed order on a card.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
@@ -114,10 +122,11 @@ def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):
     assert error(found, expected) < 1e-6
 
 
-def test_fp8_stays_near_stock_transformers(tmp_path):
+@pytest.mark.parametrize("details", [JOINED, WIDE], ids=["narrow", "wide"])
+def test_fp8_stays_near_stock_transformers(tmp_path, details):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a card with FP8")
-    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED))
+    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=details))
     rows, device = examples([[700]]), torch.device("cuda", 0)
     expected_loss, expected = stock(folder, rows, torch.bfloat16)
     plain = ours(folder, rows, device, torch.bfloat16)[1]
@@ -125,3 +134,17 @@ def test_fp8_stays_near_stock_transformers(tmp_path):
         loss, gradient = ours(folder, rows, device, torch.bfloat16, fp8=True, fuse=fuse)
         assert error(loss.cpu(), expected_loss) < 5e-3
         assert 2 * error(plain.cpu(), expected) < error(gradient.cpu(), expected) < 0.15
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_fp8_can_be_set_aside(tmp_path, fuse):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a card with FP8")
+    folder, batch = ModelFolder(make_shards(tmp_path, model_details=JOINED)), collate(examples([[700]]))
+    options = ModelOptions(torch.device("cuda", 0), torch.bfloat16, fuse=fuse)
+    plain, model = (assemble_whole(folder, replace(options, fp8=fp8), folder.read) for fp8 in (False, True))
+    with torch.no_grad():
+        rounded = model(batch)
+        with model.without_fp8():
+            assert model(batch) == plain(batch) != rounded
+        assert model(batch) == rounded

@@ -53,6 +53,9 @@ def test_every_product_matches_float64(
     products.write_gradients(x, dy, low, d_low, da, db)
     for found, wanted in zip((low, d_low, y, dx, da, db), expected, strict=True):
         assert error(found, wanted) < 1.5 * rounding
+    products.write_da(x, d_low, da.fill_(torch.nan))
+    products.write_db(dy, low, db.fill_(torch.nan))
+    assert error(da, expected[4]) < 1.5 * rounding and error(db, expected[5]) < 1.5 * rounding
 
 
 @pytest.mark.parametrize("tokens", [100, 4099])

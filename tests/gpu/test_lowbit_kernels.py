@@ -82,6 +82,19 @@ def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bit
         assert error(ours, exact) < 2 * rounding
 
 
+def test_a_held_matrix_serves_one_backward_and_is_then_let_go(device, dtype):
+    matrix, held = stored(70, 100, device=device, dtype=dtype), {}
+    projection = Projection(matrix.specs, device, dtype, fp8=False)
+    x, dy = (draw(CROSSOVER_TOKENS + 1, width, device=device, dtype=dtype) for width in (100, 70))
+    factors = projection.view_factors(matrix.lora)
+    expected = projection.input_gradient(dy, matrix.packed, factors)[0]
+    projection.forward(x, matrix.packed, factors, held)
+    assert torch.equal(
+        projection.input_gradient(dy, torch.zeros_like(matrix.packed), factors, held)[0], expected
+    )
+    assert held == {}
+
+
 @pytest.mark.parametrize("bits", [4, 16])
 def test_the_autograd_function_matches_float64_at_any_token_count(device, dtype, rounding, bits):
     matrix = stored(70, 100, bits, device=device, dtype=dtype)

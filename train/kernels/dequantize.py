@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div
+from train.kernels.launch import Launch, ceil_div, wait_for_inputs
 from train.kernels.tile import OFFSETS, matrix_arguments, weight_tile
 
 
@@ -44,8 +44,9 @@ def _dequantize(
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, LORA_RANK: tl.constexpr,
     PADDED_RANK: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     first_row = tl.program_id(1) * ROWS
     row = first_row + tl.arange(0, ROWS)
     live = row < rows
@@ -60,7 +61,7 @@ def _dequantize(
         column = first_block * 64 + tl.arange(0, 64 * BLOCKS)[None, :]
         weights = weight_tile(
             packed, table, codes_at, block_scales_at, row_scales_at, blocks,
-            row, live, first_block, BITS, INT8_SCALES, LOOKUP, BLOCKS,
+            row, live, first_block, BITS, INT8_SCALES, LOOKUP, BLOCKS, FETCH_AHEAD=STEPS > 1,
         )  # fmt: skip
         if LORA_RANK:
             a = tl.load(a_rows + column, (inner < LORA_RANK)[:, None] & (column < columns), other=0.0)

@@ -17,7 +17,7 @@ from torch import Tensor
 from prep.format.layout import MatrixSpec
 from prep.format.scales import LARGEST_LEVEL
 from train.kernels.dequantize import Sweep
-from train.kernels.launch import Launch, ceil_div
+from train.kernels.launch import Launch, ceil_div, wait_for_inputs
 from train.kernels.tile import OFFSETS, matrix_arguments, segment, weight_tile
 
 FP8 = torch.float8_e4m3fn
@@ -51,8 +51,9 @@ def _unpack(
     packed, out, row_factors, largest_value,
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, TRANSPOSE: tl.constexpr,
-    ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     largest = _largest_scales(packed, block_scales_at, row_scales_at, blocks, row, live, INT8_SCALES)
@@ -82,7 +83,11 @@ def _chunk(source, multipliers, column, width, MULTIPLY: tl.constexpr):
 
 
 @triton.jit
-def _narrow(x, multipliers, out, token_factors, width, MULTIPLY: tl.constexpr, CHUNK: tl.constexpr):
+def _narrow(
+    x, multipliers, out, token_factors, width,
+    MULTIPLY: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
     start = tl.program_id(0).to(tl.int64) * width
     largest = tl.zeros((CHUNK,), tl.float32)
     for first in range(0, width, CHUNK):

@@ -4,6 +4,9 @@ Triton's own launcher binds and classifies every argument at every call. With fe
 than the kernel, so a `Launch` does it once and then goes straight to the compiled kernel.
 """
 
+# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
+# mypy: allow-untyped-defs
+
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +14,7 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 Grid = tuple[int, int, int]
@@ -41,6 +45,20 @@ def compiling_together() -> Iterator[None]:
         yield
 
 
+def _launches_early() -> bool:
+    return not interpreting() and triton.runtime.driver.active.get_current_target().arch >= 90
+
+
+@triton.jit
+def wait_for_inputs(EARLY: tl.constexpr):
+    """A kernel that takes `EARLY` must call this before it touches memory.
+
+    From Hopper on it is then launched while the kernel before it ends, which saves about 2 µs.
+    """
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+
+
 class Launch:
     """A kernel whose trailing arguments and compile options are `fixed`, on one device.
 
@@ -49,6 +67,8 @@ class Launch:
     """
 
     def __init__(self, kernel: Any, **fixed: Any) -> None:
+        if "EARLY" in kernel.arg_names:
+            fixed["EARLY"] = fixed["launch_pdl"] = _launches_early()
         self._kernel, self._fixed = kernel, fixed
         trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
         self._trailing = [value.data_ptr() if isinstance(value, Tensor) else value for value in trailing]

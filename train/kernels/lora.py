@@ -40,7 +40,13 @@ class LoraProducts:
     def write_gradients(
         self, x: Tensor, dy: Tensor, low: Tensor, d_low: Tensor, da: Tensor, db: Tensor
     ) -> None:
+        self.write_da(x, d_low, da)
+        self.write_db(dy, low, db)
+
+    def write_da(self, x: Tensor, d_low: Tensor, da: Tensor) -> None:
         da.addmm_(d_low.T, x, beta=0, alpha=self._scale)
+
+    def write_db(self, dy: Tensor, low: Tensor, db: Tensor) -> None:
         for dy_part, low_part, db_part in self._parts(dy, low, db):
             db_part.addmm_(dy_part.T, low_part, beta=0, alpha=self._scale)
 

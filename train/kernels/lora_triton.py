@@ -18,9 +18,9 @@ import triton.language as tl
 from torch import Tensor
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, multiprocessors
+from train.kernels.launch import Launch, ceil_div, multiprocessors, wait_for_inputs
 from train.kernels.lora import LoraProducts
-from train.kernels.splits import MOST_SPLITS, add_up, hand_in, scratch_on
+from train.kernels.splits import MOST_SPLITS, scratch_on, store_sum
 
 
 @dataclass(frozen=True)
@@ -61,17 +61,6 @@ def _product(
 
 
 @triton.jit
-def _store_sum(at, live, total, partials, arrivals, splits, WARPS: tl.constexpr):
-    """The grid is tiles by splits, and this tile has `splits` of them."""
-    tile = tl.program_id(0)
-    parts = partials + tile * tl.num_programs(1) * (total.shape[0] * total.shape[1])
-    if splits == 1:
-        tl.store(at, total.to(at.dtype.element_ty), live)
-    elif hand_in(total, parts, arrivals + tile, tl.program_id(1), splits):
-        tl.store(at, add_up(total, parts, arrivals + tile, splits, WARPS).to(at.dtype.element_ty), live)
-
-
-@triton.jit
 def _part_of(row, second_part, third_part):
     return (row >= second_part).to(tl.int32) + (row >= third_part).to(tl.int32)
 
@@ -80,8 +69,9 @@ def _part_of(row, second_part, third_part):
 def _lower(
     wide, factor, out, partials, arrivals, tokens, split_steps, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     tile, split = tl.program_id(0), tl.program_id(1)
     part, inner = tile % PARTS, tl.arange(0, PADDED_RANK)[None, :]
     token = (tile // PARTS * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
@@ -101,15 +91,16 @@ def _lower(
             left, live, 1, right, wanted, LORA_RANK if BACKWARD else 1, first, last, depth, WIDTH
         )
         at = out + token * (PARTS * LORA_RANK) + part * LORA_RANK + inner
-        _store_sum(at, live & wanted, total, partials, arrivals, splits, WARPS)
+        store_sum(at, live & wanted, total, partials, arrivals, splits, WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _raise(
     wide, low, factor, tokens, lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     width = columns if BACKWARD else rows
     across = tl.cdiv(width, WIDTH)
     first = tl.program_id(0) % across * WIDTH
@@ -132,13 +123,15 @@ def _raise(
     tl.store(at, (before.to(tl.float32) + total * lora_scale).to(wide.dtype.element_ty), live)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "a_tiles"])
 def _gradients(
-    x, dy, low, d_low, da, db, partials, arrivals, tokens, lora_scale, rows, columns, second_part, third_part,
+    x, dy, low, d_low, da, db, partials, arrivals, tokens, a_tiles,
+    lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    tile = tl.program_id(0) - PARTS * tl.cdiv(columns, WIDTH)  # dA's tiles come first, so they are negative
+    wait_for_inputs(EARLY)
+    tile = tl.program_id(0) - a_tiles  # dA's tiles come first, so they are negative
     within, inner = tl.arange(0, WIDTH)[:, None], tl.arange(0, PADDED_RANK)[None, :]
     wanted, steps, splits = inner < LORA_RANK, tl.cdiv(tokens, TOKENS), tl.num_programs(1)
     first, last = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
@@ -150,13 +143,13 @@ def _gradients(
             x + column, live, columns, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS
         )
         at = da + a_row * columns + column
-        _store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
+        store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
     else:
         row = tile * WIDTH + within
         live, own = row < rows, low + _part_of(tile * WIDTH, second_part, third_part) * LORA_RANK + inner
         total = _product(dy + row, live, rows, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS)
         at = db + row * LORA_RANK + inner
-        _store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
+        store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
 
 
 class TritonLoraProducts(LoraProducts):
@@ -176,19 +169,20 @@ class TritonLoraProducts(LoraProducts):
         self._lowerings = [launch(_lower, LOWERING, BACKWARD=side, WARPS=LOWERING.warps) for side in sides]
         self._raisings = [launch(_raise, RAISING, BACKWARD=side, lora_scale=scale) for side in sides]
         self._gradients = launch(_gradients, GRADIENTS, lora_scale=scale, WARPS=GRADIENTS.warps)
-        self._tiles = parts * ceil_div(spec.columns, GRADIENTS.width) + ceil_div(spec.rows, GRADIENTS.width)
+        self._a_tiles = parts * ceil_div(spec.columns, GRADIENTS.width)
+        self._b_tiles = ceil_div(spec.rows, GRADIENTS.width)
         # For x Aᵀ and for dy B: the steps along the depth of all parts together, and of the deepest.
         steps = [[ceil_div(d, LOWERING.width) for d in each] for each in ([spec.columns] * parts, part_rows)]
         self._steps = [(sum(each), max(each)) for each in steps]
-        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(device)
-        self._most_token_splits = min(multiprocessors(device) // self._tiles, MOST_SPLITS)
+        self._multiprocessors = multiprocessors(device)
+        self._programs = _PROGRAMS_PER_MULTIPROCESSOR * self._multiprocessors
         self._device, self._parts_count, self._padded_rank = device, parts, padded_rank
 
     def compile(self, dtype: torch.dtype) -> list[Any]:
         return [
             *(each.compile(*[dtype] * 3, torch.float32, torch.int32, 1, 1) for each in self._lowerings),
             *(each.compile(*[dtype] * 3, 1) for each in self._raisings),
-            self._gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1),
+            self._gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1, 1),
         ]
 
     def low(self, x: Tensor, a: Tensor) -> Tensor:
@@ -206,11 +200,19 @@ class TritonLoraProducts(LoraProducts):
     def write_gradients(
         self, x: Tensor, dy: Tensor, low: Tensor, d_low: Tensor, da: Tensor, db: Tensor
     ) -> None:
-        tokens = x.shape[0]
-        splits = max(min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._most_token_splits), 1)
-        size = self._tiles * splits * GRADIENTS.width * self._padded_rank if splits > 1 else 1
-        scratch = scratch_on(self._device, size)
-        self._gradients((self._tiles, splits, 1), x, dy, low, d_low, da, db, *scratch, tokens)
+        self._write((x, dy, low, d_low, da, db), self._a_tiles, self._b_tiles)
+
+    def write_da(self, x: Tensor, d_low: Tensor, da: Tensor) -> None:
+        self._write((x, x, d_low, d_low, da, da), self._a_tiles, 0)
+
+    def write_db(self, dy: Tensor, low: Tensor, db: Tensor) -> None:
+        self._write((dy, dy, low, low, db, db), 0, self._b_tiles)
+
+    def _write(self, tensors: Sequence[Tensor], a_tiles: int, b_tiles: int) -> None:
+        tokens, tiles = tensors[0].shape[0], a_tiles + b_tiles
+        splits = max(min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._multiprocessors // tiles, MOST_SPLITS), 1)
+        size = tiles * splits * GRADIENTS.width * self._padded_rank if splits > 1 else 1
+        self._gradients((tiles, splits, 1), *tensors, *scratch_on(self._device, size), tokens, a_tiles)
 
     def _lower(self, wide: Tensor, factor: Tensor, backward: bool) -> Tensor:
         tokens, (steps, deepest) = wide.shape[0], self._steps[backward]

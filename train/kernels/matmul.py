@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, multiprocessors
+from train.kernels.launch import Launch, ceil_div, multiprocessors, wait_for_inputs
 from train.kernels.splits import MOST_SPLITS, add_up, hand_in, scratch_on
 from train.kernels.tile import OFFSETS, matrix_arguments, weight_tile
 
@@ -68,7 +68,9 @@ def _matmul(
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     outputs = columns if BACKWARD else rows
     depth = rows if BACKWARD else columns
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]).to(tl.int64)

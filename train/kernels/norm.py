@@ -8,13 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train.kernels.launch import Launch
+from train.kernels.launch import Launch, wait_for_inputs
 
 
 @triton.jit
 def _norm_forward(
-    x, update, weight, out, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr
-):
+    x, update, weight, out, epsilon,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
     column = tl.arange(0, PADDED)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -29,7 +31,11 @@ def _norm_forward(
 
 
 @triton.jit
-def _norm_backward(x, weight, gradient, d_residual, dx, epsilon, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+def _norm_backward(
+    x, weight, gradient, d_residual, dx, epsilon,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
     column = tl.arange(0, PADDED)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column

@@ -15,6 +15,7 @@ from train.kernels.fp8 import Fp8Matmul, fits_fp8
 from train.kernels.launch import compiling_together
 from train.kernels.lora_triton import TritonLoraProducts
 from train.kernels.matmul import FusedMatmul, Tiling
+from train.kernels.projection import Factors, Held
 
 # Forward's and backward's, each for up to its own `tokens`: from a sweep of 63 on Llama-3-8B's shapes on an
 # H200, among those that fit any card's shared memory. docs/performance.md shows the crossover to cuBLAS.
@@ -42,6 +43,8 @@ class TritonProduct:
         self._plain = Dequantize(spec, device)
         tiled = narrow and 0 < spec.lora_rank <= _LARGEST_TILED_RANK
         self._folded = Dequantize(spec, device, part_rows) if tiled and not fp8 else None
+        # Folding costs time for each weight, and LoRA's own products for each activation: about 8 times more.
+        self._fold_above = max(spec.weight_count // (8 * (spec.rows + spec.columns)), CROSSOVER_TOKENS)
         self.lora = TritonLoraProducts(spec, part_rows, device) if tiled else None
         kernels = (*self._fused[0], *self._fused[1], *self._fp8, self._plain, self._folded, self.lora)
         with compiling_together():
@@ -50,10 +53,10 @@ class TritonProduct:
 
     def folds(self, tokens: int) -> bool:
         """Whether `multiply` takes LoRA's factors at this token count."""
-        return self._folded is not None and tokens > CROSSOVER_TOKENS
+        return self._folded is not None and tokens > self._fold_above
 
     def multiply(
-        self, x: Tensor, packed: Tensor, backward: bool, factors: tuple[Tensor, Tensor] | None = None
+        self, x: Tensor, packed: Tensor, backward: bool, factors: Factors | None, held: Held | None
     ) -> Tensor:
         """x Wᵀ, or x W for backward, where W is Q, or Q + sBA given `factors`."""
         tokens = x.shape[0]
@@ -63,5 +66,9 @@ class TritonProduct:
                     return fused(x, packed)
         if self._fp8 and tokens:
             return self._fp8[backward](x, packed)
-        weight = (self._folded if factors and self._folded else self._plain)(packed, self._dtype, factors)
+        weight = held.pop(self, None) if held else None
+        if weight is None:
+            weight = (self._folded if factors and self._folded else self._plain)(packed, self._dtype, factors)
+        if held is not None and not backward:
+            held[self] = weight
         return torch.mm(x, weight) if backward else torch.nn.functional.linear(x, weight)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # Of joined matrices, one above another: A [parts * lora_rank, columns] and B [rows, lora_rank].
 Factors = tuple[Tensor, Tensor]
+# Where a recomputed forward leaves the matrices that it wrote out, for the backward that follows at once.
+Held = dict[object, Tensor]
 
 _MOST_PARTS = 3
 _PART_ALIGNMENT_ROWS = 128  # no tile of a kernel straddles two parts
@@ -69,7 +71,7 @@ class Projection:
             from train.kernels import product
 
             self._triton = product.TritonProduct(self.spec, self.part_rows, device, dtype, fp8)
-        self._lora = (self._triton and self._triton.lora) or LoraProducts(self.spec, self.part_rows)
+        self.lora = (self._triton and self._triton.lora) or LoraProducts(self.spec, self.part_rows)
 
     def view_factors(self, lora: Tensor) -> Factors:
         """Views into a layer's flat `lora`, or into its gradient."""
@@ -80,40 +82,44 @@ class Projection:
             lora.as_strided((spec.rows, spec.lora_rank), (spec.lora_rank, 1), start + spec.lora_b_offset),
         )
 
-    def forward(self, x: Tensor, packed: Tensor, factors: Factors | None) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, x: Tensor, packed: Tensor, factors: Factors | None, held: Held | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """y and `low`."""
         if factors is None or self._folds(x):
-            return self._multiply(x, packed, False, factors), None
-        y, low = self._multiply(x, packed, False, None), self._lora.low(x, factors[0])
-        self._lora.add_to_output(y, low, factors[1])
+            return self._multiply(x, packed, False, factors, held), None
+        y, low = self._multiply(x, packed, False, None, held), self.lora.low(x, factors[0])
+        self.lora.add_to_output(y, low, factors[1])
         return y, low
 
     def input_gradient(
-        self, dy: Tensor, packed: Tensor, factors: Factors | None
+        self, dy: Tensor, packed: Tensor, factors: Factors | None, held: Held | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """dx and `d_low`."""
         if factors is None or self._folds(dy):
-            return self._multiply(dy, packed, True, factors), None
-        dx, d_low = self._multiply(dy, packed, True, None), self._lora.d_low(dy, factors[1])
-        self._lora.add_to_input_gradient(dx, d_low, factors[0])
+            return self._multiply(dy, packed, True, factors, held), None
+        dx, d_low = self._multiply(dy, packed, True, None, held), self.lora.d_low(dy, factors[1])
+        self.lora.add_to_input_gradient(dx, d_low, factors[0])
         return dx, d_low
 
     def factor_gradients(
         self, x: Tensor, dy: Tensor, factors: Factors, low: Tensor | None, d_low: Tensor | None, out: Factors
     ) -> None:
         """Write dA and dB to `out`."""
-        low = self._lora.low(x, factors[0]) if low is None else low
-        d_low = self._lora.d_low(dy, factors[1]) if d_low is None else d_low
-        self._lora.write_gradients(x, dy, low, d_low, *out)
+        low = self.lora.low(x, factors[0]) if low is None else low
+        d_low = self.lora.d_low(dy, factors[1]) if d_low is None else d_low
+        self.lora.write_gradients(x, dy, low, d_low, *out)
 
     def _folds(self, x: Tensor) -> bool:
         return self._triton is not None and self._triton.folds(x.shape[0])
 
-    def _multiply(self, x: Tensor, packed: Tensor, backward: bool, factors: Factors | None) -> Tensor:
+    def _multiply(
+        self, x: Tensor, packed: Tensor, backward: bool, factors: Factors | None, held: Held | None
+    ) -> Tensor:
         # A kernel would read past the end without a word.
         assert packed.nbytes >= self._codes_end, "the layer's `packed` parameter is not gathered"
         if self._triton is not None:
-            return self._triton.multiply(x, packed, backward, factors)
+            return self._triton.multiply(x, packed, backward, factors, held)
         weight = dequantize_portable(view_matrix(packed, self.spec), self.spec, x.dtype)
         return torch.mm(x, weight) if backward else torch.nn.functional.linear(x, weight)
 

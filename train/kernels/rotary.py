@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train.kernels.launch import Launch, ceil_div
+from train.kernels.launch import Launch, ceil_div, wait_for_inputs
 
 _HEADS_AT_ONCE = 8
 
@@ -26,7 +26,9 @@ def _rotate(
     source, out, raw, cos, sin, weight, positions, epsilon,
     HEADS: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr, AT_ONCE: tl.constexpr,
     SOURCE_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, NORM: tl.constexpr, BACKWARD: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(EARLY)
     GROUPS: tl.constexpr = (HEADS + AT_ONCE - 1) // AT_ONCE
     token = (tl.program_id(0) // GROUPS).to(tl.int64)
     head = tl.program_id(0) % GROUPS * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]

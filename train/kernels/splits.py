@@ -49,6 +49,17 @@ def add_up(total, parts, arrival, splits, WARPS: tl.constexpr):
     return whole
 
 
+@triton.jit
+def store_sum(at, live, total, partials, arrivals, splits, WARPS: tl.constexpr):
+    """The grid is tiles by splits, and this tile has `splits` of them."""
+    tile = tl.program_id(0)
+    parts = partials + tile * tl.num_programs(1) * (total.shape[0] * total.shape[1])
+    if splits == 1:
+        tl.store(at, total.to(at.dtype.element_ty), live)
+    elif hand_in(total, parts, arrivals + tile, tl.program_id(1), splits):
+        tl.store(at, add_up(total, parts, arrivals + tile, splits, WARPS).to(at.dtype.element_ty), live)
+
+
 def scratch_on(device: torch.device, size: int) -> tuple[Tensor, Tensor]:
     """Room for `size` partial sums, and a counter at zero for each tile.
 

@@ -7,13 +7,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train.kernels.launch import Launch, ceil_div
+from train.kernels.launch import Launch, ceil_div, wait_for_inputs
 
 _CHUNK = 1024
 
 
 @triton.jit
-def _swiglu_forward(gate, up, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
+def swiglu_gradients(gate, up, gradient):
+    """Those of gate and of up; and the output, recomputed."""
+    g, u, d = gate.to(tl.float32), up.to(tl.float32), gradient.to(tl.float32)
+    sigmoid = tl.sigmoid(g)
+    silu = g * sigmoid
+    d_gate = d * u * (sigmoid + silu * (1 - sigmoid))
+    return d_gate.to(gate.dtype), (d * silu).to(gate.dtype), (silu * u).to(gate.dtype)
+
+
+@triton.jit
+def _swiglu_forward(
+    gate, up, out,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
@@ -24,20 +38,21 @@ def _swiglu_forward(gate, up, out, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CH
 
 
 @triton.jit
-def _swiglu_backward(gate, up, gradient, WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr):
+def _swiglu_backward(
+    gate, up, gradient,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(EARLY)
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
     live = column < WIDTH
-    g = tl.load(gate + token * STRIDE + column, live, other=0.0).to(tl.float32)
-    u = tl.load(up + token * STRIDE + column, live, other=0.0).to(tl.float32)
-    d = tl.load(gradient + token * WIDTH + column, live, other=0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(g)
-    silu = g * sigmoid
-    dtype = gradient.dtype.element_ty
-    tl.store(gate + token * STRIDE + column, (d * u * (sigmoid + silu * (1 - sigmoid))).to(dtype), live)
-    tl.store(up + token * STRIDE + column, (d * silu).to(dtype), live)
-    tl.store(gradient + token * WIDTH + column, (silu * u).to(dtype), live)
+    gate, up, gradient = gate + token * STRIDE, up + token * STRIDE, gradient + token * WIDTH
+    g, u = tl.load(gate + column, live, other=0.0), tl.load(up + column, live, other=0.0)
+    d_gate, d_up, output = swiglu_gradients(g, u, tl.load(gradient + column, live, other=0.0))
+    tl.store(gate + column, d_gate, live)
+    tl.store(up + column, d_up, live)
+    tl.store(gradient + column, output, live)
 
 
 class SwiGlu:

@@ -106,11 +106,15 @@ def _look_up(codes, table, LOOKUP: tl.constexpr):
 def weight_tile(
     packed, table, codes_at, block_scales_at, row_scales_at, blocks, row, live, first_block,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, BLOCKS: tl.constexpr,
+    FETCH_AHEAD: tl.constexpr = False,
 ):  # fmt: skip
     """float32 [len(row), 64 * BLOCKS]: Q at the rows `row`, from column 64 * first_block on.
 
     It equals the reference dequantizer to the bit. Rows that are not `live`, and blocks past the row's
     end, are zero. The columns that pad a row's last block hold any finite number.
+
+    In a loop, the compiler fetches ahead only whole words. `FETCH_AHEAD` reads the levels as such, which
+    speeds up a loop that only writes, and slows down one that multiplies by the tile.
     """
     row = row.to(tl.int64)
     plane = segment(packed, codes_at)
@@ -126,8 +130,12 @@ def weight_tile(
     inside = live[:, None] & (block < blocks)
     at = row[:, None] * blocks + block
     if INT8_SCALES:
-        levels = segment(packed, block_scales_at).to(tl.pointer_type(tl.int8))
-        level = tl.load(levels + at, inside, other=0).to(tl.float32)
+        levels = segment(packed, block_scales_at)
+        if FETCH_AHEAD:
+            four = tl.load(levels + (at >> 2), inside, other=0)
+            level = (four << (24 - 8 * (at.to(tl.int32) & 3)) >> 24).to(tl.float32)
+        else:
+            level = tl.load(levels.to(tl.pointer_type(tl.int8)) + at, inside, other=0).to(tl.float32)
         # A load for each block, not each row: the compiler repeats a very small load in every thread.
         row_scale = tl.load(segment(packed, row_scales_at) + row[:, None] + block * 0, live[:, None], other=0)
         scale = row_scale.to(tl.float32, bitcast=True) * (level * tl.abs(level))

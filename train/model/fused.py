@@ -33,7 +33,7 @@ class _Gate:
 
     def __init__(self, layer: PackedLayer, shape: LayerShape, kind: type) -> None:
         self._layer, self._shape, self._kind = layer, shape, kind
-        self._fused: Callable[..., Tensor] | None = None
+        self._fused: dict[bool, Callable[..., Tensor]] = {}  # with FP8 and without
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         layer = self._layer
@@ -49,9 +49,9 @@ class _Gate:
             or (torch.is_grad_enabled() and self._trains_more_than_lora())
         ):
             return None
-        if self._fused is None:
-            self._fused = self._kind(layer, self._shape, hidden.device)
-        return self._fused(hidden, segments, *angles)
+        if layer.fp8 not in self._fused:
+            self._fused[layer.fp8] = self._kind(layer, self._shape, hidden.device)
+        return self._fused[layer.fp8](hidden, segments, *angles)
 
     def _trains_more_than_lora(self) -> bool:
         lora = getattr(self._layer.module, "lora", None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from train.kernels.projection import Factors, Projection, joinable, projection_for
+from train.kernels.projection import Factors, Held, Projection, joinable, projection_for
 from train.model.layers import PackedLayer
 
 # One tensor for each projection of a group: x Aᵀ or dy B, where a step had to compute it.
@@ -21,6 +21,7 @@ class Flat:
     packed: Tensor
     lora: Tensor | None
     d_lora: Tensor | None
+    held: Held | None
     _views: dict[Projection, Factors] = field(default_factory=dict)
 
     def factors(self, projection: Projection) -> Factors | None:
@@ -40,8 +41,8 @@ class Group:
         joined = joinable([linear.spec for linear in linears]) and len({m.bias is None for m in linears}) == 1
         runs = [linears] if joined else [[linear] for linear in linears]
         options = layer.options
-        self._projections = [
-            projection_for([m.spec for m in run], device, options.dtype, options.fp8) for run in runs
+        self.projections = [
+            projection_for([m.spec for m in run], device, options.dtype, layer.fp8) for run in runs
         ]
         self._biased = [[linear for linear in run if linear.bias is not None] for run in runs]
         self.widths = [linear.spec.rows for linear in linears]
@@ -52,10 +53,13 @@ class Group:
         """Each matrix's output, as a view."""
         return outputs if len(outputs) == len(self.widths) else outputs[0].split_with_sizes(self.widths, 1)
 
-    def forward(self, x: Tensor, flat: Flat) -> tuple[list[Tensor], Lows]:
+    def forward(self, x: Tensor, flat: Flat, with_lows: bool = False) -> tuple[list[Tensor], Lows]:
         outputs, lows = [], []
-        for projection, biased in zip(self._projections, self._biased, strict=True):
-            y, low = projection.forward(x, flat.packed, flat.factors(projection))
+        for projection, biased in zip(self.projections, self._biased, strict=True):
+            factors = flat.factors(projection)
+            y, low = projection.forward(x, flat.packed, factors, flat.held)
+            if with_lows and factors and low is None:
+                low = projection.lora.low(x, factors[0])
             if biased:
                 y += torch.cat([linear.bias for linear in biased])
             outputs.append(y)
@@ -64,8 +68,8 @@ class Group:
 
     def input_gradient(self, gradients: list[Tensor], flat: Flat) -> tuple[Tensor, Lows]:
         total, d_lows = None, []
-        for projection, dy in zip(self._projections, gradients, strict=True):
-            dx, d_low = projection.input_gradient(dy, flat.packed, flat.factors(projection))
+        for projection, dy in zip(self.projections, gradients, strict=True):
+            dx, d_low = projection.input_gradient(dy, flat.packed, flat.factors(projection), flat.held)
             total = dx if total is None else total.add_(dx)
             d_lows.append(d_low)
         assert total is not None
@@ -75,6 +79,6 @@ class Group:
         self, x: Tensor, gradients: list[Tensor], flat: Flat, lows: Lows, d_lows: Lows
     ) -> None:
         """Write this group's stretch of `flat.d_lora`."""
-        for projection, dy, low, d_low in zip(self._projections, gradients, lows, d_lows, strict=True):
+        for projection, dy, low, d_low in zip(self.projections, gradients, lows, d_lows, strict=True):
             if flat.d_lora is not None and (factors := flat.factors(projection)):
                 projection.factor_gradients(x, dy, factors, low, d_low, projection.view_factors(flat.d_lora))

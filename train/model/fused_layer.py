@@ -14,76 +14,78 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from train.kernels.swiglu import SwiGlu
 from train.model.attention import Segments
 from train.model.fused_group import Flat, Group, Lows
 from train.model.fused_half import Attended, AttentionHalf, Batch, flat_tokens
+from train.model.fused_mlp import Expanded, Mlp, WideMlp
 from train.model.fused_probe import DOWN, GATE_UP, LayerShape
 from train.model.layers import PackedLayer
 
 
 @dataclass
-class _Activations:
-    attended: Attended
-    gate_up: list[Tensor]
-    lows: list[Lows]  # of gate and up, and of down
+class _Pass:
+    """What one call leaves for its backward."""
+
+    batch: Batch
+    mlp: Mlp
+    down_lows: Lows = ()  # These are narrow, so they stay even if the rest is recomputed.
+    kept: tuple[Attended, Expanded] | None = None
 
 
 class FusedLayer(AttentionHalf):
     def __init__(self, layer: PackedLayer, shape: LayerShape, device: torch.device) -> None:
         super().__init__(layer, shape, device)
-        self._gate_up, self._down = Group(layer, GATE_UP, device), Group(layer, DOWN, device)
-        self._swiglu = SwiGlu(self._gate_up.widths[0], self._gate_up.strides[0])
+        groups = Group(layer, GATE_UP, device), Group(layer, DOWN, device)
+        self._mlp = Mlp(*groups)
+        self._training_mlp = WideMlp(*groups) if WideMlp.serves(*groups, device) else self._mlp
 
     def __call__(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
-        batch = Batch.of(hidden, segments, cos, sin)
-        keep = torch.is_grad_enabled() and not self._layer.recompute
-        return _LayerFunction.apply(hidden, self._lora, self, batch, keep)
+        differentiated = torch.is_grad_enabled()
+        trains = differentiated and self._lora is not None and self._lora.requires_grad
+        state = _Pass(Batch.of(hidden, segments, cos, sin), self._training_mlp if trains else self._mlp)
+        return _LayerFunction.apply(
+            hidden, self._lora, self, state, differentiated and not self._layer.recompute
+        )
 
-    def expand(self, x: Tensor, batch: Batch, flat: Flat) -> _Activations:
-        """Forward as far as gate and up, from x [tokens, width]."""
-        attended, normed = self.attend(x, batch, flat)
-        gate_up, gate_up_lows = self._gate_up.forward(normed, flat)
-        return _Activations(attended, gate_up, [gate_up_lows, [None]])
+    def forward(self, hidden: Tensor, state: _Pass, keep: bool) -> Tensor:
+        flat = self.gathered()
+        attended, expanded = self._expand(flat_tokens(hidden), state, flat, keep)
+        (update,), state.down_lows = state.mlp.contract(expanded, flat)
+        state.kept = (attended, expanded) if keep else None
+        return update.view(hidden.shape) + attended.middle.view(hidden.shape)
 
-    def contract(self, kept: _Activations, flat: Flat, shape: torch.Size) -> Tensor:
-        """The rest of forward."""
-        product = self._swiglu.forward(*self._gate_up.parts(kept.gate_up))
-        (update,), kept.lows[1] = self._down.forward(product, flat)
-        return update.view(shape) + kept.attended.middle.view(shape)
-
-    def backward(self, x: Tensor, dy: Tensor, batch: Batch, kept: _Activations, flat: Flat) -> Tensor:
-        return self.attention_backward(x, self._mlp_backward(dy, kept, flat), batch, kept.attended, flat)
-
-    def _mlp_backward(self, dy: Tensor, kept: _Activations, flat: Flat) -> Tensor:
-        gate_up, kept.gate_up = kept.gate_up, []  # so that it is freed before attention's backward
-        buffer, d_lows = self._down.input_gradient([dy], flat)
-        gate, up = self._gate_up.parts(gate_up)
-        self._swiglu.backward(gate, up, buffer)
-        self._down.lora_gradients(buffer, [dy], flat, kept.lows[1], d_lows)
+    def backward(self, x: Tensor, dy: Tensor, state: _Pass, flat: Flat) -> Tensor:
+        mlp = state.mlp
+        # This comes first, so that down's matrix is freed before a recomputation holds the others.
+        buffer, d_lows = mlp.down.input_gradient([dy], flat)
+        # Backward spoils the activations, so a second one over the same graph recomputes them.
+        (attended, expanded), state.kept = state.kept or self._expand(x, state, flat, True), None
+        mlp.swiglu_backward(expanded, buffer, dy, flat, state.down_lows, d_lows)
         del buffer
-        buffer, d_lows = self._gate_up.input_gradient(gate_up, flat)
-        d_middle = self._norms[1].backward(kept.attended.middle, self._gains[1], buffer, dy)
-        self._gate_up.lora_gradients(buffer, gate_up, flat, kept.lows[0], d_lows)
-        return d_middle
+        buffer, d_lows = mlp.gate_up.input_gradient(expanded.gate_up, flat)
+        d_middle = self._norms[1].backward(attended.middle, self._gains[1], buffer, dy)
+        mlp.finish_gradients(buffer, expanded, flat, d_lows)
+        del buffer, expanded
+        return self.attention_backward(x, d_middle, state.batch, attended, flat)
+
+    def _expand(self, x: Tensor, state: _Pass, flat: Flat, for_backward: bool) -> tuple[Attended, Expanded]:
+        """Forward as far as gate and up, from x [tokens, width]."""
+        attended, normed = self.attend(x, state.batch, flat)
+        return attended, state.mlp.expand(normed, flat, for_backward)
 
 
 class _LayerFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, batch: Batch, keep: bool
+        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, state: _Pass, keep: bool
     ) -> Tensor:
-        flat = layer.gathered()
-        kept = layer.expand(flat_tokens(hidden), batch, flat)
         ctx.save_for_backward(hidden)
-        ctx.layer, ctx.batch, ctx.kept = layer, batch, kept if keep else None
-        return layer.contract(kept, flat, hidden.shape)
+        ctx.layer, ctx.state = layer, state
+        return layer.forward(hidden, state, keep)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, flat = flat_tokens(*ctx.saved_tensors), ctx.layer.gathered(ctx.needs_input_grad[1])
-        # Backward spoils the activations, so a second one over the same graph recomputes them.
-        kept, ctx.kept = ctx.kept or ctx.layer.expand(x, ctx.batch, flat), None
-        dx = ctx.layer.backward(x, flat_tokens(d_output), ctx.batch, kept, flat)
+        x, flat = flat_tokens(*ctx.saved_tensors), ctx.layer.gathered(True, ctx.needs_input_grad[1])
+        dx = ctx.layer.backward(x, flat_tokens(d_output), ctx.state, flat)
         return dx.view(d_output.shape), flat.d_lora, None, None, None

@@ -39,6 +39,7 @@ class PackedLayer:
         self.module, self.spec, self.options = module, spec, options
         self.recompute = False
         self.dropout = 0.0  # the LoRA dropout now in force
+        self.fp8 = options.fp8  # whether it is now in force
         # A faster equivalent of the whole call, recomputation included. It returns None for a call it cannot serve.
         self.fused: Callable[..., Any] | None = None
         self.operands: dict[str, Operands] = {}
@@ -153,7 +154,7 @@ class LowBitLinear(nn.Module):
         if operands.weight is not None:
             return nn.functional.linear(x, operands.weight, self.bias)
         a, b = operands.lora_a, operands.lora_b
-        y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, fp8=layer.options.fp8)
+        y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, fp8=layer.fp8)
         if operands.lora_start and a is not None and b is not None:
             scale = self.spec.lora_scale
             y = y + dropout_term(x, layer.dropout, (a, b), operands.lora_start, scale, nn.functional.linear)

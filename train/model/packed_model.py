@@ -1,6 +1,8 @@
 """The model that ZeRO-3 wraps: a micro-batch goes in, and the sum of its losses comes out."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -30,6 +32,17 @@ class PackedModel(nn.Module):
         for layer in self.layers:
             layer.dropout = self.options.lora_dropout if mode else 0.0
         return self
+
+    @contextmanager
+    def without_fp8(self) -> Iterator[None]:
+        """Compute as the exported model does."""
+        for layer in self.layers:
+            layer.fp8 = False
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.fp8 = self.options.fp8
 
     def recompute_first(self, count: int) -> None:
         """Recompute the activations of the first `count` layers in backward, and keep the others'."""

@@ -1,6 +1,7 @@
 """The kernels compile for Ampere and Hopper, with no card, exactly as the product would launch them."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from train.kernels.norm import RmsNorm  # noqa: E402
 from train.kernels.product import TILINGS  # noqa: E402
 from train.kernels.rotary import Rotary  # noqa: E402
 from train.kernels.swiglu import SwiGlu  # noqa: E402
+from train.kernels.swiglu_lora import SwiGluLoraBackward  # noqa: E402
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of the cards from Ampere on
@@ -54,6 +56,13 @@ def spec_of(bits, scale_format="int8", lora_rank=64):
     return lay_out("", [spec]).matrices[0]
 
 
+def check(compiled, architecture):
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
+    early = architecture == 90 and "cross_entropy" not in compiled.name
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", compiled.asm["ptx"]).group()
+    assert compiled.metadata.launch_pdl == (first == "griddepcontrol.wait") == early
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_the_low_bit_kernels_compile_to_tensor_core_code(architecture, bits):
     spec = spec_of(bits, "float32" if bits == 2 else "int8")
@@ -64,7 +73,7 @@ def test_the_low_bit_kernels_compile_to_tensor_core_code(architecture, bits):
             kernel.compile(BF16)
     for compiled in (kernel.compile(BF16) for kernel in kernels):
         assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in compiled.asm["ptx"]
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
+        check(compiled, architecture)
 
 
 @pytest.mark.parametrize("lora_rank", [64, 128])
@@ -73,7 +82,7 @@ def test_the_lora_kernels_fit_the_smallest_shared_memory(architecture, lora_rank
     with compiling_together():
         products.compile(BF16)
     for compiled in products.compile(BF16):
-        assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
+        check(compiled, architecture)
 
 
 def test_the_other_kernels_compile(architecture, monkeypatch):
@@ -89,11 +98,12 @@ def test_the_other_kernels_compile(architecture, monkeypatch):
     rotary.backward(x, x, x, x, x)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
+    SwiGluLoraBackward(spec_of(4), spec_of(4))(x, x, x, x, x, x)
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
     Dequantize(spec_of(4), CPU)(packed, BF16)
     for backward in (False, True) if architecture == 90 else ():
         fp8 = Fp8Matmul(spec_of(4), CPU, backward)
         fp8.narrow(x, fp8.unpack(packed)[1])
-    assert len(compiled) == (12 if architecture == 90 else 8) and all(
-        kernel.asm["cubin"] for kernel in compiled
-    )
+    assert len(compiled) == (13 if architecture == 90 else 9)
+    for kernel in compiled:
+        check(kernel, architecture)
