@@ -2,8 +2,8 @@
 
     python -m benchmarks.real_model --data train.jsonl --eval-data test.jsonl --out real_model.json
 
-It needs a GPU. Nothing is timed, so the runs share the card. `held_out` is each run's own curve, which an FP8
-run scores in FP8. `as_exported` scores each finished run on the whole file without FP8, as its export computes.
+It needs a GPU. Nothing is timed, so the runs share the card. `held_out` is each run's own curve, on the start of
+the file. `whole_file` scores each finished run as its export computes, and an FP8 run in FP8 as well.
 """
 
 import argparse
@@ -19,8 +19,11 @@ from benchmarks.step_cases import environment
 FLAGS = "--steps 120 --batch-size 4 --seq-len 1024 --eval-every 30 --eval-sequences 24 --save-every 0"
 PREPARATIONS = {"4-bit": "--bits 4 --rank 64", "16-bit": "--bits 16 --rank 0"}
 RUNS = {
-    "bf16": ("4-bit", "--lr 3e-4"),
-    "fp8": ("4-bit", "--lr 3e-4 --compute fp8"),
+    **{
+        f"{compute}, seed {seed}": ("4-bit", f"--lr 3e-4 --compute {compute} --seed {seed}")
+        for seed in range(3)
+        for compute in ("bf16", "fp8")
+    },
     "BAdam on full weights": ("16-bit", "--lr 2e-4 --optimizer badam --switch-every 20 --layers-per-block 5"),
 }
 
@@ -54,16 +57,16 @@ def main() -> None:
             rows = map(json.loads, (work / name / "eval.jsonl").read_text().splitlines())
             return {row["step"]: round(row["loss"], 4) for row in rows}
 
-        def exported_loss(name: str) -> float:
-            run = ("--shards", work / RUNS[name][0], "--run", work / name)
-            return round(
-                json.loads(command("train", "eval --json", *run, "--data", options.eval_data))["loss"], 4
-            )
+        def final_losses(name: str) -> dict[str, float]:
+            run = ("--shards", work / RUNS[name][0], "--run", work / name, "--data", options.eval_data)
+            computes = ("bf16", "fp8") if name.startswith("fp8") else ("bf16",)
+            scores = {c: json.loads(command("train", f"eval --json --compute {c}", *run)) for c in computes}
+            return {f"in {compute}": round(score["loss"], 4) for compute, score in scores.items()}
 
         results = {
             "environment": environment(),
             "held_out": dict(zip(RUNS, pool.map(held_out_losses, RUNS), strict=True)),
-            "as_exported": dict(zip(RUNS, pool.map(exported_loss, RUNS), strict=True)),
+            "whole_file": dict(zip(RUNS, pool.map(final_losses, RUNS), strict=True)),
         }
     options.out.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(results, indent=1))
