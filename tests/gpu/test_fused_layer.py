@@ -17,6 +17,7 @@ from prep.settings import Rule
 from tests.support.matrices import error
 from tests.support.shards import make_shards
 from train.data.batch import collate
+from train.kernels import product
 from train.model import fused_layer
 from train.model.assemble import assemble_whole
 from train.model.fused_mlp import Mlp, WideMlp
@@ -109,6 +110,24 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
             # Attention's backward adds in no fixed order on a card.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
         backward_calls.clear()
+
+
+@pytest.mark.parametrize("folded_parts", [(1,), (2, 3)], ids=["o and down", "the joined ones"])
+def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
+    tmp_path, monkeypatch, device, dtype, folded_parts
+):
+    """In a large model, each matrix starts to fold at its own token count."""
+    monkeypatch.setattr(product, "CROSSOVER_TOKENS", 0)
+    monkeypatch.setattr(
+        product.TritonProduct, "folds", lambda self, _: self.lora._parts_count in folded_parts
+    )
+    folder, rows = ModelFolder(make_shards(tmp_path, model_details=WIDE)), examples([[9, 5]])
+    (name,) = (layer.lora_name for layer in folder.manifest.layers)
+    model = assemble_whole(folder, ModelOptions(device, dtype, frozenset([name])), folder.read).train()
+    loss, expected = model(collate(rows)), stock(folder, rows, dtype)[1]
+    for _ in ("from the kept activations", "from recomputed ones"):
+        (gradient,) = torch.autograd.grad(loss, model.causal_lm.get_parameter(name), retain_graph=True)
+        assert error(gradient.cpu(), expected) < (1e-5 if dtype is torch.float32 else 0.03)
 
 
 def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):

@@ -16,9 +16,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div
 from train.kernels.tile import OFFSETS, matrix_arguments, weight_tile
 
 
@@ -46,7 +47,8 @@ def _dequantize(
     PADDED_RANK: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr,
     STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     first_row = tl.program_id(1) * ROWS
     row = first_row + tl.arange(0, ROWS)
     live = row < rows

@@ -13,11 +13,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
 from prep.format.scales import LARGEST_LEVEL
 from train.kernels.dequantize import Sweep
-from train.kernels.launch import Launch, ceil_div, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div
 from train.kernels.tile import OFFSETS, matrix_arguments, segment, weight_tile
 
 FP8 = torch.float8_e4m3fn
@@ -53,7 +54,8 @@ def _unpack(
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, TRANSPOSE: tl.constexpr,
     ROWS: tl.constexpr, BLOCKS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     largest = _largest_scales(packed, block_scales_at, row_scales_at, blocks, row, live, INT8_SCALES)
@@ -87,7 +89,8 @@ def _narrow(
     x, multipliers, out, token_factors, width,
     MULTIPLY: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     start = tl.program_id(0).to(tl.int64) * width
     largest = tl.zeros((CHUNK,), tl.float32)
     for first in range(0, width, CHUNK):

@@ -4,9 +4,6 @@ Triton's own launcher binds and classifies every argument at every call. With fe
 than the kernel, so a `Launch` does it once and then goes straight to the compiled kernel.
 """
 
-# Triton gives annotations a meaning of its own, so kernels have only those that it needs.
-# mypy: allow-untyped-defs
-
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,7 +11,6 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 Grid = tuple[int, int, int]
@@ -49,21 +45,14 @@ def _launches_early() -> bool:
     return not interpreting() and triton.runtime.driver.active.get_current_target().arch >= 90
 
 
-@triton.jit
-def wait_for_inputs(EARLY: tl.constexpr):
-    """A kernel that takes `EARLY` must call this before it touches memory.
-
-    From Hopper on it is then launched while the kernel before it ends, which saves about 2 µs.
-    """
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-
-
 class Launch:
     """A kernel whose trailing arguments and compile options are `fixed`, on one device.
 
     The leading arguments come with each call: a tensor, then tensors and integers, always of the same types.
     An integer must be in the kernel's `do_not_specialize`, and below 2³¹ unless it is declared `tl.int64`.
+
+    From Hopper on, a kernel that takes `EARLY` is launched while the one before it ends, which saves about
+    2 µs. If `EARLY` is set, it must call `gdc_wait` before it touches memory.
     """
 
     def __init__(self, kernel: Any, **fixed: Any) -> None:

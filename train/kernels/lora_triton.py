@@ -16,9 +16,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, multiprocessors, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div, multiprocessors
 from train.kernels.lora import LoraProducts
 from train.kernels.splits import MOST_SPLITS, scratch_on, store_sum
 
@@ -71,7 +72,8 @@ def _lower(
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     tile, split = tl.program_id(0), tl.program_id(1)
     part, inner = tile % PARTS, tl.arange(0, PADDED_RANK)[None, :]
     token = (tile // PARTS * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
@@ -100,7 +102,8 @@ def _raise(
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     width = columns if BACKWARD else rows
     across = tl.cdiv(width, WIDTH)
     first = tl.program_id(0) % across * WIDTH
@@ -130,7 +133,8 @@ def _gradients(
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     tile = tl.program_id(0) - a_tiles  # dA's tiles come first, so they are negative
     within, inner = tl.arange(0, WIDTH)[:, None], tl.arange(0, PADDED_RANK)[None, :]
     wanted, steps, splits = inner < LORA_RANK, tl.cdiv(tokens, TOKENS), tl.num_programs(1)

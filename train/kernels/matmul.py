@@ -17,9 +17,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, multiprocessors, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div, multiprocessors
 from train.kernels.splits import MOST_SPLITS, add_up, hand_in, scratch_on
 from train.kernels.tile import OFFSETS, matrix_arguments, weight_tile
 
@@ -70,7 +71,8 @@ def _matmul(
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     outputs = columns if BACKWARD else rows
     depth = rows if BACKWARD else columns
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[None, :]).to(tl.int64)

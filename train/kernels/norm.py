@@ -7,8 +7,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
-from train.kernels.launch import Launch, wait_for_inputs
+from train.kernels.launch import Launch
 
 
 @triton.jit
@@ -16,7 +17,8 @@ def _norm_forward(
     x, update, weight, out, epsilon,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, ADD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     column = tl.arange(0, PADDED)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -35,7 +37,8 @@ def _norm_backward(
     x, weight, gradient, d_residual, dx, epsilon,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     column = tl.arange(0, PADDED)
     live = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column

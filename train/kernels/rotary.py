@@ -9,8 +9,9 @@ Some families first put each head through an RMS norm; that is done in the same 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
-from train.kernels.launch import Launch, ceil_div, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div
 
 _HEADS_AT_ONCE = 8
 
@@ -28,7 +29,8 @@ def _rotate(
     SOURCE_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, NORM: tl.constexpr, BACKWARD: tl.constexpr,
     EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     GROUPS: tl.constexpr = (HEADS + AT_ONCE - 1) // AT_ONCE
     token = (tl.program_id(0) // GROUPS).to(tl.int64)
     head = tl.program_id(0) % GROUPS * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]

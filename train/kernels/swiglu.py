@@ -6,8 +6,9 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
-from train.kernels.launch import Launch, ceil_div, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div
 
 _CHUNK = 1024
 
@@ -27,7 +28,8 @@ def _swiglu_forward(
     gate, up, out,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
@@ -42,7 +44,8 @@ def _swiglu_backward(
     gate, up, gradient,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     token = (tl.program_id(0) // CHUNKS).to(tl.int64)
     column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)

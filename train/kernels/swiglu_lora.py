@@ -12,9 +12,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, ceil_div, multiprocessors, wait_for_inputs
+from train.kernels.launch import Launch, ceil_div, multiprocessors
 from train.kernels.lora_triton import Patch
 from train.kernels.swiglu import swiglu_gradients
 
@@ -29,7 +30,8 @@ def _swiglu_lora_backward(
     LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
     STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(EARLY)
+    if EARLY:
+        gdc_wait()
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     inner = tl.arange(0, PADDED_RANK)[:, None]
     down_sum = tl.zeros((PADDED_RANK, WIDTH), tl.float32)

@@ -53,7 +53,8 @@ class _HalfFunction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_middle: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
-        x, flat = flat_tokens(*ctx.saved_tensors), ctx.layer.gathered(True, ctx.needs_input_grad[1])
+        x = flat_tokens(*ctx.saved_tensors)
+        flat = ctx.layer.gathered(holding=True, wants_gradient=ctx.needs_input_grad[1])
         kept, ctx.kept = ctx.kept or ctx.layer.attend(x, ctx.batch, flat)[0], None
         dx = ctx.layer.backward(x, flat_tokens(d_middle), flat_tokens(d_normed), ctx.batch, kept, flat)
         return dx.view(d_middle.shape), flat.d_lora, None, None, None

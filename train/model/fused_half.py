@@ -57,12 +57,12 @@ class AttentionHalf:
             for width, stride, path in zip(self._qkv.widths, self._qkv.strides, HEAD_NORMS, strict=False)
         ]
 
-    def gathered(self, backward: bool = False, wants_gradient: bool = False) -> Flat:
+    def gathered(self, *, holding: bool = False, wants_gradient: bool = False) -> Flat:
         lora = None if self._lora is None else self._lora.data
         # A kernel would misread any other without a word.
         assert lora is None or lora.dtype is self._layer.options.dtype, "LoRA's factors must keep their dtype"
         d_lora = torch.zeros_like(lora) if lora is not None and wants_gradient else None
-        return Flat(self._packed, lora, d_lora, {} if backward else None)
+        return Flat(self._packed, lora, d_lora, {} if holding else None)
 
     def attend(self, x: Tensor, batch: Batch, flat: Flat) -> tuple[Attended, Tensor]:
         """From x [tokens, width] as far as norm(middle)."""

@@ -86,6 +86,7 @@ class _LayerFunction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        x, flat = flat_tokens(*ctx.saved_tensors), ctx.layer.gathered(True, ctx.needs_input_grad[1])
+        x = flat_tokens(*ctx.saved_tensors)
+        flat = ctx.layer.gathered(holding=True, wants_gradient=ctx.needs_input_grad[1])
         dx = ctx.layer.backward(x, flat_tokens(d_output), ctx.state, flat)
         return dx.view(d_output.shape), flat.d_lora, None, None, None

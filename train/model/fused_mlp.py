@@ -52,8 +52,8 @@ class WideMlp(Mlp):
 
     def __init__(self, gate_up: Group, down: Group) -> None:
         super().__init__(gate_up, down)
-        (self._first,), (self._last,) = gate_up.projections, down.projections
-        self._backward = SwiGluLoraBackward(self._first.spec, self._last.spec)
+        (self._joined,), (self._down,) = gate_up.projections, down.projections
+        self._backward = SwiGluLoraBackward(self._joined.spec, self._down.spec)
 
     @staticmethod
     def serves(gate_up: Group, down: Group, device: torch.device) -> bool:
@@ -71,17 +71,17 @@ class WideMlp(Mlp):
     def swiglu_backward(
         self, expanded: Expanded, d_product: Tensor, dy: Tensor, flat: Flat, lows: Lows, d_lows: Lows
     ) -> None:
-        (first_low,), (last_low,) = expanded.lows, lows
-        assert first_low is not None and last_low is not None
-        da, db = _factors(self._last, flat.d_lora)
-        d_low = _d_low(self._last, dy, flat, d_lows)
-        self._last.lora.write_db(dy, last_low, db)
-        first_db = _factors(self._first, flat.d_lora)[1]
-        self._backward(expanded.gate_up[0], d_product, first_low, d_low, da, first_db)
+        (joined_low,), (down_low,) = expanded.lows, lows
+        assert joined_low is not None and down_low is not None
+        da, db = _factors(self._down, flat.d_lora)
+        d_low = _d_low(self._down, dy, flat, d_lows)
+        self._down.lora.write_db(dy, down_low, db)
+        joined_db = _factors(self._joined, flat.d_lora)[1]
+        self._backward(expanded.gate_up[0], d_product, joined_low, d_low, da, joined_db)
 
     def finish_gradients(self, m: Tensor, expanded: Expanded, flat: Flat, d_lows: Lows) -> None:
-        d_low = _d_low(self._first, expanded.gate_up[0], flat, d_lows)
-        self._first.lora.write_da(m, d_low, _factors(self._first, flat.d_lora)[0])
+        d_low = _d_low(self._joined, expanded.gate_up[0], flat, d_lows)
+        self._joined.lora.write_da(m, d_low, _factors(self._joined, flat.d_lora)[0])
 
 
 def _factors(projection: Projection, lora: Tensor | None) -> Factors:

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -48,7 +48,8 @@ class Engine:
         """Add a micro-batch's gradients, which ZeRO-3 averages over the ranks. Returns its summed loss."""
         self.deepspeed.set_gradient_accumulation_boundary(ends_step)
         loss = self.deepspeed(batch)
-        with reducing_in_the_background(self.deepspeed.optimizer):
+        # Between micro-batches the host does wait, or it would gather layers ever further ahead of the device.
+        with reducing_in_the_background(self.deepspeed.optimizer) if ends_step else nullcontext():
             self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)
         return loss.detach()
 
