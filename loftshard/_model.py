@@ -146,9 +146,8 @@ def load_model(
     mark_trained_on(folder.manifest.model_id)
     adapt_trainer(ShardedModel, save_adapter)
     config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=True)
-    del config[
-        "timers"
-    ]  # A program's own loop may rely on their wait, to gather only what is already updated.
+    # A program's own loop may rely on the timers' wait, to gather only what is already updated.
+    del config["timers"]
     return ShardedModel(partitions, config).train()
 
 
