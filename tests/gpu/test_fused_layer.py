@@ -26,7 +26,7 @@ from train.model.options import ModelOptions
 ONE_LAYER = {"num_hidden_layers": 1}
 # At these widths q, k and v join, and so do gate and up.
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64, **ONE_LAYER}
-# SwiGLU's kernels make LoRA's products where its width fills the card, and the interpreter's card is small.
+# SwiGLU's backward makes LoRA gradients where its width fills the card, and the interpreter's card is small.
 WIDE = {**JOINED, "intermediate_size": 256 if os.environ.get("TRITON_INTERPRET") == "1" else 8192}
 MIXED = (Rule("*k_proj", bits=8), Rule("*up_proj", bits=16), Rule("*o_proj", lora_rank=0))
 MODELS = {
@@ -105,7 +105,7 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
             general = ours(folder, rows, device, dtype, fuse=False)[1]
             assert error(loss.cpu(), expected_loss) < 2e-3
             assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
-        if device.type == "cuda" or name == "wide llama":
+        if device.type == "cuda" or name in ("llama", "wide llama"):
             again, recomputed = ours(folder, rows, device, dtype, recomputed=2)
             # Attention's backward adds in no fixed order on a card.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)

@@ -17,9 +17,8 @@ pytestmark = pytest.mark.skipif(
 
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64}
 MODELS = {
-    "dense": {
-        "model_details": {**JOINED, "intermediate_size": 256}
-    },  # wide, for the interpreter's small card
+    "dense": {"model_details": JOINED},
+    "wide": {"model_details": {**JOINED, "intermediate_size": 256}},  # for the interpreter's small card
     "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
     "experts": {"family": "qwen3_moe"},
 }
@@ -29,6 +28,7 @@ BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}
 VARIANTS = {
     "LoRA folded in": ("dense", {"seq_len": 160, "recompute": "1"}, True),
     "badam": ("dense", BADAM, True),
+    "SwiGLU with LoRA": ("wide", {"recompute": "1"}, True),
     "dropout": ("dense", {"lora_dropout": 0.3}, False),
     "full weights": ("full", BADAM, False),
     "experts": ("experts", {"recompute": "1"}, True),
