@@ -24,16 +24,22 @@ def swiglu_gradients(gate, up, gradient):
 
 
 @triton.jit
+def _own_chunk(WIDTH: tl.constexpr, CHUNK: tl.constexpr):
+    """This program's token and columns, and which of those exist."""
+    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    token = (tl.program_id(0) // CHUNKS).to(tl.int64)
+    column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
+    return token, column, column < WIDTH
+
+
+@triton.jit
 def _swiglu_forward(
     gate, up, out,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
-    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
-    token = (tl.program_id(0) // CHUNKS).to(tl.int64)
-    column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
-    live = column < WIDTH
+    token, column, live = _own_chunk(WIDTH, CHUNK)
     g = tl.load(gate + token * STRIDE + column, live, other=0.0).to(tl.float32)
     u = tl.load(up + token * STRIDE + column, live, other=0.0).to(tl.float32)
     tl.store(out + token * WIDTH + column, (g * tl.sigmoid(g) * u).to(out.dtype.element_ty), live)
@@ -46,10 +52,7 @@ def _swiglu_backward(
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
-    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
-    token = (tl.program_id(0) // CHUNKS).to(tl.int64)
-    column = tl.program_id(0) % CHUNKS * CHUNK + tl.arange(0, CHUNK)
-    live = column < WIDTH
+    token, column, live = _own_chunk(WIDTH, CHUNK)
     gate, up, gradient = gate + token * STRIDE, up + token * STRIDE, gradient + token * WIDTH
     g, u = tl.load(gate + column, live, other=0.0), tl.load(up + column, live, other=0.0)
     d_gate, d_up, output = swiglu_gradients(g, u, tl.load(gradient + column, live, other=0.0))
