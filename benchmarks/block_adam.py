@@ -23,7 +23,7 @@ import torch
 from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
 from benchmarks.step_ours import write_data
-from train.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
+from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
 from train.settings import TrainSettings
 
 LENGTH, STEPS_PER_BLOCK, VISITS = 512, 8, 4
@@ -32,12 +32,11 @@ CONTENDERS = {"ours": 1, "badam package": 1, "ours, two ranks on the card": 2}
 
 def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     from prep.format.reader import ModelFolder
-    from train.data.tokenized import tokenize
-    from train.memory import peak_memory_bytes
-    from train.session import Session
-    from train.training import prepare_training
-    from train.zero.step import take_step
-    from train.zero.world import join_world
+    from train.data.cache import tokenize
+    from train.load import Session
+    from train.recompute import peak_memory_bytes
+    from train.trainer import prepare_training, take_step
+    from train.zero.init import join_world
 
     world = join_world(placement_from_environment() or Placement())
     alone, layers = world.world_size == 1, shape["num_hidden_layers"]
@@ -81,7 +80,7 @@ def package(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.integrations import HfDeepSpeedConfig
 
-    from train.zero.world import import_deepspeed, join_world
+    from train.zero.init import import_deepspeed, join_world
 
     world, deepspeed = join_world(Placement()), import_deepspeed()
     with world.device:

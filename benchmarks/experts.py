@@ -26,11 +26,11 @@ from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
 from prep.format.reader import ModelFolder
 from train.data.batch import Step, collate
-from train.model.assemble import assemble
+from train.launcher.placement import Placement
+from train.model.build import assemble
 from train.model.options import model_options
-from train.placement import Placement
 from train.zero.config import zero_config
-from train.zero.world import World, join_world, leave_world
+from train.zero.init import World, join_world, leave_world
 
 _WARM_UP_STEPS = 3
 _LR = 1e-5
@@ -47,9 +47,9 @@ class Stack:
 
 def ours(shards: Path, world: World) -> Iterator[Stack]:
     """The step that `train` takes, under ZeRO-3."""
+    from train.trainer import take_step
     from train.zero.engine import Engine
     from train.zero.partitions import Partitions
-    from train.zero.step import take_step
 
     folder = ModelFolder(shards)
     names = [layer.lora_name for layer in folder.manifest.layers]
@@ -100,14 +100,14 @@ def stock(shards: Path, world: World, lora_rank: int, adapt_experts: bool) -> It
     yield Stack(step, list(model.parameters()))
 
 
-def time_steps(stack: Stack, batches: Tensor, on_card: bool, left_over: int) -> dict[str, Any]:
-    if on_card:
+def time_steps(stack: Stack, batches: Tensor, on_gpu: bool, left_over: int) -> dict[str, Any]:
+    if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     speeds, loss = [], 0.0
     for tokens in batches:
         began = time.perf_counter()
         loss = stack.step(tokens)
-        if on_card:
+        if on_gpu:
             torch.cuda.synchronize()
         speeds.append(tokens.numel() / (time.perf_counter() - began))
     timed = speeds[_WARM_UP_STEPS:]
@@ -116,20 +116,20 @@ def time_steps(stack: Stack, batches: Tensor, on_card: bool, left_over: int) -> 
         "slowest": round(min(timed)),
         "fastest": round(max(timed)),
         "weight_bytes": sum(tensor.nbytes for tensor in stack.weights),
-        "peak_memory_bytes": torch.cuda.max_memory_allocated() - left_over if on_card else None,
+        "peak_memory_bytes": torch.cuda.max_memory_allocated() - left_over if on_gpu else None,
         "last_loss": round(loss, 4),
     }
 
 
-def measure(loading: Iterator[Stack], cases: dict[str, Tensor], on_card: bool) -> dict[str, Any]:
+def measure(loading: Iterator[Stack], cases: dict[str, Tensor], on_gpu: bool) -> dict[str, Any]:
     """Each case's figures. A stack that fails, as one that does not fit may, is reported as that."""
     found: dict[str, Any] = {}
     gc.collect()
-    left_over = torch.cuda.memory_allocated() if on_card else 0  # by an earlier stack
+    left_over = torch.cuda.memory_allocated() if on_gpu else 0  # by an earlier stack
     try:
         for stack in loading:
             for name, batches in cases.items():
-                found[name] = time_steps(stack, batches, on_card, left_over)
+                found[name] = time_steps(stack, batches, on_gpu, left_over)
     except Exception as error:
         found["error"] = repr(error)
         sys.excepthook(type(error), error, error.__traceback__)
@@ -161,7 +161,7 @@ def main() -> None:
     steps = _WARM_UP_STEPS + options.steps
     cases = {f"{rows}x{length}": torch.randint(3, vocab_size, (steps, rows, length)) for rows in (1, 2, 8)}
     world = join_world(Placement())
-    on_card = world.device.type == "cuda"
+    on_gpu = world.device.type == "cuda"
     results = {}
     with tempfile.TemporaryDirectory() as work:
         shards = write_random_shards(Path(work, "shards"), shape, lora_rank=options.lora_rank)
@@ -170,7 +170,7 @@ def main() -> None:
             "peft": stock(shards, world, options.lora_rank, adapt_experts=True),
             "peft, experts frozen": stock(shards, world, options.lora_rank, adapt_experts=False),
         }.items():
-            results[name] = measure(loading, cases, on_card)
+            results[name] = measure(loading, cases, on_gpu)
             print(name, json.dumps(results[name]), file=sys.stderr, flush=True)
     compared = {f"ours / {name}": ratios(results["ours"], results[name]) for name in list(results)[1:]}
     report = {**environment(), "shape": shape, "bits": 4, "lora_rank": options.lora_rank}

@@ -24,15 +24,15 @@ from benchmarks.kernels_timing import (
     copies_for,
     matrix_spec,
     median_card_microseconds,
-    random_packed_on_card,
+    random_packed_on_gpu,
     rotating,
     wall_microseconds,
 )  # fmt: skip
 from benchmarks.step_cases import environment
-from train.kernels.dequantize import Dequantize
-from train.kernels.linear import lowbit_linear
-from train.kernels.matmul import FusedMatmul
-from train.kernels.product import TILINGS
+from train.kernels.linear.autograd import lowbit_linear
+from train.kernels.linear.dequantize import Dequantize
+from train.kernels.linear.gemm import FusedMatmul
+from train.kernels.linear.triton_path import TILINGS
 
 SHAPES = {
     "8B q, o": (4096, 4096),
@@ -60,7 +60,7 @@ def layers(
 ) -> tuple[dict[str, Callable[[Tensor], Tensor]], list[Tensor]]:
     """Each stack's forward, and the factors that they share."""
     spec, size = matrix_spec(rows, columns, lora_rank=lora_rank)
-    packed, weight = rotating(random_packed_on_card(spec, size)), rotating(_random(rows, columns) * 0.02)
+    packed, weight = rotating(random_packed_on_gpu(spec, size)), rotating(_random(rows, columns) * 0.02)
     # Without double quantization, which is its faster setting.
     codes, state = bnb.functional.quantize_4bit(weight(), quant_type="nf4", compress_statistics=False)
     states = [copy(state) for _ in range(copies_for(size))]
@@ -123,7 +123,7 @@ def layer_rows() -> Iterator[dict[str, Any]]:
 def crossover_rows(rows: int = 14336, columns: int = 4096) -> Iterator[dict[str, Any]]:
     """The card's time for each of our two paths, one direction at a time, whichever dispatch would choose."""
     spec, size = matrix_spec(rows, columns)
-    device, packed = torch.device("cuda", 0), rotating(random_packed_on_card(spec, size))
+    device, packed = torch.device("cuda", 0), rotating(random_packed_on_gpu(spec, size))
     dequantize, weight = Dequantize(spec, device), rotating(_random(rows, columns))
 
     def row(tokens: int, backward: bool) -> dict[str, Any]:

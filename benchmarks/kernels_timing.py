@@ -21,7 +21,7 @@ def matrix_spec(rows: int, columns: int, bits: int = 4, lora_rank: int = 64) -> 
     return layer.matrices[0], layer.packed_bytes
 
 
-def random_packed_on_card(spec: MatrixSpec, size_bytes: int) -> torch.Tensor:
+def random_packed_on_gpu(spec: MatrixSpec, size_bytes: int) -> torch.Tensor:
     packed = torch.randint(0, 256, (size_bytes,), dtype=torch.uint8, device="cuda")
     packed[spec.row_scales_offset :].view(torch.float32).fill_(5e-6)
     return packed.view(torch.bfloat16)

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from prep.format.reader import ModelFolder
-from train.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
+from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
 
 
 def resident_bytes(field: str) -> int:
@@ -24,14 +24,14 @@ def resident_bytes(field: str) -> int:
 
 
 def measure(folder: ModelFolder, placement: Placement) -> None:
-    from prep.source.skeleton import build_skeleton, load_config
-    from train.optim.blocks import make_blocks
-    from train.session import Session
+    from prep.hf.meta_model import build_meta_model, load_config
+    from train.load import Session
+    from train.optim import make_blocks
     from train.settings import ModelSettings
-    from train.zero.world import join_world, leave_world
+    from train.zero.init import join_world, leave_world
 
     world = join_world(placement)
-    build_skeleton(load_config(folder.path))  # transformers imports a family's code at its first use
+    build_meta_model(load_config(folder.path))  # transformers imports a family's code at its first use
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     idle, code = resident_bytes("VmRSS"), resident_bytes("RssFile")
     session = Session(ModelSettings(shards=folder.path), folder, world)

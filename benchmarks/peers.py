@@ -28,7 +28,7 @@ def write_checkpoint(folder: Path, shape: dict[str, Any]) -> None:
     from functools import cache
 
     from benchmarks.random_shards import WEIGHT_SIZE, random_normal, write_model_files
-    from prep.format.tensorfile import TensorEntry, tensor_bytes
+    from prep.format.safetensors_io import TensorEntry, tensor_bytes
 
     folder.mkdir(parents=True)
     generator = torch.Generator().manual_seed(0)
@@ -135,8 +135,8 @@ def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
     from peft import LoraConfig, get_peft_model
     from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
-    from train.placement import Placement
-    from train.zero.world import import_deepspeed, join_world
+    from train.launcher.placement import Placement
+    from train.zero.init import import_deepspeed, join_world
 
     import_deepspeed()
     if stack != "peft-zero3-default" and _DEVICE == "cuda":

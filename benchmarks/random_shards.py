@@ -18,13 +18,12 @@ import torch
 from torch import Tensor
 
 from prep.format.codebook import default_codebook
-from prep.format.layout import BIT_WIDTHS, LayerSpec, MatrixSpec, lay_out
+from prep.format.codes import LARGEST_LEVEL
+from prep.format.layout import BIT_WIDTHS, LayerSpec, MatrixSpec, lay_out, rank_file_name
 from prep.format.manifest import MODEL, SHARDS, WEIGHTS, FileSpec, Manifest, SourceIdentity, write_manifest
 from prep.format.matrix import view_lora, view_matrix
-from prep.format.partition import rank_file_name
 from prep.format.reader import partition_entries
-from prep.format.scales import LARGEST_LEVEL
-from prep.format.tensorfile import TensorFileWriter, tensor_bytes
+from prep.format.safetensors_io import TensorFileWriter, tensor_bytes
 from prep.format.writer import describe_file, describe_parameter
 
 
@@ -88,7 +87,7 @@ def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, PreTrainedTokenizerFast
 
-    from prep.source.skeleton import build_skeleton
+    from prep.hf.meta_model import build_meta_model
 
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     tokens = [*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -97,7 +96,7 @@ def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
     tokenizer.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     config = AutoConfig.for_model(**shape, pad_token_id=0, bos_token_id=1, eos_token_id=2, dtype="bfloat16")
-    skeleton = build_skeleton(config)
+    skeleton = build_meta_model(config)
     config.architectures = [type(skeleton).__name__]
     config.save_pretrained(folder)
     return skeleton
@@ -107,12 +106,12 @@ def write_random_shards(
     folder: Path, shape: dict[str, Any], bits: int = 4, lora_rank: int = 64, world_size: int = 1
 ) -> Path:
     """`shape` is a transformers config's values, with its `model_type`. `folder` must not exist."""
-    from prep.source.anatomy import survey
+    from prep.hf.structure import read_structure
 
     folder.mkdir(parents=True)
     skeleton = write_model_files(folder, shape)
     files = [describe_file(folder, path.name, MODEL) for path in sorted(folder.iterdir())]
-    anatomy, generator = survey(skeleton), torch.Generator().manual_seed(0)
+    anatomy, generator = read_structure(skeleton), torch.Generator().manual_seed(0)
     codebook = default_codebook(bits) if bits < 16 else None
 
     @cache

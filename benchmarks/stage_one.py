@@ -31,9 +31,9 @@ from prep.commands.loftq import run_loftq
 from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import dequantize
-from prep.quantize.matrix_fit import Problem, fit_chunk
+from prep.hf.structure import read_structure
+from prep.quantize.solver.matrix import Problem, fit_chunk
 from prep.settings import LoftqSettings
-from prep.source.anatomy import survey
 
 GIB = 2**30
 
@@ -42,7 +42,7 @@ def write_random_source(folder: Path, shape: dict[str, Any]) -> None:
     """A model as transformers saves one, in a file for each layer. Every layer holds the same weights."""
     folder.mkdir(parents=True, exist_ok=True)
     skeleton = write_model_files(folder, shape)
-    anatomy, generator = survey(skeleton), torch.Generator().manual_seed(0)
+    anatomy, generator = read_structure(skeleton), torch.Generator().manual_seed(0)
 
     @cache
     def tensor(role: str, size: tuple[int, ...]) -> Tensor:

@@ -18,14 +18,13 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.step_cases import WARM_UP_STEPS, Case, Contender, summary
 from prep.format.reader import ModelFolder
 from train.data.batch import Step
-from train.data.tokenized import tokenize
-from train.loop import run_training
-from train.placement import Placement
-from train.session import Session
+from train.data.cache import tokenize
+from train.launcher.placement import Placement
+from train.load import Session
 from train.settings import TrainSettings
-from train.training import Training, prepare_training
+from train.trainer import Training, prepare_training, run_training
 from train.zero.config import gathered_bytes
-from train.zero.world import join_world
+from train.zero.init import join_world
 
 _PROFILED_STEPS = 2
 # A kernel belongs to the first kind that has a word in its name.

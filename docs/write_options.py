@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from prep.cli import main as prep
+from prep.data.settings import RecordSettings
 from prep.options import options_of
-from prep.records.settings import RecordSettings
 from train.cli import main as train
 
 PAGE = Path(__file__).with_name("commands.md")

@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
-from loftshard._trainer import adapt_trainer
+from loftshard._hf_trainer import adapt_trainer
 from prep.cache import mark_trained_on
 from prep.errors import UserError, explain_os_errors
 from prep.format.reader import ModelFolder
 from prep.options import user_path
-from train import checkpoint
-from train.adapter import open_adapter
+from train.launcher.placement import Placement, placement_from_environment
+from train.load import Session
 from train.model.padded import run_padded
-from train.optim.blocks import make_blocks
-from train.placement import Placement, placement_from_environment
-from train.session import Session
+from train.optim import make_blocks
+from train.run import checkpoint
+from train.run.adapter import open_adapter
+from train.run.checkpoint import shared_entries
 from train.settings import TrainSettings
-from train.training import outer_names
+from train.trainer import outer_names
+from train.zero.init import join_world
 from train.zero.partitions import Partitions
-from train.zero.repeats import allow_repeated_forward
-from train.zero.transfer import shared_entries
-from train.zero.world import join_world
+from train.zero.patches import allow_repeated_forward
 
 
 class ShardedModel(nn.Module):
@@ -133,8 +133,8 @@ def load_model(
     folder.require_world_size(placement.world_size)
     world = join_world(placement)
     session = Session(settings, folder, world)
-    with world.together():
-        adapter = open_adapter(user_path(run), folder) if run is not None and world.leads else None
+    with world.sync_errors():
+        adapter = open_adapter(user_path(run), folder) if run is not None and world.is_main else None
     entries = shared_entries(world, adapter)
     trainable = sum(make_blocks(folder.manifest, 1, *outer_names(session, settings)), ())
     model = session.assemble(frozenset([*trainable, *(entry.name for entry in entries)]), lora_dropout)
@@ -162,8 +162,8 @@ def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0
             f"save_adapter takes a model from load_model, or its engine, not a {type(model).__name__}."
         )
     world, path = sharded._partitions.world, user_path(run)
-    with world.together():
-        if world.leads:
+    with world.sync_errors():
+        if world.is_main:
             path.mkdir(parents=True, exist_ok=True)
     sharded._partitions.restore_masters()
     with explain_os_errors():

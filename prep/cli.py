@@ -18,7 +18,7 @@ _FOLDER = click.argument(
 
 def _echo_once(folder: Path) -> None:
     """Under torchrun every process returns the folder, and the first names it."""
-    from prep.quantize.team import launched_as
+    from prep.distributed import launched_as
 
     if launched_as()[0] == 0:
         click.echo(folder)
@@ -65,7 +65,7 @@ def run(pipeline: str, world_size: int | None, out: str, **values: Any) -> None:
 @_FOLDER
 def verify(folder: Path) -> None:
     """Check every file of a stage-one or shard folder."""
-    from prep.commands.verify import run_verify
+    from prep.commands.inspect import run_verify
 
     click.echo(run_verify(folder))
 

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from prep.data.settings import RecordSettings
 from prep.errors import UserError
 from prep.format.layout import BIT_WIDTHS, SCALE_FORMATS
 from prep.options import option
-from prep.records.settings import RecordSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SYNTHETIC, NO_CALIBRATION = "synthetic", "none"

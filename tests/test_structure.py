@@ -11,8 +11,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 # A module may import those that follow it in its chain, and never one before it.
 CHAINS = [
-    ["loftshard", "prep.cli", "prep.commands", "prep.quantize", "prep.source", "prep.format"],
-    ["loftshard", "train.cli", "train.loop", "train.zero", "train.model", "train.kernels", "prep"],
+    ["loftshard", "prep.cli", "prep.commands", "prep.quantize", "prep.hf", "prep.format"],
+    ["loftshard", "train.cli", "train.trainer", "train.zero", "train.model", "train.kernels", "prep"],
 ]
 FORBIDDEN = {
     "train": ["prep.quantize", "prep.commands"],
@@ -56,7 +56,7 @@ def test_only_train_zero_imports_deepspeed():
     } == set()
 
 
-@pytest.mark.parametrize("module", ["prep.cli", "train.cli", "train.jobs", "loftshard"])
+@pytest.mark.parametrize("module", ["prep.cli", "train.cli", "train.launcher.job", "loftshard"])
 def test_help_and_early_errors_load_no_heavy_library(module):
     code = f"import sys, {module}; print(sorted({{'torch', 'numpy', 'transformers', 'triton'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

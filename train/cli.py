@@ -38,7 +38,7 @@ def main(context: click.Context, config: Path | None, **values: Any) -> None:
                 f"Put the options after the command: train {context.invoked_subcommand} --shards ..."
             )
         return
-    from train.jobs import run_job
+    from train.launcher.job import run_job
     from train.preflight import resolve_train_settings
 
     if run := run_job(resolve_train_settings(typed, config)):
@@ -63,7 +63,7 @@ def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
 @_JSON
 def evaluate(as_json: bool, **values: Any) -> None:
     """Give the loss and perplexity on a file."""
-    from train.jobs import run_job
+    from train.launcher.job import run_job
 
     if result := run_job(EvalSettings(**values)):
         text = "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens."

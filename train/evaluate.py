@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from train.adapter import open_adapter
-from train.checkpoint import load_values
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
-from train.session import Session
+from train.load import Session
+from train.run.adapter import open_adapter
+from train.run.checkpoint import load_values, shared_entries
 from train.settings import EvalSettings
 from train.zero.engine import Engine
-from train.zero.transfer import shared_entries
 
 
 @dataclass(frozen=True)
@@ -41,10 +40,10 @@ def evaluate(
 def run_evaluation(session: Session, settings: EvalSettings, data: TokenizedData) -> Evaluation:
     world = session.world
     session.say(data.description("Data"))
-    with world.together():
-        adapter = open_adapter(settings.run, session.folder) if settings.run and world.leads else None
+    with world.sync_errors():
+        adapter = open_adapter(settings.run, session.folder) if settings.run and world.is_main else None
     entries = shared_entries(world, adapter)
-    with world.together():
+    with world.sync_errors():
         model = session.assemble(frozenset(entry.name for entry in entries))
         session.check_fits(data, model)
         config = session.zero_config(model)

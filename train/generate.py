@@ -9,14 +9,14 @@ import click
 import torch
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, TextStreamer
 
+from prep.data.tokenize.encode import Encoder
+from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
-from prep.records.encode import Encoder
-from prep.records.tokenizer import listed_ids, load_tokenizer
-from train.adapter import TrainedWeights
-from train.model.assemble import assemble_whole
+from train.model.build import assemble_whole
 from train.model.options import model_options
-from train.run_folder import with_run_template
+from train.run.adapter import TrainedWeights
+from train.run.folder import with_run_template
 from train.settings import GenerateSettings
 
 _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.

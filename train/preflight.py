@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from prep.data.locate import locate
 from prep.errors import UserError, import_extra
 from prep.format.reader import ModelFolder
 from prep.options import read_toml, table_values, user_path
-from prep.records.locate import locate
 from train.data.settings import SAMPLE_PATH
-from train.optim.blocks import trains_full_weights
-from train.run_folder import RunFolder, default_run_path
+from train.optim import trains_full_weights
+from train.run.folder import RunFolder, default_run_path
 from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
 from train.zero.config import read_user_config
 

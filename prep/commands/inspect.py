@@ -1,4 +1,7 @@
-"""`prep inspect`: what a folder holds, from its manifest alone."""
+"""`prep inspect`: what a folder holds, from its manifest alone.
+
+`prep verify`: read every file of a folder, and name each one that is not as the manifest says.
+"""
 
 import json
 from collections import Counter
@@ -7,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.console import size_text
+from prep.errors import FormatError
 from prep.format.manifest import FORMAT_VERSION, WEIGHTS, Manifest
 from prep.format.reader import ModelFolder
 
@@ -60,3 +64,13 @@ def _as_text(facts: dict[str, Any]) -> str:
         "Weight files": f"{len(sizes)}, {size_text(sum(sizes))} in all, the largest {size_text(max(sizes))}",
     }
     return "\n".join(f"{title:<17}{text}" for title, text in rows.items())
+
+
+def run_verify(path: Path) -> str:
+    from tqdm import tqdm
+
+    folder = ModelFolder(path)
+    files = folder.manifest.files
+    if faults := list(folder.faults(tqdm(files, unit="file", disable=None, leave=False))):
+        raise FormatError("\n".join(map(str, faults)))
+    return f"{path} is whole: {len(files)} files, {size_text(sum(file.size for file in files))}."

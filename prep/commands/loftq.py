@@ -10,23 +10,22 @@ import torch
 from torch import Tensor
 
 from prep.console import note, warn
+from prep.distributed import Team, joined_team
 from prep.errors import FormatError, UserError
 from prep.format.layout import LayerSpec
 from prep.format.manifest import BUFFERS_NAME, MANIFEST_NAME, MODEL, STAGE_ONE, Manifest, write_manifest
 from prep.format.publish import building, check_destination, check_disk_space, work_folder
 from prep.format.reader import ModelFolder
 from prep.format.writer import copy_model_files, describe_parameter, write_tensors
-from prep.quantize.fingerprint import fingerprint, recorded_settings
-from prep.quantize.journal import Journal
-from prep.quantize.layers import Job, fit_layers
+from prep.hf.hub import locate
+from prep.hf.source import SourceModel
+from prep.quantize.calibration.samples import PROBE_TOKENS, calibration_windows
+from prep.quantize.driver import Job, fit_layers
+from prep.quantize.mixed_precision import allocate_bits, measure_costs
 from prep.quantize.plan import open_matrices, plan_layers
 from prep.quantize.report import HTML_NAME, build_report, summary, write_report
-from prep.quantize.sensitivity import allocate_bits, measure_costs
-from prep.quantize.team import Team, joined_team
-from prep.quantize.tokens import PROBE_TOKENS, calibration_windows
+from prep.quantize.resume import ResumeState, fingerprint, recorded_settings
 from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings, choose_model
-from prep.source.locate import locate
-from prep.source.model import SourceModel
 
 
 def run_loftq(settings: LoftqSettings) -> Path:
@@ -39,7 +38,7 @@ def run_loftq(settings: LoftqSettings) -> Path:
                 "--calibration-tokens, use --calibration none, or hide the device to run on the CPU."
             ) from error
         except KeyboardInterrupt:
-            if team.leads and work_folder(settings.out).exists():
+            if team.is_main and work_folder(settings.out).exists():
                 note("Interrupted. The same command goes on from the last finished layer.")
             raise
     return settings.out
@@ -47,7 +46,7 @@ def run_loftq(settings: LoftqSettings) -> Path:
 
 def _with_model(settings: LoftqSettings, team: Team) -> LoftqSettings:
     name, shown = choose_model(settings.model)
-    if team.leads:
+    if team.is_main:
         note(
             f"Preparing {shown}: {settings.bits:g} bits, rank {settings.rank}, "
             f"calibration {settings.calibration}, on {team.device.type}."
@@ -57,23 +56,23 @@ def _with_model(settings: LoftqSettings, team: Team) -> LoftqSettings:
 
 def _run(settings: LoftqSettings, team: Team) -> None:
     out = settings.out
-    team.from_leader(lambda: check_destination(out, STAGE_ONE))
+    team.from_main(lambda: check_destination(out, STAGE_ONE))
     location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
     source = SourceModel(location, settings.trust_remote_code)
     layers, mixed = plan_layers(source.anatomy, settings), open_matrices(source.anatomy, settings)
     calibrated = settings.calibration != NO_CALIBRATION and any(
         m.quantized for x in layers for m in x.matrices
     )
-    tokens = team.from_leader(
+    tokens = team.from_main(
         lambda: list(calibration_windows(source, settings)) if calibrated or mixed else []
     )
-    if not location.has_tokenizer and team.leads:
+    if not location.has_tokenizer and team.is_main:
         also = " Calibration uses random tokens alone." if tokens else ""
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
-    if team.leads and not (out / MANIFEST_NAME).exists():
+    if team.is_main and not (out / MANIFEST_NAME).exists():
         _check_space(source, layers, settings, bool(mixed))
-    identity = team.from_leader(lambda: fingerprint(source, settings, tokens, team.device))
-    if team.from_leader(lambda: _already_made(out, identity)):
+    identity = team.from_main(lambda: fingerprint(source, settings, tokens, team.device))
+    if team.from_main(lambda: _already_made(out, identity)):
         return
 
     job = Job(source, settings, team, tokens[0] if calibrated else None)
@@ -82,10 +81,10 @@ def _run(settings: LoftqSettings, team: Team) -> None:
         def open_journal() -> Path:
             _check_space(source, layers, settings, bool(mixed))
             work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
-            Journal(work).claim(identity)
+            ResumeState(work).claim(identity)
             return work
 
-        journal = Journal(team.from_leader(open_journal))
+        journal = ResumeState(team.from_main(open_journal))
         costs = _sensitivities(job, layers, journal, tokens[1]) if mixed else {}
         if mixed:
             specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
@@ -95,7 +94,7 @@ def _run(settings: LoftqSettings, team: Team) -> None:
         coarse = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
         corrective = calibrated and (coarse or settings.calibration != SYNTHETIC)
         fit_layers(replace(job, corrective=corrective), layers, journal, "Quantizing")
-        lines = _complete(job, layers, journal, identity, costs) if team.leads else []
+        lines = _complete(job, layers, journal, identity, costs) if team.is_main else []
     for line in lines:
         note(line)
     team.gather(None)
@@ -125,23 +124,23 @@ def _already_made(out: Path, identity: str) -> bool:
 
 
 def _sensitivities(
-    job: Job, layers: Sequence[LayerSpec], journal: Journal, probes: Tensor
+    job: Job, layers: Sequence[LayerSpec], journal: ResumeState, probes: Tensor
 ) -> dict[str, float]:
     """Fit every matrix at one width, as a trial, and measure what each one's error costs."""
-    trial = Journal(journal.folder / "trial")
-    if job.team.from_leader(lambda: journal.recall("costs")) is None:
+    trial = ResumeState(journal.folder / "trial")
+    if job.team.from_main(lambda: journal.recall("costs")) is None:
         trial.folder.mkdir(exist_ok=True)
         once = replace(job, settings=replace(job.settings, iters=1))
         fit_layers(once, layers, trial, "Trial fit")
-        if job.team.leads:
+        if job.team.is_main:
             costs = measure_costs(job, layers, trial, probes)
             journal.remember("costs", {spec.name: cost for spec, cost in costs.items()})
             shutil.rmtree(trial.folder)
-    return job.team.from_leader(lambda: journal.recall("costs"))
+    return job.team.from_main(lambda: journal.recall("costs"))
 
 
 def _complete(
-    job: Job, layers: Sequence[LayerSpec], journal: Journal, identity: str, costs: dict[str, float]
+    job: Job, layers: Sequence[LayerSpec], journal: ResumeState, identity: str, costs: dict[str, float]
 ) -> list[str]:
     """Add all that is not a layer, with the manifest last. Returns what to tell the user."""
     source, work = job.source, journal.folder

@@ -9,7 +9,7 @@ from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
 from prep.format.replaced import keep_replaced
-from prep.format.tensorfile import element_bytes
+from prep.format.safetensors_io import element_bytes
 from prep.format.writer import write_shards
 from prep.options import option, validate
 

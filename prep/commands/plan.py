@@ -8,7 +8,8 @@ from typing import Any
 
 from prep.console import note, size_text
 from prep.errors import UserError
-from prep.footprint import (
+from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
+from prep.memory_estimate import (
     ModelShape,
     Workload,
     default_micro_batch_size,
@@ -17,7 +18,6 @@ from prep.footprint import (
     split_batch,
     usable_bytes,
 )
-from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
 from prep.options import option, validate
 from prep.settings import DEFAULT_MODEL, choose_model
 
@@ -66,8 +66,8 @@ def parse_size(text: str) -> int:
 
 
 def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
-    from prep.source.locate import locate
-    from prep.source.model import SourceModel
+    from prep.hf.hub import locate
+    from prep.hf.source import SourceModel
 
     source = SourceModel(
         locate(name, trust_remote_code=settings.trust_remote_code), settings.trust_remote_code

@@ -6,9 +6,9 @@ from typing import Any
 
 from prep.commands.loftq import run_loftq
 from prep.commands.pack import PackSettings, run_pack
+from prep.distributed import launched_as
 from prep.format.manifest import SHARDS
 from prep.format.publish import check_destination
-from prep.quantize.team import launched_as
 from prep.recipe import load_recipe
 from prep.settings import LoftqSettings
 

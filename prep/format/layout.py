@@ -1,4 +1,7 @@
-"""Where each matrix lies in its layer's two flat parameters. docs/format.md draws it."""
+"""Where each matrix lies in its layer's two flat parameters. docs/format.md draws it.
+
+ZeRO-3's partition rule: rank r of W holds flat[r*k : (r+1)*k], k = ceil(n / W), padded with zeros.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -143,3 +146,17 @@ def lay_out(name: str, matrices: Sequence[MatrixSpec]) -> LayerSpec:
     packed_bytes = place(("codes", "block_scales", "row_scales"), "bytes", PACKED_ALIGNMENT_BYTES)
     lora_elements = place(("lora_a", "lora_b"), "elements", LORA_ALIGNMENT_ELEMENTS)
     return LayerSpec(name, tuple(placed), packed_bytes, lora_elements)
+
+
+def partition_size(elements: int, world_size: int) -> int:
+    return -(-elements // world_size)
+
+
+def partition_range(elements: int, process_rank: int, world_size: int) -> range:
+    """The elements that a rank holds, without its padding."""
+    size = partition_size(elements, world_size)
+    return range(min(process_rank * size, elements), min((process_rank + 1) * size, elements))
+
+
+def rank_file_name(process_rank: int, world_size: int) -> str:
+    return f"rank-{process_rank:05d}-of-{world_size:05d}.safetensors"

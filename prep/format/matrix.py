@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prep.format.bits import unpack_codes
+from prep.format.codes import expand_scales, unpack_codes
 from prep.format.layout import LayerSpec, MatrixSpec
-from prep.format.scales import expand_scales
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from prep.console import quoted
 from prep.errors import FormatError
+from prep.format.layout import partition_range, partition_size, rank_file_name
 from prep.format.manifest import (
     BUFFERS_NAME,
     MANIFEST_NAME,
@@ -19,9 +20,8 @@ from prep.format.manifest import (
     ParameterSpec,
     read_manifest,
 )
-from prep.format.partition import partition_range, partition_size, rank_file_name
 from prep.format.publish import finish_publishing
-from prep.format.tensorfile import (
+from prep.format.safetensors_io import (
     TensorEntry,
     TensorFile,
     element_bytes,

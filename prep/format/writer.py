@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from prep.format.layout import rank_file_name
 from prep.format.manifest import MODEL, SHARDS, WEIGHTS, FileSpec, Manifest, ParameterSpec, write_manifest
-from prep.format.partition import rank_file_name
 from prep.format.reader import ModelFolder, partition_entries
-from prep.format.tensorfile import TensorEntry, TensorFileWriter, dtype_name, file_sha256, tensor_bytes
+from prep.format.safetensors_io import TensorEntry, TensorFileWriter, dtype_name, file_sha256, tensor_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor

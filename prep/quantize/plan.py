@@ -6,14 +6,14 @@ from fnmatch import fnmatchcase
 from prep.errors import UserError
 from prep.format.codebook import default_codebook, searched_codebook
 from prep.format.layout import BIT_WIDTHS, LayerSpec, MatrixSpec, lay_out
+from prep.hf.structure import MatrixSite, ModelStructure
 from prep.settings import NO_CALIBRATION, LoftqSettings
-from prep.source.anatomy import Anatomy, MatrixSite
 
 _EVERY_MATRIX = "all-linear"  # PEFT's word for it
 
 
 def plan_layers(
-    anatomy: Anatomy, settings: LoftqSettings, widths: Mapping[str, int] | None = None
+    anatomy: ModelStructure, settings: LoftqSettings, widths: Mapping[str, int] | None = None
 ) -> list[LayerSpec]:
     """Every layer's layout. For an average such as 2.5 bits, `widths` gives each matrix's share.
 
@@ -39,7 +39,7 @@ def plan_layers(
     return [lay_out(layer.name, [spec(site) for site in layer.matrices]) for layer in anatomy.layers]
 
 
-def open_matrices(anatomy: Anatomy, settings: LoftqSettings) -> set[str]:
+def open_matrices(anatomy: ModelStructure, settings: LoftqSettings) -> set[str]:
     """The names of the matrices over which an average is to be spread: none, if --bits is a stored width."""
     if settings.bits in BIT_WIDTHS:
         return set()

@@ -11,7 +11,7 @@ from prep.console import size_text
 from prep.format.layout import MatrixSpec
 from prep.format.manifest import REPORT, FileSpec, Manifest
 from prep.format.writer import describe_file
-from prep.quantize.matrix_fit import Errors
+from prep.quantize.solver.matrix import Errors
 from prep.settings import NO_CALIBRATION
 
 JSON_NAME, HTML_NAME = "report.json", "report.html"

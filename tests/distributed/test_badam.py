@@ -15,7 +15,7 @@ from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
 from train.export.command import export
 from train.export.settings import ExportSettings
-from train.zero.step import take_step
+from train.trainer import take_step
 
 STEPS, K = 9, 2
 BADAM = {"optimizer": "badam", "switch_every": K, "steps": STEPS, "schedule": "constant", "batch_size": 3}

@@ -10,7 +10,7 @@ from prep.format.writer import describe_parameter, write_tensors
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards, reshard
 from train.data.batch import filler
-from train.session import Session
+from train.load import Session
 from train.settings import ModelSettings
 from train.zero.engine import Engine
 

@@ -13,7 +13,7 @@ from tests.support import runs
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards, reshard
-from train.loop import run_training
+from train.trainer import run_training
 
 STEPS = 8  # more than two epochs
 
@@ -35,7 +35,7 @@ def failure_of(world, **settings):
 
 
 def copy_run(world, origin, target):
-    if world.leads:
+    if world.is_main:
         shutil.copytree(origin, target)
     world.sum(0)
     return target
@@ -50,7 +50,7 @@ def scenarios(world, folder, common):
     runs.train(world, out=folder / "noisy-resumed", resume=True, **noisy)
 
     damaged = copy_run(world, folder / "whole", folder / "damaged")
-    if world.leads:
+    if world.is_main:
         newest = damaged / "checkpoints" / f"step-{STEPS:08d}.safetensors"
         content = bytearray(newest.read_bytes())
         content[len(content) // 2] ^= 1
@@ -66,7 +66,7 @@ def scenarios(world, folder, common):
     found["other batch"] = failure_of(world, resume=True, **{**again, "batch_size": 3})
 
     bare = copy_run(world, folder / "whole", folder / "bare")
-    if world.leads:
+    if world.is_main:
         shutil.rmtree(bare / "checkpoints")
     found["no checkpoint"] = failure_of(world, resume=True, **{**again, "out": bare})
 
@@ -157,7 +157,7 @@ def fill_the_disk(world, settings):
     training, steps = runs.prepare(world, **settings), iter(range(1, 100))
 
     def between_steps():
-        if next(steps) == 3 and world.leads:
+        if next(steps) == 3 and world.is_main:
             (settings["out"] / "checkpoints" / ".step-00000004.safetensors.partial").symlink_to("/dev/full")
         return False
 

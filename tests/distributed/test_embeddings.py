@@ -15,7 +15,7 @@ from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import reshard
-from train import embeddings
+from train.data import untrained_tokens
 
 STEPS = 3
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -32,9 +32,9 @@ def train_variants(world, root, data):
             )
         warnings = [line for line in said.getvalue().splitlines() if "untrained" in line]
         found[tables] = metrics, warnings, root / f"{index}"
-    embeddings._CHUNK_ELEMENTS = 1000
+    untrained_tokens._CHUNK_ELEMENTS = 1000
     training = runs.prepare(world, shards=root / "shards", data=data, out=root / "unused")
-    return found, embeddings.sketch_rows(training.optimizer.partitions, HEAD)
+    return found, untrained_tokens.sketch_rows(training.optimizer.partitions, HEAD)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_rows_that_only_resemble_each_other_raise_no_alarm():
     # A large shared direction, norms that vary threefold, and pairs as close as "a" and "an".
     table = draw(2000, 64) * torch.linspace(0.5, 1.5, 2000)[:, None] + 5
     table[1::2] = table[::2] + 0.3 * draw(1000, 64)
-    assert embeddings.untrained_rows(table, range(2000)) == []
+    assert untrained_tokens.untrained_rows(table, range(2000)) == []
 
 
 @pytest.mark.parametrize("trained", list(VARIANTS)[1:])

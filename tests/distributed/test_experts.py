@@ -16,7 +16,7 @@ from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import reshard
-from train.loop import run_training
+from train.trainer import run_training
 
 STEPS, EXPERTS = 3, 6
 TEXTS = {"abcabcbbca": {0, 1}, "XYZZYXXYZY": {2, 3}}  # and no token goes to the last two experts

@@ -14,12 +14,12 @@ from tests.support import reference, runs
 from tests.support.models import FAMILIES, OTHER_FAMILIES
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
+from train.data.cache import tokenize
 from train.data.settings import DataSettings
-from train.data.tokenized import tokenize
 from train.export.command import export
 from train.export.settings import ExportSettings
-from train.loop import run_training
-from train.model.experts import PackedExperts
+from train.model.moe import QuantizedExperts
+from train.trainer import run_training
 
 # tests/train/model/test_families.py has all the other families, in one process.
 NAMES = [*FAMILIES, "bloom", "openai-gpt", "qwen2_moe", "deepseek_v3", "gpt_oss"]
@@ -48,7 +48,7 @@ def one_step(world, folder, data):
     before = logits_of(training)
     reached = {}
     for path, module in training.optimizer.partitions.model.causal_lm.named_modules():
-        if isinstance(module.forward, PackedExperts):
+        if isinstance(module.forward, QuantizedExperts):
             module.register_forward_hook(noting_experts(reached.setdefault(path, set())), with_kwargs=True)
     run_training(training, lambda: False)
     world.sum(0)

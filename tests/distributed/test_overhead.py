@@ -9,7 +9,7 @@ def watch_a_step(world, shards, data):
     from deepspeed.runtime.zero import partition_parameters
     from torch import nn
 
-    from train.zero.step import take_step
+    from train.trainer import take_step
 
     training = runs.prepare(
         world,

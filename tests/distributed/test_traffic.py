@@ -8,7 +8,7 @@ from prep.format.reader import ModelFolder
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
-from train.zero.step import take_step
+from train.trainer import take_step
 
 MICRO_BATCHES = 2
 VARIANTS = {

@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from prep.format.layout import rank_file_name
 from prep.format.matrix import view_lora
-from prep.format.partition import rank_file_name
 from prep.format.reader import ModelFolder
 from tests.support import reference, runs
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
-from train.zero.step import take_step
+from train.trainer import take_step
 
 STEPS = 5
 CLIP = 0.5  # below the gradients' norm, so that clipping takes part

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from prep.commands.verify import run_verify
+from prep.commands.inspect import run_verify
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import reshard

@@ -10,8 +10,8 @@ from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec
 from tests.support.matrices import draw, error
 from train.kernels.cross_entropy import cross_entropy_in_place
-from train.kernels.norm import RmsNorm
-from train.kernels.rotary import Rotary
+from train.kernels.rms_norm import RmsNorm
+from train.kernels.rope import Rotary
 from train.kernels.swiglu import SwiGlu
 from train.kernels.swiglu_lora import SwiGluLoraBackward
 

@@ -11,11 +11,11 @@ from tests.support.experts import EXPERTS, choices, compare
 from tests.support.matrices import draw, error, stored
 from tests.support.shards import make_shards
 from train.data.batch import collate
-from train.kernels.experts import Routing, expert_linear, products_for
-from train.kernels.experts_gate import shared_swiglu
-from train.kernels.experts_triton import LOWBIT_TILES, GroupedProducts
-from train.model.assemble import assemble_whole
-from train.model.experts_layer import ExpertsLayer
+from train.kernels.moe.autograd import Routing, expert_linear, products_for
+from train.kernels.moe.swiglu import shared_swiglu
+from train.kernels.moe.triton_path import LOWBIT_TILES, GroupedProducts
+from train.model.build import assemble_whole
+from train.model.fused.moe_layer import MoeLayer
 from train.model.options import ModelOptions
 
 # One count for each tiling of the low-bit kernel, and one at which the stack is written out first.
@@ -85,8 +85,8 @@ def test_the_fused_layer_around_experts_matches_the_general_path(
     lengths = [[300, 41], [341]] if device.type == "cuda" else [[3, 2], [4]]
     ids = torch.randint(4, 260, (400,), generator=torch.Generator().manual_seed(0)).numpy()
     batch = collate([[(ids[-n:], ids[-n:] > 0) for n in row] for row in lengths])
-    calls, backward = [], ExpertsLayer.backward
-    monkeypatch.setattr(ExpertsLayer, "backward", lambda *args: calls.append(1) or backward(*args))
+    calls, backward = [], MoeLayer.backward
+    monkeypatch.setattr(MoeLayer, "backward", lambda *args: calls.append(1) or backward(*args))
 
     def run(device, dtype, fuse, recomputed=0):
         trained = frozenset([folder.manifest.layers[0].lora_name])

@@ -17,10 +17,10 @@ from prep.settings import Rule
 from tests.support.matrices import error
 from tests.support.shards import make_shards
 from train.data.batch import collate
-from train.kernels import product
-from train.model import fused_layer
-from train.model.assemble import assemble_whole
-from train.model.fused_mlp import Mlp, WideMlp
+from train.kernels.linear import triton_path
+from train.model.build import assemble_whole
+from train.model.fused import layer as fused_layer
+from train.model.fused.mlp import Mlp, WideMlp
 from train.model.options import ModelOptions
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -117,9 +117,9 @@ def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
     tmp_path, monkeypatch, device, dtype, folded_parts
 ):
     """In a large model, each matrix starts to fold at its own token count."""
-    monkeypatch.setattr(product, "CROSSOVER_TOKENS", 0)
+    monkeypatch.setattr(triton_path, "CROSSOVER_TOKENS", 0)
     monkeypatch.setattr(
-        product.TritonProduct, "folds", lambda self, _: self.lora._parts_count in folded_parts
+        triton_path.TritonProduct, "folds", lambda self, _: self.lora._parts_count in folded_parts
     )
     folder, rows = ModelFolder(make_shards(tmp_path, model_details=WIDE)), examples([[9, 5]])
     (name,) = (layer.lora_name for layer in folder.manifest.layers)

@@ -8,8 +8,8 @@ pytest.importorskip("triton")
 from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec
 from tests.support.matrices import draw, error
-from train.kernels.lora import LoraProducts
-from train.kernels.lora_triton import TritonLoraProducts
+from train.kernels.linear.lora import TritonLoraProducts
+from train.kernels.linear.torch_path import LoraProducts
 
 SCALE = 1.5
 

@@ -8,12 +8,12 @@ pytest.importorskip("triton")
 from prep.format.codebook import Codebook
 from prep.format.matrix import view_lora, view_matrix
 from tests.support.matrices import draw, error, stored
-from train.kernels.dequantize import Dequantize
-from train.kernels.fp8 import Fp8Matmul
-from train.kernels.linear import lowbit_linear
-from train.kernels.matmul import FusedMatmul
-from train.kernels.product import CROSSOVER_TOKENS, TILINGS
-from train.kernels.projection import Projection
+from train.kernels.linear.autograd import lowbit_linear
+from train.kernels.linear.dequantize import Dequantize
+from train.kernels.linear.fp8 import Fp8Matmul
+from train.kernels.linear.gemm import FusedMatmul
+from train.kernels.linear.projection import Projection
+from train.kernels.linear.triton_path import CROSSOVER_TOKENS, TILINGS
 
 FORMATS = [(2, "int8"), (3, "int8"), (4, "int8"), (8, "int8"), (3, "float32"), (4, "float32")]
 

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from prep.format.codebook import searched_codebook
-from prep.quantize.grid import grid_of
-from prep.quantize.sweep import sweep_for, sweep_in_torch
+from prep.quantize.solver.gptq import sweep_for, sweep_in_torch
+from prep.quantize.solver.rtn import grid_of
 from tests.support.models import save_tiny_model
 from tests.support.stage_one import divergence, folder_bytes, prepare, write_text_data
 
 
 @pytest.mark.parametrize("bits", [2, 4])
 def test_the_kernel_rounds_as_pytorch_does(device, bits):
-    from prep.quantize.sweep_kernel import sweep_in_triton
+    from prep.quantize.solver.gptq_triton import sweep_in_triton
 
     torch.manual_seed(0)
     inputs = torch.randn(2, 200, 64)

@@ -12,7 +12,7 @@ from tests.support.runs import column
 from tests.support.shards import make_shards
 
 pytestmark = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") != "1", reason="on a card, test_zero3_on_card.py does this"
+    os.environ.get("TRITON_INTERPRET") != "1", reason="on a GPU, test_zero3_on_gpu.py does this"
 )
 
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64}
@@ -36,7 +36,7 @@ VARIANTS = {
 
 
 def train_variants(world, folder, data, kernels):
-    from train.model.fused_half import AttentionHalf
+    from train.model.fused.attention import AttentionHalf
 
     if kernels:
         mend_interpreter()

@@ -4,7 +4,7 @@ import torch
 
 from prep.format.matrix import view_lora
 from tests.support.matrices import draw, error
-from train.kernels.experts import Routing, expert_linear
+from train.kernels.moe.autograd import Routing, expert_linear
 
 EXPERTS = 5
 IDLE = 1  # no token is sent to this one

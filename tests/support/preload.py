@@ -8,4 +8,4 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS
 import transformers.models.llama.modeling_llama  # noqa: F401
 
 import loftshard._model  # noqa: F401
-import train.loop  # noqa: F401
+import train.trainer  # noqa: F401

@@ -12,10 +12,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
-def start_ranks(world_size, folder, function, *args, on_card=False):
+def start_ranks(world_size, folder, function, *args, on_gpu=False):
     """Start `function(world, *args)` on each rank. It must be a module-level function."""
     environment = {name: os.environ[name] for name in ("LOFTSHARD_CACHE",) if name in os.environ}
-    context = multiprocessing.get_context("spawn") if on_card else _CONTEXT  # whose preload hides the cards
+    context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT  # whose preload hides the cards
     processes = [
         context.Process(
             target=_rank, args=(r, world_size, Path(folder), environment, function, args), daemon=True
@@ -27,10 +27,10 @@ def start_ranks(world_size, folder, function, *args, on_card=False):
     return processes
 
 
-def run_ranks(world_size, function, *args, timeout=400, on_card=False):
+def run_ranks(world_size, function, *args, timeout=400, on_gpu=False):
     """Each rank's return value. A rank's exception fails the test with its traceback, and so does a hang."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = start_ranks(world_size, folder, function, *args, on_card=on_card)
+        processes = start_ranks(world_size, folder, function, *args, on_gpu=on_gpu)
         deadline = time.monotonic() + timeout
         while (
             None in (codes := [p.exitcode for p in processes])
@@ -51,8 +51,8 @@ def _rank(process_rank, world_size, folder, environment, function, args):
     os.environ.update(environment, RANK=str(process_rank), LOCAL_RANK=str(process_rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
     try:
-        from train.placement import LAUNCH_FOLDER_VARIABLE, placement_from_environment
-        from train.zero.world import join_world
+        from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, placement_from_environment
+        from train.zero.init import join_world
 
         os.environ[LAUNCH_FOLDER_VARIABLE] = str(folder)
         world = join_world(placement_from_environment())

@@ -6,9 +6,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
+from train.data.cache import tokenize
 from train.data.sampler import Sampler
 from train.data.settings import DataSettings
-from train.data.tokenized import tokenize
 
 
 def stock_model(shards):

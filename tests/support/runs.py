@@ -3,13 +3,12 @@
 import json
 import random
 
-from train.data.tokenized import tokenize
+from train.data.cache import tokenize
 from train.evaluate import run_evaluation
-from train.loop import run_training
+from train.load import Session
 from train.preflight import check_job, with_default_lr
-from train.session import Session
 from train.settings import EvalSettings, TrainSettings
-from train.training import prepare_training
+from train.trainer import prepare_training, run_training
 
 
 def write_pairs(path, count=23, seed=0):
@@ -26,7 +25,7 @@ def write_pairs(path, count=23, seed=0):
 
 def prepare(world, **values):
     settings = TrainSettings(**{"seq_len": 64, "batch_size": 5, "lr": 3e-3, "recompute": "none", **values})
-    with world.together():
+    with world.sync_errors():
         folder = check_job(settings, [world.process_rank])
     settings = with_default_lr(settings, folder)
     data, held_out = (

@@ -12,7 +12,7 @@ from prep.commands.loftq import run_loftq
 from prep.errors import UserError
 from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
-from prep.quantize import journal
+from prep.quantize import resume
 from prep.settings import LoftqSettings
 from tests.support.models import tiny_tokenizer
 
@@ -67,7 +67,7 @@ def folder_bytes(folder):
 def prepare_in_child(source, out, values, environment, log, kill_at):
     """Logs each layer file that is written, and dies by SIGKILL with the one named `kill_at` half on disk."""
     os.environ.update(environment)
-    write = journal.write_tensors
+    write = resume.write_tensors
 
     def logged_write(path, tensors):
         file, name = write(path, tensors), f"{path.parent.name}/{path.stem}"
@@ -77,7 +77,7 @@ def prepare_in_child(source, out, values, environment, log, kill_at):
             os.kill(os.getpid(), signal.SIGKILL)
         return file
 
-    journal.write_tensors = logged_write
+    resume.write_tensors = logged_write
     try:
         prepare(source, out, **values)
     except UserError:

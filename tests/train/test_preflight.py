@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from tests.support.damage import DAMAGE, RANK_FILE
 from tests.support.shards import make_shards
 from train.cli import main
-from train.failure import failure_from_exception
+from train.launcher.failure import failure_from_exception
 from train.preflight import resolve_train_settings
-from train.run_folder import RunFolder
+from train.run.folder import RunFolder
 from train.zero.config import merged, read_user_config
 
 
@@ -28,7 +28,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("train.jobs.launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("train.launcher.job.launch", lambda *_: pytest.fail("ranks were started"))
 
     def run(*arguments):
         result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)

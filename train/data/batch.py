@@ -17,7 +17,7 @@ _PAD_ID = 0
 class MicroBatch:
     input_ids: torch.Tensor  # [B, L] int64, padded on the right to the longest row
     position_ids: torch.Tensor  # [B, L] int64, from 0 in each segment
-    boundaries: torch.Tensor  # [n + 1] int32 segment starts over B·L; a row's padding is a segment
+    cu_seqlens: torch.Tensor  # [n + 1] int32 segment starts over B·L; a row's padding is a segment
     label_positions: torch.Tensor  # int64 indices into B·L of the positions whose next token is a label
     targets: torch.Tensor  # int64, those next tokens
 
@@ -42,13 +42,13 @@ def collate(rows: Sequence[Sequence[Example]]) -> MicroBatch:
     ids = np.concatenate([ids for ids, _ in segments]).astype(np.int64)
     supervised = np.concatenate([supervised for _, supervised in segments])
     lengths = np.array([len(ids) for ids, _ in segments])
-    boundaries = np.concatenate([[0], np.cumsum(lengths)])
-    positions = np.arange(len(ids)) - np.repeat(boundaries[:-1], lengths)
+    cu_seqlens = np.concatenate([[0], np.cumsum(lengths)])
+    positions = np.arange(len(ids)) - np.repeat(cu_seqlens[:-1], lengths)
     labels = np.flatnonzero(supervised & (positions > 0))
     return MicroBatch(
         input_ids=torch.from_numpy(ids).view(len(rows), width),
         position_ids=torch.from_numpy(positions).view(len(rows), width),
-        boundaries=torch.from_numpy(boundaries.astype(np.int32)),
+        cu_seqlens=torch.from_numpy(cu_seqlens.astype(np.int32)),
         label_positions=torch.from_numpy(labels - 1),
         targets=torch.from_numpy(ids[labels]),
     )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from prep.data.settings import RecordSettings
 from prep.options import option
-from prep.records.settings import RecordSettings
 
 SAMPLE_PATH = Path(__file__).with_name("sample.jsonl")
 

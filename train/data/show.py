@@ -9,10 +9,10 @@ import click
 import numpy as np
 
 from prep.console import note
-from prep.records.tokenizer import load_tokenizer
+from prep.data.tokenize.tokenizer import load_tokenizer
+from train.data.cache import TokenizedData, tokenize
 from train.data.packing import plan_rows
 from train.data.settings import DataSettings
-from train.data.tokenized import TokenizedData, tokenize
 
 _OPEN, _CLOSE = "[[", "]]"
 _SHOWN_CHARACTERS = 600

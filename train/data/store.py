@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from prep.data.tokenize.encode import Encoded
 from prep.errors import UserError
-from prep.format.tensorfile import file_sha256
-from prep.records.encode import Encoded
+from prep.format.safetensors_io import file_sha256
 from train.data.counts import Counts
 
 _WORD = np.dtype("<u4")

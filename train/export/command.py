@@ -9,16 +9,16 @@ from prep.errors import UserError, explain_os_errors
 from prep.format.manifest import MODEL
 from prep.format.publish import check_disk_space
 from prep.format.reader import ModelFolder
-from train.adapter import ADAPTER_NAME
-from train.export import adapter
-from train.export.base import model_pieces
-from train.export.bnb import plan_nf4, require_nf4
-from train.export.card import model_card
 from train.export.destination import building, check_destination
+from train.export.formats import peft
+from train.export.formats.bitsandbytes import plan_nf4, require_nf4
+from train.export.formats.merged import model_pieces
+from train.export.model_card import model_card
 from train.export.model_files import place_adapter_tokenizer, write_model_files
 from train.export.settings import BNB, MERGED, ExportSettings
 from train.export.stream import write_file, write_json, write_model
 from train.export.weights import TrainedModel
+from train.run.adapter import ADAPTER_NAME
 
 
 @explain_os_errors()
@@ -31,13 +31,13 @@ def export(settings: ExportSettings) -> Path:
     if settings.format == BNB:
         require_nf4(shards)
     if not merged:
-        adapter.require_adapters(shards, settings.format)
+        peft.require_adapters(shards, settings.format)
     run_version = _run_version(settings.run)
     model = TrainedModel(shards, settings.run, settings.dtype, settings.trust_remote_code)
 
     nf4 = plan_nf4(model) if settings.format == BNB else None
     weights = model_pieces(model, merged, nf4.packed if nf4 else ())
-    factors = [] if merged else adapter.adapter_pieces(model)
+    factors = [] if merged else peft.adapter_pieces(model)
     size = sum(piece.size_bytes for piece in (*weights, *factors))
     # The tokenizer may be written twice.
     check_disk_space(out, size + 2 * sum(file.size for file in shards.manifest.files_with(MODEL)))
@@ -50,12 +50,12 @@ def export(settings: ExportSettings) -> Path:
         warn(remark)
 
     with building(out) as work, tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
-        folder = work if merged else work / adapter.BASE_FOLDER
+        folder = work if merged else work / peft.BASE_FOLDER
         tokenizer = write_model_files(model, settings, folder, nf4.quantization_config if nf4 else None)
         if not merged:
-            base = out.resolve() / adapter.BASE_FOLDER
-            write_json(work / adapter.CONFIG_NAME, adapter.adapter_config(model, base))
-            write_file(work / adapter.WEIGHTS_NAME, factors, bar.update)
+            base = out.resolve() / peft.BASE_FOLDER
+            write_json(work / peft.CONFIG_NAME, peft.adapter_config(model, base))
+            write_file(work / peft.WEIGHTS_NAME, factors, bar.update)
             if tokenizer is not None and not place_adapter_tokenizer(model, tokenizer, work):
                 note(
                     f"The tokenizer is in {base} only: beside the adapter, PEFT would resize the embeddings."

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from prep.errors import UserError
 from prep.format.publish import empty_folder, exclusive, sync
-from prep.format.tensorfile import file_sha256
+from prep.format.safetensors_io import file_sha256
 
 LISTING_NAME = "loftshard-export.json"
 _WORK, _REPLACED = ".exporting", ".replaced"

@@ -7,16 +7,16 @@ from typing import Any
 from transformers import GenerationConfig
 
 from prep.console import note, warn
+from prep.data.settings import RecordSettings
+from prep.data.tokenize.encode import Encoder
+from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
 from prep.format.manifest import BUFFERS_NAME, MODEL
 from prep.format.writer import copy_model_files
-from prep.records.encode import Encoder
-from prep.records.settings import RecordSettings
-from prep.records.tokenizer import listed_ids, load_tokenizer
 from train.export.settings import ExportSettings
 from train.export.stream import write_json
 from train.export.weights import TrainedModel
-from train.run_folder import CHAT_TEMPLATE_NAME
+from train.run.folder import CHAT_TEMPLATE_NAME
 
 _GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
 

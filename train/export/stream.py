@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from prep.format.tensorfile import TensorEntry, TensorFileWriter, dtype_name, tensor_bytes
+from prep.format.safetensors_io import TensorEntry, TensorFileWriter, dtype_name, tensor_bytes
 
 Advance = Callable[[int], object]
 

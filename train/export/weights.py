@@ -12,10 +12,9 @@ from prep.format.layout import MatrixSpec
 from prep.format.manifest import MODEL
 from prep.format.matrix import PackedMatrix, as_in_model, dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
-from prep.source.checkpoint import all_finite
-from prep.source.saving import Shapes
-from prep.source.skeleton import build_skeleton, load_config
-from train.adapter import TrainedWeights
+from prep.hf.meta_model import build_meta_model, load_config
+from prep.hf.weights import Shapes, all_finite
+from train.run.adapter import TrainedWeights
 
 # Dequantizing takes about 10 bytes of temporaries for each weight, so it goes by bands of rows.
 _BAND_WEIGHTS = 2**22
@@ -31,7 +30,7 @@ class TrainedModel:
         self.weights = TrainedWeights(shards, run)
         self.dtype: torch.dtype = getattr(torch, dtype)
         config = load_config(shards.path, trust_remote_code)
-        self.skeleton = build_skeleton(config, trust_remote_code=trust_remote_code)
+        self.skeleton = build_meta_model(config, trust_remote_code=trust_remote_code)
         self.matrices = {matrix.name: matrix for matrix in self.manifest.matrices}
         self._layer_of = {m.name: layer for layer in self.manifest.layers for m in layer.matrices}
         self._held: dict[str, Tensor] = {}

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
 from train.kernels.launch import Launch, ceil_div, multiprocessors
-from train.kernels.lora_triton import Patch
+from train.kernels.linear.lora import Patch
 from train.kernels.swiglu import swiglu_gradients
 
 # The quickest of twelve that fit any card's shared memory, on Llama-3-8B's shapes on an H100.

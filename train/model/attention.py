@@ -17,7 +17,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, Attent
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from train.kernels.varlen import cudnn_applies, varlen_applies, varlen_by_hand
+from train.kernels.attention import cudnn_applies, varlen_applies, varlen_by_hand
 
 SEGMENTED = "loftshard"
 
@@ -26,7 +26,7 @@ SEGMENTED = "loftshard"
 class Segments:
     """The examples of a [rows, length] batch, in the order of its flattened tokens."""
 
-    boundaries: Tensor  # int32 [examples + 1], on the device
+    cu_seqlens: Tensor  # int32 [examples + 1], on the device
     lengths: tuple[int, ...]
     window: int | None = None  # a token sees this many tokens, itself included
 
@@ -76,7 +76,7 @@ def attend(
         return _attend_causally(query, key, value, scale, None, softcap).transpose(1, 2)
     flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
     if flash:
-        output, _ = varlen_by_hand(flat[0], flat[1], flat[2], segments.boundaries, longest, scale, window)
+        output, _ = varlen_by_hand(flat[0], flat[1], flat[2], segments.cu_seqlens, longest, scale, window)
     else:
         examples = zip(*(t.transpose(0, 1)[None].split(segments.lengths, dim=2) for t in flat), strict=True)
         outputs = [

@@ -21,7 +21,7 @@ def isolates_examples(final_states: Callable[[MicroBatch], Tensor], vocab_size: 
     batch = MicroBatch(
         input_ids=torch.stack([tokens, tokens.roll(_SHORT)]),
         position_ids=torch.stack([positions, positions.roll(_SHORT)]),
-        boundaries=torch.tensor([0, _LONG, width, width + _SHORT, 2 * width], dtype=torch.int32),
+        cu_seqlens=torch.tensor([0, _LONG, width, width + _SHORT, 2 * width], dtype=torch.int32),
         label_positions=watched,
         targets=torch.zeros_like(watched),
     )

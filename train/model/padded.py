@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from train.model.attention import SEGMENTED, Segments, segmented
-from train.model.packed_model import PackedModel
+from train.model.causal_lm import QuantizedCausalLM
 
 
 def run_padded(
-    model: PackedModel,
+    model: QuantizedCausalLM,
     input_ids: Tensor,
     attention_mask: Tensor | None,
     position_ids: Tensor | None,
@@ -39,7 +39,7 @@ def run_padded(
 
 
 def _attention_scope(
-    model: PackedModel, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
+    model: QuantizedCausalLM, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
 ) -> AbstractContextManager[None]:
     """Our attention, where it means the same as the mask: causal attention never sees padding on the right."""
     right_padded = attention_mask is None or (
@@ -51,5 +51,5 @@ def _attention_scope(
     starts[:, 0] = True
     if attention_mask is None and position_ids is not None:  # packed examples, as transformers reads them
         starts[:, 1:] = position_ids.cpu().diff(dim=1) != 1
-    boundaries = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])]).int()
-    return segmented(Segments(boundaries.to(model.options.device), tuple(boundaries.diff().tolist())))
+    cu_seqlens = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])]).int()
+    return segmented(Segments(cu_seqlens.to(model.options.device), tuple(cu_seqlens.diff().tolist())))

@@ -1,4 +1,7 @@
-"""A DeepSpeed engine with AdamW over some of the parameters. BAdam makes a new one for each block."""
+"""A DeepSpeed engine with AdamW over some of the parameters. BAdam makes a new one for each block.
+
+Keep the right engine running for each step of a `BlockPlan`.
+"""
 
 import gc
 import math
@@ -11,9 +14,10 @@ from torch import Tensor
 
 from prep.errors import UserError
 from train.data.batch import MicroBatch
-from train.zero.overhead import reducing_in_the_background, spare_compiler_import, trim_host_work
+from train.optim import BlockPlan
+from train.zero.init import accelerator, import_deepspeed
 from train.zero.partitions import Partitions
-from train.zero.world import accelerator, import_deepspeed
+from train.zero.patches import reducing_in_the_background, spare_compiler_import, trim_host_work
 
 deepspeed = import_deepspeed()
 spare_compiler_import()
@@ -150,3 +154,32 @@ def _join(partitions: list[Tensor]) -> Tensor:
     for partition, place in zip(partitions, flat.split([len(p) for p in partitions]), strict=True):
         partition.data = place.copy_(partition)
     return flat
+
+
+class BlockOptimizer:
+    """Gradients, masters and moments exist only for the active block, since the engine knows no other."""
+
+    def __init__(
+        self, partitions: Partitions, config: dict[str, Any], plan: BlockPlan, weight_decay: float
+    ) -> None:
+        self.partitions, self.plan = partitions, plan
+        self._config, self._weight_decay = config, weight_decay
+        self._engine: Engine | None = None
+        self._visit: int | None = None
+        # Dropping an engine takes a full collection. This exempts the libraries' million objects from it.
+        gc.freeze()
+
+    def engine_for(self, step_index: int) -> Engine:
+        visit, _ = self.plan.locate(step_index)
+        if self._engine is None or visit != self._visit:
+            self.close()
+            self._engine = Engine(
+                self.partitions, self._config, self.plan.block_of(visit), self._weight_decay
+            )
+            self._visit = visit
+        return self._engine
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+            self._engine = None

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
-from train.model.assemble import assign, keep_starts
-from train.model.packed_model import PackedModel
+from train.model.build import assign, keep_lora_init
+from train.model.causal_lm import QuantizedCausalLM
 from train.zero.config import refuse_unsafe
-from train.zero.world import World, accelerator, import_deepspeed
+from train.zero.init import World, accelerator, import_deepspeed
 
 deepspeed = import_deepspeed()
 
@@ -22,7 +22,9 @@ _SMALLEST_OFFLOADED_ELEMENTS = 2**12
 class Partitions:
     """This rank's share of every parameter of `model`, by the manifest's names."""
 
-    def __init__(self, model: PackedModel, folder: ModelFolder, world: World, offload: bool = False) -> None:
+    def __init__(
+        self, model: QuantizedCausalLM, folder: ModelFolder, world: World, offload: bool = False
+    ) -> None:
         folder.require_world_size(world.world_size)
         self.model, self.folder, self.world = model, folder, world
         self.parameters: dict[str, Any] = {}
@@ -36,7 +38,7 @@ class Partitions:
             self._keep_exact(name, partition, model.working_dtype(name, partition.dtype))
             self.parameters[name] = self._adopt(name, partition)
             assign(model, folder, name, self.parameters[name])
-        keep_starts(
+        keep_lora_init(
             model, lambda name: self._adopt(name, self.parameters[name].ds_tensor.detach().cpu().clone())
         )
         # As a leaf, a layer is gathered in one call, whichever of its experts this rank's tokens reach.

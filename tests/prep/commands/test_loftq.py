@@ -14,9 +14,10 @@ from prep.errors import UserError
 from prep.format.manifest import read_manifest
 from prep.format.matrix import view_lora
 from prep.format.reader import ModelFolder
-from prep.quantize import layers, matrix_fit
-from prep.quantize.errands import Errands
-from prep.quantize.journal import Journal
+from prep.quantize import driver
+from prep.quantize.driver import Prefetcher
+from prep.quantize.resume import ResumeState
+from prep.quantize.solver import matrix as matrix_solver
 from prep.settings import LoftqSettings, Rule
 from tests.support.models import VOCAB_SIZE, save_tiny_model, tiny_model
 from tests.support.stage_one import divergence, folder_bytes, merged_weights, prepare, write_text_data
@@ -120,15 +121,15 @@ def test_calibration_passes_through_a_layer_that_stays_in_16_bits(llama, tmp_pat
 
 def test_reading_and_writing_beside_the_fit_changes_no_byte_and_hides_no_fault(llama, tmp_path, monkeypatch):
     expected = folder_bytes(prepare(llama, tmp_path / "in turn"))
-    monkeypatch.setattr(layers, "Errands", lambda device: Errands(torch.device("meta")))
+    monkeypatch.setattr(driver, "Prefetcher", lambda device: Prefetcher(torch.device("meta")))
     assert folder_bytes(prepare(llama, tmp_path / "beside")) == expected
 
-    def save(journal, index, *_, stock=Journal.save):
+    def save(journal, index, *_, stock=ResumeState.save):
         if index == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
         stock(journal, index, *_)
 
-    monkeypatch.setattr(Journal, "save", save)
+    monkeypatch.setattr(ResumeState, "save", save)
     with pytest.raises(OSError, match="No space"):
         prepare(llama, tmp_path / "full")
     assert not (tmp_path / "full").exists()
@@ -136,7 +137,7 @@ def test_reading_and_writing_beside_the_fit_changes_no_byte_and_hides_no_fault(l
 
 def test_an_expert_that_calibration_never_reached_gets_the_data_free_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        matrix_fit, "_CHUNK_ELEMENTS", 5 * 80 * 176
+        matrix_solver, "_CHUNK_ELEMENTS", 5 * 80 * 176
     )  # The stacks are fitted in several pieces.
     source = save_tiny_model(tmp_path / "source", "mixtral")
     out = prepare(source, tmp_path / "out", calibration_tokens=2)

@@ -5,11 +5,10 @@ import struct
 import pytest
 import torch
 
-from prep.format.bits import pack_codes, unpack_codes
 from prep.format.codebook import NF4, default_codebook
+from prep.format.codes import compress_scales, expand_scales, pack_codes, row_scales_for, unpack_codes
 from prep.format.layout import MatrixSpec, lay_out
 from prep.format.matrix import dequantize, view_matrix
-from prep.format.scales import compress_scales, expand_scales, row_scales_for
 
 
 def spec_of(bits, rows=3, columns=100, **details):

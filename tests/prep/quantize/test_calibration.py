@@ -4,16 +4,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from prep.quantize.calibration import Calibration
-from prep.quantize.layers import Job
-from prep.quantize.matrix_fit import chunks_of
+from prep.distributed import Team
+from prep.hf.hub import locate
+from prep.hf.source import SourceModel
+from prep.quantize.calibration.activations import Calibration
+from prep.quantize.calibration.layerwise import Batch
+from prep.quantize.calibration.statistics import SharedInput
+from prep.quantize.driver import Job
 from prep.quantize.plan import plan_layers
-from prep.quantize.statistics import SharedInput
-from prep.quantize.team import Team
+from prep.quantize.solver.matrix import chunks_of
 from prep.settings import LoftqSettings
-from prep.source.layerwise import Batch
-from prep.source.locate import locate
-from prep.source.model import SourceModel
 from tests.support.models import FAMILIES, VOCAB_SIZE, save_tiny_model
 
 CPU = torch.device("cpu")

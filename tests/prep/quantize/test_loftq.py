@@ -9,12 +9,11 @@ from peft.utils.loftq_utils import loftq_init
 from prep.format.codebook import NF4, searched_codebook
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import dequantize
-from prep.quantize.factors import coarsened, whitened_factors
-from prep.quantize.grid import grid_of
-from prep.quantize.loftq import loftq
-from prep.quantize.lowrank import fit_low_rank
-from prep.quantize.metric import metric_from
-from prep.quantize.sweep import sweep_in_torch
+from prep.quantize.solver.gptq import sweep_in_torch
+from prep.quantize.solver.hessian import metric_from
+from prep.quantize.solver.loftq import loftq
+from prep.quantize.solver.lowrank import coarsened, fit_low_rank, whitened_factors
+from prep.quantize.solver.rtn import grid_of
 
 
 @pytest.fixture(autouse=True)

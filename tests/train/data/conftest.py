@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.support.models import tiny_tokenizer
+from train.data.cache import tokenize
 from train.data.settings import DataSettings
-from train.data.tokenized import tokenize
 
 
 @pytest.fixture(autouse=True)

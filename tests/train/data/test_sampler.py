@@ -38,7 +38,7 @@ def sampler(data, **changes):
 def segments(batch):
     """The tokens and labels of each segment that has labels, worked out from the tensors alone."""
     ids, positions = batch.input_ids.flatten().tolist(), batch.position_ids.flatten().tolist()
-    edges = batch.boundaries.tolist()
+    edges = batch.cu_seqlens.tolist()
     targets = dict(zip(batch.label_positions.tolist(), batch.targets.tolist(), strict=True))
     assert (edges[0], edges[-1]) == (0, len(ids))
     assert set(range(0, len(ids), batch.input_ids.shape[1])) <= set(edges)
@@ -91,7 +91,7 @@ def test_a_rank_with_no_row_gets_a_pass_with_no_labels(tokenized):
     step = sampler(tokenized([{"text": "abc"}]), process_rank=2, world_size=3).step(4)
     (batch,) = step.micro_batches
     assert (step.label_count, segments(batch)) == (3, [])
-    assert batch.boundaries.dtype == torch.int32
+    assert batch.cu_seqlens.dtype == torch.int32
     assert batch.targets.dtype == batch.label_positions.dtype == batch.input_ids.dtype == torch.int64
 
 

@@ -11,12 +11,12 @@ from transformers import AutoModelForCausalLM
 
 from prep.format.matrix import dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
-from prep.format.tensorfile import TensorEntry, dtype_name
+from prep.format.safetensors_io import TensorEntry, dtype_name
 from tests.support.shards import make_shards
-from train.adapter import ADAPTER_NAME, SETTINGS_NAME, run_metadata
 from train.export.command import export
 from train.export.settings import ExportSettings
-from train.sealed import writing_sealed
+from train.run.adapter import ADAPTER_NAME, SETTINGS_NAME, run_metadata
+from train.run.checksummed import writing_checksummed
 
 TOKENS = torch.randint(4, 200, (2, 24), generator=torch.Generator().manual_seed(0))
 
@@ -36,7 +36,7 @@ class Trained:
         self.run.mkdir(exist_ok=True)
         entries = [TensorEntry(name, dtype_name(v.dtype), tuple(v.shape)) for name, v in self.values.items()]
         metadata = run_metadata(self.shards.manifest.model_id, 17)
-        with writing_sealed(self.run / ADAPTER_NAME, entries, metadata) as write:
+        with writing_checksummed(self.run / ADAPTER_NAME, entries, metadata) as write:
             for value in self.values.values():
                 write(value)
         (self.run / SETTINGS_NAME).write_text(json.dumps({"settings": {"lr": 0.000321, "data": "a|b.jsonl"}}))

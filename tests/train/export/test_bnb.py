@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
 from prep.errors import UserError
-from prep.format.bits import unpack_codes
+from prep.format.codes import unpack_codes
 from prep.format.matrix import view_matrix
 from prep.settings import Rule
 

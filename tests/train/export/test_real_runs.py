@@ -8,8 +8,8 @@ from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.reference import labelled, mean_loss
 from tests.support.shards import make_shards
+from train.data.cache import tokenize
 from train.data.settings import DataSettings
-from train.data.tokenized import tokenize
 from train.export.command import export
 from train.export.settings import ExportSettings
 

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from prep.errors import UserError
-from train.adapter import TrainedWeights
 from train.export import command, stream
 from train.export.destination import building
 from train.export.settings import ExportSettings
 from train.export.weights import TrainedModel
+from train.run.adapter import TrainedWeights
 
 
 def contents(folder):

@@ -14,14 +14,14 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from prep.format.codebook import default_codebook  # noqa: E402
 from prep.format.layout import MatrixSpec, lay_out  # noqa: E402
 from train.kernels.cross_entropy import cross_entropy_in_place  # noqa: E402
-from train.kernels.dequantize import Dequantize  # noqa: E402
-from train.kernels.fp8 import Fp8Matmul  # noqa: E402
 from train.kernels.launch import Launch, compiling_together  # noqa: E402
-from train.kernels.lora_triton import TritonLoraProducts  # noqa: E402
-from train.kernels.matmul import FusedMatmul  # noqa: E402
-from train.kernels.norm import RmsNorm  # noqa: E402
-from train.kernels.product import TILINGS  # noqa: E402
-from train.kernels.rotary import Rotary  # noqa: E402
+from train.kernels.linear.dequantize import Dequantize  # noqa: E402
+from train.kernels.linear.fp8 import Fp8Matmul  # noqa: E402
+from train.kernels.linear.gemm import FusedMatmul  # noqa: E402
+from train.kernels.linear.lora import TritonLoraProducts  # noqa: E402
+from train.kernels.linear.triton_path import TILINGS  # noqa: E402
+from train.kernels.rms_norm import RmsNorm  # noqa: E402
+from train.kernels.rope import Rotary  # noqa: E402
 from train.kernels.swiglu import SwiGlu  # noqa: E402
 from train.kernels.swiglu_lora import SwiGluLoraBackward  # noqa: E402
 

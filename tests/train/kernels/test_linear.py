@@ -12,9 +12,9 @@ from prep.errors import UserError
 from prep.format.matrix import view_lora, view_matrix
 from tests.support.matrices import draw, error, stored
 from train.kernels.dispatch import require_fp8
-from train.kernels.linear import lowbit_linear
-from train.kernels.portable import dequantize_portable
-from train.kernels.projection import joinable
+from train.kernels.linear.autograd import lowbit_linear
+from train.kernels.linear.projection import joinable
+from train.kernels.linear.torch_path import dequantize_portable
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8, 16])
@@ -73,7 +73,7 @@ def test_the_pytorch_path_needs_no_triton():
     code = (
         "import sys; sys.modules['triton'] = None\n"
         "from tests.support.matrices import draw, stored\n"
-        "from train.kernels.linear import lowbit_linear\n"
+        "from train.kernels.linear.autograd import lowbit_linear\n"
         "matrix = stored(8, 64, lora_rank=0)\n"
         "lowbit_linear(draw(2, 64), matrix.packed, matrix.spec, None, None)"
     )

@@ -5,7 +5,7 @@ from prep.commands.loftq import run_loftq
 from prep.format.reader import ModelFolder
 from prep.settings import LoftqSettings
 from tests.support.models import save_tiny_model
-from train.model.assemble import assemble_whole
+from train.model.build import assemble_whole
 from train.model.options import ModelOptions
 
 

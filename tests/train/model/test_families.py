@@ -11,7 +11,7 @@ from tests.support.models import FAMILIES, OTHER_FAMILIES, VOCAB_SIZE
 from tests.support.reference import mean_loss
 from train.data.batch import collate
 from train.model.attention import SEGMENTED
-from train.model.experts_probe import probe_around_experts
+from train.model.fused.probe import probe_around_experts
 from train.model.isolation import isolates_examples
 
 # Their masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.

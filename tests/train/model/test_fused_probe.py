@@ -5,8 +5,8 @@ import torch
 
 from benchmarks.random_shards import SHAPES, write_random_shards
 from prep.format.reader import ModelFolder
-from train.model.assemble import assemble
-from train.model.fused_probe import probe_layer
+from train.model.build import assemble
+from train.model.fused.probe import probe_layer
 from train.model.options import ModelOptions
 
 SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}

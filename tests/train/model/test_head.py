@@ -4,18 +4,17 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from prep.source.skeleton import build_skeleton
+from prep.hf.meta_model import build_meta_model
 from tests.support.matrices import draw, error
 from tests.support.models import FAMILIES, OTHER_FAMILIES
-from train.model import loss as loss_module
-from train.model.head import Head, probe_logit_transform, swap_head
-from train.model.loss import LogitTransform
+from train.model import head as loss_module
+from train.model.head import Head, LogitTransform, probe_logit_transform, swap_head
 
 
 def skeleton(family, **details):
     shape = (FAMILIES | OTHER_FAMILIES)[family]
     special = {"vocab_size": 260, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return build_skeleton(AutoConfig.for_model(family, **{**shape, **special, **details}), torch.float32)
+    return build_meta_model(AutoConfig.for_model(family, **{**shape, **special, **details}), torch.float32)
 
 
 def head_of(weight, bias=None, scale=1.0, cap=None):

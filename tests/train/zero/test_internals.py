@@ -6,7 +6,7 @@ import inspect
 
 import pytest
 
-from train.zero.world import import_deepspeed
+from train.zero.init import import_deepspeed
 
 REPLACED = {
     "comm.torch": ["build_shm_op"],

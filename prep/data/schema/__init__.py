@@ -1,0 +1,1 @@
+"""Rows to records: what each column means."""

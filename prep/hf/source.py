@@ -1,0 +1,29 @@
+"""A full-precision model, opened for reading one tensor at a time."""
+
+from functools import cached_property
+from pathlib import Path
+
+from prep.format.manifest import SourceIdentity
+from prep.hf.hub import Location, weight_files
+from prep.hf.meta_model import build_meta_model, load_config
+from prep.hf.structure import read_structure
+from prep.hf.weights import Checkpoint
+
+
+class SourceModel:
+    """Building one needs only the config. The first use of `checkpoint` fetches and checks the weights."""
+
+    def __init__(self, location: Location, trust_remote_code: bool = False) -> None:
+        self.location = location
+        self.config = load_config(location.folder, trust_remote_code)
+        self.skeleton = build_meta_model(self.config, trust_remote_code=trust_remote_code)
+        self.anatomy = read_structure(self.skeleton)
+        self.identity = SourceIdentity(location.name, location.revision, self.config.model_type)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        return weight_files(self.location)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.skeleton, self.weight_files, self.anatomy.aliases)

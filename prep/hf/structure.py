@@ -1,0 +1,170 @@
+"""Find a model's decoder layers and their matrices by looking at its modules. No family is named here."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from prep.errors import UserError
+from prep.hf.dry_run import counting_calls, dry_run, sees_later_tokens
+from prep.hf.meta_model import SUPPORTED
+from prep.hf.moe import holds_experts
+
+# Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
+# a part of the model that was not understood.
+_MOST_LEFT_OVER = 0.25
+
+
+@dataclass(frozen=True)
+class MatrixSite:
+    """A weight that can be quantized. The fields mean what `MatrixSpec`'s do."""
+
+    name: str
+    rows: int
+    columns: int
+    experts: int | None = None
+    transposed: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class LayerSite:
+    name: str
+    matrices: tuple[MatrixSite, ...]
+    ordinary: tuple[str, ...]  # its parameters that stay in 16 bits: norms, biases, routers
+
+
+@dataclass(frozen=True)
+class ModelStructure:
+    layers: tuple[LayerSite, ...]
+    outer: tuple[str, ...]  # the parameters outside the layers: embeddings, final norm, head
+    aliases: dict[str, tuple[str, ...]]  # a parameter's first name -> the other names tied to it
+    buffers: tuple[str, ...]  # the buffers that a checkpoint holds
+
+
+def read_structure(model: Any) -> ModelStructure:
+    """Sort every parameter of a skeleton, or refuse the model by naming what cannot be handled."""
+    names_by_parameter: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names_by_parameter.setdefault(id(parameter), []).append(name)
+    aliases = {names[0]: tuple(names[1:]) for names in names_by_parameter.values() if names[1:]}
+    stack_name, stack = _layer_stack(model)
+    layers = tuple(_survey_layer(model, f"{stack_name}.{index}") for index in range(len(stack)))
+    for name, others in aliases.items():
+        if any(tied.startswith(f"{stack_name}.") for tied in (name, *others)):
+            raise _refusal(model, f"shares weights between its layers ({name} and {others[0]})")
+    outer = tuple(name for name, _ in model.named_parameters() if not name.startswith(f"{stack_name}."))
+    _check_whole(model, layers)
+    stored = model.state_dict().keys()
+    return ModelStructure(
+        layers, outer, aliases, tuple(name for name, _ in model.named_buffers() if name in stored)
+    )
+
+
+def _check_whole(model: Any, layers: tuple[LayerSite, ...]) -> None:
+    if "num_attention_heads" not in {*vars(model.config), *model.config.attribute_map}:
+        raise _refusal(model, "has recurrent or state-space layers, and no attention heads")
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise _refusal(model, f"has an output head that is not a linear layer ({type(head).__name__})")
+    quantized = {matrix.name for layer in layers for matrix in layer.matrices}
+    tables = {id(m.weight) for m in model.modules() if m is head or isinstance(m, nn.Embedding)}
+    sizes = {name: p.numel() for name, p in model.named_parameters() if p.ndim > 1 and id(p) not in tables}
+    left_over = {name: size for name, size in sizes.items() if name not in quantized}
+    if sum(left_over.values()) > _MOST_LEFT_OVER * sum(sizes[name] for name in quantized):
+        largest = max(left_over, key=left_over.__getitem__)
+        raise _refusal(model, f"keeps many of its weights where they cannot be quantized (such as {largest})")
+    with counting_calls(model.get_submodule(layer.name) for layer in layers) as calls:
+        logits = dry_run(model)
+    if max(calls.values(), default=0) > 1:
+        raise _refusal(model, "runs some layers more than once in a pass")
+    if sees_later_tokens(model, logits):
+        raise _refusal(model, "lets each token see the later ones, as an encoder does")
+
+
+def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
+    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    stacks = [(name, stack) for name, stack in stacks if len(stack)]
+    if not stacks:
+        raise _refusal(model, "has no list of decoder layers")
+    return max(stacks, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
+
+
+def _survey_layer(model: Any, layer_name: str) -> LayerSite:
+    layer = model.get_submodule(layer_name)
+    routers = _routers(layer)
+    matrices = []
+    for path, module in layer.named_modules(prefix=layer_name):
+        own = dict(module.named_parameters(recurse=False))
+        if isinstance(module, nn.Conv1d) or "A_log" in own:
+            raise _refusal(model, f"has state-space or convolution layers ({path})")
+        if module in routers:
+            continue
+        if isinstance(module, nn.Linear):
+            if not multiplies_plainly(module):
+                raise _refusal(model, f"has a {type(module).__name__} that is not a plain product ({path})")
+            matrices.append(MatrixSite(f"{path}.weight", module.out_features, module.in_features))
+        elif isinstance(module, Conv1D):
+            columns, rows = module.weight.shape
+            matrices.append(MatrixSite(f"{path}.weight", rows, columns, transposed=True))
+        elif stacks := {name: weight for name, weight in own.items() if _true_dimensions(weight) > 2}:
+            if not holds_experts(module):
+                raise _refusal(
+                    model, f"has a {type(module).__name__} with weights of an unknown kind ({path})"
+                )
+            matrices += [
+                _expert_site(f"{path}.{name}", w, bool(module.is_transposed)) for name, w in stacks.items()
+            ]
+    if not matrices:
+        raise _refusal(model, f"has a layer with no linear weights ({layer_name})")
+    taken = {matrix.name for matrix in matrices}
+    ordinary = tuple(name for name, _ in layer.named_parameters(prefix=layer_name) if name not in taken)
+    return LayerSite(layer_name, tuple(matrices), ordinary)
+
+
+def _expert_site(name: str, weight: torch.Tensor, transposed: bool) -> MatrixSite:
+    experts, rows, columns = (weight.mT if transposed else weight).shape
+    return MatrixSite(name, rows, columns, experts, transposed)
+
+
+def _routers(layer: nn.Module) -> set[nn.Module]:
+    """Linear layers beside a set of experts that give one output for each expert or one in all, or are so named."""
+    found: set[nn.Module] = set()
+    for block in layer.modules():
+        experts = getattr(block, "experts", None)
+        if not isinstance(experts, nn.Module):
+            continue
+        count = len(next(experts.parameters())) if holds_experts(experts) else len(list(experts.children()))
+        for name, child in block.named_children():
+            linears = [module for module in child.modules() if isinstance(module, nn.Linear)]
+            scores = child is not experts and len(linears) == 1 and linears[0].out_features in (1, count)
+            if scores or name == "router":
+                found.update(linears)
+    return found
+
+
+def multiplies_plainly(linear: nn.Linear) -> bool:
+    """Try a subclass with its own `forward` on a small weight."""
+    if type(linear).forward is nn.Linear.forward:
+        return True
+    probe = copy.copy(linear)
+    weight, inputs = torch.arange(6.0).view(2, 3) - 2, torch.arange(12.0).view(1, 4, 3) - 5
+    probe._parameters = {"weight": nn.Parameter(weight, requires_grad=False), "bias": None}
+    try:
+        return torch.equal(probe.forward(inputs), inputs @ weight.T)
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _true_dimensions(weight: torch.Tensor) -> int:
+    return sum(size > 1 for size in weight.shape)
+
+
+def _refusal(model: Any, cause: str) -> UserError:
+    return UserError(f"The model type {model.config.model_type!r} {cause}. {SUPPORTED}")

@@ -1,0 +1,126 @@
+"""The windows of tokens that calibration runs: from the user's data, or made up."""
+
+import json
+import random
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prep.console import note
+from prep.data.read import read_records
+from prep.data.tokenize.encode import Encoder
+from prep.data.tokenize.tokenizer import load_tokenizer
+from prep.errors import UserError
+from prep.hf.source import SourceModel
+from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
+
+_POOL_RECORDS, _POOL_CHARACTERS = 50_000, 50_000_000  # how much of a data file is read to draw from
+_SPAN = 64
+_MOST_REPLACED = 0.7
+_ZIPF_OFFSET = 200
+PROBE_TOKENS = 2048
+
+
+def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[Tensor, Tensor]:
+    """Token ids [windows, length] to calibrate on, and a few more windows to measure sensitivity on."""
+    vocabulary, width = source.skeleton.get_input_embeddings().weight.shape
+    budget = settings.calibration_tokens or min(max(16 * width, 8192), 65536)
+    positions = getattr(source.config, "max_position_embeddings", None) or 2048
+    length = min(max(512, min(budget // 32, 2048)), positions, max(budget, 2))
+    count, probes = -(-budget // length), -(-min(PROBE_TOKENS, budget) // length)
+
+    tokenizer = None
+    if source.location.has_tokenizer:
+        tokenizer = load_tokenizer(source.location.folder, settings.trust_remote_code)
+    opening = Encoder(tokenizer, settings).opening[: length - 1] if tokenizer else []
+    wanted = (count + probes) * (length - len(opening))
+    ids: list[int] = []
+    if settings.calibration not in (SYNTHETIC, NO_CALIBRATION):
+        if tokenizer is None:
+            raise UserError(
+                f"{source.location.name} has no tokenizer to read {settings.calibration} with. "
+                "Put the model's tokenizer files in its folder, or use --calibration synthetic."
+            )
+        ids = _from_data(tokenizer, settings, wanted, length)
+        if len(ids) < count * (length - len(opening)):
+            note(
+                f"{settings.calibration} has only {len(ids):,} tokens: synthetic ones fill it up to {budget:,}."
+            )
+    ids += _synthetic(tokenizer, vocabulary, wanted - len(ids), settings.seed)
+    windows = torch.tensor(ids).view(count + probes, -1)
+    windows = torch.cat([torch.tensor(opening, dtype=torch.long).expand(len(windows), -1), windows], dim=1)
+    if windows.max() >= vocabulary:
+        raise UserError(
+            f"The tokenizer gives the token {windows.max()}, but the model has only {vocabulary} embeddings. "
+            "Use the tokenizer that belongs to this model."
+        )
+    return windows[:count], windows[count:]
+
+
+def _from_data(tokenizer: Any, settings: LoftqSettings, wanted: int, length: int) -> list[int]:
+    """Records in a seeded random order, encoded as training encodes them."""
+    pool, characters = [], 0
+    for record in read_records(settings.calibration, settings):
+        pool.append(record)
+        characters += len(repr(record))
+        if len(pool) == _POOL_RECORDS or characters > _POOL_CHARACTERS:
+            break
+    random.Random(settings.seed).shuffle(pool)
+    encoder, ids = Encoder(tokenizer, settings), []
+    surplus: list[int] = []  # The tails of long records wait, so that one of them cannot fill every window.
+    for record in pool:
+        encoded = encoder.encode(record).ids
+        ids += encoded[:length]
+        surplus += encoded[length : length + wanted - len(surplus)]
+        if len(ids) >= wanted:
+            break
+    if not ids:
+        raise UserError(
+            f"The calibration data {settings.calibration} is empty: no record has text to learn. "
+            "Give a file with examples, or use --calibration synthetic."
+        )
+    return (ids + surplus)[:wanted]
+
+
+def _synthetic(tokenizer: Any, vocabulary: int, wanted: int, seed: int) -> list[int]:
+    """The packaged passages, then spans of them with some tokens replaced at random.
+
+    The passages give the statistics of real text, and the random tokens reach the rest of the vocabulary.
+    """
+    if not wanted:
+        return []
+    generator = torch.Generator().manual_seed(seed)
+    # Tokenizers number their tokens roughly from the most frequent down.
+    odds = 1 / (torch.arange(min(len(tokenizer), vocabulary) if tokenizer else vocabulary) + _ZIPF_OFFSET)
+    if tokenizer:
+        added = [index for index in tokenizer.get_added_vocab().values() if index < len(odds)]
+        odds[added] *= 1e-9  # Many were never trained.
+    spans = -(-wanted // _SPAN)
+    drawn = torch.multinomial(odds, spans * _SPAN, replacement=True, generator=generator).view(spans, _SPAN)
+    text = torch.tensor([index for index in _passages(tokenizer) if index < vocabulary] if tokenizer else [])
+    if not len(text):
+        return drawn.flatten()[:wanted].tolist()
+    starts = torch.randint(len(text), (spans, 1), generator=generator)
+    shares = _MOST_REPLACED * torch.rand(spans, 1, generator=generator)
+    replaced = torch.rand(spans, _SPAN, generator=generator) < shares
+    mixed = torch.where(replaced, drawn, text[(starts + torch.arange(_SPAN)) % len(text)])
+    return torch.cat([text[: wanted // 2], mixed.flatten()])[:wanted].tolist()
+
+
+def _passages(tokenizer: Any) -> list[int]:
+    """Model-written samples of many kinds of text: prose, code, mathematics, chat, and a dozen languages."""
+    ids = []
+    for line in (
+        resources.files("prep.quantize.calibration").joinpath("synthetic.jsonl").read_bytes().splitlines()
+    ):
+        passage = json.loads(line)
+        text = passage.get("text")
+        if text is None:
+            text = "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in passage["messages"])
+            with suppress(Exception):  # There may be no template, and a template can raise anything.
+                text = tokenizer.apply_chat_template(passage["messages"], tokenize=False)
+        ids += tokenizer(text + "\n\n", add_special_tokens=False, verbose=False)["input_ids"]
+    return ids

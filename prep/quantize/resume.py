@@ -1,0 +1,151 @@
+"""Finished layers in the work folder, so that a run that was killed goes on from the next one.
+
+Name a job by everything that its bytes depend on, so that only the same job resumes or is reused.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from prep.format.layout import LayerSpec
+from prep.format.manifest import FileSpec, ParameterSpec, parameter_from_json
+from prep.format.matrix import flatten_lora, flatten_packed, view_lora, view_matrix
+from prep.format.publish import empty_folder
+from prep.format.safetensors_io import TensorFile, file_sha256, tensor_bytes
+from prep.format.writer import describe_parameter, write_tensors
+from prep.hf.source import SourceModel
+from prep.options import plain_values
+from prep.quantize.solver.matrix import Errors, MatrixFit
+from prep.settings import LoftqSettings
+
+METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
+_MOST_READERS = 8
+_ELEMENTS_IN_FLIGHT = 2**30
+
+
+def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
+    """The settings as the manifest keeps them. Where the output went is no part of it."""
+    values = {**plain_values(settings), "rules": [asdict(rule) for rule in settings.rules]}
+    del values["out"]
+    return values
+
+
+def fingerprint(
+    source: SourceModel, settings: LoftqSettings, tokens: list[Tensor], device: torch.device
+) -> str:
+    """This reads every weight once, which also finds a NaN before the long work begins."""
+    checkpoint, location = source.checkpoint, source.location
+    names = [name for name, _ in source.skeleton.named_parameters()]
+    names += [name for name in source.anatomy.buffers if name in checkpoint]
+
+    def digest(name: str) -> str:
+        return hashlib.sha256(tensor_bytes(checkpoint.read(name))).hexdigest()
+
+    largest = max(m.rows * m.columns * (m.experts or 1) for x in source.anatomy.layers for m in x.matrices)
+    pool = ThreadPoolExecutor(
+        max(1, min(_MOST_READERS, torch.get_num_threads(), _ELEMENTS_IN_FLIGHT // largest))
+    )
+    try:
+        digests = pool.map(digest, names)
+        weights = list(tqdm(digests, "Checking the weights", len(names), leave=False, disable=None))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    document = {
+        "method": METHOD_VERSION,
+        "device": device.type,
+        "settings": recorded_settings(settings),
+        "weights": weights,
+        "files": {name: file_sha256(location.folder / name) for name in location.model_files},
+        "tokens": [ids.tolist() for ids in tokens],
+    }
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    file: FileSpec
+    parameters: tuple[ParameterSpec, ...]
+    errors: tuple[Errors, ...]
+
+
+class ResumeState:
+    """A layer is finished once its record exists. The record is written last, and appears whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def claim(self, fingerprint: str) -> None:
+        """Keep what is here only if the same job left it."""
+        self.folder.mkdir(exist_ok=True)
+        if self.recall("job") != fingerprint:
+            (self.folder / "job.journal").unlink(missing_ok=True)
+            empty_folder(self.folder)
+            self.remember("job", fingerprint)
+
+    def remember(self, key: str, value: Any) -> None:
+        draft = self.folder / f"{key}.draft"
+        draft.write_text(json.dumps(value), encoding="utf-8")
+        draft.replace(self.folder / f"{key}.journal")
+
+    def recall(self, key: str) -> Any:
+        try:
+            return json.loads((self.folder / f"{key}.journal").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def finished(self, count: int) -> set[int]:
+        """Of the first `count` layers, those whose files are here and sound."""
+        files = {index: self.record(index).file for index in range(count) if self.recall(_stem(index))}
+        return {
+            index
+            for index, file in files.items()
+            if (self.folder / file.name).is_file() and file_sha256(self.folder / file.name) == file.sha256
+        }
+
+    def save(
+        self, index: int, layer: LayerSpec, fits: Sequence[MatrixFit], ordinary: Mapping[str, Tensor]
+    ) -> None:
+        tensors = {layer.packed_name: flatten_packed(layer, [fit.packed for fit in fits])}
+        if layer.lora_elements:
+            tensors[layer.lora_name] = flatten_lora(layer, [fit.factors for fit in fits])
+        tensors |= {name: tensor.to(torch.bfloat16) for name, tensor in ordinary.items()}
+        record = LayerRecord(
+            write_tensors(self.folder / f"{_stem(index)}.safetensors", tensors),
+            tuple(describe_parameter(name, tensor) for name, tensor in tensors.items()),
+            tuple(fit.errors for fit in fits),
+        )
+        self.remember(_stem(index), asdict(record))
+
+    def record(self, index: int) -> LayerRecord:
+        entry = self.recall(_stem(index))
+        return LayerRecord(
+            FileSpec(**entry["file"]),
+            tuple(parameter_from_json(parameter) for parameter in entry["parameters"]),
+            tuple(Errors(**errors) for errors in entry["errors"]),
+        )
+
+    def load(self, index: int, layer: LayerSpec) -> list[MatrixFit]:
+        record = self.record(index)
+        file = TensorFile(self.folder / record.file.name, "Run again.")
+        packed = file.read(layer.packed_name)
+        lora = file.read(layer.lora_name) if layer.lora_elements else torch.empty(0)
+        fits = []
+        for spec, errors in zip(layer.matrices, record.errors, strict=True):
+            factors = None
+            if spec.lora_rank:
+                a, b = view_lora(lora, spec)
+                factors = a.view(-1, spec.lora_rank, spec.columns), b.view(-1, spec.rows, spec.lora_rank)
+            fits.append(MatrixFit(view_matrix(packed, spec), factors, errors))
+        return fits
+
+
+def _stem(index: int) -> str:
+    return f"layer-{index:05d}"

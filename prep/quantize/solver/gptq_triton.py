@@ -1,0 +1,71 @@
+"""`sweep_in_torch` as one Triton kernel. Imported only on a GPU.
+
+A program takes one trial of a few rows, and keeps their errors in registers:
+
+              rows of this program
+            +----------------------+
+    columns |  0   0   0   0   0   |   not yet rounded
+            |  aim, round, record  |   <- the loop moves up
+            |  e   e   e   e   e   |   fed back through one row of `upper`
+            +----------------------+
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from prep.quantize.solver.gptq import keep_best
+from prep.quantize.solver.rtn import CELLS, Grid
+
+_ROWS = 32
+
+
+@triton.jit(do_not_specialize=["rows", "trials"])
+def sweep_kernel(
+    target: tl.tensor,
+    upper: tl.tensor,
+    scales: tl.tensor,
+    cell_values: tl.tensor,
+    values: tl.tensor,
+    losses: tl.tensor,
+    rows: tl.tensor,
+    trials: tl.tensor,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CELLS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    trial, matrix = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    inside = row < rows
+    columns = tl.arange(0, SIZE)
+    slot = (matrix * trials + trial) * rows + row
+    scale = tl.load(scales + slot, mask=inside, other=1.0)
+    scale = tl.where(scale == 0, 1e-30, scale)
+    errors = tl.zeros((SIZE, ROWS), tl.float32)
+    loss = tl.zeros((ROWS,), tl.float32)
+    for step in range(SIZE):
+        column = SIZE - 1 - step
+        line = matrix * SIZE + column
+        pivot = tl.load(upper + line * SIZE + column)
+        wanted = tl.load(target + line * rows + row, mask=inside, other=0.0)
+        aim = wanted + tl.sum(errors * tl.load(upper + line * SIZE + columns)[:, None], axis=0) / pivot
+        cell = tl.minimum(tl.maximum(aim / scale * CELLS + CELLS, 0.0), 2 * CELLS - 1).to(tl.int32)
+        value = tl.load(cell_values + cell)
+        tl.store(values + (line * trials + trial) * rows + row, value, mask=inside)
+        errors = tl.where(columns[:, None] == column, (wanted - value * scale)[None, :], errors)
+        miss = (aim - value * scale) * pivot
+        loss += miss * miss
+    tl.store(losses + slot, loss, mask=inside)
+
+
+def sweep_in_triton(target: Tensor, upper: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+    batch, size, rows = target.shape
+    trials = scales.shape[1]
+    values, losses = target.new_empty(batch, size, trials, rows), target.new_empty(batch, trials, rows)
+    inputs = (tensor.contiguous() for tensor in (target, upper, scales, grid.cell_values))
+    with torch.accelerator.device_index(target.device.index):
+        sweep_kernel[triton.cdiv(rows, _ROWS), trials, batch](
+            *inputs, values, losses, rows, trials, SIZE=size, ROWS=_ROWS, CELLS=CELLS, num_warps=1
+        )
+    return keep_best(values, losses)

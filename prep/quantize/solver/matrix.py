@@ -1,0 +1,130 @@
+"""One matrix from its weights to what is stored, with the errors that the report shows."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from prep.format.codebook import default_codebook
+from prep.format.layout import MatrixSpec
+from prep.format.matrix import PackedMatrix, as_in_model, dequantize
+from prep.quantize.solver.hessian import Hessian, energy
+from prep.quantize.solver.loftq import loftq
+from prep.quantize.solver.lowrank import Factors, coarsened, even_factors, fresh_factors, whitened_factors
+from prep.quantize.solver.rtn import round_to_nearest
+from prep.settings import LoftqSettings
+
+_CHUNK_ELEMENTS = 2**27  # of weights and second moments, for the experts that are fitted together
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Some experts of a stack, or a whole matrix as a batch of one."""
+
+    weight: Tensor  # float32 [batch, rows, columns]
+    target: Tensor  # what Q + BA should be: the weight, or that corrected for the errors of earlier layers
+    metric: Hessian | None = None
+    unreached: int = 0  # how many of the batch calibration never reached
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative to the size of the matrix, in the metric of its fit. Over experts, the root mean square."""
+
+    fitted: float
+    plain: float  # of rounding to the nearest NormalFloat value, with no adapter
+    unreached: int
+
+
+@dataclass(frozen=True)
+class MatrixFit:
+    """On the CPU."""
+
+    packed: PackedMatrix
+    factors: Factors | None  # B is already divided by LoRA's scale
+    errors: Errors
+
+
+def chunks_of(spec: MatrixSpec) -> list[range]:
+    """The experts that are fitted together. An ordinary matrix is expert 0 of 1."""
+    count, size = spec.experts or 1, max(1, _CHUNK_ELEMENTS // (spec.columns * (spec.rows + spec.columns)))
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def as_batch(stored: Tensor, spec: MatrixSpec, chunk: range, device: torch.device) -> Tensor:
+    """float32 [batch, rows, columns], from a weight as transformers keeps it."""
+    stack = stored if spec.experts else stored.unsqueeze(0)
+    return as_in_model(stack[chunk.start : chunk.stop].to(device), spec).float().contiguous()
+
+
+def fit_chunk(problem: Problem, spec: MatrixSpec, chunk: range, settings: LoftqSettings) -> MatrixFit:
+    generator, metric = _generator(spec, chunk, settings.seed), problem.metric
+    iters = settings.iters or (2 if metric is not None and spec.bits < 4 else 1)
+    # From 4 bits up, the error that sharing saves is worth less than a BA that training may rewrite freely.
+    shares_weight = settings.bits < 4
+    best = loftq(problem.target, spec, metric, iters, generator, shares_weight)
+    factors = None
+    if best.low_rank is not None:
+        a, b = (
+            even_factors(best.low_rank) if metric is None else whitened_factors(best.low_rank, shares_weight)
+        )
+        factors = a.cpu(), coarsened(b.cpu()) / spec.lora_scale
+    plain = round_to_nearest(problem.weight, spec, default_codebook(spec.bits)).values.sub_(problem.target)
+    size = energy(problem.target, metric).clamp(min=1e-300)
+    fitted, rounded = ((error / size).mean().sqrt().item() for error in (best.error, energy(plain, metric)))
+    return MatrixFit(_moved(best.packed, "cpu"), factors, Errors(fitted, rounded, problem.unreached))
+
+
+def keep_matrix(stored: Tensor, spec: MatrixSpec, seed: int) -> MatrixFit:
+    """A 16-bit matrix: the weights as they are, and ordinary LoRA."""
+    count = spec.experts or 1
+    codes = as_in_model(stored, spec).bfloat16().contiguous().view(-1, spec.columns).view(torch.uint8)
+    factors = fresh_factors(spec, count, _generator(spec, range(count), seed)) if spec.lora_rank else None
+    return MatrixFit(PackedMatrix(codes, None, None), factors, Errors(0.0, 0.0, 0))
+
+
+def join_chunks(parts: Sequence[MatrixFit], chunks: Sequence[range]) -> MatrixFit:
+    if len(parts) == 1:
+        return parts[0]
+
+    def over_experts(errors: list[float]) -> float:
+        return (sum(e * e * len(c) for e, c in zip(errors, chunks, strict=True)) / chunks[-1].stop) ** 0.5
+
+    codes = torch.cat([part.packed.codes for part in parts])
+    block_scales = _joined([part.packed.block_scales for part in parts])
+    row_scales = _joined([part.packed.row_scales for part in parts])
+    pairs = [part.factors for part in parts if part.factors]
+    factors = (torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs])) if pairs else None
+    errors = Errors(
+        over_experts([part.errors.fitted for part in parts]),
+        over_experts([part.errors.plain for part in parts]),
+        sum(part.errors.unreached for part in parts),
+    )
+    return MatrixFit(PackedMatrix(codes, block_scales, row_scales), factors, errors)
+
+
+def merged(fit: MatrixFit, spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Q + sBA, shaped as transformers keeps it. To the last bit, it does not depend on s."""
+    weight = dequantize(_moved(fit.packed, device), spec).contiguous()
+    if fit.factors is not None:
+        a, b = fit.factors[0].to(device, copy=True), coarsened(fit.factors[1] * spec.lora_scale).to(device)
+        weight = weight.view(-1, spec.rows, spec.columns).baddbmm(b, a).view(spec.shape)
+    return as_in_model(weight, spec).to(dtype).contiguous()
+
+
+def _generator(spec: MatrixSpec, chunk: range, seed: int) -> torch.Generator:
+    """Its own for each piece of work, so that neither order nor resuming changes what is drawn."""
+    digest = hashlib.sha256(f"{seed} {spec.name} {chunk.start}".encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+
+
+def _moved(packed: PackedMatrix, device: torch.device | str) -> PackedMatrix:
+    scales = (None if part is None else part.to(device) for part in (packed.block_scales, packed.row_scales))
+    return PackedMatrix(packed.codes.to(device), *scales)
+
+
+def _joined(parts: list[Tensor | None]) -> Tensor | None:
+    present = [part for part in parts if part is not None]
+    return torch.cat(present) if present else None

@@ -1,0 +1,85 @@
+"""`train generate` and the Python API on a card, against stock PEFT in float32 on the CPU."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file
+from transformers import TextStreamer, Trainer, TrainingArguments, default_data_collator
+
+import loftshard
+from prep.format.matrix import view_lora
+from prep.format.reader import ModelFolder
+from tests.support import reference
+from tests.support.matrices import error
+from tests.support.ranks import run_ranks
+from tests.support.shards import make_shards
+from train.cli import main
+
+STEPS, RATE = 3, 3e-3
+IDS = torch.randint(4, 260, (4, 48), generator=torch.Generator().manual_seed(0))
+
+
+def spy(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
+    from train.kernels.linear.gemm import FusedMatmul
+
+    shards = make_shards(tmp_path)
+    arguments = ["generate", "--shards", str(shards), "--prompt", "Why?", "--max-new-tokens", "5"]
+    with spy(FusedMatmul, "__call__") as fused, spy(TextStreamer, "put") as streamed:
+        assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    prompt, *answer = (call.args[1].flatten() for call in streamed.call_args_list)
+    assert fused.call_count == 5 * 2 * 7  # tokens, layers, matrices
+
+    logits = reference.peft_model(shards)(torch.cat([prompt, *answer])[None]).logits[0, len(prompt) - 1 : -1]
+    chosen = logits.gather(1, torch.stack(answer)).flatten()
+    assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
+
+
+def own_loop(_, shards, run):
+    import deepspeed
+
+    model, losses = loftshard.load_model(shards), []
+    adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=RATE, weight_decay=0.0)
+    engine = deepspeed.initialize(model=model, optimizer=adam, config=model.deepspeed_config())[0]
+    for _ in range(STEPS):
+        engine.backward(loss := engine(input_ids=IDS, labels=IDS).loss)
+        engine.step()
+        losses.append(loss.item())
+    loftshard.save_adapter(engine, run)
+    return losses
+
+
+def with_trainer(_, shards, run):
+    model = loftshard.load_model(shards)
+    config = model.deepspeed_config(for_trainer=True)
+    arguments = TrainingArguments(
+        run, deepspeed=config, bf16=config["bf16"]["enabled"], max_steps=STEPS, per_device_train_batch_size=4,
+        learning_rate=RATE, lr_scheduler_type="constant", logging_steps=1, save_strategy="no", report_to=[],
+    )  # fmt: skip
+    rows = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    trainer = Trainer(model, arguments, default_data_collator, rows)
+    trainer.train()
+    trainer.save_model()
+    return [row["loss"] for row in trainer.state.log_history if "loss" in row]
+
+
+@pytest.mark.parametrize("script", [own_loop, with_trainer])
+def test_the_api_trains_and_saves(tmp_path, script):
+    shards = make_shards(tmp_path)
+    (losses,) = run_ranks(1, script, shards, tmp_path / "run", on_gpu=True)
+    model, steps = reference.peft_model(shards), [list(zip(IDS, IDS, strict=True))] * STEPS
+    expected, _ = reference.train_plainly(model, steps, [RATE] * STEPS)
+    assert expected[0] - expected[-1] > 0.01 * expected[0]  # far more than the tolerance
+    assert losses == pytest.approx(expected, rel=1e-3)
+    folder, saved = ModelFolder(shards), load_file(tmp_path / "run" / "adapter.safetensors")
+    for layer in folder.manifest.layers:
+        start = folder.read(layer.lora_name)
+        for spec in layer.matrices:
+            moved = model.get_submodule(spec.label).lora_B.default.weight - view_lora(start, spec)[1]
+            # Adam takes a whole step either way where rounding has turned a tiny gradient's sign.
+            assert error(view_lora(saved[layer.lora_name] - start, spec)[1], moved.double()) < 0.5

@@ -1,0 +1,188 @@
+"""Tokenize a source once, into a cache that every rank and every later run shares.
+
+Remove cached tokens that nothing has used for a month. A run that has them open keeps reading them.
+"""
+
+import hashlib
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from prep.cache import cache_folder
+from prep.data.locate import Source, locate
+from prep.data.read import read_records
+from prep.data.record import Pair, Record, Text
+from prep.data.settings import NO_TEMPLATE, RecordSettings
+from prep.data.tokenize.encode import Encoded, Encoder
+from prep.data.tokenize.tokenizer import given_template, load_tokenizer
+from prep.errors import UserError, explain_os_errors
+from prep.format.safetensors_io import file_sha256
+from prep.options import options_of
+from train.data.settings import DataSettings
+from train.data.store import TokenizedData, open_store, seal, write_examples
+from train.data.truncate import Windows
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+_ENTRY = re.compile(
+    r"[0-9a-f]{32}(\.partial)?"
+)  # The folder is the user's choice, and may hold other things.
+
+
+def mark_used(entry: Path) -> None:
+    with suppress(OSError):  # A read-only cache still serves.
+        os.utime(entry)
+
+
+def remove_unused(folder: Path) -> None:
+    for entry in folder.iterdir():
+        with suppress(OSError):  # which covers an entry that another process has locked, or has just removed
+            if _ENTRY.fullmatch(entry.name) and _is_old(entry):
+                with FileLock(entry.with_suffix(".lock"), timeout=0):
+                    if _is_old(entry):
+                        shutil.rmtree(entry)
+
+
+def _is_old(entry: Path) -> bool:
+    return time.time() - entry.stat().st_mtime > _UNUSED_SECONDS
+
+
+# Raise this with any change that gives a file other tokens, labels, counts or notes.
+ENCODER_VERSION = 5
+_TOKENIZER_FILES = ("*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
+# These change the tokens too. But from them alone, transformers may build an empty tokenizer and say nothing.
+_SIDE_FILES = ("chat_template.*", "additional_chat_templates/*", "config.json")
+_SOURCE_MARK = "\0"
+_BATCH_RECORDS = 256
+_BATCH_CHARACTERS = 250_000
+
+
+def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
+    """The examples of `source`. Of several processes that call this at once, one does the work."""
+    located = locate(str(source))
+    identity = located.identity()
+    folder = cache_folder() / "tokens" / _key(identity, tokenizer_folder, settings)
+    data = open_store(folder)
+    if data is None:
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            remove_unused(folder.parent)
+            with FileLock(folder.with_suffix(".lock")):
+                data = open_store(folder) or _build(folder, located, identity, tokenizer_folder, settings)
+        except OSError as error:
+            raise UserError(
+                f"The tokens of {source} cannot be cached in {cache_folder()}: {error.strerror or error}. "
+                "Set LOFTSHARD_CACHE to a writable folder with free space."
+            ) from error
+    mark_used(folder)
+    data.notes = [note.replace(_SOURCE_MARK, located.location, 1) for note in data.notes]
+    counts, notes = data.counts, "".join(f"\n{note}" for note in data.notes)
+    if not counts.records:
+        raise UserError(f"{source} holds no records. Check that it is the file you meant.{notes}")
+    if not counts.examples:
+        remedy = (
+            "Raise --seq-len."
+            if counts.dropped_long_prompt
+            else "Check the columns; for text with no prompt, use --text-column."
+        )
+        raise UserError(
+            f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}{notes}"
+        )
+    return data
+
+
+@explain_os_errors()
+def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
+    def matching(patterns: tuple[str, ...]) -> set[Path]:
+        return {path for pattern in patterns for path in tokenizer_folder.glob(pattern) if path.is_file()}
+
+    if not matching(_TOKENIZER_FILES):
+        raise UserError(
+            f"{tokenizer_folder} holds no tokenizer. Give the folder that `prep pack` wrote, from a source "
+            "model that has its tokenizer's files."
+        )
+    files = matching(_TOKENIZER_FILES + _SIDE_FILES)
+    # `settings` may be of a subclass, whose other options must not matter.
+    options = {spec.name: getattr(settings, spec.name) for spec in options_of(RecordSettings)}
+    options["chat_template"] = settings.chat_template == NO_TEMPLATE or given_template(settings)
+    parts = [
+        ENCODER_VERSION,
+        [importlib.metadata.version(name) for name in ("transformers", "tokenizers")],
+        identity,
+        {path.name: file_sha256(path) for path in sorted(files)},
+        options,
+        settings.seq_len,
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def _build(
+    folder: Path, source: Source, identity: str, tokenizer_folder: Path, settings: DataSettings
+) -> TokenizedData:
+    """Runs under the lock, so a partial folder that it finds was left by a killed process."""
+    partial = folder.with_suffix(".partial")
+    for stale in (partial, folder):
+        shutil.rmtree(stale, ignore_errors=True)
+    partial.mkdir()
+    try:
+        # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
+        total = (
+            None if source.kind == "hub" else sum(1 for _ in read_records(source, settings, lambda _: None))
+        )
+        notes: list[str] = []
+        tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
+        encoder = Encoder(tokenizer, settings, notes.append)
+        windows = Windows(settings.seq_len, encoder.opening)
+        records = read_records(source, settings, notes.append)
+        with tqdm(records, "Tokenizing", total, unit=" records", leave=False, disable=None, delay=1) as shown:
+            write_examples(partial, _examples(shown, encoder, windows))
+        if source.identity() != identity:
+            raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
+        seal(partial, windows.counts, [_unnamed(note, source) for note in notes])
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    data = open_store(folder)
+    if data is None:
+        raise OSError("what was written cannot be read back")
+    return data
+
+
+def _unnamed(note: str, source: Source) -> str:
+    """The cache also serves a copy of the source, whose notes must not name the original."""
+    names = "|".join(map(re.escape, (os.path.realpath(source.location), source.location)))
+    return re.sub(f"^({names})(?=[:,/])", _SOURCE_MARK, note)
+
+
+def _examples(records: Iterable[Record], encoder: Encoder, windows: Windows) -> Iterator[Encoded]:
+    for batch in _batches(records):
+        for record, encoded in zip(batch, encoder.encode_batch(batch), strict=True):
+            yield from windows.fit(record, encoded)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    characters = 0
+    for record in records:
+        batch.append(record)
+        characters += _characters(record)
+        if len(batch) == _BATCH_RECORDS or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _characters(record: Record) -> int:
+    if isinstance(record, Text):
+        return len(record.text)
+    if isinstance(record, Pair):
+        return len(record.prompt) + len(record.completion)
+    return sum(len(message["content"]) for message in record.messages)

@@ -1,0 +1,49 @@
+"""Fit encoded records to the sequence length, and count all that is cut or dropped."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prep.data.record import Record, Text
+from prep.data.tokenize.encode import Encoded
+from train.data.counts import Counts
+
+
+class Windows:
+    def __init__(self, seq_len: int, opening: list[int]) -> None:
+        self._seq_len = seq_len
+        self._opening = opening if len(opening) < seq_len else []
+        self._tally: Counter[str] = Counter()
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self._seq_len, **self._tally)
+
+    def fit(self, record: Record, encoded: Encoded) -> list[Encoded]:
+        """The record's examples. Each has at most `seq_len` tokens and at least one label."""
+        tally, length = self._tally, len(encoded.ids)
+        tally["records"] += 1
+        tally["longest_record"] = max(tally["longest_record"], length)
+        first = Encoded(encoded.ids[: self._seq_len], encoded.supervised[: self._seq_len])
+        if not any(first.supervised):
+            tally["dropped_long_prompt" if any(encoded.supervised) else "dropped_empty"] += 1
+            return []
+        tally["omitted_messages"] += encoded.omitted_messages
+        examples = [first]
+        if length > self._seq_len and isinstance(record, Text):
+            tally["split"] += 1
+            examples += self._later_windows(encoded.ids)
+        elif length > self._seq_len:
+            tally["truncated"] += 1
+            tally["truncated_tokens"] += length - self._seq_len
+        for example in examples:
+            tally["examples"] += 1
+            tally["tokens"] += len(example.ids)
+            tally["supervised_tokens"] += sum(example.supervised)
+        return examples
+
+    def _later_windows(self, ids: list[int]) -> Iterator[Encoded]:
+        """Each opens with BOS, or else with the token before it, so every token is a label exactly once."""
+        room = self._seq_len - max(len(self._opening), 1)
+        for start in range(self._seq_len, len(ids), room):
+            given, learned = self._opening or ids[start - 1 : start], ids[start : start + room]
+            yield Encoded(given + learned, [False] * len(given) + [True] * len(learned))

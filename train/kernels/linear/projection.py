@@ -1,0 +1,133 @@
+"""The arithmetic of y = x (Q + sBA)ᵀ and of its gradients, outside autograd, on any device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from prep.format.layout import MatrixSpec
+from prep.format.matrix import view_matrix
+from train.kernels.dispatch import require_fp8, triton_reads, triton_runs_on
+from train.kernels.linear.torch_path import LoraProducts, dequantize_portable
+
+if TYPE_CHECKING:
+    from train.kernels.linear.triton_path import TritonProduct
+
+# Of joined matrices, one above another: A [parts * lora_rank, columns] and B [rows, lora_rank].
+Factors = tuple[Tensor, Tensor]
+# Where a recomputed forward leaves the matrices that it wrote out, for the backward that follows at once.
+Held = dict[object, Tensor]
+
+_MOST_PARTS = 3
+_PART_ALIGNMENT_ROWS = 128  # no tile of a kernel straddles two parts
+_SEGMENTS = {
+    "codes_offset": "codes_bytes",
+    "block_scales_offset": "block_scales_bytes",
+    "row_scales_offset": "row_scales_bytes",
+    "lora_a_offset": "lora_a_elements",
+    "lora_b_offset": "lora_b_elements",
+}
+_SHARED = ("columns", "bits", "codebook", "block_size", "scale_format", "lora_rank", "lora_scale", "experts")
+
+
+def joinable(specs: Sequence[MatrixSpec]) -> bool:
+    """Whether these matrices, in this order, lie in their layer exactly as one taller matrix would."""
+
+    def adjoins(above: MatrixSpec, below: MatrixSpec) -> bool:
+        return (
+            above.rows % _PART_ALIGNMENT_ROWS == 0
+            and all(getattr(above, name) == getattr(below, name) for name in _SHARED)
+            and all(
+                getattr(above, start) + getattr(above, size) == getattr(below, start)
+                for start, size in _SEGMENTS.items()
+            )
+        )
+
+    return len(specs) <= _MOST_PARTS and all(adjoins(*pair) for pair in pairwise(specs))
+
+
+class Projection:
+    """One matrix, or `joinable` ones that read the same input. Activations are contiguous [tokens, width].
+
+    `low` is x Aᵀ and `d_low` is dy B. A method that had to compute one returns it, so none is made twice.
+    """
+
+    def __init__(
+        self, specs: Sequence[MatrixSpec], device: torch.device, dtype: torch.dtype, fp8: bool
+    ) -> None:
+        assert joinable(specs) and specs[0].experts is None
+        if fp8 and not triton_runs_on(device):
+            require_fp8(device)
+        self.part_rows = [spec.rows for spec in specs]
+        self.spec = replace(specs[0], rows=sum(self.part_rows))
+        self._codes_end = self.spec.codes_offset + self.spec.codes_bytes
+        self._triton: TritonProduct | None = None
+        if triton_reads(self.spec, device):
+            from train.kernels.linear import triton_path
+
+            self._triton = triton_path.TritonProduct(self.spec, self.part_rows, device, dtype, fp8)
+        self.lora = (self._triton and self._triton.lora) or LoraProducts(self.spec, self.part_rows)
+
+    def view_factors(self, lora: Tensor) -> Factors:
+        """Views into a layer's flat `lora`, or into its gradient."""
+        spec, start = self.spec, lora.storage_offset()
+        a_shape = (len(self.part_rows) * spec.lora_rank, spec.columns)
+        return (
+            lora.as_strided(a_shape, (spec.columns, 1), start + spec.lora_a_offset),
+            lora.as_strided((spec.rows, spec.lora_rank), (spec.lora_rank, 1), start + spec.lora_b_offset),
+        )
+
+    def forward(
+        self, x: Tensor, packed: Tensor, factors: Factors | None, held: Held | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """y and `low`."""
+        if factors is None or self._folds(x):
+            return self._multiply(x, packed, False, factors, held), None
+        y, low = self._multiply(x, packed, False, None, held), self.lora.low(x, factors[0])
+        self.lora.add_to_output(y, low, factors[1])
+        return y, low
+
+    def input_gradient(
+        self, dy: Tensor, packed: Tensor, factors: Factors | None, held: Held | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """dx and `d_low`."""
+        if factors is None or self._folds(dy):
+            return self._multiply(dy, packed, True, factors, held), None
+        dx, d_low = self._multiply(dy, packed, True, None, held), self.lora.d_low(dy, factors[1])
+        self.lora.add_to_input_gradient(dx, d_low, factors[0])
+        return dx, d_low
+
+    def factor_gradients(
+        self, x: Tensor, dy: Tensor, factors: Factors, low: Tensor | None, d_low: Tensor | None, out: Factors
+    ) -> None:
+        """Write dA and dB to `out`."""
+        low = self.lora.low(x, factors[0]) if low is None else low
+        d_low = self.lora.d_low(dy, factors[1]) if d_low is None else d_low
+        self.lora.write_gradients(x, dy, low, d_low, *out)
+
+    def _folds(self, x: Tensor) -> bool:
+        return self._triton is not None and self._triton.folds(x.shape[0])
+
+    def _multiply(
+        self, x: Tensor, packed: Tensor, backward: bool, factors: Factors | None, held: Held | None
+    ) -> Tensor:
+        # A kernel would read past the end without a word.
+        assert packed.nbytes >= self._codes_end, "the layer's `packed` parameter is not gathered"
+        if self._triton is not None:
+            return self._triton.multiply(x, packed, backward, factors, held)
+        weight = dequantize_portable(view_matrix(packed, self.spec), self.spec, x.dtype)
+        return torch.mm(x, weight) if backward else torch.nn.functional.linear(x, weight)
+
+
+def projection_for(
+    specs: Sequence[MatrixSpec], device: torch.device, dtype: torch.dtype, fp8: bool
+) -> Projection:
+    """Layers that are laid out alike share one."""
+    return _shared_projection(tuple(replace(spec, name="") for spec in specs), device, dtype, fp8)
+
+
+_shared_projection = cache(Projection)

@@ -1,0 +1,1 @@
+"""MoE: grouped GEMMs over stacked low-bit experts."""

@@ -1,0 +1,176 @@
+"""The experts' products on a card: which kernel and which tiles serve which number of pairs.
+
+Every kernel that any number of pairs could need is compiled at the start, so none is compiled in mid-run.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from prep.format.layout import MatrixSpec
+from prep.format.matrix import view_matrix
+from train.kernels.launch import Launch, ceil_div, compiling_together
+from train.kernels.linear.dequantize import MOST_ROWS, Dequantize
+from train.kernels.linear.unpack import matrix_arguments
+from train.kernels.moe.autograd import Addend, Routing
+from train.kernels.moe.grouped_gemm import BAND, dense_product, lowbit_product, outer_product
+
+
+@dataclass(frozen=True)
+class Tiles:
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# The most pairs per expert, on average, that each tiling of the low-bit kernel serves, forward and backward.
+# Chosen on an H100, on 128 experts of 1536 × 2048. At 256 pairs each, forward takes 650 µs this way, and
+# 820 µs to dequantize and then call `torch._grouped_mm`.
+LOWBIT_TILES = (
+    (24, Tiles(32, 64, 128, 4, 3), Tiles(32, 128, 64, 4, 3)),
+    (512, Tiles(128, 128, 64, 4, 3), Tiles(128, 128, 64, 4, 3)),
+)
+# Above the last of them the stack is written out first, unless that would take more memory than this.
+LARGEST_DEQUANTIZED_BYTES = 2**31
+DENSE_TILES = Tiles(128, 128, 64, 4, 3)
+NARROW_TILES = Tiles(64, 64, 128, 4, 3)  # for a product that is as wide as LoRA's rank
+
+
+def _side(size: int, most: int) -> int:
+    return min(max(triton.next_power_of_2(size), 16), most)
+
+
+class GroupedMatmul:
+    """x Wᵀ + low factorᵀ at one tiling. W is the low-bit `spec` if one is given, and else a plain tensor."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        transposed: bool,
+        lora_rank: int,
+        tiles: Tiles,
+        lowbit: tuple[MatrixSpec, torch.device] | None = None,
+    ) -> None:
+        self._experts, self._width, depth = shape
+        self._tiles, reading = tiles, {}
+        if lowbit:
+            reading = {**matrix_arguments(*lowbit), "rows": lowbit[0].rows, "WARPS": tiles.warps}
+        self._launch = Launch(
+            lowbit_product if lowbit else dense_product,
+            **reading,
+            EXPERTS=self._experts,
+            SLOTS=triton.next_power_of_2(self._experts),
+            WIDTH=self._width,
+            DEPTH=depth,
+            TRANSPOSED=transposed,
+            LORA_RANK=lora_rank,
+            RANK_STEP=_side(lora_rank, 64),
+            TOKENS=tiles.tokens,
+            OUTPUTS=tiles.outputs,
+            STEP=tiles.depth,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+
+    def compile(self, dtype: torch.dtype) -> object:
+        return self._launch.compile(dtype, torch.bfloat16, dtype, dtype, torch.int32, dtype)
+
+    def __call__(self, x: Tensor, weights: Tensor, routing: Routing, addend: Addend | None = None) -> Tensor:
+        y = x.new_empty((x.shape[0], self._width))
+        # Each expert that has pairs may leave one tile part empty.
+        tiles = len(x) // self._tiles.tokens + min(self._experts, len(x))
+        programs = ceil_div(tiles, BAND.value) * BAND.value * ceil_div(self._width, self._tiles.outputs)
+        self._launch((programs, 1, 1), x, weights, *(addend or (y, y)), routing.bounds, y)
+        return y
+
+
+class GroupedOuter:
+    def __init__(self, experts: int, height: int, width: int) -> None:
+        rows, columns = _side(height, 128), _side(width, 128)
+        self._shape = (experts, height, width)
+        self._grid = (ceil_div(width, columns), ceil_div(height, rows), experts)
+        self._launch = Launch(
+            outer_product, HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=columns, TOKENS=64, num_stages=3
+        )
+
+    def compile(self, dtype: torch.dtype) -> object:
+        return self._launch.compile(dtype, dtype, torch.int32, dtype)
+
+    def __call__(self, left: Tensor, right: Tensor, routing: Routing) -> Tensor:
+        out = left.new_empty(self._shape)
+        self._launch(self._grid, left, right, routing.bounds, out)
+        return out
+
+
+class GroupedProducts:
+    """`Products` for one stack of experts."""
+
+    def __init__(self, spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> None:
+        assert spec.experts is not None
+        self._spec, self._experts, self._device, self._dtype = spec, spec.experts, device, dtype
+        self._dense, self._lowbit = cache(self._make_dense), cache(self._make_lowbit)
+        self._outer = cache(lambda height, width: GroupedOuter(self._experts, height, width))
+        fits = spec.quantized and spec.weight_count * dtype.itemsize <= LARGEST_DEQUANTIZED_BYTES
+        self._dequantize = Dequantize(spec, device) if fits and spec.stacked_rows <= MOST_ROWS else None
+        with compiling_together():
+            for kernel in self._usual_kernels():
+                kernel.compile(dtype)
+
+    def multiply(self, x: Tensor, weights: Tensor, routing: Routing, addend: Addend | None = None) -> Tensor:
+        transposed = not weights.is_contiguous()
+        assert not transposed or weights.mT.is_contiguous()
+        kernel = self._dense(*weights.shape[1:], transposed, self._spec.lora_rank if addend else 0)
+        return kernel(x, weights, routing, addend)
+
+    def multiply_packed(
+        self, x: Tensor, packed: Tensor, backward: bool, routing: Routing, addend: Addend | None
+    ) -> Tensor:
+        spec = self._spec
+        tier = sum(len(x) > most * self._experts for most, *_ in LOWBIT_TILES)
+        if not spec.quantized:
+            weights = view_matrix(packed, spec).codes.view(torch.bfloat16).view(spec.shape)
+        elif self._dequantize and tier == len(LOWBIT_TILES):
+            weights = self._dequantize(packed, self._dtype).view(spec.shape)
+        else:
+            kernel = self._lowbit(min(tier, len(LOWBIT_TILES) - 1), backward, spec.lora_rank if addend else 0)
+            return kernel(x, packed, routing, addend)
+        return self.multiply(x, weights.mT if backward else weights, routing, addend)
+
+    def outer(self, left: Tensor, right: Tensor, routing: Routing) -> Tensor:
+        return self._outer(left.shape[1], right.shape[1])(left, right, routing)
+
+    def _make_dense(self, width: int, depth: int, transposed: bool, lora_rank: int) -> GroupedMatmul:
+        tiles = NARROW_TILES if width <= NARROW_TILES.outputs else DENSE_TILES
+        tiles = replace(tiles, outputs=_side(width, tiles.outputs), depth=_side(depth, tiles.depth))
+        return GroupedMatmul((self._experts, width, depth), transposed, lora_rank, tiles)
+
+    def _make_lowbit(self, tier: int, backward: bool, lora_rank: int) -> GroupedMatmul:
+        spec = self._spec
+        width, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
+        tiles: Any = LOWBIT_TILES[tier][1 + backward]
+        return GroupedMatmul((self._experts, width, depth), backward, lora_rank, tiles, (spec, self._device))
+
+    def _usual_kernels(self) -> list[Any]:
+        """Dropout and fully trained weights need a few more, which their first step compiles."""
+        rows, columns, lora_rank = self._spec.rows, self._spec.columns, self._spec.lora_rank
+        kernels: list[Any] = [self._dequantize] if self._dequantize else []
+        if self._dequantize or not self._spec.quantized:
+            kernels += [
+                self._dense(rows, columns, False, lora_rank),
+                self._dense(columns, rows, True, lora_rank),
+            ]
+        if self._spec.quantized:
+            tiers = range(len(LOWBIT_TILES))
+            kernels += [
+                self._lowbit(tier, backward, lora_rank) for tier in tiers for backward in (False, True)
+            ]
+        if lora_rank:
+            kernels += [self._dense(lora_rank, columns, False, 0), self._dense(lora_rank, rows, True, 0)]
+            kernels += [self._outer(lora_rank, columns), self._outer(rows, lora_rank)]
+        return kernels

@@ -1,0 +1,1 @@
+"""Start and watch the ranks. Nothing here imports torch at module level."""

@@ -1,0 +1,132 @@
+"""Start one process for each rank on this machine, watch them, and report one cause if they fail."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from prep.console import note
+from prep.errors import UserError
+from prep.options import plain_values
+from train.launcher.failure import Failure, failure_from_exit
+from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, loopback_variables
+from train.settings import ModelSettings
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOPPED = 128 + signal.SIGTERM  # the status of a rank that was asked to stop, and did
+JOB_NAME, RESULT_NAME = "job.json", "result.json"
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 1.0  # for the other ranks to leave their own account of a failure
+
+
+def launch(settings: ModelSettings, world_size: int) -> Any:
+    """Run a job to its end, and return the first rank's result. No process outlives this call."""
+    with tempfile.TemporaryDirectory(prefix="loftshard-") as name, ExitStack() as stack:
+        folder = Path(name)
+        (folder / JOB_NAME).write_text(
+            json.dumps({"kind": type(settings).__name__, "settings": plain_values(settings)})
+        )
+        ranks = [stack.enter_context(_rank_process(folder, r, world_size)) for r in range(world_size)]
+        with _forwarding_signals(ranks) as received:
+            codes = _wait(ranks)
+        if all(code == 0 for code in codes):
+            return json.loads((folder / RESULT_NAME).read_text())
+        failures = [
+            failure for r, code in enumerate(codes) if (failure := _failure(folder, r, code, bool(received)))
+        ]
+        stopped_early = STOPPED in codes and all(failure.weight >= 3 for failure in failures)
+        if failures and not stopped_early:
+            raise UserError(min(failures, key=lambda failure: failure.weight).message)
+        raise SystemExit(128 + received[0] if received else STOPPED)
+
+
+def failure_path(folder: Path, process_rank: int) -> Path:
+    return folder / f"failure-{process_rank}.json"
+
+
+@contextmanager
+def _rank_process(folder: Path, process_rank: int, world_size: int) -> Iterator[subprocess.Popen[bytes]]:
+    # -P keeps a user's own train.py, in the working directory, from shadowing this package.
+    command = [sys.executable, "-P", "-m", "train.launcher.worker"]
+    with (folder / f"log-{process_rank}.txt").open("wb") as log:
+        # Only the first rank speaks, and only to stderr. A rank ends when its stdin closes, as it does if we die.
+        output = sys.__stderr__ if process_rank == 0 or os.environ.get("LOFTSHARD_VERBOSE") else log
+        environment = _environment(folder, process_rank, world_size)
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output
+        )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _environment(folder: Path, process_rank: int, world_size: int) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    environment = {
+        "OMP_NUM_THREADS": str(max(cores // world_size, 1)),
+        **os.environ,
+        "RANK": str(process_rank),
+        "LOCAL_RANK": str(process_rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        **loopback_variables(),
+        LAUNCH_FOLDER_VARIABLE: str(folder),
+    }
+    checkout = Path(__file__).resolve().parent.parent
+    if checkout == Path.cwd():  # run from a checkout that may not be installed, which -P would hide
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
+        )
+    return environment
+
+
+@contextmanager
+def _forwarding_signals(ranks: list[subprocess.Popen[bytes]]) -> Iterator[list[int]]:
+    """The first signal asks the ranks to save and stop. Ctrl-C pressed again ends them at once."""
+    received: list[int] = []
+
+    def forward(number: int, _: Any) -> None:
+        insists = bool(received) and number == signal.SIGINT
+        if not received:
+            note("Stopping after this step. Press Ctrl-C again to stop at once, without saving.")
+        received.append(number)
+        for process in ranks:
+            process.send_signal(signal.SIGKILL if insists else signal.SIGTERM)
+
+    handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, forward) for number in handled}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> list[int | None]:
+    """Each rank's exit status, once all have ended or one has failed; None for those still running."""
+    deadline = float("inf")
+    while None in (codes := [process.poll() for process in ranks]) and time.monotonic() < deadline:
+        if any(codes):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        time.sleep(_POLL_SECONDS)
+    return codes
+
+
+def _failure(folder: Path, process_rank: int, code: int | None, signalled: bool) -> Failure | None:
+    try:
+        return Failure(**json.loads(failure_path(folder, process_rank).read_text()))
+    except (OSError, ValueError):
+        if code is None or code in (0, STOPPED) or signalled:
+            return None
+        log = (folder / f"log-{process_rank}.txt").read_text(errors="replace")
+        return failure_from_exit(code, process_rank, log)

@@ -1,0 +1,154 @@
+"""The life of one rank, whether our launcher started it or another did."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import asdict, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from prep.console import note
+from prep.errors import UserError, explain_os_errors
+from prep.format.manifest import MANIFEST_NAME
+from prep.format.reader import ModelFolder
+from train.launcher.failure import Interrupted, failure_from_exception
+from train.launcher.placement import Placement, placement_from_environment
+from train.launcher.spawn import JOB_NAME, RESULT_NAME, STOP_SIGNALS, STOPPED, failure_path
+from train.preflight import check_job, data_sources, with_default_lr
+from train.run.folder import with_run_template
+from train.settings import EvalSettings, ModelSettings, TrainSettings
+
+if TYPE_CHECKING:
+    from train.data.store import TokenizedData
+
+_TELLING_PEERS = timedelta(minutes=1)
+
+
+class StopRequest:
+    """SIGTERM or Ctrl-C. Until `defer` is called there is nothing to save, and it ends the rank at once."""
+
+    def __init__(self) -> None:
+        self._received = self._deferred = False
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._receive)
+
+    def __call__(self) -> bool:
+        return self._received
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    def _receive(self, *_: Any) -> None:
+        first, self._received = not self._received, True
+        if first and not self._deferred:
+            raise Interrupted
+
+
+def run_rank(settings: ModelSettings, placement: Placement) -> Any:
+    """Run a job as one rank, and return its result. On a failure the process ends here."""
+    try:
+        with explain_os_errors():
+            return _run(settings, placement, StopRequest())
+    except Interrupted:
+        _exit(STOPPED)
+    except Exception as error:
+        failure = failure_from_exception(error, placement.process_rank)
+        if placement.launch_folder:
+            with suppress(OSError):
+                failure_path(placement.launch_folder, placement.process_rank).write_text(
+                    json.dumps(asdict(failure))
+                )
+                _exit(1)
+        note(f"Error: {failure.message}")
+        _exit(1)
+
+
+def _run(settings: ModelSettings, placement: Placement, stop: StopRequest) -> Any:
+    if isinstance(settings, EvalSettings):
+        settings = replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
+    folder, data, eval_data = _read_inputs(settings, placement)
+
+    from train.zero.init import join_world, leave_world
+
+    world = join_world(placement)
+    with world.sync_errors():
+        pass  # Here a rank whose inputs were bad says so.
+
+    from train.evaluate import run_evaluation
+    from train.load import Session
+    from train.trainer import prepare_training, run_training
+
+    result: Any
+    if isinstance(settings, EvalSettings):
+        result = asdict(run_evaluation(Session(settings, folder, world), settings, data))
+    else:
+        assert isinstance(settings, TrainSettings)
+        settings = with_default_lr(settings, folder)
+        training = prepare_training(Session(settings, folder, world), settings, data, eval_data)
+        stop.defer()
+        result = str(settings.out) if run_training(training, stop) else None
+    leave_world(world)
+    if result is None:
+        raise Interrupted
+    return result
+
+
+def _read_inputs(
+    settings: ModelSettings, placement: Placement
+) -> tuple[ModelFolder, "TokenizedData", "TokenizedData | None"]:
+    """Done before the ranks meet, so that no collective times out while a large file is tokenized."""
+    if (settings.shards / MANIFEST_NAME).is_file():  # Every rank sees this mistake, so none needs telling.
+        ModelFolder(settings.shards).require_world_size(placement.world_size)
+    try:
+        with explain_os_errors():
+            folder = check_job(settings, [placement.process_rank])
+            from train.data.cache import tokenize
+
+            data, *held_out = (tokenize(source, folder.path, settings) for source in data_sources(settings))
+            return folder, data, held_out[0] if held_out else None
+    except UserError as error:
+        if placement.launch_folder or placement.world_size == 1:
+            raise
+        note(f"Error: {error}")
+        _tell_peers(error, placement)
+        _exit(1)
+
+
+def _tell_peers(error: UserError, placement: Placement) -> None:
+    """Under another launcher, ranks on other machines would wait for this one until they timed out."""
+    from train.zero.init import join_world
+
+    with suppress(Exception), join_world(placement, _TELLING_PEERS).sync_errors():
+        raise error
+
+
+def _exit(status: int) -> NoReturn:
+    """With no clean-up, since tearing down a process group waits for the other ranks."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _end_with_launcher() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    """The entry point of the ranks that `train.launcher.spawn` starts."""
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    placement = placement_from_environment()
+    assert placement and placement.launch_folder
+    job = json.loads((placement.launch_folder / JOB_NAME).read_text())
+    settings_class = {kind.__name__: kind for kind in (TrainSettings, EvalSettings)}[job["kind"]]
+    result = run_rank(settings_class(**job["settings"]), placement)
+    if placement.process_rank == 0:
+        (placement.launch_folder / RESULT_NAME).write_text(json.dumps(result))
+    _exit(0)
+
+
+if __name__ == "__main__":
+    main()

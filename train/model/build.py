@@ -1,0 +1,109 @@
+"""Build the stock model on the meta device and swap its matrices for packed ones. No weight is read here."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from prep.errors import FormatError
+from prep.format.layout import LayerSpec
+from prep.format.reader import ModelFolder
+from prep.hf.dry_run import TOKENS, dry_run
+from prep.hf.meta_model import build_meta_model, load_config
+from train.model.attention import SEGMENTED, Segments, attention_for, segmented
+from train.model.causal_lm import QuantizedCausalLM
+from train.model.fused.select import fuse
+from train.model.head import swap_head
+from train.model.layer import LowBitLinear, QuantizedLayer
+from train.model.moe import swap_experts
+from train.model.options import ModelOptions
+
+
+def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
+    """The model with real buffers and meta parameters, which `assign` then replaces."""
+    folder.check_file(folder.manifest.file_by_name["config.json"])
+    config = load_config(folder.path, options.trust_remote_code)
+    causal_lm = _build_stock(config, options)
+    swap_head(causal_lm)
+    layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
+    # The embedding may be held in bf16 while the model computes in float32.
+    causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
+    _place_buffers(causal_lm, folder, options)
+    _check_parameters(causal_lm, folder)
+    return QuantizedCausalLM(causal_lm, layers, options).eval()
+
+
+def assign(model: QuantizedCausalLM, folder: ModelFolder, name: str, parameter: nn.Parameter) -> None:
+    """Put a parameter in the model, under its own name and every name tied to it."""
+    for tied in (name, *folder.manifest.parameter_by_name[name].aliases):
+        path, _, attribute = tied.rpartition(".")
+        setattr(model.causal_lm.get_submodule(path), attribute, parameter)
+
+
+def keep_lora_init(model: QuantizedCausalLM, copy_of: Callable[[str], nn.Parameter]) -> None:
+    """Give each layer the frozen copy of its stored `lora` that dropout needs, if there is any dropout."""
+    for layer in model.layers:
+        if model.options.lora_dropout and layer.spec.lora_elements:
+            layer.module.lora_start = copy_of(layer.spec.lora_name)
+
+
+def assemble_whole(
+    folder: ModelFolder, options: ModelOptions, read: Callable[[str], Any]
+) -> QuantizedCausalLM:
+    """The model with every parameter whole in this process, still packed. ZeRO-3 plays no part."""
+    model = assemble(folder, options)
+    for spec in folder.manifest.parameters:
+        tensor = read(spec.name)
+        tensor = tensor.to(options.device, model.working_dtype(spec.name, tensor.dtype))
+        assign(model, folder, spec.name, nn.Parameter(tensor, requires_grad=spec.name in options.trained))
+    keep_lora_init(
+        model, lambda name: nn.Parameter(folder.read(name).to(options.device, options.dtype), False)
+    )
+    return model
+
+
+def _build_stock(config: Any, options: ModelOptions) -> Any:
+    """With our attention, unless the family is seen to need a real mask, as sparse attention does."""
+    build = partial(build_meta_model, config, options.dtype, options.trust_remote_code)
+    causal_lm = build(attn_implementation=attention_for(config))
+    if causal_lm.config._attn_implementation != SEGMENTED:
+        return causal_lm
+    with segmented(Segments(torch.tensor([0, TOKENS], dtype=torch.int32, device="cpu"), (TOKENS,))):
+        if dry_run(causal_lm) is not None:
+            return causal_lm
+    return build()
+
+
+def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> QuantizedLayer:
+    layer = QuantizedLayer(causal_lm.get_submodule(spec.name), spec, options)
+    for matrix in spec.matrices:
+        if matrix.experts is None:
+            stock = causal_lm.get_submodule(matrix.label)
+            causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
+    swap_experts(causal_lm, layer)
+    layer.install()
+    fuse(layer)
+    return layer
+
+
+def _place_buffers(causal_lm: Any, folder: ModelFolder, options: ModelOptions) -> None:
+    stored = folder.buffers()
+    for name, buffer in list(causal_lm.named_buffers(remove_duplicate=False)):
+        path, _, attribute = name.rpartition(".")
+        setattr(
+            causal_lm.get_submodule(path),
+            attribute,
+            stored.get(name, buffer).to(options.device, buffer.dtype),
+        )
+
+
+def _check_parameters(causal_lm: Any, folder: ModelFolder) -> None:
+    built = {name: tuple(p.shape) for name, p in causal_lm.named_parameters(remove_duplicate=False)}
+    stored = {name: spec.shape for name, spec in folder.manifest.parameter_by_name.items()}
+    if different := sorted({name for name, _ in built.items() ^ stored.items()}):
+        raise FormatError(
+            f"This version of transformers builds the model with other parameters than {folder.path} holds "
+            f"(the first is {different[0]}). Use the version that prepared it, or run `prep` again."
+        )

@@ -1,0 +1,1 @@
+"""The fused decoder layer, with a hand-written backward."""

@@ -1,0 +1,132 @@
+"""The attention half of a Llama-style layer, and the norm after it, with backward written out.
+
+    middle = x + o(attention(rotate(q(n)), rotate(k(n)), v(n)))     n = norm(x)
+
+The dense layer and the layer with experts both build on it.
+
+Attention for the fused layer: its output, and a function that gives its gradients with no autograd pass.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from train.kernels.attention import Gradients, cudnn_applies, cudnn_by_hand, varlen_applies, varlen_by_hand
+from train.kernels.rms_norm import RmsNorm
+from train.kernels.rope import Rotary
+from train.model.attention import Segments, attend
+from train.model.fused.probe import HEAD_NORMS, NORMS, OUTPUT, QKV, LayerShape
+from train.model.fused.projections import Flat, Group, Lows
+from train.model.layer import QuantizedLayer
+
+
+def attend_by_hand(
+    qkv: Sequence[Tensor], rows: int, head_width: int, segments: Segments, scale: float
+) -> tuple[Tensor, Gradients]:
+    """Inputs, output and all gradients are [tokens, heads * head_width]; all but the inputs are contiguous."""
+    tokens = qkv[0].shape[0]
+    query, key, value = (part.view(tokens, -1, head_width) for part in qkv)
+    longest = max(segments.lengths)
+    window = segments.binding_window
+    if not varlen_applies(query, value):
+        output, gradients = _through_autograd(query, key, value, rows, segments, scale)
+    elif len(segments.lengths) == rows and window is None and cudnn_applies(query, longest):
+        output, gradients = cudnn_by_hand(query, key, value, rows, scale)
+    else:
+        output, gradients = varlen_by_hand(query, key, value, segments.cu_seqlens, longest, scale, window)
+    shape = output.shape
+
+    def flat_gradients(d_output: Tensor) -> list[Tensor]:
+        return [gradient.reshape(tokens, -1).contiguous() for gradient in gradients(d_output.view(shape))]
+
+    return output.reshape(tokens, -1).contiguous(), flat_gradients
+
+
+def _through_autograd(
+    query: Tensor, key: Tensor, value: Tensor, rows: int, segments: Segments, scale: float
+) -> tuple[Tensor, Gradients]:
+    leaves = [part.detach().requires_grad_() for part in (query, key, value)]
+    with torch.enable_grad():
+        query, key, value = (leaf.unflatten(0, (rows, -1)).transpose(1, 2) for leaf in leaves)
+        output = attend(query, key, value, segments, scale)
+    return output.detach(), lambda d_output: torch.autograd.grad(output, leaves, d_output)
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: int
+    segments: Segments
+    cos: Tensor  # [positions, head_width]
+    sin: Tensor
+
+    @classmethod
+    def of(cls, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> "Batch":
+        return cls(hidden.shape[0], segments, *(flat_tokens(angle.to(hidden.dtype)) for angle in (cos, sin)))
+
+
+@dataclass(frozen=True)
+class Attended:
+    qkv: list[Tensor]
+    mixed: Tensor  # attention's output
+    attention_gradients: Gradients
+    middle: Tensor
+    lows: tuple[Lows, Lows]  # of each group, in order
+
+
+class AttentionHalf:
+    def __init__(self, layer: QuantizedLayer, shape: LayerShape, device: torch.device) -> None:
+        self._layer, self._shape = layer, shape
+        self._qkv, self._output = Group(layer, QKV, device), Group(layer, OUTPUT, device)
+        # Parameters, never views of them: ZeRO-3 frees their data between forward and backward.
+        self._packed: Tensor = layer.module.get_parameter("packed")
+        self._lora: Tensor | None = getattr(layer.module, "lora", None)
+        weights = {path: layer.module.get_parameter(f"{path}.weight") for path in shape.epsilons}
+        self._gains = [weights[path] for path in NORMS]
+        self._head_gains = [weights.get(path) for path in HEAD_NORMS]
+        self._norms = [RmsNorm(self._output.widths[0], shape.epsilons[path]) for path in NORMS]
+        self._rotaries = [
+            Rotary(width // shape.head_width, shape.head_width, stride, shape.epsilons.get(path))
+            for width, stride, path in zip(self._qkv.widths, self._qkv.strides, HEAD_NORMS, strict=False)
+        ]
+
+    def gathered(self, *, holding: bool = False, wants_gradient: bool = False) -> Flat:
+        lora = None if self._lora is None else self._lora.data
+        # A kernel would misread any other without a word.
+        assert lora is None or lora.dtype is self._layer.options.dtype, "LoRA's factors must keep their dtype"
+        d_lora = torch.zeros_like(lora) if lora is not None and wants_gradient else None
+        return Flat(self._packed, lora, d_lora, {} if holding else None)
+
+    def attend(self, x: Tensor, batch: Batch, flat: Flat) -> tuple[Attended, Tensor]:
+        """From x [tokens, width] as far as norm(middle)."""
+        qkv, qkv_lows = self._qkv.forward(self._norms[0].forward(x, self._gains[0]), flat)
+        parts = list(self._qkv.parts(qkv))
+        for index, rotary in enumerate(self._rotaries):
+            parts[index] = rotary.forward(parts[index], batch.cos, batch.sin, self._head_gains[index])
+        shape = self._shape
+        mixed, gradients = attend_by_hand(
+            parts, batch.rows, shape.head_width, batch.segments, shape.attention_scale
+        )
+        (middle,), output_lows = self._output.forward(mixed, flat)
+        normed = self._norms[1].add_and_forward(x, middle, self._gains[1])
+        return Attended(qkv, mixed, gradients, middle, (qkv_lows, output_lows)), normed
+
+    def attention_backward(
+        self, x: Tensor, d_middle: Tensor, batch: Batch, kept: Attended, flat: Flat
+    ) -> Tensor:
+        d_mixed, d_lows = self._output.input_gradient([d_middle], flat)
+        self._output.lora_gradients(kept.mixed, [d_middle], flat, kept.lows[1], d_lows)
+        gradients = kept.attention_gradients(d_mixed)
+        parts = self._qkv.parts(kept.qkv)
+        for index, rotary in enumerate(self._rotaries):
+            rotary.backward(parts[index], batch.cos, batch.sin, self._head_gains[index], gradients[index])
+        parts[2].copy_(gradients[2])
+        buffer, d_lows = self._qkv.input_gradient(kept.qkv, flat)
+        dx = self._norms[0].backward(x, self._gains[0], buffer, d_middle)
+        self._qkv.lora_gradients(buffer, kept.qkv, flat, kept.lows[0], d_lows)
+        return dx
+
+
+def flat_tokens(rows: Tensor) -> Tensor:
+    return rows.flatten(0, 1).contiguous()

@@ -1,1 +1,0 @@
-"""The learning-rate schedule and BAdam's blocks."""

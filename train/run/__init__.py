@@ -1,0 +1,1 @@
+"""What a run folder holds: settings, checkpoints, the adapter and metrics."""

@@ -1,0 +1,177 @@
+"""Checkpoints and the adapter: what is trained, whole, in one sealed file that names no world size.
+
+A checkpoint adds Adam's moments for the active block. Its step is all the other state there is: the
+learning rate, the data position, BAdam's block and the random state are each a function of the step.
+
+Move partitions between the ranks and one whole-parameter file that only the first rank sees.
+
+One partition is in flight at a time. The file names no world size, and the ranks need no shared disk.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from prep.console import note, warn
+from prep.errors import FormatError, UserError
+from prep.format.layout import partition_range, partition_size
+from prep.format.safetensors_io import (
+    TensorEntry,
+    TensorFile,
+    dtype_name,
+    element_bytes,
+    empty_tensor,
+    tensor_bytes,
+)
+from train.run.adapter import ADAPTER_NAME, check_run_metadata, run_metadata
+from train.run.checksummed import open_checksummed, writing_checksummed
+from train.run.folder import RunFolder
+from train.zero.engine import MOMENTS, BlockOptimizer
+from train.zero.init import World
+from train.zero.partitions import Partitions
+
+
+def save_whole(
+    world: World,
+    path: Path,
+    entries: Sequence[TensorEntry],
+    partition_of: Callable[[str], Tensor],
+    metadata: Mapping[str, str],
+) -> None:
+    """Every rank calls this, with its own partitions. They are cast to the entries' dtypes."""
+    entries = sorted(entries, key=lambda entry: -element_bytes(entry.dtype))
+    writing: AbstractContextManager[Callable[[Tensor], None]] = (
+        writing_checksummed(path, entries, metadata) if world.is_main else nullcontext(lambda _: None)
+    )
+    with writing as write:
+        for entry in entries:
+            own = partition_of(entry.name).to(empty_tensor(entry.dtype, ()).dtype)
+            for source, held in _ranges(world, entry):
+                piece = own
+                if source:
+                    mine = source == world.process_rank
+                    piece = own.to(world.device) if mine else torch.empty_like(own, device=world.device)
+                    world.broadcast(piece, source)
+                write(piece[: len(held)])
+
+
+def load_partition(world: World, file: TensorFile | None, entry: TensorEntry) -> Tensor:
+    """This rank's partition of one tensor, on the host. Every rank calls this; only the first has `file`."""
+    size = partition_size(torch.Size(entry.shape).numel(), world.world_size)
+    own = None
+    for target, held in _ranges(world, entry):
+        piece = empty_tensor(entry.dtype, (size,)).zero_()
+        if file and held:
+            file.read_into(entry.name, tensor_bytes(piece[: len(held)]), held.start * piece.element_size())
+        if target:
+            piece = piece.to(world.device)
+            world.broadcast(piece, 0)
+        if target == world.process_rank:
+            own = piece.cpu()
+    assert own is not None
+    return own
+
+
+def shared_entries(world: World, file: TensorFile | None) -> list[TensorEntry]:
+    """The first rank's file's entries, on every rank."""
+    listing = world.from_main([(e.name, e.dtype, e.shape) for e in file.entries.values()] if file else [])
+    return [TensorEntry(name, dtype, tuple(shape)) for name, dtype, shape in listing]
+
+
+def _ranges(world: World, entry: TensorEntry) -> Iterator[tuple[int, range]]:
+    elements = torch.Size(entry.shape).numel()
+    return ((r, partition_range(elements, r, world.world_size)) for r in range(world.world_size))
+
+
+def save_adapter(partitions: Partitions, run: Path, step: int) -> None:
+    manifest = partitions.folder.manifest
+    entries = [
+        # Trained in full, `packed` holds real weights, and is stored as the shards store it.
+        TensorEntry(spec.name, "BF16" if spec.name.endswith(".packed") else "F32", spec.shape)
+        for spec in manifest.parameters
+        if spec.name in partitions.model.options.trained
+    ]
+    save_whole(
+        partitions.world, run / ADAPTER_NAME, entries, partitions.value, run_metadata(manifest.model_id, step)
+    )
+
+
+def load_values(partitions: Partitions, file: TensorFile | None, entries: list[TensorEntry]) -> None:
+    """Lay a file's parameters over the shards'. Every rank calls this; only the first has `file`."""
+    for entry in entries:
+        if entry.name in partitions.parameters:
+            partitions.set_value(entry.name, load_partition(partitions.world, file, entry))
+
+
+def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> None:
+    """Save the state after `step` steps."""
+    partitions = optimizer.partitions
+    manifest, world = partitions.folder.manifest, partitions.world
+    tensors: dict[str, Tensor] = {name: partitions.value(name) for name in optimizer.plan.names}
+    if optimizer.plan.locate(step)[1]:  # else the next step starts a fresh Adam
+        engine = optimizer.engine_for(step)
+        tensors |= {f"{kind}/{name}": engine.moment(name, kind) for name in engine.names for kind in MOMENTS}
+    entries = [
+        TensorEntry(key, dtype_name(tensor.dtype), manifest.parameter_by_name[key.rpartition("/")[2]].shape)
+        for key, tensor in tensors.items()
+    ]
+    path = run.checkpoint_path(step)
+    try:
+        if world.is_main:
+            path.parent.mkdir(exist_ok=True)
+        save_whole(world, path, entries, tensors.__getitem__, run_metadata(manifest.model_id, step))
+    except OSError as error:
+        raise UserError(
+            f"The checkpoint {path} could not be written: {error.strerror}. Earlier checkpoints are intact. "
+            "Free some disk space, then continue with --resume."
+        ) from error
+
+
+def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
+    """Restore the newest whole checkpoint, and return its step; 0 if the run has none yet."""
+    partitions = optimizer.partitions
+    world = partitions.world
+    with world.sync_errors():
+        file = _newest_whole(run, partitions) if world.is_main else None
+    step = world.from_main(int(file.metadata["step"]) if file else 0)
+    entries = shared_entries(world, file)
+    load_values(partitions, file, entries)
+    if steps_taken := optimizer.plan.locate(step)[1]:
+        engine = optimizer.engine_for(step)
+        engine.start_moments(steps_taken)
+        for entry in entries:
+            kind, _, name = entry.name.rpartition("/")
+            if kind:
+                engine.moment(name, kind).copy_(load_partition(world, file, entry))
+    return step
+
+
+def _newest_whole(run: RunFolder, partitions: Partitions) -> TensorFile | None:
+    damaged: list[Path] = []
+    for path in run.checkpoints():
+        try:
+            file = open_checksummed(path, "Falling back to an earlier checkpoint.")
+        except FormatError as error:
+            warn(str(error))
+            damaged.append(path)
+            continue
+        check_run_metadata(file, partitions.folder)
+        for broken in damaged:  # or they would count as the newest, and whole ones would be dropped for them
+            broken.replace(broken.with_suffix(".damaged"))
+        note(f"Resuming from {path}, after step {file.metadata['step']}.")
+        return file
+    if damaged:
+        raise FormatError(
+            f"Every checkpoint in {damaged[0].parent} is damaged. "
+            "Restore one, or start again with another --out."
+        )
+    if (run.path / ADAPTER_NAME).exists():
+        raise UserError(
+            f"{run.path} has an adapter but no checkpoint to resume from, and starting again would overwrite it. "
+            "Restore its checkpoints folder, or choose another --out."
+        )
+    note(f"{run.path} has no checkpoint yet, so the run starts from its first step.")
+    return None

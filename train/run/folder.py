@@ -1,0 +1,189 @@
+"""A run's folder: its saved settings, its checkpoints' names, and who may write there."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prep.data.settings import NO_TEMPLATE
+from prep.errors import FormatError, UserError
+from prep.format.publish import exclusive, sync
+from prep.options import options_of, plain_values
+from train.run.adapter import (
+    ADAPTER_NAME,
+    RUN_FORMAT_VERSION,
+    SETTINGS_NAME,
+    checkpoints_of,
+    own_shards_remedy,
+)
+from train.settings import TrainSettings
+
+METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
+CHAT_TEMPLATE_NAME = "chat_template.jinja"
+
+# These decide which examples and parameters each step has, so a checkpoint means nothing under others.
+FIXED_SETTINGS = (
+    "seq_len",
+    "packing",
+    "batch_size",
+    "seed",
+    "train_embeddings",
+    "train_head",
+    "optimizer",
+    "switch_every",
+    "block_order",
+    "layers_per_block",
+)
+_PATH_SETTINGS = ("shards", "data", "eval_data", "chat_template", "deepspeed_config")
+
+
+def default_run_path(latest: bool) -> Path:
+    """The next free `runs/run-NNN`, or the latest one."""
+    matches = (re.fullmatch(r"run-(\d+)", path.name) for path in Path("runs").glob("run-*"))
+    last = max((int(match[1]) for match in matches if match), default=0)
+    return Path("runs") / f"run-{max(last, 1) if latest else last + 1:03d}"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}.safetensors"
+
+    def checkpoints(self) -> list[Path]:
+        return checkpoints_of(self.path)
+
+    def keep_newest(self, count: int) -> None:
+        for old in self.checkpoints()[count:]:
+            old.unlink()
+
+    def set_aside_diverged(self, step: int) -> None:
+        """The weights after `step` gave a loss that is not finite, so resuming should start before them."""
+        path = self.checkpoint_path(step)
+        if path.exists() and len(self.checkpoints()) > 1:
+            path.replace(path.with_suffix(".diverged"))
+
+    def saved_settings(self) -> dict[str, Any]:
+        """With paths that work from the present directory."""
+        record, known = self._record(), {spec.name for spec in options_of(TrainSettings)}
+        values = {name: value for name, value in record.get("settings", {}).items() if name in known}
+        out = Path(values.get("out") or self.path)
+        # If the run's own relative path still leads to it, so do the others: even in a project that has moved.
+        if "directory" in record and (out.is_absolute() or out.resolve() != self.path.resolve()):
+            for name in _PATH_SETTINGS:
+                values[name] = _started_from(Path(record["directory"]), values.get(name))
+        return values
+
+    def check_usable(self, settings: TrainSettings, model_id: str) -> None:
+        """Refuse to overwrite a run or a stranger's files, and to resume one run as another."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self.path} is a file. Choose a folder for --out.")
+        record = self._record()
+        if not record:
+            if others := sorted(
+                path.name for path in self.path.glob("*") if not path.name.endswith(".partial")
+            ):
+                raise UserError(
+                    f"{self.path} is not a run, and holds other files ({others[0]}). Choose another --out."
+                )
+        elif self._has_work():
+            if not settings.resume:
+                raise UserError(
+                    f"{self.path} already holds a run, which is never overwritten. "
+                    "Pass --resume to continue it, or choose another --out."
+                )
+            self._check_same_run(record, settings, model_id)
+
+    def _check_same_run(self, record: dict[str, Any], settings: TrainSettings, model_id: str) -> None:
+        if record["model_id"] != model_id:
+            raise UserError(
+                f"{self.path} was trained on another base model than {settings.shards}. "
+                f"{own_shards_remedy(settings.shards, record['model_id'])}; or choose another --out."
+            )
+        for spec in options_of(TrainSettings):
+            saved, given = record["settings"].get(spec.name, spec.default), getattr(settings, spec.name)
+            if spec.name in FIXED_SETTINGS and saved != given:
+                raise UserError(
+                    f"{self.path} was started with {spec.flag} {saved}, and cannot resume with {given}. "
+                    f"Leave {spec.flag} out, or choose another --out."
+                )
+
+    def check_same_data(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
+        """Refuse to resume where the same step would hold other examples."""
+        record = self._record()
+        if not (record and self._has_work()):
+            return
+        if record["packing"] != facts["packing"]:
+            raise UserError(
+                f"{self.path} was trained {'with' if record['packing'] else 'without'} packing, and the model behaves "
+                "otherwise here. Resume on the kind of device and the library versions that it started with."
+            )
+        if record["data_fingerprint"] != facts["data_fingerprint"]:
+            raise UserError(
+                f"{self.path} was trained on other data: {settings.data or 'the packaged sample'} does not give the "
+                "same tokens. Resume with the data and data options it started with, or choose another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with exclusive(
+            self.path, f"Another `train` is writing {self.path}. Stop it, or choose another --out."
+        ):
+            for leftover in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
+                leftover.unlink()
+            yield
+
+    def save_settings(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
+        """`facts` has `model_id` and `data_fingerprint`, and what the defaults came to."""
+        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **facts, "directory": str(Path.cwd())}
+        record["settings"] = plain_values(settings)
+        self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
+
+    def write_text(self, name: str, text: str) -> None:
+        """Replace a file whole or not at all."""
+        partial = self.path / f".{name}.partial"
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(self.path / name)
+
+    def _has_work(self) -> bool:
+        """A run that failed before its first step holds nothing to lose."""
+        metrics = self.path / METRICS_NAME
+        logged = metrics.is_file() and metrics.stat().st_size > 0
+        return logged or bool(self.checkpoints()) or (self.path / ADAPTER_NAME).exists()
+
+    def _record(self) -> dict[str, Any]:
+        path = self.path / SETTINGS_NAME
+        if not path.is_file():
+            return {}
+        try:
+            record = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise FormatError(f"{path} is damaged ({error}). Restore it, or choose another --out.") from None
+        if not isinstance(record, dict) or "loftshard_run_version" not in record:
+            return {}
+        if record["loftshard_run_version"] != RUN_FORMAT_VERSION:
+            raise FormatError(f"{path} is from a newer loftshard. Upgrade loftshard.")
+        return record
+
+
+def _started_from(directory: Path, name: str | None) -> str | None:
+    """A name that is no path there, such as a hub data set's, stays as it is. A folder may end in `:SPLIT`."""
+    if not name or name == NO_TEMPLATE or directory == Path.cwd():
+        return name
+    found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))
+    return str(directory / name) if found else name
+
+
+def with_run_template(run: Path | None, given: str | None) -> str | None:
+    """The `--chat-template` for using a run: the one given, else the one it was trained with."""
+    if given or run is None:
+        return given
+    if (run / CHAT_TEMPLATE_NAME).is_file():
+        return str(run / CHAT_TEMPLATE_NAME)
+    return NO_TEMPLATE if RunFolder(run).saved_settings().get("chat_template") == NO_TEMPLATE else None

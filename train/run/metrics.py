@@ -1,0 +1,98 @@
+"""What a run reports: `metrics.jsonl`, `eval.jsonl`, TensorBoard, the loss chart and the progress bar."""
+
+import json
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from prep.console import note
+from train.evaluate import Evaluation
+from train.run.chart import loss_chart
+from train.run.folder import EVAL_NAME, METRICS_NAME, RunFolder
+
+_QUIET_SECONDS = 15  # between progress lines where there is no terminal for a bar
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens_per_second: float
+    peak_memory_bytes: int
+
+
+class NullLogger:
+    """The report of every rank but the first."""
+
+    def step(self, metrics: StepMetrics) -> None: ...
+
+    def evaluation(self, step: int, evaluation: Evaluation) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+class Report(NullLogger):
+    """Lines after `start` are from work that was lost, and are dropped, so that each step is there once."""
+
+    def __init__(self, run: RunFolder, start: int, total: int, tensorboard: bool, stack: ExitStack) -> None:
+        self._run, self._total = run, total
+        self._losses = {name: self._cut(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)}
+        self._bar = stack.enter_context(tqdm(initial=start, total=total, unit="step", disable=None))
+        self._last_line = -float(_QUIET_SECONDS)
+        self._board: Any = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = stack.enter_context(SummaryWriter(run.path / "tensorboard", purge_step=start + 1))
+
+    def step(self, metrics: StepMetrics) -> None:
+        self._log(METRICS_NAME, "train", asdict(metrics))
+        text = f"loss {metrics.loss:.4f}, {metrics.tokens_per_second:,.0f} tokens/s"
+        self._bar.set_postfix_str(text, refresh=False)
+        self._bar.update()
+        due = metrics.step == self._total or time.monotonic() - self._last_line >= _QUIET_SECONDS
+        if self._bar.disable and due:
+            self._last_line = time.monotonic()
+            note(f"Step {metrics.step}/{self._total} ({metrics.step / self._total:.0%}): {text}")
+
+    def evaluation(self, step: int, evaluation: Evaluation) -> None:
+        self._log(EVAL_NAME, "eval", {"step": step, **asdict(evaluation)})
+        note(
+            f"Held-out loss after {step} steps: {evaluation.loss:.4f} (perplexity {evaluation.perplexity:.3f})"
+        )
+
+    def flush(self) -> None:
+        """Called before each checkpoint, so that no checkpoint is ever ahead of the log."""
+        for name, losses in self._losses.items():
+            if losses:
+                with (self._run.path / name).open("a") as file:
+                    os.fsync(file.fileno())
+        self._run.write_text("loss.svg", loss_chart(self._losses[METRICS_NAME], self._losses[EVAL_NAME]))
+
+    def _log(self, name: str, section: str, row: dict[str, Any]) -> None:
+        with (self._run.path / name).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+        self._losses[name][row["step"]] = row["loss"]
+        for key in row.keys() - {"step"} if self._board else ():
+            self._board.add_scalar(f"{section}/{key}", row[key], row["step"])
+
+    def _cut(self, name: str, last_step: int) -> dict[int, float]:
+        path = self._run.path / name
+        if not path.exists():
+            return {}
+        lines, losses = {}, {}
+        for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+            try:
+                row = json.loads(line)
+                if row["step"] <= last_step:
+                    lines[row["step"]], losses[row["step"]] = line, row["loss"]
+            except (ValueError, KeyError, TypeError):
+                continue  # a line that a kill or a full disk cut short
+        self._run.write_text(name, "".join(f"{line}\n" for line in lines.values()))
+        return losses
