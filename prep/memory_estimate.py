@@ -1,4 +1,6 @@
-"""A model of one rank's device memory in training. `prep plan` reports it, and `train` recomputes by it.
+"""An estimate of one rank's GPU memory in training.
+
+`prep plan` reports it, and `train --recompute auto` chooses by it how many layers get activation checkpointing.
 
 It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
 """
@@ -7,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prep.format.layout import LayerSpec
+from prep.hf.text_config import TextConfig
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,11 @@ class ModelShape:
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary_elements: int, config: Any) -> "ModelShape":
         """`config` is the model's transformers config."""
-        experts_per_token = getattr(config, "num_experts_per_tok", None) or 1
-        gated = getattr(config, "hidden_act", None) == "silu" and len(layers[0].matrices) >= 6
-        return cls(layers, ordinary_elements, config.hidden_size, config.vocab_size, experts_per_token, gated)
+        text = TextConfig.of(config)
+        gated = text.activation == "silu" and len(layers[0].matrices) >= 6
+        return cls(
+            layers, ordinary_elements, text.hidden_size, text.vocab_size, text.experts_per_token, gated
+        )
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Footprint:
 
 
 def default_micro_batch_size(seq_len: int) -> int:
-    """From about 4,096 tokens a pass, an accelerator spends its time multiplying, not unpacking or waiting."""
+    """From about 4,096 tokens a pass, a GPU spends its time in GEMMs, not in dequantizing or waiting."""
     return max(4096 // seq_len, 1)
 
 
@@ -73,32 +78,33 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     inputs = shape.hidden_size * work.tokens * width
     activations = recomputed * inputs + sum(kept[recomputed:]) + 3 * inputs
 
-    # The peak is in the head, in a layer's backward, or in the update, when no activation is left.
+    # The peak is in the head, in a layer's backward, or in the optimizer step, when no activation is left.
+    # An all-gather holds `copies` of a parameter.
     copies = 0 if work.world_size == 1 and not work.offload else 1 if work.world_size == 1 else 2
     logits = 4 * min(work.tokens * shape.vocab_size, 2**27)  # two chunks of them, in bf16
     head = copies * 2 * shape.vocab_size * shape.hidden_size + logits
-    unpacked = (
+    dequantized = (
         width * max(sum(m.weight_count for m in layer.matrices if m.quantized) for layer in layers) // 2
     )
     if recomputed and work.fused:  # A recomputation holds its matrices for the backward that follows.
         dense = (
             sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
         )
-        unpacked += width * max(dense) // 4
+        dequantized += width * max(dense) // 4
     gathered = 2 * copies * max(layer_bytes)
-    layer = gathered + unpacked + max(kept) * (2 if recomputed else 1) + 2 * width * work.largest_trained
+    layer = gathered + dequantized + max(kept) * (2 if recomputed else 1) + 2 * width * work.largest_trained
     update = 8 * work.largest_trained // work.world_size - activations
     return Footprint(weights, optimizer, activations, max(head + gathered // 2, layer, update))
 
 
 def layers_to_recompute(shape: ModelShape, work: Workload, memory_bytes: int) -> int | None:
-    """The fewest layers to recompute for the run to fit, with a margin; None if it does not fit at all."""
+    """The fewest layers to checkpoint for the run to fit, with a margin; None if it does not fit at all."""
     counts = range(len(shape.layers) + 1)
     return next((n for n in counts if footprint(shape, work, n).total <= usable_bytes(memory_bytes)), None)
 
 
 def usable_bytes(memory_bytes: int) -> int:
-    """What is left of a device after its context, the collectives' buffers and fragmentation."""
+    """What is left of a GPU after its context, the collectives' buffers and fragmentation."""
     return int(0.9 * memory_bytes) - 2**30
 
 

@@ -1,36 +1,52 @@
-"""Run a family's own code on a few tokens with no weights, to see what its config and modules do not say."""
+"""Run a family's own code on a few tokens with stubs for weights, to see what its config and modules do not say."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
+from prep.errors import first_line
 from prep.hf.moe import holds_experts
 
 TOKENS = 4
 
 
-def dry_run(skeleton: Any, last_token: int = TOKENS) -> Tensor | None:
-    """The logits [TOKENS, vocabulary] of one row, or None if the model cannot run on stand-ins."""
+@dataclass(frozen=True)
+class DryRun:
+    """Exactly one field is set."""
+
+    logits: Tensor | None = None  # [TOKENS, vocabulary]
+    failure: str | None = None  # the exception that the model raised, as one line
+
+
+def dry_run(meta_model: Any, last_token: int = TOKENS) -> DryRun:
+    """One forward pass over one row of tokens. It leaves the model as it was."""
     ids = torch.tensor([[*range(1, TOKENS), last_token]], device="cpu")
-    with torch.no_grad(), _stand_ins(skeleton):
+    with torch.no_grad(), _stubbed(meta_model):
         try:
-            return skeleton(input_ids=ids, use_cache=False).logits[0].float()
-        except Exception:
-            return None
+            return DryRun(logits=meta_model(input_ids=ids, use_cache=False).logits[0].float())
+        except Exception as error:  # A family's code may raise anything on stubs. The caller reports it.
+            return DryRun(failure=f"{type(error).__name__}: {first_line(error)}")
 
 
-def sees_later_tokens(skeleton: Any, first: Tensor | None) -> bool:
-    """Whether another last token is seen to change the logits before it. `first` is a plain rehearsal's."""
-    second = dry_run(skeleton, TOKENS + 1)
-    if first is None or second is None:
-        return False
-    return bool((first[:-1] - second[:-1]).norm() > 1e-3 * first[:-1].norm())
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Calling `module` runs `forward` inside the block. Its hooks still run, and blocks may nest."""
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
 
 
 @contextmanager
@@ -43,31 +59,25 @@ def counting_calls(modules: Iterable[nn.Module]) -> Iterator[Counter[nn.Module]]
 
 
 @contextmanager
-def _stand_ins(skeleton: nn.Module) -> Iterator[None]:
-    """Every parameter is an overlapping view of one short vector, and every large product merely copies."""
-    modules = list(skeleton.modules())
+def _stubbed(meta_model: nn.Module) -> Iterator[None]:
+    """Every parameter is an overlapping view of one short vector, and every large GEMM merely copies."""
+    modules = list(meta_model.modules())
     slots = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
     longest = max(sum(parameter.shape) for _, _, parameter in slots)
     draws = torch.randn(longest, generator=torch.Generator().manual_seed(0), device="cpu")
     pools = {dtype: draws.to(dtype) for dtype in {parameter.dtype for _, _, parameter in slots}}
-    forwards: dict[nn.Module, Any] = {}
-    for module in modules:
-        if isinstance(module, nn.Linear | Conv1D) and not _is_small_subclass(module):
-            forwards[module] = partial(_repeat_to, module.weight.shape[isinstance(module, Conv1D)])
-        elif holds_experts(module):
-            forwards[module] = lambda hidden_states, *_, **__: hidden_states
-    try:
+    with ExitStack() as undo:
+        for module in modules:
+            if isinstance(module, nn.Linear | Conv1D) and not _is_small_subclass(module):
+                width = module.weight.shape[isinstance(module, Conv1D)]
+                undo.enter_context(replaced_forward(module, partial(_repeat_to, width)))
+            elif holds_experts(module):
+                undo.enter_context(replaced_forward(module, lambda hidden_states, *_, **__: hidden_states))
         for module, name, parameter in slots:
             view = pools[parameter.dtype].as_strided(parameter.shape, (1,) * parameter.ndim)
             setattr(module, name, nn.Parameter(view, requires_grad=False))
-        for module, forward in forwards.items():
-            module.forward = forward
+            undo.callback(setattr, module, name, parameter)
         yield
-    finally:
-        for module, name, parameter in slots:
-            setattr(module, name, parameter)
-        for module in forwards:
-            vars(module).pop("forward", None)
 
 
 def _is_small_subclass(linear: Any) -> bool:

@@ -1,7 +1,9 @@
-"""Build a model with no weights from its config."""
+"""Load a model's config, and build the model from it on the meta device, with no weights."""
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from transformers.integrations import deepspeed as zero3_integration
 
 from prep.errors import UserError
 
-SUPPORTED = "loftshard supports decoder-only text models, dense or with experts."
+SUPPORTED = "loftshard supports decoder-only text models, dense or MoE."
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -76,12 +78,8 @@ def build_meta_model(
     Buffers are real and on the CPU: those that no checkpoint holds, such as RoPE's frequencies,
     could not be filled in later.
     """
-    # Once TrainingArguments has seen a ZeRO-3 config, transformers builds every model inside
-    # `deepspeed.zero.Init`, which would allocate and broadcast each parameter.
-    zero3_config = zero3_integration._hf_deepspeed_config_weak_ref
-    zero3_integration._hf_deepspeed_config_weak_ref = None
     try:
-        with init_empty_weights(include_buffers=False):
+        with _without_zero3_init(), init_empty_weights(include_buffers=False):
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
             )
@@ -90,11 +88,21 @@ def build_meta_model(
             f"transformers {__version__} cannot build the model type {config.model_type!r} from its config "
             f"({type(error).__name__}: {error}). Check config.json, or upgrade transformers."
         ) from error
-    finally:
-        zero3_integration._hf_deepspeed_config_weak_ref = zero3_config
     model.tie_weights()  # moving a parameter to meta copies it, which unties it
     _constants_to_buffers(model)
     return model.requires_grad_(False).eval()
+
+
+@contextmanager
+def _without_zero3_init() -> Iterator[None]:
+    """Once TrainingArguments has seen a ZeRO-3 config, transformers builds every model inside
+    `deepspeed.zero.Init`, which would allocate and broadcast each parameter."""
+    zero3_config = zero3_integration._hf_deepspeed_config_weak_ref
+    zero3_integration._hf_deepspeed_config_weak_ref = None
+    try:
+        yield
+    finally:
+        zero3_integration._hf_deepspeed_config_weak_ref = zero3_config
 
 
 def _constants_to_buffers(model: Any) -> None:

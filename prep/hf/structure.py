@@ -1,4 +1,4 @@
-"""Find a model's decoder layers and their matrices by looking at its modules. No family is named here."""
+"""The one description of a model's structure, read from its modules. No family is named here."""
 
 import copy
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
+from prep.console import warn
 from prep.errors import UserError
-from prep.hf.dry_run import counting_calls, dry_run, sees_later_tokens
+from prep.hf.dry_run import TOKENS, counting_calls, dry_run
 from prep.hf.meta_model import SUPPORTED
 from prep.hf.moe import holds_experts
+from prep.hf.text_config import TextConfig
 
 # Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
 # a part of the model that was not understood.
@@ -42,6 +44,10 @@ class LayerSite:
 
 @dataclass(frozen=True)
 class ModelStructure:
+    """Every parameter has one place here. All names are the model's, which a checkpoint's keys need not be."""
+
+    text: TextConfig
+    stack: str  # the list of decoder layers, such as "model.layers": the prefix of their parameters' names
     layers: tuple[LayerSite, ...]
     outer: tuple[str, ...]  # the parameters outside the layers: embeddings, final norm, head
     aliases: dict[str, tuple[str, ...]]  # a parameter's first name -> the other names tied to it
@@ -49,27 +55,29 @@ class ModelStructure:
 
 
 def read_structure(model: Any) -> ModelStructure:
-    """Sort every parameter of a skeleton, or refuse the model by naming what cannot be handled."""
+    """Sort every parameter of a meta model, or refuse the model by naming what cannot be handled."""
     names_by_parameter: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_by_parameter.setdefault(id(parameter), []).append(name)
     aliases = {names[0]: tuple(names[1:]) for names in names_by_parameter.values() if names[1:]}
     stack_name, stack = _layer_stack(model)
-    layers = tuple(_survey_layer(model, f"{stack_name}.{index}") for index in range(len(stack)))
+    layers = tuple(_read_layer(model, f"{stack_name}.{index}") for index in range(len(stack)))
     for name, others in aliases.items():
         if any(tied.startswith(f"{stack_name}.") for tied in (name, *others)):
             raise _refusal(model, f"shares weights between its layers ({name} and {others[0]})")
     outer = tuple(name for name, _ in model.named_parameters() if not name.startswith(f"{stack_name}."))
-    _check_whole(model, layers)
-    stored = model.state_dict().keys()
-    return ModelStructure(
-        layers, outer, aliases, tuple(name for name, _ in model.named_buffers() if name in stored)
-    )
-
-
-def _check_whole(model: Any, layers: tuple[LayerSite, ...]) -> None:
-    if "num_attention_heads" not in {*vars(model.config), *model.config.attribute_map}:
+    text = TextConfig.of(model.config)
+    if not text.has_attention_heads:
         raise _refusal(model, "has recurrent or state-space layers, and no attention heads")
+    _check_weights(model, layers)
+    _check_forward(model, layers)
+    stored = model.state_dict().keys()
+    buffers = tuple(name for name, _ in model.named_buffers() if name in stored)
+    return ModelStructure(text, stack_name, layers, outer, aliases, buffers)
+
+
+def _check_weights(model: Any, layers: tuple[LayerSite, ...]) -> None:
+    """Nearly all the weights must be in the embeddings, a linear head, or matrices that can be quantized."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear):
         raise _refusal(model, f"has an output head that is not a linear layer ({type(head).__name__})")
@@ -80,11 +88,22 @@ def _check_whole(model: Any, layers: tuple[LayerSite, ...]) -> None:
     if sum(left_over.values()) > _MOST_LEFT_OVER * sum(sizes[name] for name in quantized):
         largest = max(left_over, key=left_over.__getitem__)
         raise _refusal(model, f"keeps many of its weights where they cannot be quantized (such as {largest})")
+
+
+def _check_forward(model: Any, layers: tuple[LayerSite, ...]) -> None:
+    """Each layer must run once, and another last token must leave the logits before it as they were."""
     with counting_calls(model.get_submodule(layer.name) for layer in layers) as calls:
-        logits = dry_run(model)
+        first = dry_run(model)
     if max(calls.values(), default=0) > 1:
         raise _refusal(model, "runs some layers more than once in a pass")
-    if sees_later_tokens(model, logits):
+    second = dry_run(model, last_token=TOKENS + 1)
+    if first.logits is None or second.logits is None:
+        warn(
+            f"The model type {model.config.model_type!r} could not be checked: a dry run without weights failed "
+            f"({first.failure or second.failure}). Make sure that it is a causal decoder that runs each layer "
+            "once, or its results will be wrong."
+        )
+    elif (first.logits[:-1] - second.logits[:-1]).norm() > 1e-3 * first.logits[:-1].norm():
         raise _refusal(model, "lets each token see the later ones, as an encoder does")
 
 
@@ -96,7 +115,7 @@ def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
     return max(stacks, key=lambda item: sum(parameter.numel() for parameter in item[1].parameters()))
 
 
-def _survey_layer(model: Any, layer_name: str) -> LayerSite:
+def _read_layer(model: Any, layer_name: str) -> LayerSite:
     layer = model.get_submodule(layer_name)
     routers = _routers(layer)
     matrices = []
@@ -108,7 +127,9 @@ def _survey_layer(model: Any, layer_name: str) -> LayerSite:
             continue
         if isinstance(module, nn.Linear):
             if not multiplies_plainly(module):
-                raise _refusal(model, f"has a {type(module).__name__} that is not a plain product ({path})")
+                raise _refusal(
+                    model, f"has a {type(module).__name__} that is not a plain matrix multiplication ({path})"
+                )
             matrices.append(MatrixSite(f"{path}.weight", module.out_features, module.in_features))
         elif isinstance(module, Conv1D):
             columns, rows = module.weight.shape

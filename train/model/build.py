@@ -71,7 +71,7 @@ def _build_stock(config: Any, options: ModelOptions) -> Any:
     if causal_lm.config._attn_implementation != SEGMENTED:
         return causal_lm
     with segmented(Segments(torch.tensor([0, TOKENS], dtype=torch.int32, device="cpu"), (TOKENS,))):
-        if dry_run(causal_lm) is not None:
+        if dry_run(causal_lm).failure is None:
             return causal_lm
     return build()
 

@@ -32,7 +32,7 @@ def test_every_parameter_is_sorted_and_no_matrix_is_left_in_16_bits(family):
     for name in ordinary:
         assert parameters[name].ndim == 1 or name.endswith((*ROUTERS, "bias", "norm.weight")), name
     # The rehearsal runs, and leaves the skeleton as it was.
-    assert dry_run(model).shape == (TOKENS, 260)
+    assert dry_run(model).logits.shape == (TOKENS, 260)
     assert all(
         p.is_meta and p is parameters[name] for name, p in model.named_parameters(remove_duplicate=False)
     )

@@ -1,0 +1,31 @@
+"""What transformers keeps private about attention: which one a model uses, and which its family can use."""
+
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from prep.hf.text_config import TextConfig
+
+__all__ = ["attention_implementation", "has_plain_attention", "sdpa_attention_forward", "sdpa_mask"]
+
+
+def attention_implementation(config: Any) -> str | None:
+    """The name of the attention that a built model uses: "eager", "sdpa", or one that was registered."""
+    return TextConfig.of(config).config._attn_implementation
+
+
+def has_plain_attention(config: Any) -> bool:
+    """Whether the family takes a registered attention function, and its masks are only causal or sliding."""
+    family = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    text = TextConfig.of(config)
+    return bool(
+        family is not None
+        and family._supports_attention_backend
+        and family._supports_flash_attn  # so it never reads the mask itself
+        and (family._supports_sdpa or text.attention_softcap is not None)  # so it has no attention sinks
+        and not getattr(text.config, "attention_chunk_size", None)
+        and not getattr(text.config, "use_bidirectional_attention", False)
+        and not getattr(text.config, "reorder_and_upcast_attn", False)
+    )
