@@ -7,8 +7,7 @@ import click
 
 from prep.commands.pack import PackSettings, run_pack
 from prep.commands.plan import PlanSettings, run_plan
-from prep.console import Commands
-from prep.options import click_options, options_of, typed_values, user_path
+from prep.options import GroupedCommands, click_options, options_of, typed_values, user_path
 from prep.settings import LoftqSettings
 
 _FOLDER = click.argument(
@@ -24,16 +23,23 @@ def _echo_once(folder: Path) -> None:
         click.echo(folder)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=GroupedCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="loftshard")
 def main() -> None:
-    """Quantize a model once and cut it into one file per rank, ready for `train`."""
+    """Quantize a model once and shard it for `train`.
+
+    Run `prep loftq` and then `prep pack`, or `prep run` for both. `prep plan` says what will fit.
+    """
 
 
 @main.command()
 @click_options(LoftqSettings)
 def loftq(**values: Any) -> None:
-    """Stage one: fit low-bit codes Q and LoRA's A and B to a model."""
+    """Quantize a model and initialize its LoRA adapter (stage one).
+
+    The adapter is initialized to cancel the quantization error. The model is processed one layer at a
+    time. If the command is interrupted, run it again to resume.
+    """
     settings = LoftqSettings(**values)
     from prep.commands.loftq import run_loftq
 
@@ -43,7 +49,11 @@ def loftq(**values: Any) -> None:
 @main.command()
 @click_options(PackSettings)
 def pack(**values: Any) -> None:
-    """Stage two: write one file per rank, or reshard."""
+    """Shard a quantized model into one file per GPU (stage two).
+
+    Each file holds one rank's ZeRO-3 partitions. Give shards as --from to reshard them for another
+    number of GPUs.
+    """
     click.echo(run_pack(PackSettings(**values)))
 
 
@@ -52,9 +62,10 @@ def pack(**values: Any) -> None:
 @click_options(LoftqSettings, only=[spec.name for spec in options_of(LoftqSettings) if spec.name != "out"])
 @click_options(PackSettings, only=["world_size", "out"])
 def run(pipeline: str, world_size: int | None, out: str, **values: Any) -> None:
-    """Both stages, from a recipe: a packaged one's name, or a TOML file.
+    """Run `prep loftq` and `prep pack` from a recipe.
 
-    A flag that you type overrides the recipe.
+    PIPELINE is a TOML file or a built-in recipe: default, compact, smallest, plain, lora16 or full.
+    Flags override the recipe. The quantized model goes to OUT/loftq and the shards to OUT.
     """
     from prep.commands.run import run_pipeline
 
@@ -64,7 +75,10 @@ def run(pipeline: str, world_size: int | None, out: str, **values: Any) -> None:
 @main.command()
 @_FOLDER
 def verify(folder: Path) -> None:
-    """Check every file of a stage-one or shard folder."""
+    """Check a quantized model or shards against their checksums.
+
+    DIR is the output of `prep loftq` or `prep pack`. Every damaged, missing or foreign file is named.
+    """
     from prep.commands.inspect import run_verify
 
     click.echo(run_verify(folder))
@@ -72,9 +86,14 @@ def verify(folder: Path) -> None:
 
 @main.command()
 @_FOLDER
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, with every matrix.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the summary as JSON, with an entry for every matrix."
+)
 def inspect(folder: Path, as_json: bool) -> None:
-    """Say what a stage-one or shard folder holds."""
+    """Summarize a quantized model or shards.
+
+    DIR is the output of `prep loftq` or `prep pack`.
+    """
     from prep.commands.inspect import run_inspect
 
     click.echo(run_inspect(folder, as_json))
@@ -82,7 +101,10 @@ def inspect(folder: Path, as_json: bool) -> None:
 
 @main.command()
 @click_options(PlanSettings)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--json", "as_json", is_flag=True, help="Print the estimates as JSON.")
 def plan(as_json: bool, **values: Any) -> None:
-    """Predict disk, RAM and memory per GPU from a model's config, and say what fits."""
+    """Estimate GPU memory, RAM and disk space, and say what fits.
+
+    Only the model's config is read; no weights are downloaded.
+    """
     click.echo(run_plan(PlanSettings(**values), as_json))

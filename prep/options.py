@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import enum
 import math
 import os
 import tomllib
@@ -13,10 +14,31 @@ from typing import Any, TypeVar
 
 import click
 
+from prep.console import Commands
 from prep.errors import UserError, explain_os_errors
 
 Settings = TypeVar("Settings")
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class Group(enum.Enum):
+    """The headings of `--help` and of docs/commands.md, in the order in which they appear."""
+
+    MODEL = "Model"
+    QUANTIZATION = "Quantization"
+    ADAPTER = "LoRA adapter"
+    CALIBRATION = "Calibration"
+    DATA = "Data"
+    BATCHES = "Batch size and training length"
+    OPTIMIZER = "Optimizer"
+    BADAM = "BAdam (with --optimizer badam)"
+    TRAINABLE = "Trainable parameters"
+    PERFORMANCE = "Memory and speed"
+    EVALUATION = "Evaluation"
+    GENERATION = "Generation"
+    OUTPUT = "Output"
+    DATA_FORMAT = "Data format"
+    OTHER = "Other options"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +46,7 @@ class Option:
     """One option. The field `seq_len` is the flag `--seq-len` and the TOML key `seq_len`."""
 
     help: str
+    group: Group = Group.OTHER
     choices: tuple[str, ...] | None = None
     minimum: float | None = None
     maximum: float | None = None
@@ -39,8 +62,9 @@ class Option:
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
-    """A dataclass field that is an option. `details` are `choices`, `minimum`, `maximum` and `metavar`.
+    """A dataclass field that is an option.
 
+    `details` are `group` (its heading in `--help`), `choices`, `minimum`, `maximum` and `metavar`.
     The field's type is bool, int, float, str or Path, that or None, or `tuple[str, ...]` for a flag
     that may be repeated.
     """
@@ -105,6 +129,43 @@ def _checked(spec: Option, value: Any) -> Any:
     return value
 
 
+class _GroupedOption(click.Option):
+    def __init__(self, *args: Any, group: Group, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.group = group
+
+
+def grouped(parameters: Iterable[click.Parameter]) -> dict[Group, list[click.Option]]:
+    """A command's visible options by heading. Under each, files and folders come first and switches last."""
+    groups: dict[Group, list[click.Option]] = {group: [] for group in Group}
+    for parameter in parameters:
+        if isinstance(parameter, click.Option) and not parameter.hidden:
+            groups[parameter.group if isinstance(parameter, _GroupedOption) else Group.OTHER].append(
+                parameter
+            )
+    return {
+        group: sorted(options, key=lambda option: (option.is_flag, option.metavar not in ("DIR", "FILE")))
+        for group, options in groups.items()
+        if options
+    }
+
+
+class GroupedCommand(click.Command):
+    """A command whose `--help` lists its options under their headings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = grouped(self.get_params(ctx))
+        for group, options in groups.items():
+            with formatter.section(group.value if len(groups) > 1 else "Options"):
+                formatter.write_dl([row for option in options if (row := option.get_help_record(ctx))])
+
+
+class GroupedCommands(Commands, GroupedCommand):
+    """`prep` and `train` themselves: grouped `--help`, for their subcommands too."""
+
+    command_class = GroupedCommand
+
+
 def click_options(settings_class: type, only: Iterable[str] | None = None) -> Callable[[Command], Command]:
     """Give a click command a flag for each option of `settings_class`, or for the named ones."""
     wanted = None if only is None else set(only)
@@ -119,9 +180,10 @@ def click_options(settings_class: type, only: Iterable[str] | None = None) -> Ca
 
 
 def _click_option(spec: Option) -> Callable[[Command], Command]:
+    shared: dict[str, Any] = {"cls": _GroupedOption, "group": spec.group, "help": spec.help}
     if spec.kind is bool:
         flags = f"{spec.flag}/--no-{spec.flag[2:]}"  # both, to override a file or a resumed run either way
-        return click.option(flags, spec.name, is_flag=True, default=spec.default, help=spec.help)
+        return click.option(flags, spec.name, is_flag=True, default=spec.default, **shared)
     kind = click.Choice(spec.choices) if spec.choices else click.Path() if spec.kind is Path else spec.kind
     return click.option(
         spec.flag,
@@ -131,7 +193,7 @@ def _click_option(spec: Option) -> Callable[[Command], Command]:
         default=spec.default,
         show_default=spec.default not in (None, ()),
         metavar=spec.metavar,
-        help=spec.help,
+        **shared,
     )
 
 
@@ -149,7 +211,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not valid UTF-8 TOML: {error}. Mend it and run again.") from None
+        raise UserError(f"{path} is not valid UTF-8 TOML: {error}. Fix it and run again.") from None
 
 
 def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:

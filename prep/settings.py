@@ -7,7 +7,7 @@ from pathlib import Path
 from prep.data.settings import RecordSettings
 from prep.errors import UserError
 from prep.format.layout import BIT_WIDTHS, SCALE_FORMATS
-from prep.options import option
+from prep.options import Group, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SYNTHETIC, NO_CALIBRATION = "synthetic", "none"
@@ -34,44 +34,79 @@ class Rule:
 @dataclass(frozen=True)
 class LoftqSettings(RecordSettings):
     model: str | None = option(
-        None, f"A Hugging Face id or a folder. Default: $MODEL, else {DEFAULT_MODEL}.", metavar="ID_OR_DIR"
+        None,
+        f"Hugging Face model id, or a local model folder. Default: $MODEL, else {DEFAULT_MODEL}.",
+        group=Group.MODEL,
+        metavar="ID_OR_DIR",
     )
     bits: float = option(
         4,
-        "Bits per code: 2, 3, 4, 8, or 16 to keep the weights. Any other value from 2 to 8 is an average, "
-        "spread over the matrices by their measured sensitivity.",
+        "Bits per weight: 2, 3, 4 (NF4), 8, or 16 for no quantization. Any other value from 2 to 8, such "
+        "as 3.25, is a mixed-precision average: the most sensitive matrices get more bits.",
+        group=Group.QUANTIZATION,
     )
-    rank: int = option(64, "The LoRA rank. 0 gives no adapters.", minimum=0)
-    alpha: float | None = option(None, "LoRA's alpha. The start is the same at any value. Default: the rank.")
+    rank: int = option(
+        64, "LoRA rank (PEFT's r). 0 quantizes without adapters.", group=Group.ADAPTER, minimum=0
+    )
+    alpha: float | None = option(
+        None,
+        "LoRA alpha: the adapter is scaled by alpha / rank. The init compensates for it, so it affects "
+        "only training. Default: the rank.",
+        group=Group.ADAPTER,
+    )
     iters: int | None = option(
         None,
-        "Rounds of quantization and low-rank fit, of which the best is kept. "
+        "LoftQ iterations, each a quantization and a low-rank fit of its error. The best one is kept. "
         "Default: 1, or 2 for a calibrated matrix under 4 bits.",
+        group=Group.QUANTIZATION,
         minimum=1,
     )
     calibration: str = option(
         SYNTHETIC,
-        "A data file in any form that `train` reads, `synthetic` to need no data, or `none` for plain LoftQ.",
+        "Calibration data for GPTQ and the adapter init: a file or dataset as for `train --data` (best: "
+        "your training data), `synthetic` for built-in text, or `none` for plain, data-free LoftQ.",
+        group=Group.CALIBRATION,
         metavar="FILE|synthetic|none",
     )
     calibration_tokens: int | None = option(
         None,
-        "Tokens to calibrate on. Default: 16 for each channel of the model's width, from 8192 to 65536.",
+        "Number of calibration tokens. Default: 16 times the hidden size, at least 8192 and at most 65536.",
+        group=Group.CALIBRATION,
         minimum=1,
     )
     target_modules: tuple[str, ...] = option(
         (),
-        "Give adapters only to these matrices: names such as q_proj, or patterns with *. Repeat it, or use "
-        "commas. The others are quantized with no adapter. Default: all.",
+        "Modules that get an adapter, as in PEFT: names such as q_proj, or patterns with *. Repeat the "
+        "flag or use commas. Other modules are still quantized. Default: all linear layers of the decoder "
+        "layers.",
+        group=Group.ADAPTER,
         metavar="NAME",
     )
     scales: str = option(
-        "int8", "How block scales are stored. float32 adds 0.37 bit per weight.", choices=SCALE_FORMATS
+        "int8",
+        "Storage type of the scale of each block of 64 weights. int8 is double quantization; float32 "
+        "costs 0.37 more bits per weight.",
+        group=Group.QUANTIZATION,
+        choices=SCALE_FORMATS,
     )
-    seed: int = option(0, "The same seed gives the same bytes.", minimum=0, maximum=2**63 - 1)
-    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
-    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
-    out: Path = option(Path("out/loftq"), "The folder to write.")
+    seed: int = option(
+        0,
+        "Random seed. The same seed gives identical output on the same hardware and library versions.",
+        group=Group.CALIBRATION,
+        minimum=0,
+        maximum=2**63 - 1,
+    )
+    revision: str | None = option(
+        None, "Branch, tag or commit of the model on the Hugging Face Hub.", group=Group.MODEL
+    )
+    trust_remote_code: bool = option(
+        False,
+        "Allow the custom modeling and tokenizer code that comes with the model to run.",
+        group=Group.MODEL,
+    )
+    out: Path = option(
+        Path("out/loftq"), "Folder to write the quantized model to. `prep pack` reads it.", group=Group.OUTPUT
+    )
     rules: tuple[Rule, ...] = ()
 
     def __post_init__(self) -> None:

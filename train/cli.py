@@ -6,18 +6,17 @@ from typing import Any
 
 import click
 
-from prep.console import Commands
 from prep.errors import UserError
-from prep.options import click_options, typed_values, user_path
+from prep.options import GroupedCommands, click_options, typed_values, user_path
 from train.data.settings import DataSettings
 from train.export.settings import ExportSettings
 from train.settings import GENERATE_OPTIONS, EvalSettings, GenerateSettings, ModelSettings, TrainSettings
 
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.group(
-    cls=Commands,
+    cls=GroupedCommands,
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -25,12 +24,21 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print one JSON obj
 @click.version_option(package_name="loftshard")
 @click_options(TrainSettings)
 @click.option(
-    "--config", type=click.Path(path_type=Path), metavar="FILE", help="A TOML file of these options."
+    "--config",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A TOML file of these options. Flags override it.",
 )
 @click.option("--local_rank", type=int, hidden=True, expose_value=False)  # the DeepSpeed launcher passes it
 @click.pass_context
 def main(context: click.Context, config: Path | None, **values: Any) -> None:
-    """Fine-tune on the shards that `prep pack` wrote, with one rank for each of their files."""
+    """Fine-tune the shards that `prep pack` wrote, under DeepSpeed ZeRO-3.
+
+    No launcher is needed on one machine: `train` starts one process per shard file. For example:
+
+    \b
+      train --shards out/ --data train.jsonl --out runs/first
+    """
     typed = typed_values(values)
     if context.invoked_subcommand:
         if typed or config:
@@ -51,7 +59,10 @@ def main(context: click.Context, config: Path | None, **values: Any) -> None:
 @click_options(DataSettings)
 @_JSON
 def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
-    """Show what a data file becomes: counts, lengths and an example."""
+    """Preview how a data file is tokenized, labelled and packed.
+
+    Prints counts, lengths, and the first example with its supervised tokens marked.
+    """
     from prep.format.reader import ModelFolder
     from train.data.show import show_data
 
@@ -62,7 +73,7 @@ def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
 @click_options(EvalSettings)
 @_JSON
 def evaluate(as_json: bool, **values: Any) -> None:
-    """Give the loss and perplexity on a file."""
+    """Compute loss and perplexity on a data file."""
     from train.launcher.job import run_job
 
     if result := run_job(EvalSettings(**values)):
@@ -73,7 +84,10 @@ def evaluate(as_json: bool, **values: Any) -> None:
 @main.command()
 @click_options(GenerateSettings, only=GENERATE_OPTIONS)
 def generate(**values: Any) -> None:
-    """Stream an answer from the packed weights."""
+    """Generate text from the quantized model and its adapter.
+
+    Runs in one process, which holds the whole quantized model.
+    """
     settings = GenerateSettings(**values)
     if not settings.prompt:
         raise UserError("`train generate` needs --prompt TEXT, the text to answer.")
@@ -85,7 +99,7 @@ def generate(**values: Any) -> None:
 @main.command("export")
 @click_options(ExportSettings)
 def export_model(**values: Any) -> None:
-    """Write the model in a form that other tools load."""
+    """Export a run as a merged model or a PEFT adapter."""
     settings = ExportSettings(**values)
     from train.export.command import export
 

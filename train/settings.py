@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.errors import UserError
-from prep.options import option
+from prep.options import Group, option
 from train.data.settings import DataSettings
 
 DEFAULT_LORA_LR = 2e-4
@@ -15,37 +15,72 @@ DEFAULT_FULL_LR = 1e-5
 class ModelSettings(DataSettings):
     """What every job over the shards' ranks needs."""
 
-    shards: Path = option(Path("out"), "The folder that `prep pack` wrote.", metavar="DIR")
+    shards: Path = option(
+        Path("out"), "The shard folder that `prep pack` wrote.", group=Group.MODEL, metavar="DIR"
+    )
     micro_batch_size: int | None = option(
         None,
-        "Sequences in one pass on one rank. It changes speed and memory, not the result. "
-        "Default: 4,096 tokens' worth on a GPU, 1 on CPU.",
+        "Sequences per forward pass on each GPU. Gradient accumulation makes up the batch, so this "
+        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, 1 "
+        "on CPU.",
+        group=Group.PERFORMANCE,
         minimum=1,
     )
     compute: str = option(
         "auto",
-        "Precision of the products. auto is bf16 on a GPU and fp32 on CPU; fp8 is for the frozen weights only.",
+        "Compute precision. auto is bf16 on a GPU and fp32 on CPU. fp8 runs the GEMMs of the frozen "
+        "weights in FP8 and the rest in bf16, and needs compute capability 8.9 or later.",
+        group=Group.PERFORMANCE,
         choices=("auto", "bf16", "fp32", "fp8"),
     )
-    offload: bool = option(False, "Keep the frozen shards in host memory.")
-    deepspeed_config: Path | None = option(None, "A DeepSpeed JSON to merge into ours.", metavar="FILE")
+    offload: bool = option(
+        False,
+        "Offload the frozen weights to pinned CPU memory, and copy each layer to the GPU when it is needed.",
+        group=Group.PERFORMANCE,
+    )
+    deepspeed_config: Path | None = option(
+        None,
+        "A DeepSpeed JSON config to merge over the generated ZeRO-3 config, for example to set bucket sizes.",
+        group=Group.PERFORMANCE,
+        metavar="FILE",
+    )
 
 
 @dataclass(frozen=True)
 class EvalSettings(ModelSettings):
-    data: str | None = option(None, "The file or hub data set to evaluate on.", metavar="FILE")
-    run: Path | None = option(None, "A run's folder. Default: the A and B that `prep` made.", metavar="RUN")
+    data: str | None = option(
+        None, "Data file or Hugging Face dataset to evaluate on.", group=Group.DATA, metavar="FILE"
+    )
+    run: Path | None = option(
+        None,
+        "The training run whose adapter to load. Default: none, which uses the untrained adapter init.",
+        group=Group.MODEL,
+        metavar="RUN",
+    )
 
 
 @dataclass(frozen=True)
 class GenerateSettings(EvalSettings):
-    prompt: str | None = option(None, "What to ask.", metavar="TEXT")
-    max_new_tokens: int = option(256, "The longest answer, in tokens.", minimum=1)
-    temperature: float = option(0.0, "0 always takes the likeliest token; more samples.", minimum=0)
-    top_p: float = option(
-        1.0, "Sample from the likeliest tokens that hold this much mass.", minimum=0, maximum=1
+    prompt: str | None = option(
+        None,
+        "The prompt. It is sent as a user message if there is a chat template. Required.",
+        group=Group.GENERATION,
+        metavar="TEXT",
     )
-    seed: int = option(0, "Seeds the sampling.", minimum=0, maximum=2**32 - 1)
+    max_new_tokens: int = option(
+        256, "Maximum number of tokens to generate.", group=Group.GENERATION, minimum=1
+    )
+    temperature: float = option(
+        0.0, "Sampling temperature. 0 is greedy decoding.", group=Group.GENERATION, minimum=0
+    )
+    top_p: float = option(
+        1.0,
+        "Nucleus sampling: sample only from the likeliest tokens whose probabilities add up to this.",
+        group=Group.GENERATION,
+        minimum=0,
+        maximum=1,
+    )
+    seed: int = option(0, "Random seed for sampling.", group=Group.GENERATION, minimum=0, maximum=2**32 - 1)
 
 
 GENERATE_OPTIONS = (
@@ -57,55 +92,136 @@ GENERATE_OPTIONS = (
 @dataclass(frozen=True)
 class TrainSettings(ModelSettings):
     data: str | None = option(
-        None, "A data file or hub data set. Default: the packaged sample.", metavar="FILE"
+        None,
+        "Training data: a JSONL, JSON, CSV, TSV, Parquet or text file, or a Hugging Face dataset as "
+        "OWNER/NAME[:SPLIT]. Default: a built-in sample of 100 examples.",
+        group=Group.DATA,
+        metavar="FILE",
     )
     eval_data: str | None = option(
-        None, "Held-out data, evaluated first, last and along the way.", metavar="FILE"
+        None,
+        "Held-out data. It is evaluated before training, every --eval-every steps, and at the end.",
+        group=Group.EVALUATION,
+        metavar="FILE",
     )
-    eval_every: int = option(100, "Steps between evaluations; 0 for only the first and last.", minimum=0)
-    eval_sequences: int | None = option(None, "Evaluate on at most this many sequences.", minimum=1)
-    steps: int | None = option(None, "Optimizer steps to take.", minimum=1)
-    epochs: float | None = option(None, "Passes over the data, in place of --steps. Default: 1.", minimum=0)
-    batch_size: int = option(8, "Sequences in each optimizer step, over all ranks.", minimum=1)
+    eval_every: int = option(
+        100,
+        "Steps between evaluations. 0 evaluates only before and after training.",
+        group=Group.EVALUATION,
+        minimum=0,
+    )
+    eval_sequences: int | None = option(
+        None, "Evaluate on at most this many sequences. Default: all.", group=Group.EVALUATION, minimum=1
+    )
+    steps: int | None = option(
+        None, "Number of optimizer steps, instead of --epochs.", group=Group.BATCHES, minimum=1
+    )
+    epochs: float | None = option(
+        None, "Number of passes over the data; may be fractional. Default: 1.", group=Group.BATCHES, minimum=0
+    )
+    batch_size: int = option(
+        8,
+        "Global batch size: sequences per optimizer step, over all GPUs. A packed sequence counts as one.",
+        group=Group.BATCHES,
+        minimum=1,
+    )
     lr: float | None = option(
         None,
-        f"Peak learning rate. Default: {DEFAULT_LORA_LR:g}, or {DEFAULT_FULL_LR:g} for full weights.",
+        f"Peak learning rate. Default: {DEFAULT_LORA_LR:g} for LoRA, {DEFAULT_FULL_LR:g} for full "
+        "fine-tuning.",
+        group=Group.OPTIMIZER,
         minimum=0,
     )
     schedule: str = option(
-        "cosine", "How the rate decays after warm-up.", choices=("cosine", "linear", "constant")
+        "cosine",
+        "Learning rate schedule after warm-up.",
+        group=Group.OPTIMIZER,
+        choices=("cosine", "linear", "constant"),
     )
-    warmup_steps: int | None = option(None, "Steps of linear warm-up. Default: 3% of the run.", minimum=0)
+    warmup_steps: int | None = option(
+        None,
+        "Steps of linear learning rate warm-up. Default: 3% of all steps.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+    )
     weight_decay: float = option(
-        0.0, "AdamW's weight decay. A and B start as part of the model, and it shrinks that too.", minimum=0
+        0.0,
+        "AdamW weight decay. It also shrinks the adapter init, which corrects the quantization error.",
+        group=Group.OPTIMIZER,
+        minimum=0,
     )
-    max_grad_norm: float = option(1.0, "Clip the gradients to this norm; 0 for no clipping.", minimum=0)
+    max_grad_norm: float = option(
+        1.0,
+        "Clip the global gradient norm to this value. 0 turns clipping off.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+    )
     lora_dropout: float = option(
-        0.0, "Dropout on the input of what training adds to the start.", minimum=0, maximum=0.95
+        0.0,
+        "LoRA dropout. It does not affect the adapter init, which corrects the quantization error, and so "
+        "it keeps a frozen copy of that init in memory.",
+        group=Group.TRAINABLE,
+        minimum=0,
+        maximum=0.95,
     )
     seed: int = option(
-        0, "Seeds the data order, dropout and BAdam's random order.", minimum=0, maximum=2**32 - 1
+        0,
+        "Random seed for the data order, LoRA dropout and BAdam's block order.",
+        group=Group.DATA,
+        minimum=0,
+        maximum=2**32 - 1,
     )
-    train_embeddings: bool = option(False, "Also train the input embeddings, in full.")
-    train_head: bool = option(False, "Also train the output head, in full.")
+    train_embeddings: bool = option(
+        False, "Also train the full input embeddings, like PEFT's modules_to_save.", group=Group.TRAINABLE
+    )
+    train_head: bool = option(
+        False,
+        "Also train the full output head (lm_head), like PEFT's modules_to_save.",
+        group=Group.TRAINABLE,
+    )
     optimizer: str = option(
-        "adamw", "badam runs Adam on one block of layers at a time.", choices=("adamw", "badam")
+        "adamw",
+        "badam (block-wise Adam) trains one block of layers at a time, so only that block needs gradients "
+        "and optimizer state.",
+        group=Group.OPTIMIZER,
+        choices=("adamw", "badam"),
     )
-    switch_every: int = option(100, "BAdam: steps on each block.", minimum=1, metavar="K")
+    switch_every: int = option(
+        100, "Steps on each block before switching to the next.", group=Group.BADAM, minimum=1, metavar="K"
+    )
     block_order: str = option(
-        "random", "BAdam: the blocks' order.", choices=("ascending", "descending", "random")
+        "random",
+        "Order in which the blocks are trained.",
+        group=Group.BADAM,
+        choices=("ascending", "descending", "random"),
     )
-    layers_per_block: int = option(1, "BAdam: layers in each block.", minimum=1)
+    layers_per_block: int = option(1, "Decoder layers in each block.", group=Group.BADAM, minimum=1)
     recompute: str = option(
         "auto",
-        "Layers to recompute in backward: all, none, a number, or auto for as many as memory demands.",
+        "Activation checkpointing (gradient checkpointing): how many layers to recompute in backward. "
+        "all, none, a number, or auto for as few as GPU memory allows.",
+        group=Group.PERFORMANCE,
         metavar="LAYERS",
     )
-    save_every: int = option(100, "Steps between checkpoints; 0 for only the last.", minimum=0, metavar="K")
-    keep_checkpoints: int = option(3, "How many of the newest checkpoints to keep.", minimum=1)
-    resume: bool = option(False, "Continue the run in --out, with its saved settings unless you give others.")
-    tensorboard: bool = option(False, "Also write TensorBoard logs, in RUN/tensorboard.")
-    out: Path | None = option(None, "The run's folder. Default: the next free runs/run-NNN.", metavar="RUN")
+    save_every: int = option(
+        100, "Steps between checkpoints. 0 saves only at the end.", group=Group.OUTPUT, minimum=0, metavar="K"
+    )
+    keep_checkpoints: int = option(
+        3, "Number of most recent checkpoints to keep.", group=Group.OUTPUT, minimum=1
+    )
+    resume: bool = option(
+        False,
+        "Resume the run in --out from its latest checkpoint, or start it if there is none. Its saved "
+        "settings apply unless you give others.",
+        group=Group.OUTPUT,
+    )
+    tensorboard: bool = option(False, "Also write TensorBoard logs, to RUN/tensorboard.", group=Group.OUTPUT)
+    out: Path | None = option(
+        None,
+        "Folder for the adapter, checkpoints and metrics. Default: the next free runs/run-NNN.",
+        group=Group.OUTPUT,
+        metavar="RUN",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,29 +3,63 @@
 from dataclasses import dataclass
 
 from prep.errors import UserError
-from prep.options import option, validate
+from prep.options import Group, option, validate
 
 NO_TEMPLATE = "none"
 
 
 @dataclass(frozen=True)
 class RecordSettings:
-    text_column: str | None = option(None, "Column of plain text, all of which is learned.", metavar="NAME")
-    prompt_column: tuple[str, ...] = option(
-        (), "Column of prompts. Repeat the flag to join several columns.", metavar="NAME"
+    text_column: str | None = option(
+        None,
+        "Column that holds plain text. The loss covers all of its tokens. Default: columns are recognized "
+        "by name.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
     )
-    completion_column: str | None = option(None, "Column of the answers to the prompts.", metavar="NAME")
-    messages_column: str | None = option(None, "Column of chats, as lists of messages.", metavar="NAME")
+    prompt_column: tuple[str, ...] = option(
+        (),
+        "Column that holds the prompt, which is masked from the loss. Repeat the flag to join several "
+        "columns with a blank line.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    completion_column: str | None = option(
+        None,
+        "Column that holds the answer to the prompt. The loss covers its tokens.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    messages_column: str | None = option(
+        None,
+        "Column that holds a chat, as a list of messages. The loss covers the assistant's turns.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
     chat_template: str | None = option(
-        None, "A Jinja chat template to use in place of the model's own, or `none`.", metavar="FILE"
+        None,
+        "A Jinja chat template to use instead of the tokenizer's, or `none` to use no template.",
+        group=Group.DATA_FORMAT,
+        metavar="FILE",
     )
     text_unit: str = option(
-        "line", "What makes one example in a plain text file.", choices=("line", "paragraph", "file")
+        "line",
+        "What counts as one example in a plain text file.",
+        group=Group.DATA_FORMAT,
+        choices=("line", "paragraph", "file"),
     )
     encoding: str | None = option(
-        None, "Encoding of data that is not in UTF-8, UTF-16 or UTF-32, such as cp1252.", metavar="NAME"
+        None,
+        "The data file's text encoding, such as cp1252. UTF-8, UTF-16 and UTF-32 need no flag.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
     )
-    dataset_config: str | None = option(None, "Configuration of a hub data set.", metavar="NAME")
+    dataset_config: str | None = option(
+        None,
+        "The configuration (subset) of a Hugging Face dataset, such as `main` for openai/gsm8k.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
 
     def __post_init__(self) -> None:
         validate(self)

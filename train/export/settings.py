@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.errors import UserError
-from prep.options import option, validate
+from prep.options import Group, option, validate
 
 MERGED, PEFT, BNB = "merged", "peft", "bnb"
 
@@ -13,23 +13,46 @@ MERGED, PEFT, BNB = "merged", "peft", "bnb"
 @dataclass(frozen=True)
 class ExportSettings:
     shards: Path = option(
-        Path("out"), "The shards that were trained on, or a stage-one folder.", metavar="DIR"
+        Path("out"),
+        "The shard folder that the run was trained on, or the `prep loftq` output that it was packed from.",
+        group=Group.MODEL,
+        metavar="DIR",
     )
-    run: Path | None = option(None, "The run to export. Default: the initial A and B.", metavar="DIR")
+    run: Path | None = option(
+        None,
+        "The training run to export. Default: none, which exports the untrained adapter init.",
+        group=Group.MODEL,
+        metavar="DIR",
+    )
     format: str = option(
         MERGED,
-        "merged: one model, Q + sBA. peft: an adapter, with dequantized Q as its base. "
-        "bnb: an adapter, with the 4-bit codes in bitsandbytes' layout as its base.",
+        "merged: an ordinary transformers model, with the adapter merged into the dequantized weights. "
+        "peft: a PEFT adapter and its dequantized base model. bnb: a PEFT adapter and its 4-bit base "
+        "model for bitsandbytes.",
+        group=Group.OUTPUT,
         choices=(MERGED, PEFT, BNB),
     )
-    out: Path | None = option(None, "The folder to write. Required.", metavar="DIR")
+    out: Path | None = option(
+        None, "Folder to write the export to. Required.", group=Group.OUTPUT, metavar="DIR"
+    )
     dtype: str = option(
         "bfloat16",
-        "The type of the unquantized weights. float32 avoids rounding, at twice the size.",
+        "Data type of the exported weights that are not quantized. float32 avoids rounding, at twice the "
+        "size.",
+        group=Group.OUTPUT,
         choices=("bfloat16", "float32"),
     )
-    max_shard_size: str = option("5GB", "The most that one file of weights holds.", metavar="SIZE")
-    trust_remote_code: bool = option(False, "Run the code that came with the model.")
+    max_shard_size: str = option(
+        "5GB",
+        "Maximum size of one safetensors file, as in `save_pretrained`.",
+        group=Group.OUTPUT,
+        metavar="SIZE",
+    )
+    trust_remote_code: bool = option(
+        False,
+        "Allow the custom modeling and tokenizer code that comes with the model to run.",
+        group=Group.MODEL,
+    )
 
     def __post_init__(self) -> None:
         validate(self)
