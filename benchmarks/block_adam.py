@@ -23,7 +23,7 @@ import torch
 from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
 from benchmarks.step_ours import write_data
-from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
+from prep.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
 from train.settings import TrainSettings
 
 LENGTH, STEPS_PER_BLOCK, VISITS = 512, 8, 4
@@ -38,7 +38,7 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     from train.trainer import prepare_training, take_step
     from train.zero.init import join_world
 
-    world = join_world(placement_from_environment() or Placement())
+    world = join_world(world_from_environment() or World())
     alone, layers = world.world_size == 1, shape["num_hidden_layers"]
     # Two ranks gather through the host, which is slow, so they show only their peak, across one switch.
     steps_per_block = STEPS_PER_BLOCK if alone else 2
@@ -82,7 +82,7 @@ def package(shape: dict[str, Any], work: Path) -> dict[str, Any]:
 
     from train.zero.init import import_deepspeed, join_world
 
-    world, deepspeed = join_world(Placement()), import_deepspeed()
+    world, deepspeed = join_world(World()), import_deepspeed()
     with world.device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16)
     config = {

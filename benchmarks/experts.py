@@ -24,13 +24,13 @@ from torch import Tensor
 
 from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
+from prep.distributed import World
 from prep.format.reader import ModelFolder
 from train.data.batch import Step, collate
-from train.launcher.placement import Placement
 from train.model.build import assemble
 from train.model.options import model_options
 from train.zero.config import zero_config
-from train.zero.init import World, join_world, leave_world
+from train.zero.init import join_world, leave_world
 
 _WARM_UP_STEPS = 3
 _LR = 1e-5
@@ -160,7 +160,7 @@ def main() -> None:
     torch.manual_seed(0)
     steps = _WARM_UP_STEPS + options.steps
     cases = {f"{rows}x{length}": torch.randint(3, vocab_size, (steps, rows, length)) for rows in (1, 2, 8)}
-    world = join_world(Placement())
+    world = join_world(World())
     on_gpu = world.device.type == "cuda"
     results = {}
     with tempfile.TemporaryDirectory() as work:

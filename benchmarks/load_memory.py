@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from prep.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
 from prep.format.reader import ModelFolder
-from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, Placement, placement_from_environment
 
 
 def resident_bytes(field: str) -> int:
@@ -23,14 +23,14 @@ def resident_bytes(field: str) -> int:
     return int(match[1]) * 1024
 
 
-def measure(folder: ModelFolder, placement: Placement) -> None:
+def measure(folder: ModelFolder, world: World) -> None:
     from prep.hf.meta_model import build_meta_model, load_config
     from train.load import Session
     from train.optim import make_blocks
     from train.settings import ModelSettings
     from train.zero.init import join_world, leave_world
 
-    world = join_world(placement)
+    world = join_world(world)
     build_meta_model(load_config(folder.path))  # transformers imports a family's code at its first use
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     idle, code = resident_bytes("VmRSS"), resident_bytes("RssFile")
@@ -47,8 +47,8 @@ def measure(folder: ModelFolder, placement: Placement) -> None:
 
 def main() -> None:
     folder = ModelFolder(Path(sys.argv[1]))
-    if placement := placement_from_environment():
-        return measure(folder, placement)
+    if world := world_from_environment():
+        return measure(folder, world)
     with tempfile.TemporaryDirectory() as meeting:
         size = str(folder.world_size)
         shared = {**os.environ, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, LAUNCH_FOLDER_VARIABLE: meeting}

@@ -135,7 +135,7 @@ def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
     from peft import LoraConfig, get_peft_model
     from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
-    from train.launcher.placement import Placement
+    from prep.distributed import World
     from train.zero.init import import_deepspeed, join_world
 
     import_deepspeed()
@@ -146,7 +146,7 @@ def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
 
     def load(folder: Path, _: int) -> Stack:
         if stack != "peft":
-            join_world(Placement())
+            join_world(World())
         quantization = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16,
             bnb_4bit_quant_storage=torch.bfloat16, bnb_4bit_use_double_quant=stack == "peft-zero3-default",

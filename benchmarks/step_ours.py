@@ -16,10 +16,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.step_cases import WARM_UP_STEPS, Case, Contender, summary
+from prep.distributed import World
 from prep.format.reader import ModelFolder
 from train.data.batch import Step
 from train.data.cache import tokenize
-from train.launcher.placement import Placement
 from train.load import Session
 from train.settings import TrainSettings
 from train.trainer import Training, prepare_training, run_training
@@ -61,7 +61,7 @@ def write_data(path: Path, length: int, example_length: int | None = None) -> st
 def measure(contender: Contender, work: Path) -> Iterator[dict[str, Any] | None]:
     """Yields None once imported and again once warm, and then each case's result."""
     yield None
-    world = join_world(Placement())
+    world = join_world(World())
     folder, runs = ModelFolder(contender.model_folder(work)), count()
 
     def settings_for(case: Case) -> TrainSettings:

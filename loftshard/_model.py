@@ -12,10 +12,10 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard._hf_trainer import adapt_trainer
 from prep.cache import mark_trained_on
+from prep.distributed import World, world_from_environment
 from prep.errors import UserError, explain_os_errors
 from prep.format.reader import ModelFolder
 from prep.options import user_path
-from train.launcher.placement import Placement, placement_from_environment
 from train.load import Session
 from train.model.padded import run_padded
 from train.optim import make_blocks
@@ -128,10 +128,10 @@ def load_model(
         offload=offload,
         trust_remote_code=trust_remote_code,
     )
-    placement = placement_from_environment() or Placement()
+    world = world_from_environment() or World()
     folder = ModelFolder(settings.shards)
-    folder.require_world_size(placement.world_size)
-    world = join_world(placement)
+    folder.require_world_size(world.world_size)
+    world = join_world(world)
     session = Session(settings, folder, world)
     with world.sync_errors():
         adapter = open_adapter(user_path(run), folder) if run is not None and world.is_main else None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from prep.console import note, warn
+from prep.distributed import World
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
 from prep.memory_estimate import default_micro_batch_size
@@ -18,7 +19,6 @@ from train.model.options import model_options
 from train.settings import ModelSettings
 from train.zero.config import for_shared_accelerator, merged, read_user_config, zero_config
 from train.zero.engine import Engine, check_config
-from train.zero.init import World
 from train.zero.partitions import Partitions
 
 

@@ -5,10 +5,11 @@ import sys
 
 import psutil
 
+from prep.distributed import World
 from prep.memory_estimate import ModelShape, Workload, layers_to_recompute
 from train.optim import BlockPlan
 from train.settings import TrainSettings
-from train.zero.init import World, accelerator
+from train.zero.init import accelerator
 from train.zero.partitions import Partitions
 
 

@@ -147,7 +147,7 @@ def _held_out(
 def _check_ranks_agree(session: Session, identity: dict[str, Any]) -> None:
     values = plain_values(session.settings)
     own = {**identity, **{"--" + name.replace("_", "-"): values[name] for name in _SHARED_SETTINGS}}
-    first = session.world.from_main(own)
+    first = session.world.broadcast_json(own)
     with session.world.sync_errors():
         if different := [name for name in own if own[name] != first[name]]:
             raise UserError(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prep.console import note, warn
-from prep.distributed import Team, joined_team
+from prep.distributed import World, joined_world
 from prep.errors import FormatError, UserError
 from prep.format.layout import LayerSpec
 from prep.format.manifest import BUFFERS_NAME, MANIFEST_NAME, MODEL, STAGE_ONE, Manifest, write_manifest
@@ -29,53 +29,53 @@ from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings, choose_model
 
 
 def run_loftq(settings: LoftqSettings) -> Path:
-    with joined_team() as team:
+    with joined_world() as world:
         try:
-            _run(_with_model(settings, team), team)
+            _run(_with_model(settings, world), world)
         except torch.OutOfMemoryError as error:
             raise UserError(
-                f"The device {team.device} ran out of memory. Free it and run again, which resumes; or lower "
+                f"The device {world.device} ran out of memory. Free it and run again, which resumes; or lower "
                 "--calibration-tokens, use --calibration none, or hide the device to run on the CPU."
             ) from error
         except KeyboardInterrupt:
-            if team.is_main and work_folder(settings.out).exists():
+            if world.is_main and work_folder(settings.out).exists():
                 note("Interrupted. The same command goes on from the last finished layer.")
             raise
     return settings.out
 
 
-def _with_model(settings: LoftqSettings, team: Team) -> LoftqSettings:
+def _with_model(settings: LoftqSettings, world: World) -> LoftqSettings:
     name, shown = choose_model(settings.model)
-    if team.is_main:
+    if world.is_main:
         note(
             f"Preparing {shown}: {settings.bits:g} bits, rank {settings.rank}, "
-            f"calibration {settings.calibration}, on {team.device.type}."
+            f"calibration {settings.calibration}, on {world.device.type}."
         )
     return replace(settings, model=name)
 
 
-def _run(settings: LoftqSettings, team: Team) -> None:
+def _run(settings: LoftqSettings, world: World) -> None:
     out = settings.out
-    team.from_main(lambda: check_destination(out, STAGE_ONE))
+    world.from_main(lambda: check_destination(out, STAGE_ONE))
     location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
     source = SourceModel(location, settings.trust_remote_code)
     layers, mixed = plan_layers(source.anatomy, settings), open_matrices(source.anatomy, settings)
     calibrated = settings.calibration != NO_CALIBRATION and any(
         m.quantized for x in layers for m in x.matrices
     )
-    tokens = team.from_main(
+    tokens = world.from_main(
         lambda: list(calibration_windows(source, settings)) if calibrated or mixed else []
     )
-    if not location.has_tokenizer and team.is_main:
+    if not location.has_tokenizer and world.is_main:
         also = " Calibration uses random tokens alone." if tokens else ""
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
-    if team.is_main and not (out / MANIFEST_NAME).exists():
+    if world.is_main and not (out / MANIFEST_NAME).exists():
         _check_space(source, layers, settings, bool(mixed))
-    identity = team.from_main(lambda: fingerprint(source, settings, tokens, team.device))
-    if team.from_main(lambda: _already_made(out, identity)):
+    identity = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
+    if world.from_main(lambda: _already_made(out, identity)):
         return
 
-    job = Job(source, settings, team, tokens[0] if calibrated else None)
+    job = Job(source, settings, world, tokens[0] if calibrated else None)
     with ExitStack() as stack:
 
         def open_journal() -> Path:
@@ -84,7 +84,7 @@ def _run(settings: LoftqSettings, team: Team) -> None:
             ResumeState(work).claim(identity)
             return work
 
-        journal = ResumeState(team.from_main(open_journal))
+        journal = ResumeState(world.from_main(open_journal))
         costs = _sensitivities(job, layers, journal, tokens[1]) if mixed else {}
         if mixed:
             specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
@@ -94,10 +94,10 @@ def _run(settings: LoftqSettings, team: Team) -> None:
         coarse = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
         corrective = calibrated and (coarse or settings.calibration != SYNTHETIC)
         fit_layers(replace(job, corrective=corrective), layers, journal, "Quantizing")
-        lines = _complete(job, layers, journal, identity, costs) if team.is_main else []
+        lines = _complete(job, layers, journal, identity, costs) if world.is_main else []
     for line in lines:
         note(line)
-    team.gather(None)
+    world.gather(None)
 
 
 def _check_space(
@@ -128,15 +128,15 @@ def _sensitivities(
 ) -> dict[str, float]:
     """Fit every matrix at one width, as a trial, and measure what each one's error costs."""
     trial = ResumeState(journal.folder / "trial")
-    if job.team.from_main(lambda: journal.recall("costs")) is None:
+    if job.world.from_main(lambda: journal.recall("costs")) is None:
         trial.folder.mkdir(exist_ok=True)
         once = replace(job, settings=replace(job.settings, iters=1))
         fit_layers(once, layers, trial, "Trial fit")
-        if job.team.is_main:
+        if job.world.is_main:
             costs = measure_costs(job, layers, trial, probes)
             journal.remember("costs", {spec.name: cost for spec, cost in costs.items()})
             shutil.rmtree(trial.folder)
-    return job.team.from_main(lambda: journal.recall("costs"))
+    return job.world.from_main(lambda: journal.recall("costs"))
 
 
 def _complete(

@@ -6,7 +6,7 @@ from typing import Any
 
 from prep.commands.loftq import run_loftq
 from prep.commands.pack import PackSettings, run_pack
-from prep.distributed import launched_as
+from prep.distributed import torchrun_world
 from prep.format.manifest import SHARDS
 from prep.format.publish import check_destination
 from prep.recipe import load_recipe
@@ -20,7 +20,7 @@ def run_pipeline(pipeline: str, overrides: Mapping[str, Any], world_size: int | 
     pack = PackSettings(
         from_=loftq.out, world_size=recipe.world_size if world_size is None else world_size, out=out
     )
-    packs = launched_as()[0] == 0  # Under torchrun every process shares stage one, and the first packs.
+    packs = torchrun_world().is_main  # Under torchrun every process shares stage one, and the first packs.
     if packs:
         check_destination(out, SHARDS)
     run_loftq(loftq)

@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from prep.console import note
-from prep.distributed import Team
+from prep.distributed import World
 from prep.format.layout import LayerSpec, MatrixSpec
 from prep.hf.source import SourceModel
 from prep.quantize.calibration.activations import Calibration, Statistics
@@ -83,7 +83,7 @@ class Prefetcher:
 class Job:
     source: SourceModel
     settings: LoftqSettings
-    team: Team
+    world: World
     windows: Tensor | None  # None for plain LoftQ
     corrective: bool = False
 
@@ -93,7 +93,7 @@ class Job:
         return {name: self.source.checkpoint.read(name) for name in names}
 
     def open_model(self, ids: Tensor) -> LayerwiseModel:
-        return LayerwiseModel(self.source, ids, self.team.device, self.settings.trust_remote_code)
+        return LayerwiseModel(self.source, ids, self.world.device, self.settings.trust_remote_code)
 
 
 @torch.no_grad()
@@ -103,21 +103,21 @@ def fit_layers(job: Job, layers: Sequence[LayerSpec], journal: ResumeState, titl
     Processes take whole layers in turn. In a corrective fit each layer waits for the one before, so
     there they share out each layer's matrices. Either way, the bytes are those of a single process.
     """
-    team = job.team
-    finished = team.from_main(lambda: journal.finished(len(layers)))
-    if finished and team.is_main:
+    world = job.world
+    finished = world.from_main(lambda: journal.finished(len(layers)))
+    if finished and world.is_main:
         note(f"Resuming: {len(finished)} of {len(layers)} layers are already done.")
-    mine = [i for i in range(len(layers)) if i not in finished and (job.corrective or team.owns(i))]
+    mine = [i for i in range(len(layers)) if i not in finished and (job.corrective or world.owns(i))]
     calibration = None
     if job.windows is not None and mine:
         calibration = Calibration(job.open_model(job.windows), job.windows, job.corrective)
     # Activations are not saved: running the finished layers again gives them back exactly.
     visited = range(mine[-1] + 1) if calibration else mine
-    with progress_bar(title, len(mine), team) as progress, Prefetcher(team.device) as errands:
+    with progress_bar(title, len(mine), world) as progress, Prefetcher(world.device) as errands:
         for index, read in zip(visited, errands.one_ahead(job.read_layer, visited), strict=True):
             if index in mine:
                 fits, ordinary = _fit_layer(job, index, layers[index], read(), calibration)
-                if team.is_main or not job.corrective:
+                if world.is_main or not job.corrective:
                     errands.start(journal.save, index, layers[index], fits, ordinary)
                 del fits
                 progress.update()
@@ -125,10 +125,10 @@ def fit_layers(job: Job, layers: Sequence[LayerSpec], journal: ResumeState, titl
                 _replay(job, index, layers[index], read(), calibration, journal)
                 if not progress.n:
                     progress.unpause()
-    team.gather(None)
+    world.gather(None)
 
 
-def progress_bar(title: str, layers: int, team: Team) -> tqdm:
+def progress_bar(title: str, layers: int, world: World) -> tqdm:
     interval = 0.1 if sys.stderr.isatty() else 10  # A log should not fill with it.
     shape = "{l_bar}{bar}| {n}/{total} layers, {elapsed} gone, {remaining} left"
     return tqdm(
@@ -136,7 +136,7 @@ def progress_bar(title: str, layers: int, team: Team) -> tqdm:
         total=layers,
         bar_format=shape,
         mininterval=interval,
-        disable=not (team.is_main and layers),
+        disable=not (world.is_main and layers),
     )
 
 
@@ -169,7 +169,7 @@ def _fit_matrices(
     chunks = {spec: chunks_of(spec) for spec in specs if spec.quantized}
     pieces = [(spec, chunk) for spec in chunks for chunk in chunks[spec]]
     fit = partial(_fit_piece, job, originals, statistics)
-    results = iter(job.team.map(fit, pieces) if job.corrective else map(fit, pieces))
+    results = iter(job.world.map(fit, pieces) if job.corrective else map(fit, pieces))
     return {spec: join_chunks([next(results) for _ in ranges], ranges) for spec, ranges in chunks.items()}
 
 
@@ -178,7 +178,7 @@ def _fit_piece(
 ) -> MatrixFit:
     spec, chunk = piece
     if statistics is None:
-        weight = as_batch(originals[spec.name], spec, chunk, job.team.device)
+        weight = as_batch(originals[spec.name], spec, chunk, job.world.device)
         return fit_chunk(Problem(weight, weight), spec, chunk, job.settings)
     return fit_chunk(statistics.problem(spec, chunk), spec, chunk, job.settings)
 

@@ -53,10 +53,10 @@ def measure_costs(
     draws itself. Rows err independently, so summing ⟨G, E⟩² row by row needs only one draw.
     Backward runs one layer at a time too, from inputs that wait on the disk.
     """
-    model, batch = job.open_model(probes), Batch(probes.to(job.team.device))
+    model, batch = job.open_model(probes), Batch(probes.to(job.world.device))
     costs = {}
     with (
-        progress_bar("Measuring", 2 * len(layers), job.team) as progress,
+        progress_bar("Measuring", 2 * len(layers), job.world) as progress,
         sdpa_kernel(SDPBackend.MATH),  # The fused kernels sum their gradients in no fixed order.
         torch.autograd.set_multithreading_enabled(False),  # Its own thread would warn of having no context.
     ):

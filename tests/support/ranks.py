@@ -51,11 +51,11 @@ def _rank(process_rank, world_size, folder, environment, function, args):
     os.environ.update(environment, RANK=str(process_rank), LOCAL_RANK=str(process_rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
     try:
-        from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, placement_from_environment
+        from prep.distributed import LAUNCH_FOLDER_VARIABLE, world_from_environment
         from train.zero.init import join_world
 
         os.environ[LAUNCH_FOLDER_VARIABLE] = str(folder)
-        world = join_world(placement_from_environment())
+        world = join_world(world_from_environment())
         result = function(world, *args)
         world.sum(0)
         (folder / f"result-{process_rank}").write_bytes(pickle.dumps(result))

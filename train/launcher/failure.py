@@ -4,16 +4,13 @@ import signal
 import traceback
 from dataclasses import dataclass
 
+from prep.distributed import PeerError
 from prep.errors import UserError
 
 MEMORY_REMEDY = (
     "These help: --recompute all, a smaller --micro-batch-size or --seq-len, --offload, --optimizer badam, "
     "or more ranks (`prep pack --world-size N`). `prep plan` says what fits."
 )
-
-
-class PeerError(UserError):
-    """Another rank met a user's error."""
 
 
 class Interrupted(BaseException):

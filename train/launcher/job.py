@@ -3,7 +3,7 @@
 from typing import Any
 
 from prep.console import note
-from train.launcher.placement import placement_from_environment
+from prep.distributed import world_from_environment
 from train.launcher.spawn import launch
 from train.launcher.worker import run_rank
 from train.preflight import check_job
@@ -12,11 +12,11 @@ from train.settings import ModelSettings, TrainSettings
 
 def run_job(settings: ModelSettings) -> Any:
     """The job's result: a run's folder, or an evaluation's fields. None on every rank but the first."""
-    placement = placement_from_environment()
-    speaks = placement is None or placement.process_rank == 0
-    world_size = placement.world_size if placement else check_job(settings).world_size
+    world = world_from_environment()
+    speaks = world is None or world.process_rank == 0
+    world_size = world.world_size if world else check_job(settings).world_size
     if speaks and isinstance(settings, TrainSettings):
         data = settings.data or "the packaged sample (give --data for your own)"
         note(f"Training {settings.shards} on {data}, into {settings.out}.")
-    result = run_rank(settings, placement) if placement else launch(settings, world_size)
+    result = run_rank(settings, world) if world else launch(settings, world_size)
     return result if speaks else None

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from prep.console import note
+from prep.distributed import LAUNCH_FOLDER_VARIABLE, loopback_variables
 from prep.errors import UserError
 from prep.options import plain_values
 from train.launcher.failure import Failure, failure_from_exit
-from train.launcher.placement import LAUNCH_FOLDER_VARIABLE, loopback_variables
 from train.settings import ModelSettings
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -82,7 +82,7 @@ def _environment(folder: Path, process_rank: int, world_size: int) -> dict[str, 
         **loopback_variables(),
         LAUNCH_FOLDER_VARIABLE: str(folder),
     }
-    checkout = Path(__file__).resolve().parent.parent
+    checkout = Path(__file__).resolve().parents[2]
     if checkout == Path.cwd():  # run from a checkout that may not be installed, which -P would hide
         environment["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(checkout), os.environ.get("PYTHONPATH")])

@@ -11,11 +11,11 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from prep.console import note
+from prep.distributed import World, world_from_environment
 from prep.errors import UserError, explain_os_errors
 from prep.format.manifest import MANIFEST_NAME
 from prep.format.reader import ModelFolder
 from train.launcher.failure import Interrupted, failure_from_exception
-from train.launcher.placement import Placement, placement_from_environment
 from train.launcher.spawn import JOB_NAME, RESULT_NAME, STOP_SIGNALS, STOPPED, failure_path
 from train.preflight import check_job, data_sources, with_default_lr
 from train.run.folder import with_run_template
@@ -47,33 +47,31 @@ class StopRequest:
             raise Interrupted
 
 
-def run_rank(settings: ModelSettings, placement: Placement) -> Any:
+def run_rank(settings: ModelSettings, world: World) -> Any:
     """Run a job as one rank, and return its result. On a failure the process ends here."""
     try:
         with explain_os_errors():
-            return _run(settings, placement, StopRequest())
+            return _run(settings, world, StopRequest())
     except Interrupted:
         _exit(STOPPED)
     except Exception as error:
-        failure = failure_from_exception(error, placement.process_rank)
-        if placement.launch_folder:
+        failure = failure_from_exception(error, world.process_rank)
+        if world.launch_folder:
             with suppress(OSError):
-                failure_path(placement.launch_folder, placement.process_rank).write_text(
-                    json.dumps(asdict(failure))
-                )
+                failure_path(world.launch_folder, world.process_rank).write_text(json.dumps(asdict(failure)))
                 _exit(1)
         note(f"Error: {failure.message}")
         _exit(1)
 
 
-def _run(settings: ModelSettings, placement: Placement, stop: StopRequest) -> Any:
+def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
     if isinstance(settings, EvalSettings):
         settings = replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
-    folder, data, eval_data = _read_inputs(settings, placement)
+    folder, data, eval_data = _read_inputs(settings, world)
 
     from train.zero.init import join_world, leave_world
 
-    world = join_world(placement)
+    world = join_world(world)
     with world.sync_errors():
         pass  # Here a rank whose inputs were bad says so.
 
@@ -97,31 +95,31 @@ def _run(settings: ModelSettings, placement: Placement, stop: StopRequest) -> An
 
 
 def _read_inputs(
-    settings: ModelSettings, placement: Placement
+    settings: ModelSettings, world: World
 ) -> tuple[ModelFolder, "TokenizedData", "TokenizedData | None"]:
     """Done before the ranks meet, so that no collective times out while a large file is tokenized."""
     if (settings.shards / MANIFEST_NAME).is_file():  # Every rank sees this mistake, so none needs telling.
-        ModelFolder(settings.shards).require_world_size(placement.world_size)
+        ModelFolder(settings.shards).require_world_size(world.world_size)
     try:
         with explain_os_errors():
-            folder = check_job(settings, [placement.process_rank])
+            folder = check_job(settings, [world.process_rank])
             from train.data.cache import tokenize
 
             data, *held_out = (tokenize(source, folder.path, settings) for source in data_sources(settings))
             return folder, data, held_out[0] if held_out else None
     except UserError as error:
-        if placement.launch_folder or placement.world_size == 1:
+        if world.launch_folder or world.world_size == 1:
             raise
         note(f"Error: {error}")
-        _tell_peers(error, placement)
+        _tell_peers(error, world)
         _exit(1)
 
 
-def _tell_peers(error: UserError, placement: Placement) -> None:
+def _tell_peers(error: UserError, world: World) -> None:
     """Under another launcher, ranks on other machines would wait for this one until they timed out."""
     from train.zero.init import join_world
 
-    with suppress(Exception), join_world(placement, _TELLING_PEERS).sync_errors():
+    with suppress(Exception), join_world(world, _TELLING_PEERS).sync_errors():
         raise error
 
 
@@ -140,13 +138,13 @@ def _end_with_launcher() -> None:
 def main() -> None:
     """The entry point of the ranks that `train.launcher.spawn` starts."""
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    placement = placement_from_environment()
-    assert placement and placement.launch_folder
-    job = json.loads((placement.launch_folder / JOB_NAME).read_text())
+    world = world_from_environment()
+    assert world and world.launch_folder
+    job = json.loads((world.launch_folder / JOB_NAME).read_text())
     settings_class = {kind.__name__: kind for kind in (TrainSettings, EvalSettings)}[job["kind"]]
-    result = run_rank(settings_class(**job["settings"]), placement)
-    if placement.process_rank == 0:
-        (placement.launch_folder / RESULT_NAME).write_text(json.dumps(result))
+    result = run_rank(settings_class(**job["settings"]), world)
+    if world.process_rank == 0:
+        (world.launch_folder / RESULT_NAME).write_text(json.dumps(result))
     _exit(0)
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from prep.console import note, warn
+from prep.distributed import World
 from prep.errors import FormatError, UserError
 from prep.format.layout import partition_range, partition_size
 from prep.format.safetensors_io import (
@@ -30,7 +31,6 @@ from train.run.adapter import ADAPTER_NAME, check_run_metadata, run_metadata
 from train.run.checksummed import open_checksummed, writing_checksummed
 from train.run.folder import RunFolder
 from train.zero.engine import MOMENTS, BlockOptimizer
-from train.zero.init import World
 from train.zero.partitions import Partitions
 
 
@@ -77,7 +77,9 @@ def load_partition(world: World, file: TensorFile | None, entry: TensorEntry) ->
 
 def shared_entries(world: World, file: TensorFile | None) -> list[TensorEntry]:
     """The first rank's file's entries, on every rank."""
-    listing = world.from_main([(e.name, e.dtype, e.shape) for e in file.entries.values()] if file else [])
+    listing = world.broadcast_json(
+        [(e.name, e.dtype, e.shape) for e in file.entries.values()] if file else []
+    )
     return [TensorEntry(name, dtype, tuple(shape)) for name, dtype, shape in listing]
 
 
@@ -136,7 +138,7 @@ def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
     world = partitions.world
     with world.sync_errors():
         file = _newest_whole(run, partitions) if world.is_main else None
-    step = world.from_main(int(file.metadata["step"]) if file else 0)
+    step = world.broadcast_json(int(file.metadata["step"]) if file else 0)
     entries = shared_entries(world, file)
     load_values(partitions, file, entries)
     if steps_taken := optimizer.plan.locate(step)[1]:

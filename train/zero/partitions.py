@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prep.distributed import World
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
 from train.model.build import assign, keep_lora_init
 from train.model.causal_lm import QuantizedCausalLM
 from train.zero.config import refuse_unsafe
-from train.zero.init import World, accelerator, import_deepspeed
+from train.zero.init import accelerator, import_deepspeed
 
 deepspeed = import_deepspeed()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from prep.distributed import Team
+from prep.distributed import World
 from prep.hf.hub import locate
 from prep.hf.source import SourceModel
 from prep.quantize.calibration.activations import Calibration
@@ -29,7 +29,7 @@ def no_gradients():
 def opened(folder, family):
     source = SourceModel(locate(str(save_tiny_model(folder, family))))
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return Job(source, LoftqSettings(rank=4), Team(CPU), IDS), stock
+    return Job(source, LoftqSettings(rank=4), World(), IDS), stock
 
 
 def measured_moments(job, corrective):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from prep.distributed import Team
+from prep.distributed import World
 from prep.format.codebook import searched_codebook
 from prep.format.layout import MatrixSpec
 from prep.hf.hub import locate
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 def test_a_matrixs_cost_is_the_kl_that_its_error_causes(tmp_path, family):
     source = SourceModel(locate(str(save_tiny_model(tmp_path / "source", family))))
     job, trial = (
-        Job(source, LoftqSettings(rank=4, calibration="none"), Team(CPU), None),
+        Job(source, LoftqSettings(rank=4, calibration="none"), World(), None),
         ResumeState(tmp_path),
     )
     layers = plan_layers(source.anatomy, job.settings)
