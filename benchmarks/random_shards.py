@@ -83,7 +83,7 @@ def random_lora(layer: LayerSpec, generator: torch.Generator) -> Tensor:
 
 
 def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
-    """Write the config and the tokenizer, and return the model's skeleton."""
+    """Write the config and the tokenizer, and return the model's meta_model."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, PreTrainedTokenizerFast
 
@@ -96,10 +96,10 @@ def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
     tokenizer.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
     config = AutoConfig.for_model(**shape, pad_token_id=0, bos_token_id=1, eos_token_id=2, dtype="bfloat16")
-    skeleton = build_meta_model(config)
-    config.architectures = [type(skeleton).__name__]
+    meta_model = build_meta_model(config)
+    config.architectures = [type(meta_model).__name__]
     config.save_pretrained(folder)
-    return skeleton
+    return meta_model
 
 
 def write_random_shards(
@@ -109,9 +109,9 @@ def write_random_shards(
     from prep.hf.structure import read_structure
 
     folder.mkdir(parents=True)
-    skeleton = write_model_files(folder, shape)
+    meta_model = write_model_files(folder, shape)
     files = [describe_file(folder, path.name, MODEL) for path in sorted(folder.iterdir())]
-    anatomy, generator = read_structure(skeleton), torch.Generator().manual_seed(0)
+    structure, generator = read_structure(meta_model), torch.Generator().manual_seed(0)
     codebook = default_codebook(bits) if bits < 16 else None
 
     @cache
@@ -125,7 +125,7 @@ def write_random_shards(
         )
 
     layers, tensors = [], {}
-    for site in anatomy.layers:
+    for site in structure.layers:
         specs = [
             MatrixSpec(m.name, m.rows, m.columns, bits, codebook, lora_rank, 1.0, m.experts, m.transposed)
             for m in site.matrices
@@ -133,13 +133,13 @@ def write_random_shards(
         layers.append(layer := lay_out(site.name, specs))
         packed, lora = flat_parameters(lay_out("", [replace(spec, name="") for spec in specs]))
         tensors |= {layer.packed_name: packed} | ({layer.lora_name: lora} if lora_rank else {})
-    for name in (*anatomy.outer, *(name for site in anatomy.layers for name in site.ordinary)):
-        size = tuple(skeleton.get_parameter(name).shape)
+    for name in (*structure.outer, *(name for site in structure.layers for name in site.ordinary)):
+        size = tuple(meta_model.get_parameter(name).shape)
         tensors[name] = ordinary(size, len(size) == 1 and name.endswith("weight"))
 
     described = cache(lambda tensor: describe_parameter("", tensor))
     parameters = tuple(
-        replace(described(tensor), name=name, aliases=anatomy.aliases.get(name, ()))
+        replace(described(tensor), name=name, aliases=structure.aliases.get(name, ()))
         for name, tensor in tensors.items()
     )
     source = SourceIdentity("random", None, shape["model_type"])

@@ -41,18 +41,18 @@ GIB = 2**30
 def write_random_source(folder: Path, shape: dict[str, Any]) -> None:
     """A model as transformers saves one, in a file for each layer. Every layer holds the same weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    skeleton = write_model_files(folder, shape)
-    anatomy, generator = read_structure(skeleton), torch.Generator().manual_seed(0)
+    meta_model = write_model_files(folder, shape)
+    structure, generator = read_structure(meta_model), torch.Generator().manual_seed(0)
 
     @cache
     def tensor(role: str, size: tuple[int, ...]) -> Tensor:
         return torch.ones(size).bfloat16() if len(size) == 1 else random_normal(size, WEIGHT_SIZE, generator)
 
     files = {
-        "outer.safetensors": {n: tensor(n, tuple(skeleton.get_parameter(n).shape)) for n in anatomy.outer}
+        "outer.safetensors": {n: tensor(n, tuple(meta_model.get_parameter(n).shape)) for n in structure.outer}
     }
-    for layer in anatomy.layers:
-        own = skeleton.get_submodule(layer.name).named_parameters()
+    for layer in structure.layers:
+        own = meta_model.get_submodule(layer.name).named_parameters()
         files[f"{layer.name}.safetensors"] = {f"{layer.name}.{n}": tensor(n, tuple(p.shape)) for n, p in own}
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda name: save_file(files[name], folder / name), files))

@@ -59,7 +59,7 @@ def _run(settings: LoftqSettings, world: World) -> None:
     world.from_main(lambda: check_destination(out, STAGE_ONE))
     location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
     source = SourceModel(location, settings.trust_remote_code)
-    layers, mixed = plan_layers(source.anatomy, settings), open_matrices(source.anatomy, settings)
+    layers, mixed = plan_layers(source.structure, settings), open_matrices(source.structure, settings)
     calibrated = settings.calibration != NO_CALIBRATION and any(
         m.quantized for x in layers for m in x.matrices
     )
@@ -89,7 +89,7 @@ def _run(settings: LoftqSettings, world: World) -> None:
         if mixed:
             specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
             widths = allocate_bits({spec: costs[spec.name] for spec in specs}, settings.bits)
-            layers = plan_layers(source.anatomy, settings, widths)
+            layers = plan_layers(source.structure, settings, widths)
         # A corrective fit takes twice as long, and on synthetic text at 4 bits it gains little.
         coarse = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
         corrective = calibrated and (coarse or settings.calibration != SYNTHETIC)
@@ -106,9 +106,9 @@ def _check_space(
     packed = sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers)
     weights = sum(spec.weight_count for layer in layers for spec in layer.matrices)
     if mixed:  # The trial fit is removed before the real one, but it needs room for each layer's output too.
-        hidden = 4 * PROBE_TOKENS * source.skeleton.get_input_embeddings().weight.shape[1] * len(layers)
+        hidden = 4 * PROBE_TOKENS * source.meta_model.get_input_embeddings().weight.shape[1] * len(layers)
         packed += max(hidden, int(weights * (settings.bits - min(int(settings.bits), 4)) / 8))
-    ordinary = 2 * (sum(parameter.numel() for parameter in source.skeleton.parameters()) - weights)
+    ordinary = 2 * (sum(parameter.numel() for parameter in source.meta_model.parameters()) - weights)
     files = sum((source.location.folder / name).stat().st_size for name in source.location.model_files)
     written = sum(path.stat().st_size for path in work_folder(settings.out).rglob("*") if path.is_file())
     check_disk_space(settings.out, packed + ordinary + files - written)
@@ -148,13 +148,13 @@ def _complete(
     files = copy_model_files(source.location.folder, source.location.model_files, work)
     files += [record.file for record in records]
     parameters = [parameter for record in records for parameter in record.parameters]
-    for index, name in enumerate(source.anatomy.outer):
+    for index, name in enumerate(source.structure.outer):
         tensor = source.checkpoint.read(name).to(torch.bfloat16)
         files.append(write_tensors(work / f"outer-{index:05d}.safetensors", {name: tensor}))
-        parameters.append(describe_parameter(name, tensor, source.anatomy.aliases.get(name, ())))
+        parameters.append(describe_parameter(name, tensor, source.structure.aliases.get(name, ())))
         del tensor
     if buffers := {
-        name: source.checkpoint.read(name) for name in source.anatomy.buffers if name in source.checkpoint
+        name: source.checkpoint.read(name) for name in source.structure.buffers if name in source.checkpoint
     }:
         files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
     recorded = {**recorded_settings(job.settings), "fingerprint": identity}

@@ -72,7 +72,7 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     source = SourceModel(
         locate(name, trust_remote_code=settings.trust_remote_code), settings.trust_remote_code
     )
-    sites = source.anatomy.layers
+    sites = source.structure.layers
     # An average between two widths is modelled as some layers at each.
     lower = max(bits for bits in BIT_WIDTHS if bits <= settings.bits)
     upper = min(bits for bits in BIT_WIDTHS if bits >= settings.bits)
@@ -89,8 +89,8 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
                 [MatrixSpec(**vars(m), **details, codebook=None, lora_scale=1) for m in site.matrices],
             )
         )
-    ordinary = [*source.anatomy.outer, *(name for site in sites for name in site.ordinary)]
-    elements = sum(source.skeleton.get_parameter(name).numel() for name in ordinary)
+    ordinary = [*source.structure.outer, *(name for site in sites for name in site.ordinary)]
+    elements = sum(source.meta_model.get_parameter(name).numel() for name in ordinary)
     return ModelShape.of(tuple(layers), elements, source.config)
 
 

@@ -16,9 +16,10 @@ class SourceModel:
     def __init__(self, location: Location, trust_remote_code: bool = False) -> None:
         self.location = location
         self.config = load_config(location.folder, trust_remote_code)
-        self.skeleton = build_meta_model(self.config, trust_remote_code=trust_remote_code)
-        self.anatomy = read_structure(self.skeleton)
+        self.meta_model = build_meta_model(self.config, trust_remote_code=trust_remote_code)
+        self.structure = read_structure(self.meta_model)
         self.identity = SourceIdentity(location.name, location.revision, self.config.model_type)
+        self.anatomy, self.skeleton = self.structure, self.meta_model
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -26,4 +27,4 @@ class SourceModel:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.skeleton, self.weight_files, self.anatomy.aliases)
+        return Checkpoint(self.meta_model, self.weight_files, self.structure.aliases)

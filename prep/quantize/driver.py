@@ -88,7 +88,7 @@ class Job:
     corrective: bool = False
 
     def read_layer(self, index: int) -> dict[str, Tensor]:
-        site = self.source.anatomy.layers[index]
+        site = self.source.structure.layers[index]
         names = (*(matrix.name for matrix in site.matrices), *site.ordinary)
         return {name: self.source.checkpoint.read(name) for name in names}
 
@@ -159,7 +159,7 @@ def _fit_layer(
             fits |= new
             if job.corrective:
                 fitted |= {s.name: merged(fit, s, model.device, model.dtype) for s, fit in new.items()}
-    ordinary = {name: originals[name] for name in job.source.anatomy.layers[index].ordinary}
+    ordinary = {name: originals[name] for name in job.source.structure.layers[index].ordinary}
     return [fits[spec] for spec in layer.matrices], ordinary
 
 

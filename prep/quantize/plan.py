@@ -13,13 +13,13 @@ _EVERY_MATRIX = "all-linear"  # PEFT's word for it
 
 
 def plan_layers(
-    anatomy: ModelStructure, settings: LoftqSettings, widths: Mapping[str, int] | None = None
+    structure: ModelStructure, settings: LoftqSettings, widths: Mapping[str, int] | None = None
 ) -> list[LayerSpec]:
     """Every layer's layout. For an average such as 2.5 bits, `widths` gives each matrix's share.
 
     Until those are known, the matrices stand at the widest of 2, 3 and 4 bits that the average allows.
     """
-    sites = [site for layer in anatomy.layers for site in layer.matrices]
+    sites = [site for layer in structure.layers for site in layer.matrices]
     targets = [part.strip() for entry in settings.target_modules for part in entry.split(",")]
     for pattern in targets:
         _require_match(pattern, sites, "--target-modules")
@@ -36,14 +36,14 @@ def plan_layers(
                 lora_rank = lora_rank if rule.lora_rank is None else rule.lora_rank
         return _spec(site, bits, lora_rank, settings)
 
-    return [lay_out(layer.name, [spec(site) for site in layer.matrices]) for layer in anatomy.layers]
+    return [lay_out(layer.name, [spec(site) for site in layer.matrices]) for layer in structure.layers]
 
 
-def open_matrices(anatomy: ModelStructure, settings: LoftqSettings) -> set[str]:
+def open_matrices(structure: ModelStructure, settings: LoftqSettings) -> set[str]:
     """The names of the matrices over which an average is to be spread: none, if --bits is a stored width."""
     if settings.bits in BIT_WIDTHS:
         return set()
-    sites = (site for layer in anatomy.layers for site in layer.matrices)
+    sites = (site for layer in structure.layers for site in layer.matrices)
     return {site.name for site in sites if not any(r.bits and matches(site, r.match) for r in settings.rules)}
 
 

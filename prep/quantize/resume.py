@@ -43,13 +43,13 @@ def fingerprint(
 ) -> str:
     """This reads every weight once, which also finds a NaN before the long work begins."""
     checkpoint, location = source.checkpoint, source.location
-    names = [name for name, _ in source.skeleton.named_parameters()]
-    names += [name for name in source.anatomy.buffers if name in checkpoint]
+    names = [name for name, _ in source.meta_model.named_parameters()]
+    names += [name for name in source.structure.buffers if name in checkpoint]
 
     def digest(name: str) -> str:
         return hashlib.sha256(tensor_bytes(checkpoint.read(name))).hexdigest()
 
-    largest = max(m.rows * m.columns * (m.experts or 1) for x in source.anatomy.layers for m in x.matrices)
+    largest = max(m.rows * m.columns * (m.experts or 1) for x in source.structure.layers for m in x.matrices)
     pool = ThreadPoolExecutor(
         max(1, min(_MOST_READERS, torch.get_num_threads(), _ELEMENTS_IN_FLIGHT // largest))
     )

@@ -61,12 +61,12 @@ class LayerwiseModel:
         self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         self._source = source
         self._model = build_meta_model(source.config, self.dtype, trust_remote_code)
-        self._layers = [self._model.get_submodule(site.name) for site in source.anatomy.layers]
+        self._layers = [self._model.get_submodule(site.name) for site in source.structure.layers]
         for name, buffer in list(self._model.named_buffers()):
-            stored = name in source.anatomy.buffers and name in source.checkpoint
+            stored = name in source.structure.buffers and name in source.checkpoint
             self._assign(name, (source.checkpoint.read(name) if stored else buffer).to(device))
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
-        for name in source.anatomy.outer:
+        for name in source.structure.outer:
             owner = self.module(name)
             if owner is embedding and isinstance(owner, nn.Embedding):
                 self._load_rows(name, owner, ids.unique())
@@ -98,7 +98,7 @@ class LayerwiseModel:
 
     def run(self, index: int, weights: Weights, call: Call) -> Any:
         """Layer `index`'s output, or None if a hook interrupted it."""
-        prefix = self._source.anatomy.layers[index].name + "."
+        prefix = self._source.structure.layers[index].name + "."
         own = {name.removeprefix(prefix): weight for name, weight in weights.items()}
         with suppress(Interrupt):
             return torch.func.functional_call(
@@ -109,7 +109,7 @@ class LayerwiseModel:
     def head(self) -> Callable[[Batch], Tensor]:
         """A function from a batch that has passed every layer to its logits. It holds the head's weights."""
         first_name = {
-            alias: name for name, aliases in self._source.anatomy.aliases.items() for alias in aliases
+            alias: name for name, aliases in self._source.structure.aliases.items() for alias in aliases
         }
         missing = {
             name: self._read(first_name.get(name, name))

@@ -26,9 +26,9 @@ PROBE_TOKENS = 2048
 
 def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[Tensor, Tensor]:
     """Token ids [windows, length] to calibrate on, and a few more windows to measure sensitivity on."""
-    vocabulary, width = source.skeleton.get_input_embeddings().weight.shape
+    vocabulary, width = source.meta_model.get_input_embeddings().weight.shape
     budget = settings.calibration_tokens or min(max(16 * width, 8192), 65536)
-    positions = getattr(source.config, "max_position_embeddings", None) or 2048
+    positions = source.structure.text.max_positions or 2048
     length = min(max(512, min(budget // 32, 2048)), positions, max(budget, 2))
     count, probes = -(-budget // length), -(-min(PROBE_TOKENS, budget) // length)
 

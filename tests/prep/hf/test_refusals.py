@@ -127,12 +127,12 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     (source / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
     auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     edit_config(source, auto_map=auto_map)
-    assert type(SourceModel(locate(str(source))).skeleton).__name__ == "LlamaForCausalLM"
+    assert type(SourceModel(locate(str(source))).meta_model).__name__ == "LlamaForCausalLM"
     edit_config(source, model_type="own")
     assert_refused(source, tmp_path, "'own' needs the code .* --trust-remote-code")
     assert not marker.exists()
     trusted = SourceModel(locate(str(source), trust_remote_code=True), trust_remote_code=True)
-    assert marker.exists() and type(trusted.skeleton).__name__ == "OwnModel"
+    assert marker.exists() and type(trusted.meta_model).__name__ == "OwnModel"
     assert "own.py" in trusted.location.model_files
 
 

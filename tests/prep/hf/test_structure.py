@@ -13,25 +13,25 @@ SHAPES = FAMILIES | OTHER_FAMILIES
 ROUTERS = ("gate.weight", "router.weight", "shared_expert_gate.weight")
 
 
-def skeleton(family):
+def meta_model(family):
     special = {"vocab_size": 260, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     return build_meta_model(AutoConfig.for_model(family, **SHAPES[family], **special))
 
 
 @pytest.mark.parametrize("family", SHAPES)
 def test_every_parameter_is_sorted_and_no_matrix_is_left_in_16_bits(family):
-    model = skeleton(family)
+    model = meta_model(family)
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    anatomy = read_structure(model)
-    matrices = [matrix.name for layer in anatomy.layers for matrix in layer.matrices]
-    ordinary = [name for layer in anatomy.layers for name in layer.ordinary]
-    tied = [name for names in anatomy.aliases.values() for name in names]
-    assert len(anatomy.layers) == 2
-    assert sorted([*matrices, *ordinary, *anatomy.outer, *tied]) == sorted(parameters)
+    structure = read_structure(model)
+    matrices = [matrix.name for layer in structure.layers for matrix in layer.matrices]
+    ordinary = [name for layer in structure.layers for name in layer.ordinary]
+    tied = [name for names in structure.aliases.values() for name in names]
+    assert len(structure.layers) == 2
+    assert sorted([*matrices, *ordinary, *structure.outer, *tied]) == sorted(parameters)
     assert not any(name.endswith(ROUTERS) for name in matrices)
     for name in ordinary:
         assert parameters[name].ndim == 1 or name.endswith((*ROUTERS, "bias", "norm.weight")), name
-    # The rehearsal runs, and leaves the skeleton as it was.
+    # The rehearsal runs, and leaves the meta_model as it was.
     assert dry_run(model).logits.shape == (TOKENS, 260)
     assert all(
         p.is_meta and p is parameters[name] for name, p in model.named_parameters(remove_duplicate=False)
@@ -49,11 +49,11 @@ def test_every_parameter_is_sorted_and_no_matrix_is_left_in_16_bits(family):
     ],
 )
 def test_rows_are_outputs_however_the_family_stores_them(family, site):
-    assert site in read_structure(skeleton(family)).layers[0].matrices
+    assert site in read_structure(meta_model(family)).layers[0].matrices
 
 
 def test_a_skeleton_has_real_float32_frequencies_and_keeps_its_tie():
-    model = skeleton("llama")
+    model = meta_model("llama")
     frequencies = model.model.rotary_emb.inv_freq
     assert frequencies.dtype is torch.float32 and not frequencies.is_meta
     assert read_structure(model).aliases == {"model.embed_tokens.weight": ("lm_head.weight",)}

@@ -17,7 +17,7 @@ KEY = "model.layers.1.mlp.down_proj.weight"
 
 def read_all(folder):
     source = SourceModel(locate(str(folder)))
-    names = [*dict(source.skeleton.named_parameters()), *source.anatomy.buffers]
+    names = [*dict(source.meta_model.named_parameters()), *source.structure.buffers]
     return {name: source.checkpoint.read(name) for name in names}
 
 
@@ -69,7 +69,7 @@ def test_a_routers_bias_is_a_buffer_and_so_keeps_float32(tmp_path, family):
         return {k: t.float() + 5.001 if k.endswith("correction_bias") else t for k, t in tensors.items()}
 
     assert_reads_as_transformers(rewrite(save_tiny_model(tmp_path, family), precise))
-    (buffer,) = SourceModel(locate(str(tmp_path))).anatomy.buffers
+    (buffer,) = SourceModel(locate(str(tmp_path))).structure.buffers
     assert buffer.endswith("correction_bias")
 
 

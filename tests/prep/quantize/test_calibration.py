@@ -35,7 +35,7 @@ def opened(folder, family):
 def measured_moments(job, corrective):
     """Each matrix's XᵀX, with the damping taken off, and the groups in which they came."""
     calibration, moments, groups = Calibration(job.open_model(IDS), IDS, corrective), {}, []
-    for index, layer in enumerate(plan_layers(job.source.anatomy, job.settings)):
+    for index, layer in enumerate(plan_layers(job.source.structure, job.settings)):
         originals = job.read_layer(index)
         full = calibration.model.placed(originals)
         for specs, statistics in calibration.observe(index, layer, originals, full, full):
@@ -94,7 +94,7 @@ def test_each_expert_gets_the_moment_of_the_tokens_routed_to_it(tmp_path):
 
 def test_the_corrected_target_undoes_half_of_a_linear_distortion(tmp_path):
     job, _ = opened(tmp_path, "llama")
-    spec = plan_layers(job.source.anatomy, job.settings)[0].matrices[0]
+    spec = plan_layers(job.source.structure, job.settings)[0].matrices[0]
     torch.manual_seed(0)
     full = torch.randn(4000, 80)
     distorted = full @ (torch.eye(80) + 0.01 * torch.randn(80, 80))

@@ -25,7 +25,7 @@ def test_a_matrixs_cost_is_the_kl_that_its_error_causes(tmp_path, family):
         Job(source, LoftqSettings(rank=4, calibration="none"), World(), None),
         ResumeState(tmp_path),
     )
-    layers = plan_layers(source.anatomy, job.settings)
+    layers = plan_layers(source.structure, job.settings)
     fit_layers(job, layers, trial, "Trial")
     ids = torch.randint(4, VOCAB_SIZE, (16, 32), generator=torch.Generator().manual_seed(0))
     costs = measure_costs(job, layers, trial, ids)
