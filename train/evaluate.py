@@ -28,7 +28,7 @@ def evaluate(
     with engine.evaluating() as forward:
         for index in range(steps):
             step = sampler.step(index)
-            own = sum(forward(batch).double() for batch in step.micro_batches)
+            own = -sum(forward(batch).sum().double() for batch in step.micro_batches)
             loss, stops = engine.partitions.world.sum(own, interrupted())
             if stops:
                 return None

@@ -92,7 +92,7 @@ def test_the_fused_layer_around_experts_matches_the_general_path(
         trained = frozenset([folder.manifest.layers[0].lora_name])
         model = assemble_whole(folder, ModelOptions(device, dtype, trained, fuse=fuse), folder.read)
         model.recompute_first(recomputed)
-        loss = model(batch)
+        loss = -model(batch).sum()
         return loss.cpu(), torch.autograd.grad(loss, model.layers[0].module.lora)[0].cpu()
 
     expected = run(torch.device("cpu"), torch.float32, fuse=False)

@@ -51,7 +51,7 @@ def ours(folder, rows, device, dtype, recomputed=0, **options):
     trained = [layer.lora_name for layer in folder.manifest.layers]
     model = assemble_whole(folder, ModelOptions(device, dtype, frozenset(trained), **options), folder.read)
     model.train().recompute_first(recomputed)
-    loss = model(collate(rows))
+    loss = -model(collate(rows)).sum()
     return loss, torch.cat(
         torch.autograd.grad(loss, [model.causal_lm.get_parameter(name) for name in trained])
     )
@@ -124,7 +124,7 @@ def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
     folder, rows = ModelFolder(make_shards(tmp_path, model_details=WIDE)), examples([[9, 5]])
     (name,) = (layer.lora_name for layer in folder.manifest.layers)
     model = assemble_whole(folder, ModelOptions(device, dtype, frozenset([name])), folder.read).train()
-    loss, expected = model(collate(rows)), stock(folder, rows, dtype)[1]
+    loss, expected = -model(collate(rows)).sum(), stock(folder, rows, dtype)[1]
     for _ in ("from the kept activations", "from recomputed ones"):
         (gradient,) = torch.autograd.grad(loss, model.causal_lm.get_parameter(name), retain_graph=True)
         assert error(gradient.cpu(), expected) < (1e-5 if dtype is torch.float32 else 0.03)
@@ -165,5 +165,5 @@ def test_fp8_can_be_set_aside(tmp_path, fuse):
     with torch.no_grad():
         rounded = model(batch)
         with model.without_fp8():
-            assert model(batch) == plain(batch) != rounded
-        assert model(batch) == rounded
+            assert torch.equal(model(batch), plain(batch)) and not torch.equal(plain(batch), rounded)
+        assert torch.equal(model(batch), rounded)

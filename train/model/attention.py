@@ -30,6 +30,11 @@ class Segments:
     lengths: tuple[int, ...]
     window: int | None = None  # a token sees this many tokens, itself included
 
+    @classmethod
+    def of(cls, cu_seqlens: Tensor, device: torch.device) -> "Segments":
+        """From `cu_seqlens` on the host."""
+        return cls(cu_seqlens.to(device, non_blocking=True), tuple(cu_seqlens.diff().tolist()))
+
     @property
     def binding_window(self) -> int | None:
         """The window, unless every example fits in it."""
@@ -40,7 +45,7 @@ _current: ContextVar[Segments | None] = ContextVar("segments", default=None)
 
 
 @contextmanager
-def segmented(segments: Segments) -> Iterator[None]:
+def segmented(segments: Segments | None) -> Iterator[None]:
     token = _current.set(segments)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The model that ZeRO-3 wraps: a micro-batch goes in, and the sum of its losses comes out."""
+"""The model that ZeRO-3 wraps: a micro-batch goes in, and the log-probability of each label comes out."""
 
 import inspect
 from collections.abc import Iterator
@@ -64,31 +64,42 @@ class QuantizedCausalLM(nn.Module):
         return stored if large or name.endswith(".packed") else self.options.dtype
 
     def forward(self, batch: MicroBatch, states_only: bool = False) -> Tensor:
-        """The summed loss; or, with `states_only`, the final states or logits that it is computed from."""
-        head = self.causal_lm.get_output_embeddings()
-        positions, targets = self._on_device(batch.label_positions), self._on_device(batch.targets)
-        known = head.transform is not None
-        module = self.causal_lm.get_decoder() if known else self.causal_lm
-        states = self._run(module, batch)[0].flatten(0, 1).index_select(0, positions)
-        if states_only:
-            return states
-        return (
-            head.loss(states, targets)
-            if known
-            else nn.functional.cross_entropy(states.float(), targets, reduction="sum")
-        )
+        """The float32 log-probability of each of `batch.targets`, differentiable under any weighting of them.
 
-    def _run(self, module: nn.Module, batch: MicroBatch) -> Any:
-        inputs = {"input_ids": self._on_device(batch.input_ids)}
+        Where all labels weigh the same, call `.sum()` first and scale after: a trained head then makes its
+        logits once, not twice. `states_only` gives the labels' rows of `outputs` instead.
+        """
+        inputs, segments = {"input_ids": batch.input_ids}, None
         if self._takes_positions:
-            inputs["position_ids"] = self._on_device(batch.position_ids)
-        if self.config._attn_implementation != SEGMENTED:
-            # With neither a mask nor a cache, transformers tells packed examples apart by their positions.
-            return module(**inputs, use_cache=False)
-        # Given a mask, it does not search the positions, which would wait for the device.
-        mask = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
-        with segmented(Segments(self._on_device(batch.cu_seqlens), tuple(batch.cu_seqlens.diff().tolist()))):
-            return module(**inputs, attention_mask=mask, use_cache=False)
+            inputs["position_ids"] = batch.position_ids
+        # With neither a mask nor a cache, transformers' own attention tells examples apart by their positions.
+        if self.config._attn_implementation == SEGMENTED:
+            segments = Segments.of(batch.cu_seqlens, self.options.device)
+            # Given a mask, it does not search the positions, which would be a host sync.
+            inputs["attention_mask"] = torch.ones_like(
+                batch.input_ids, dtype=torch.bool, device=self.options.device
+            )
+        positions, targets = self._on_device(batch.label_positions), self._on_device(batch.targets)
+        rows = self.outputs(inputs, segments).flatten(0, 1).index_select(0, positions)
+        return rows if states_only else self.logprobs(rows, targets)
+
+    def outputs(
+        self, inputs: dict[str, Tensor], segments: Segments | None, as_logits: bool = False
+    ) -> Tensor:
+        """The final states [rows, length, width]; or the logits, if asked for or if the head cannot be chunked."""
+        module = self.causal_lm.get_decoder() if self._chunks_head(as_logits) else self.causal_lm
+        inputs = {name: self._on_device(tensor) for name, tensor in inputs.items()}
+        with segmented(segments):
+            return module(**inputs, use_cache=False)[0]
+
+    def logprobs(self, rows: Tensor, targets: Tensor, as_logits: bool = False) -> Tensor:
+        """The log-probability of each target, from its row of `outputs` with the same `as_logits`."""
+        if self._chunks_head(as_logits):
+            return self.causal_lm.get_output_embeddings().logprobs(rows, targets)
+        return -nn.functional.cross_entropy(rows.float(), targets, reduction="none")
+
+    def _chunks_head(self, as_logits: bool) -> bool:
+        return not as_logits and self.causal_lm.get_output_embeddings().transform is not None
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.options.device, non_blocking=True)

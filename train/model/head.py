@@ -1,6 +1,8 @@
-"""The output head, and a probe of what the family does between its decoder and its logits.
+"""The output head: per-token log-probabilities, a chunk of tokens at a time, so that the full logits never exist.
 
-The head's cross entropy, a few tokens at a time, so that the full logits never exist.
+The gradients are made in forward, while each chunk's logits are at hand, and backward only scales them. Each
+token has its own row of `d_hidden`, so that serves any weighting of the tokens. A trained head's gradient is a
+sum over the tokens: where they are weighted unevenly, backward computes the logits again.
 """
 
 import math
@@ -11,12 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from prep.hf.structure import multiplies_plainly
 from train.kernels.dispatch import triton_runs_on
 
-# Logits held at once. An accelerator needs hundreds of tokens per product to stay busy.
+# Logits held at once. A GPU needs hundreds of tokens per GEMM to stay busy.
 _CHUNK_ELEMENTS = 2**26
 _KERNEL_CHUNK_ELEMENTS = 2**27  # the kernel makes no float32 copies of them
 _CPU_CHUNK_ELEMENTS = 2**23
@@ -39,22 +42,27 @@ class LogitTransform:
 
 
 @torch.no_grad()
-def loss_and_gradients(
-    inputs: HeadInputs, targets: Tensor, transform: LogitTransform, wanted: Sequence[bool]
+def _losses_and_gradients(
+    inputs: HeadInputs,
+    targets: Tensor,
+    transform: LogitTransform,
+    wanted: Sequence[bool],
+    token_weights: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The summed cross entropy in float32, and its `wanted` gradients, made while each chunk's logits are at hand."""
+    """Each token's float32 cross entropy, and the `wanted` gradients of their weighted sum."""
     hidden, weight, bias = inputs
     weight = weight.to(hidden.dtype)
     d_hidden = torch.empty_like(hidden) if wanted[0] else None
     d_weight = torch.zeros_like(weight) if wanted[1] else None
     d_bias = weight.new_zeros(len(weight)) if wanted[2] else None
-    total = hidden.new_zeros((), dtype=torch.float32)
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     size = _chunk_tokens(len(weight), hidden.device)
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
-        loss, d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
-        total += loss
+        losses[chunk], d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
+        if token_weights is not None:
+            d_logits.mul_(token_weights[chunk, None])
         if d_hidden is not None:
             torch.mm(d_logits, weight, out=d_hidden[chunk])
         if d_weight is not None:
@@ -62,22 +70,57 @@ def loss_and_gradients(
         if d_bias is not None:
             d_bias += d_logits.sum(0)
         del logits, d_logits  # before the next chunk's are made
-    return total, [d_hidden, d_weight, d_bias]
+    return losses, [d_hidden, d_weight, d_bias]
 
 
-class KnownGradients(torch.autograd.Function):
-    """Joins a loss to its inputs, given its gradient for each. Backward only scales them."""
+def _shared_weight(d_logprobs: Tensor) -> Tensor | None:
+    """The weight of every token's cross entropy, if they are known to have the same.
+
+    The gradient of `logprobs.sum()` is one number, broadcast. The stride shows that with no host sync.
+    """
+    return -d_logprobs[:1].sum() if len(d_logprobs) <= 1 or d_logprobs.stride(0) == 0 else None
+
+
+def _scale_rows(d_hidden: Tensor, d_logprobs: Tensor) -> Tensor:
+    if (shared := _shared_weight(d_logprobs)) is not None:
+        return d_hidden * shared
+    return torch.mul(d_hidden, -d_logprobs[:, None], out=torch.empty_like(d_hidden))
+
+
+class _FrozenHeadLogprobs(torch.autograd.Function):
+    """Joins cross entropies to `hidden`, given the gradient of each for its own row."""
 
     @staticmethod
-    def forward(
-        ctx: Any, total: Tensor, gradients: Sequence[Tensor | None], *inputs: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return total.detach()
+    def forward(ctx: Any, hidden: Tensor, losses: Tensor, d_hidden: Tensor | None) -> Tensor:
+        ctx.save_for_backward(d_hidden)
+        return -losses
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(None if saved is None else saved * d_loss for saved in ctx.saved_tensors)
+    @once_differentiable
+    def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor | None, ...]:
+        (d_hidden,) = ctx.saved_tensors
+        return _scale_rows(d_hidden, d_logprobs), None, None
+
+
+class _TrainedHeadLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[..., Any], wanted: Sequence[bool], *inputs: Tensor) -> Tensor:
+        losses, gradients = compute(inputs, wanted=wanted)
+        # The Parameters themselves: ZeRO-3 frees their data, and gathers it again before backward.
+        ctx.save_for_backward(*gradients, *inputs)
+        ctx.compute, ctx.wanted = compute, wanted
+        return -losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_weight, d_bias, *inputs = ctx.saved_tensors
+        if (shared := _shared_weight(d_logprobs)) is not None:
+            d_weight, d_bias = (None if summed is None else summed * shared for summed in (d_weight, d_bias))
+        else:
+            wanted = (False, *ctx.wanted[1:])
+            _, (_, d_weight, d_bias) = ctx.compute(inputs, wanted=wanted, token_weights=-d_logprobs)
+        return None, None, None if d_hidden is None else _scale_rows(d_hidden, d_logprobs), d_weight, d_bias
 
 
 def _chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -90,27 +133,25 @@ def _chunk_tokens(vocabulary: int, device: torch.device) -> int:
 def _cross_entropy(
     logits: Tensor, targets: Tensor, transform: LogitTransform, differentiate: bool
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, and `logits` overwritten with its gradient if that is wanted."""
+    """Each token's loss, and `logits` overwritten with its gradient if that is wanted."""
     if triton_runs_on(logits.device):
         from train.kernels.cross_entropy import cross_entropy_in_place
 
-        return cross_entropy_in_place(
-            logits, targets, transform.scale, transform.cap, differentiate
-        ).sum(), logits
+        return cross_entropy_in_place(logits, targets, transform.scale, transform.cap, differentiate), logits
     final = transform(logits.float())
     log_probabilities = final.log_softmax(-1)
-    loss = -log_probabilities.gather(1, targets[:, None]).sum()
+    losses = -log_probabilities.gather(1, targets[:, None])[:, 0]
     if differentiate:
         gradient = log_probabilities.exp_()
         gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -1.0))
         if transform.cap is not None:
             gradient *= 1 - (final / transform.cap) ** 2
         logits.copy_(gradient if transform.scale == 1 else gradient.mul_(transform.scale))
-    return loss, logits
+    return losses, logits
 
 
 class Head(nn.Module):
-    """Gives logits, or their summed loss. Both go through `forward`, so that ZeRO-3 gathers the weight."""
+    """Gives logits or log-probabilities. Both go through `forward`, so that ZeRO-3 gathers the weight."""
 
     def __init__(self, stock: nn.Linear, transform: LogitTransform | None) -> None:
         super().__init__()
@@ -124,8 +165,8 @@ class Head(nn.Module):
             return nn.functional.linear(hidden, self.weight.to(hidden.dtype), self.bias)
         return use((hidden, self.weight, self.bias))
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The sum of the cross entropies of `hidden` [tokens, width] against `targets` [tokens], in float32."""
+    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The float32 log-probability of each of `targets` [tokens], from `hidden` [tokens, width]."""
         assert self.transform is not None
         # `self.weight` would gather the weight here, and keep it for the whole pass.
         trained = {
@@ -135,12 +176,12 @@ class Head(nn.Module):
             torch.is_grad_enabled() and wish
             for wish in (hidden.requires_grad, "weight" in trained, "bias" in trained)
         ]
-        compute = partial(loss_and_gradients, targets=targets, transform=self.transform, wanted=wanted)
+        compute = partial(_losses_and_gradients, targets=targets, transform=self.transform)
         if trained:
-            return self(hidden, lambda inputs: KnownGradients.apply(*compute(inputs), *inputs))
+            return self(hidden, lambda inputs: _TrainedHeadLogprobs.apply(compute, wanted, *inputs))
         # A frozen head stays out of the graph, or ZeRO-3 would gather it again for a backward that never reads it.
-        total, gradients = self(hidden.detach(), compute)
-        return KnownGradients.apply(total, gradients, hidden, None, None)
+        losses, (d_hidden, _, _) = self(hidden.detach(), partial(compute, wanted=wanted))
+        return _FrozenHeadLogprobs.apply(hidden, losses, d_hidden)
 
 
 def swap_head(causal_lm: Any) -> None:

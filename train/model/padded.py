@@ -1,11 +1,9 @@
-"""Run a packed model on a batch in transformers' own form: ids, a padding mask, and labels with -100."""
-
-from contextlib import AbstractContextManager, nullcontext
+"""Run the model on a batch in transformers' own form: ids, a padding mask, and labels with -100."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from train.model.attention import SEGMENTED, Segments, segmented
+from train.model.attention import SEGMENTED, Segments
 from train.model.causal_lm import QuantizedCausalLM
 
 
@@ -18,38 +16,29 @@ def run_padded(
     wants_logits: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The summed loss if there are labels, and the logits if they are wanted."""
-    device, causal_lm = model.options.device, model.causal_lm
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    inputs = {name: tensor.to(device) for name, tensor in given.items() if tensor is not None}
-    head = causal_lm.get_output_embeddings()
-    whole = wants_logits or head.transform is None
-    with _attention_scope(model, input_ids, attention_mask, position_ids):
-        output = (causal_lm if whole else causal_lm.get_decoder())(**inputs, use_cache=False)[0]
+    inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+    outputs = model.outputs(inputs, _segments(model, input_ids, attention_mask, position_ids), wants_logits)
+    logits = outputs if wants_logits else None
     if labels is None:
-        return None, output
-    targets = labels[:, 1:].to(device)
+        return None, logits
+    targets = labels[:, 1:].to(model.options.device)
     supervised = targets != -100
-    states, targets = output[:, :-1][supervised], targets[supervised]
-    total = (
-        nn.functional.cross_entropy(states.float(), targets, reduction="sum")
-        if whole
-        else head.loss(states, targets)
-    )
-    return total, output if wants_logits else None
+    return -model.logprobs(outputs[:, :-1][supervised], targets[supervised], wants_logits).sum(), logits
 
 
-def _attention_scope(
+def _segments(
     model: QuantizedCausalLM, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
-) -> AbstractContextManager[None]:
-    """Our attention, where it means the same as the mask: causal attention never sees padding on the right."""
+) -> Segments | None:
+    """Segments, where they mean the same as the mask: causal attention never sees padding on the right."""
     right_padded = attention_mask is None or (
         attention_mask.ndim == 2 and bool((attention_mask.long().diff(dim=1) <= 0).all())
     )
     if model.config._attn_implementation != SEGMENTED or not right_padded:
-        return nullcontext()
+        return None
     starts = torch.zeros(input_ids.shape, dtype=torch.bool)
     starts[:, 0] = True
     if attention_mask is None and position_ids is not None:  # packed examples, as transformers reads them
         starts[:, 1:] = position_ids.cpu().diff(dim=1) != 1
     cu_seqlens = torch.cat([starts.flatten().nonzero()[:, 0], torch.tensor([starts.numel()])]).int()
-    return segmented(Segments(cu_seqlens.to(model.options.device), tuple(cu_seqlens.diff().tolist())))
+    return Segments.of(cu_seqlens, model.options.device)

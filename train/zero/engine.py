@@ -51,7 +51,7 @@ class Engine:
     def backward(self, batch: MicroBatch, loss_scale: float, ends_step: bool) -> Tensor:
         """Add a micro-batch's gradients, which ZeRO-3 averages over the ranks. Returns its summed loss."""
         self.deepspeed.set_gradient_accumulation_boundary(ends_step)
-        loss = self.deepspeed(batch)
+        loss = -self.deepspeed(batch).sum()
         # Between micro-batches the host does wait, or it would gather layers ever further ahead of the device.
         with reducing_in_the_background(self.deepspeed.optimizer) if ends_step else nullcontext():
             self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)

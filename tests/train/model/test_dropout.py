@@ -13,12 +13,12 @@ BATCH = collate([[(IDS, np.ones(len(IDS), dtype=bool))]])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_the_start_is_never_dropped(whole, family):
+def test_the_init_is_never_dropped(whole, family):
     model, _ = whole(family, bits=2, options={"lora_dropout": 0.5})
-    assert model.train()(BATCH).item() == pytest.approx(model.eval()(BATCH).item(), rel=1e-6)
+    assert model.train()(BATCH).sum().item() == pytest.approx(model.eval()(BATCH).sum().item(), rel=1e-6)
 
 
-def test_from_an_ordinary_start_it_is_stock_pefts_dropout(whole):
+def test_from_an_ordinary_init_it_is_stock_pefts_dropout(whole):
     model, folder = whole("llama", bits=16, options={"lora_dropout": 0.3})
     stock, layer = reference.peft_model(folder.path), folder.manifest.layers[0]
     lora = model.causal_lm.get_parameter(layer.lora_name)
@@ -31,11 +31,11 @@ def test_from_an_ordinary_start_it_is_stock_pefts_dropout(whole):
             )
 
     torch.manual_seed(0)
-    loss = model.train()(BATCH) / (len(IDS) - 1)
+    loss = -model.train()(BATCH).mean()
     torch.manual_seed(0)
     expected = reference.mean_loss(stock, [(torch.from_numpy(IDS),) * 2])
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert loss.item() != pytest.approx(model.eval()(BATCH).item() / (len(IDS) - 1), rel=1e-3)
+    assert loss.item() != pytest.approx(-model.eval()(BATCH).mean().item(), rel=1e-3)
     (loss + expected).backward()
     for spec in layer.matrices:
         module = stock.get_submodule(spec.label)

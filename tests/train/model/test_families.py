@@ -37,7 +37,7 @@ def batch_of(*rows):
 
 def packed_loss(model, packing=True):
     batch = batch_of(EXAMPLES[:2], EXAMPLES[2:]) if packing else batch_of(*([ids] for ids in EXAMPLES))
-    return model(batch) / len(batch.targets)
+    return -model(batch).sum() / len(batch.targets)
 
 
 def stock_loss(source, folder):

@@ -1,14 +1,21 @@
-"""The chunked loss against float64, and the probe of what a family does to its logits."""
+"""The chunked log-probabilities against float64, and the probe of what a family does to its logits."""
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
 from prep.hf.meta_model import build_meta_model
 from tests.support.matrices import draw, error
 from tests.support.models import FAMILIES, OTHER_FAMILIES
-from train.model import head as loss_module
+from train.model import head as head_module
 from train.model.head import Head, LogitTransform, probe_logit_transform, swap_head
+
+OBJECTIVES = {
+    "uniform": lambda logprobs: -logprobs.sum() * 0.3,
+    "uneven": lambda logprobs: (logprobs * torch.linspace(-1, 1, 23)).sum(),  # one weight is zero
+    "preference": lambda logprobs: torch.sigmoid((logprobs[:9].sum() - logprobs[9:].sum()) / 100).log(),
+}
 
 
 def skeleton(family, **details):
@@ -24,29 +31,47 @@ def head_of(weight, bias=None, scale=1.0, cap=None):
 
 
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.25, None), (1.0, 3.0), (2.0, 5.0)])
-@pytest.mark.parametrize("trained", [("hidden",), ("hidden", "weight", "bias"), ("weight",)])
-def test_the_chunked_loss_and_its_gradients_match_float64(monkeypatch, scale, cap, trained):
-    monkeypatch.setattr(loss_module, "_CPU_CHUNK_ELEMENTS", 5 * 97)  # 23 tokens make 5 uneven chunks
+@pytest.mark.parametrize(
+    "trained", [("hidden",), ("hidden", "weight", "bias"), ("weight",), ("hidden", "bias")]
+)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_logprobs_and_their_gradients_match_float64(monkeypatch, scale, cap, trained, objective):
+    monkeypatch.setattr(head_module, "_CPU_CHUNK_ELEMENTS", 5 * 97)  # 23 tokens make 5 uneven chunks
     values = {"hidden": draw(23, 16), "weight": draw(97, 16), "bias": draw(97)}
     targets = torch.arange(23) * 4
     ours = {name: torch.nn.Parameter(value.clone(), name in trained) for name, value in values.items()}
     exact = {name: value.double().requires_grad_() for name, value in values.items()}
-    loss = head_of(ours["weight"], ours["bias"], scale, cap).loss(ours["hidden"], targets)
+    logprobs = head_of(ours["weight"], ours["bias"], scale, cap).logprobs(ours["hidden"], targets)
     logits = scale * (exact["hidden"] @ exact["weight"].T + exact["bias"])
     logits = logits if cap is None else cap * torch.tanh(logits / cap)
-    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    (0.3 * loss).backward()
-    (0.3 * expected).backward()
-    assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
+    expected = logits.log_softmax(-1)[torch.arange(23), targets]
+    OBJECTIVES[objective](logprobs).backward()
+    OBJECTIVES[objective](expected).backward()
+    assert logprobs.dtype is torch.float32 and error(logprobs, expected) < 1e-6
     for name in trained:
         assert error(ours[name].grad, exact[name].grad) < 1e-5
 
 
-def test_no_labels_give_a_loss_of_zero_that_backward_accepts():
-    hidden, weight = draw(0, 16).requires_grad_(), torch.nn.Parameter(draw(97, 16))
-    loss = head_of(weight).loss(hidden, torch.zeros(0, dtype=torch.long))
+@pytest.mark.parametrize(
+    ("trained", "objective", "gemms"),
+    [(False, "uniform", 2), (False, "uneven", 2), (True, "uniform", 3), (True, "uneven", 5)],
+)
+def test_only_a_trained_head_under_uneven_weights_makes_its_logits_twice(trained, objective, gemms):
+    hidden, weight = draw(23, 16).requires_grad_(), torch.nn.Parameter(draw(97, 16), trained)
+    gemm = 2 * 23 * 16 * 97
+    with FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.addmm_: lambda *_, **__: gemm}
+    ) as flops:
+        OBJECTIVES[objective](head_of(weight).logprobs(hidden, torch.arange(23))).backward()
+    assert flops.get_total_flops() == gemms * gemm
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_no_labels_give_a_loss_of_zero_that_backward_accepts(trained):
+    hidden, weight = draw(0, 16).requires_grad_(), torch.nn.Parameter(draw(97, 16), trained)
+    loss = head_of(weight).logprobs(hidden, torch.zeros(0, dtype=torch.long)).sum()
     loss.backward()
-    assert loss == 0 and hidden.grad.shape == (0, 16) and not weight.grad.any()
+    assert loss == 0 and hidden.grad.shape == (0, 16) and not (trained and weight.grad.any())
 
 
 @pytest.mark.parametrize(
