@@ -1,6 +1,36 @@
+import gc
 import os
 
 import pytest
+
+# Each file stays on one worker. These start first, so that both workers end on short ones.
+LONGEST_FIRST = (
+    "tests/test_install.py",
+    "tests/train/kernels/test_compile.py",
+    "tests/distributed/",
+    "tests/prep/commands/",
+    "tests/train/model/",
+    "tests/train/export/",
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports create lives to the end, so no garbage collection needs to walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its own objects as leaked
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in LONGEST_FIRST])
 
 
 @pytest.fixture(scope="session", autouse=True)

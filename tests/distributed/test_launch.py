@@ -1,4 +1,7 @@
-"""The `train` command with its own ranks and under other launchers: signals, deaths and damaged files."""
+"""The `train` command with its own ranks and under other launchers: signals, deaths and damaged files.
+
+Ranks start from a new interpreter only under torchrun here, and under our own launcher in tests/test_install.py.
+"""
 
 import base64
 import ipaddress
@@ -16,6 +19,7 @@ from prep.format.layout import rank_file_name
 from tests.support import runs
 from tests.support.commands import SCRIPTS, free_port, started, wait_for_steps
 from tests.support.damage import DAMAGE, RANK_FILE
+from tests.support.forked import forked
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards
@@ -46,38 +50,39 @@ def assert_on_loopback(launcher):
 def test_a_run_outlives_ctrl_c_a_dead_rank_and_a_dead_launcher(job, tmp_path):
     shards, flags = job
     out = tmp_path / "runs" / "run-001"
-    (tmp_path / "train.py").write_text("raise SystemExit('the train.py of the user was run')")
-
-    with started(
-        "train", "--shards", shards, *flags, *ENDLESS, cwd=tmp_path, start_new_session=True
-    ) as launcher:
+    with forked("train", "--shards", shards, *flags, *ENDLESS, cwd=tmp_path) as launcher:
         wait_for_steps(launcher, out, 3)
         ranks = launcher.children()
         assert len(ranks) == 2
         assert_on_loopback(launcher)
         os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does
         output, errors = launcher.communicate(timeout=60)
+        assert_gone(ranks)
     assert (launcher.returncode, output) == (130, ""), errors
     assert "Traceback" not in errors and "deepspeed" not in errors.lower()
     saved = len(read_metrics(out))
     assert (out / "checkpoints" / f"step-{saved:08d}.safetensors").exists() and (
         out / "adapter.safetensors"
     ).exists()
-    assert_gone(ranks)
 
     (out / "checkpoints" / f"step-{saved + 1:08d}.safetensors").write_bytes(b"cut")
-    with started("train", "--resume", cwd=tmp_path) as launcher:
+    with forked("train", "--resume", cwd=tmp_path) as launcher:
         wait_for_steps(launcher, out, saved + 3)
         ranks = launcher.children()
-        next(process for process in ranks if process.environ()["RANK"] == "1").kill()
+        (second,) = (
+            p
+            for p in ranks
+            if any(file.path.endswith("log-1.txt") and file.fd == 1 for file in p.open_files())
+        )
+        second.kill()
         _, errors = launcher.communicate(timeout=60)
+        assert_gone(ranks)
     assert launcher.returncode == 1
     assert "Falling back" in errors
     assert errors.count("Error") == errors.count("Rank 1 was killed") == 1 and "Traceback" not in errors
-    assert_gone(ranks)
 
     logged = len(read_metrics(out))
-    with started("train", "--resume", cwd=tmp_path) as launcher:
+    with forked("train", "--resume", cwd=tmp_path) as launcher:
         wait_for_steps(launcher, out, logged + 1)
         ranks = launcher.children()
         launcher.kill()
@@ -89,7 +94,7 @@ def test_a_run_outlives_ctrl_c_a_dead_rank_and_a_dead_launcher(job, tmp_path):
 def test_damage_that_only_one_rank_can_see_stops_all_with_one_message(job, tmp_path):
     shards = shutil.copytree(job[0], tmp_path / "shards")
     DAMAGE["flip_a_bit"](shards / RANK_FILE, None)
-    with started("train", "--shards", shards, *job[1], cwd=tmp_path) as launcher:
+    with forked("train", "--shards", shards, *job[1], cwd=tmp_path) as launcher:
         _, errors = launcher.communicate(timeout=300)
     assert launcher.returncode == 1
     assert errors.count(f"{RANK_FILE} is damaged") == 1 and "Traceback" not in errors
@@ -125,8 +130,12 @@ def train_here(world, settings):
     return runs.train(world, **settings)
 
 
-@pytest.mark.parametrize("launcher_of", [torchrun, deepspeed_launcher])
-def test_two_launchers_with_separate_folders_train_one_run(job, tmp_path, launcher_of):
+@pytest.mark.parametrize(
+    ("launcher_of", "start"),
+    [(torchrun, started), (deepspeed_launcher, forked)],
+    ids=["torchrun", "deepspeed"],
+)
+def test_two_launchers_with_separate_folders_train_one_run(job, tmp_path, launcher_of, start):
     shards, flags = job
     port, steps = free_port(), 30
     folders = [machine_folder(tmp_path, shards, node) for node in range(2)]
@@ -134,7 +143,7 @@ def test_two_launchers_with_separate_folders_train_one_run(job, tmp_path, launch
     with ExitStack() as stack:
         launchers = [
             stack.enter_context(
-                started(*launcher_of(node, port), *flags, "--steps", steps, "--lr", 3e-3, cwd=folder)
+                start(*launcher_of(node, port), *flags, "--steps", steps, "--lr", 3e-3, cwd=folder)
             )
             for node, folder in enumerate(folders)
         ]
@@ -157,10 +166,12 @@ def test_two_launchers_with_separate_folders_train_one_run(job, tmp_path, launch
 def test_a_machine_with_a_missing_file_stops_the_other(job, tmp_path):
     folders = [machine_folder(tmp_path, job[0], node) for node in range(2)]
     (folders[1] / "out" / RANK_FILE).unlink()
-    variables = {**os.environ, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ExitStack() as stack:
         ranks = [
-            stack.enter_context(started("train", *job[1], cwd=folder, env={**variables, "RANK": str(node)}))
+            stack.enter_context(
+                forked("train", *job[1], cwd=folder, variables={**variables, "RANK": str(node)})
+            )
             for node, folder in enumerate(folders)
         ]
         for process in ranks:
