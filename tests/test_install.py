@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+# The wheel holds every file of these folders, and no other.
+PLACES = {"loftshard": "loftshard", "prep": "prep", "train": "train", "pipelines": "prep/pipelines"}
 
 
 def call(*command, **details):
@@ -27,12 +29,11 @@ def installed(tmp_path_factory):
     source = shutil.copytree(ROOT, folder / "source", ignore=junk)
     call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source)
     (wheel,) = folder.glob("*.whl")
-    assert {
-        name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name
-    } == {
-        "loftshard",
-        "prep",
-        "train",
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name} == {
+        f"{place}/{path.relative_to(source / origin).as_posix()}"
+        for origin, place in PLACES.items()
+        for path in (source / origin).rglob("*")
+        if path.is_file()
     }
     call(
         sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", folder / "site", wheel
@@ -71,6 +72,7 @@ def test_the_wheel_prepares_and_trains_a_real_model(installed, tmp_path):
         **details,
     )
     assert "packaged sample" in done.stderr.splitlines()[0]
+    assert "Traceback" not in done.stderr and "deepspeed" not in done.stderr.lower()
     first, last = (
         json.loads(line)["loss"] for line in (tmp_path / done.stdout.strip() / "eval.jsonl").open()
     )

@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -60,16 +59,6 @@ def test_only_train_zero_imports_deepspeed():
 def test_help_and_early_errors_load_no_heavy_library(module):
     code = f"import sys, {module}; print(sorted({{'torch', 'numpy', 'transformers', 'triton'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
-
-
-def test_every_package_is_listed_for_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = (
-        path.parent
-        for package in ("loftshard", "prep", "train")
-        for path in (ROOT / package).rglob("__init__.py")
-    )
-    assert set(listed) == {".".join(path.relative_to(ROOT).parts) for path in found} | {"prep.pipelines"}
 
 
 def test_the_tables_of_options_are_current():
