@@ -12,7 +12,7 @@ OUT := out
 BIN := .venv/bin
 PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo prepare test lint docs install
+.PHONY: demo prepare test test-main test-interpreter lint docs install
 
 demo: install
 	gpus=$$($(BIN)/python -c 'import torch; print(torch.accelerator.device_count() or 2)') && \
@@ -24,8 +24,16 @@ prepare: install
 		$(if $(MODEL),--model "$(MODEL)") $(if $(BITS),--bits $(BITS)) $(if $(LORA_RANK),--rank $(LORA_RANK)) \
 		$(if $(SHARDS),--world-size $(SHARDS)) $(if $(DATA),--calibration "$(DATA)")
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+# Lint and then the interpreter run beside the main suite, so that no core is left idle.
+test: .venv/.dev
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-main lint test-interpreter
+
+test-main: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The kernels' tests on the CPU. Triton's interpreter has to be chosen before Triton is imported.
+test-interpreter: .venv/.dev
+	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""These tests need a card. Those that ask for `device` also run on the CPU, in Triton's interpreter."""
+"""These tests need a GPU. Those that ask for `device` also run on the CPU, in Triton's interpreter."""
 
 import os
 
@@ -10,8 +10,16 @@ from tests.support.interpreter import mend_interpreter
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def pytest_runtest_setup(item):
-    if not ("device" in item.fixturenames if INTERPRETED else torch.cuda.is_available()):
+def pytest_collection_modifyitems(items):
+    """Left out, not skipped, so that pytest fails if the interpreter has nothing to run."""
+    if INTERPRETED:
+        items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+def pytest_runtest_setup():
+    if INTERPRETED:
+        pytest.importorskip("triton")
+    elif not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
 
 

@@ -1,4 +1,6 @@
-"""Two faults of Triton's interpreter that our kernels meet. A card has neither."""
+"""Triton's interpreter, without the two faults that our kernels meet (a GPU has neither), and faster."""
+
+import dataclasses
 
 import numpy as np
 
@@ -24,3 +26,26 @@ def mend_interpreter(replace=setattr):
         return result
 
     replace(interpreter.InterpreterBuilder, "binary_op", compare)
+    _skip_idle_work(interpreter, replace)
+
+
+def _skip_idle_work(interpreter, replace):
+    """Most of the interpreter's time goes into work that changes no result."""
+    # It tests each integer operation for overflow and, outside debug mode, discards the answer.
+    builder = interpreter.interpreter_builder
+    replace(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug))
+
+    # It patches triton.language again at every call of a device function. Once in a launch is enough.
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    def launch_afresh(executor, /, *args, **kwargs):
+        patched.clear()
+        return launch(executor, *args, **kwargs)
+
+    replace(interpreter, "_patch_lang", patch_once)
+    replace(interpreter.GridExecutor, "__call__", launch_afresh)
