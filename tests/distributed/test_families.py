@@ -1,4 +1,4 @@
-"""Each family through all three stages on 2 ranks, beside `from_pretrained` and the merged export."""
+"""Families through all three stages on 2 ranks, beside `from_pretrained` and the merged export."""
 
 import traceback
 from types import SimpleNamespace
@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 from prep.format.matrix import view_lora
 from prep.format.reader import ModelFolder
 from tests.support import reference, runs
-from tests.support.models import FAMILIES, OTHER_FAMILIES
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.data.cache import tokenize
@@ -21,9 +20,17 @@ from train.export.settings import ExportSettings
 from train.model.moe import QuantizedExperts
 from train.trainer import run_training
 
-# tests/train/model/test_families.py has all the other families, in one process.
-NAMES = [*FAMILIES, "bloom", "openai-gpt", "qwen2_moe", "deepseek_v3", "gpt_oss"]
-assert set(NAMES) <= FAMILIES.keys() | OTHER_FAMILIES.keys()
+# Each gives ZeRO-3 something new to gather. tests/train/model and tests/train/export have the others, in one process.
+NAMES = [
+    "llama",  # tied embeddings
+    "opt",  # projections outside the layers
+    "falcon",  # its own linear layer
+    "bloom",  # a norm on the embeddings, and no packing
+    "openai-gpt",  # transposed matrices, and learned positions
+    "qwen2_moe",  # a shared expert
+    "deepseek_v3",  # dense and MoE layers in one model
+    "gpt_oss",  # transposed experts with biases, and attention sinks
+]
 PAIRS = 6
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
 

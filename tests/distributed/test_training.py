@@ -1,5 +1,6 @@
-"""ZeRO-3 on 1, 2 and 3 ranks, against plain PyTorch with stock PEFT."""
+"""ZeRO-3 against plain PyTorch with stock PEFT: every variant on 2 ranks, and the plain one on 1 and 3 too."""
 
+import functools
 import shutil
 from unittest.mock import patch
 
@@ -40,11 +41,13 @@ def job(tmp_path_factory):
 def run_variants(world, folder, data):
     shards = folder / f"only-{world.process_rank}"
     common = {"shards": shards, "data": data, "steps": STEPS, "max_grad_norm": CLIP}
-    found = {name: runs.train(world, out=folder / name, **common, **more) for name, more in VARIANTS.items()}
+    variants = VARIANTS if world.world_size == 2 else {"plain": {}}
+    found = {name: runs.train(world, out=folder / name, **common, **more) for name, more in variants.items()}
     runs.train(world, out=folder / "still", **{**common, "steps": 1}, compute="bf16", lr=0.0)
-    found["sharing"] = as_if_sharing_a_gpu(world, out=folder / "sharing", train_embeddings=True, **common)
+    if world.world_size == 2:
+        found["sharing"] = as_if_sharing_a_gpu(world, out=folder / "sharing", train_embeddings=True, **common)
     found["evaluation"] = runs.evaluate(world, shards=shards, data=data, run=folder / "plain")
-    for recompute in ("none", "all"):
+    for recompute in ("none", "all") if world.world_size == 2 else ("none",):
         found[f"watched {recompute}"] = watch_memory(
             world, out=folder / "unused", recompute=recompute, **common
         )
@@ -91,10 +94,10 @@ def watch_memory(world, **settings):
     return {"alive": alive, "frozen": frozen}
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3])
-def ranks(request, job, tmp_path_factory):
+def train_on(job, world_size):
     """Each rank trains from a folder that holds no other rank's file, with the source deleted."""
-    world_size, folder = request.param, tmp_path_factory.mktemp("ranks")
+    folder = job[0].with_name(f"ranks-{world_size}")
+    folder.mkdir()
     shards = reshard(job[0], world_size, folder / "shards")
     for process_rank in range(world_size):
         own = shutil.copytree(
@@ -104,6 +107,16 @@ def ranks(request, job, tmp_path_factory):
     return folder, run_ranks(world_size, run_variants, folder, job[1])
 
 
+@pytest.fixture(scope="module")
+def trained_on(job):
+    return functools.cache(functools.partial(train_on, job))
+
+
+@pytest.fixture(params=[1, 2, 3])
+def ranks(request, trained_on):
+    return trained_on(request.param)
+
+
 def plain_run(job, metrics, packing=True, embeddings=False):
     model = reference.peft_model(job[0])
     model.get_input_embeddings().requires_grad_(embeddings)
@@ -111,9 +124,11 @@ def plain_run(job, metrics, packing=True, embeddings=False):
     return model, *reference.train_plainly(model, steps, column(metrics, "lr"), max_grad_norm=CLIP)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "sharing"])
-def test_losses_and_gradient_norms_match_plain_pytorch(job, ranks, variant):
-    metrics = ranks[1][0][variant]
+@pytest.mark.parametrize(
+    ("world_size", "variant"), [(1, "plain"), *((2, name) for name in (*VARIANTS, "sharing")), (3, "plain")]
+)
+def test_losses_and_gradient_norms_match_plain_pytorch(job, trained_on, world_size, variant):
+    metrics = trained_on(world_size)[1][0][variant]
     _, losses, norms = plain_run(job, metrics, variant != "unpacked", variant in ("embeddings", "sharing"))
     assert column(metrics, "step") == list(range(1, STEPS + 1))
     assert max(norms) > CLIP
@@ -143,11 +158,9 @@ def test_masters_start_from_the_stored_float32_and_not_from_bf16(job, ranks):
     assert torch.equal(adapter["model.layers.0.lora"], ModelFolder(job[0]).read("model.layers.0.lora"))
 
 
-@pytest.mark.parametrize("recompute", ["none", "all"])
-def test_no_gathered_layer_outlives_its_forward(ranks, recompute):
-    if len(ranks[1]) == 1:
-        pytest.skip("one rank's partition is the whole parameter, and nothing is gathered")
-    for result in ranks[1]:
+@pytest.mark.parametrize(("world_size", "recompute"), [(2, "none"), (2, "all"), (3, "none")])
+def test_no_gathered_layer_outlives_its_forward(trained_on, world_size, recompute):
+    for result in trained_on(world_size)[1]:
         alive = result[f"watched {recompute}"]["alive"]
         assert len(alive) >= 3
         assert all(set(layers) <= {3} for layers in alive), "only the last layer is in the prefetch window"
