@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from prep.commands.pack import PackSettings, run_pack
-from prep.commands.plan import PlanSettings, run_plan
+from prep.commands.pack import run_pack
+from prep.commands.plan import run_plan
 from prep.options import GroupedCommands, click_options, options_of, typed_values, user_path
-from prep.settings import LoftqSettings
+from prep.settings import LoftqSettings, PackSettings, PlanSettings
 
 _FOLDER = click.argument(
     "folder", metavar="DIR", type=click.Path(), callback=lambda _, __, path: user_path(path)

@@ -1,15 +1,19 @@
-"""An estimate of one rank's GPU memory in training.
+"""Estimates of memory and disk: one rank's GPU memory in training, and the rest of what `prep plan` reports.
 
-`prep plan` reports it, and `train --recompute auto` chooses by it how many layers get activation checkpointing.
-
+`train --recompute auto` chooses by the same estimate how many layers get activation checkpointing.
 It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
 """
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.format.layout import LayerSpec
 from prep.hf.text_config import TextConfig
+from prep.settings import PlanSettings
+
+_PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
+_MOST_GPUS = 1024
 
 
 @dataclass(frozen=True)
@@ -112,3 +116,82 @@ def _kept_per_token(layer: LayerSpec, shape: ModelShape, work: Workload) -> int:
     """Values that a layer keeps for backward: about its matrices' outputs, and as much again if not fused."""
     outputs = sum(m.rows * (shape.experts_per_token if m.experts else 1) for m in layer.matrices)
     return outputs + shape.hidden_size if work.fused else 2 * outputs + 8 * shape.hidden_size
+
+
+def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dict[str, Any]:
+    """What `prep plan --json` prints, for GPUs of `memory_bytes` each."""
+    layers = shape.layers
+    weights = [sum(matrix.weight_count for matrix in layer.matrices) for layer in layers]
+    stored = (
+        sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers) + 2 * shape.ordinary_elements
+    )
+    ways = []
+    for flags, work in _workloads(shape, settings, settings.gpus).items():
+        recomputed = layers_to_recompute(shape, work, memory_bytes)
+        ways.append(
+            {
+                "flags": flags,
+                "fits": recomputed is not None,
+                "recomputed_layers": recomputed,
+                "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
+                "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
+                # Pinned host memory comes in powers of two, which wastes a third on average.
+                "ram_bytes_per_rank": _PROCESS_BYTES
+                + (stored * 4 // 3 // settings.gpus if work.offload else 0),
+            }
+        )
+
+    def is_enough(gpus: int) -> bool:
+        return footprint(shape, _workloads(shape, settings, gpus)[""], len(layers)).total <= usable_bytes(
+            memory_bytes
+        )
+
+    # One GPU gathers nothing, so it may be enough where two are not.
+    fewest = 1 if is_enough(1) else 2 + bisect_left(range(2, _MOST_GPUS + 1), True, key=is_enough)
+    return {
+        "parameters": sum(weights) + shape.ordinary_elements,
+        "layers": len(layers),
+        "disk_bytes": {
+            "source": 2 * (sum(weights) + shape.ordinary_elements),
+            "stage_one": stored,
+            "shards": stored,
+        },
+        "stage_one": _stage_one(shape, max(weights)),
+        "usable_gpu_bytes": usable_bytes(memory_bytes),
+        "training": ways,
+        "fits": any(way["fits"] for way in ways),
+        "fewest_gpus": fewest if fewest <= _MOST_GPUS else None,
+    }
+
+
+def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str, Workload]:
+    """Each way to train, by the flags that choose it, from the fastest to the leanest."""
+    micro_batch_size = settings.micro_batch_size or default_micro_batch_size(settings.seq_len)
+    rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
+    trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
+    adamw = Workload(
+        gpus,
+        rows * settings.seq_len,
+        sum(trained),
+        max(trained),
+        accumulates=accumulates,
+        fused=shape.gated,
+    )
+    badam = replace(adamw, trained_elements=max(trained))
+    return {
+        "": adamw,
+        "--optimizer badam": badam,
+        "--offload": replace(adamw, offload=True),
+        "--offload --optimizer badam": replace(badam, offload=True),
+    }
+
+
+def _stage_one(shape: ModelShape, layer_weights: int) -> dict[str, int]:
+    matrices = [matrix for layer in shape.layers for matrix in layer.matrices]
+    widest = max(matrix.columns for matrix in matrices)
+    largest = max(matrix.rows * matrix.columns for matrix in matrices)
+    # One layer, a few float32 Hessians of the widest input, and working copies of the largest matrix.
+    # The factors are set to the peaks that benchmarks/stage_one.py measured at the 8B and 70B shapes.
+    device = 2 * layer_weights + 14 * widest**2 + 24 * largest
+    table = shape.vocab_size * shape.hidden_size
+    return {"gpu_bytes": device, "ram_bytes": _PROCESS_BYTES + 3 * layer_weights + 2 * table}

@@ -1,4 +1,4 @@
-"""The options of stage one. This module stays light, so that `--help` is quick."""
+"""The options of the `prep` commands. This module stays light, so that `--help` is quick."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from prep.data.settings import RecordSettings
 from prep.errors import UserError
 from prep.format.layout import BIT_WIDTHS, SCALE_FORMATS
-from prep.options import Group, option
+from prep.options import Group, option, validate
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SYNTHETIC, NO_CALIBRATION = "synthetic", "none"
@@ -117,3 +117,39 @@ class LoftqSettings(RecordSettings):
             raise UserError(f"--alpha must be from 0.001 to 1,000,000, not {self.alpha:g}.")
         if not self.calibration:
             raise UserError("--calibration is empty. Give a data file, `synthetic` or `none`.")
+
+
+@dataclass(frozen=True)
+class PackSettings:
+    from_: Path = option(Path("out/loftq"), "A stage-one folder, or shards to reshard.", metavar="DIR")
+    world_size: int | None = option(
+        None, "Ranks to cut for. Default: the number of GPUs, else 1.", minimum=1, maximum=4096, metavar="N"
+    )
+    out: Path = option(Path("out"), "The shard folder to write.", metavar="DIR")
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    model: str | None = option(
+        None,
+        f"A Hugging Face id, or a folder with config.json. Default: $MODEL, else {DEFAULT_MODEL}.",
+        metavar="ID_OR_DIR",
+    )
+    gpus: int = option(1, "How many GPUs will train.", minimum=1, metavar="N")
+    gpu_memory: str = option("24GiB", "Each GPU's memory.", metavar="SIZE")
+    bits: float = option(4, "As for `prep loftq`.", minimum=2, maximum=16)
+    rank: int = option(64, "As for `prep loftq`.", minimum=0)
+    seq_len: int = option(1024, "As for `train`.", minimum=2)
+    batch_size: int = option(8, "As for `train`.", minimum=1)
+    micro_batch_size: int | None = option(None, "As for `train`.", minimum=1)
+    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
+
+    def __post_init__(self) -> None:
+        validate(self)
+        if 8 < self.bits < 16:
+            raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
+        if self.rank == 0 and self.bits < 16:
+            raise UserError("--rank 0 leaves nothing to train, except with --bits 16. Give a --rank.")

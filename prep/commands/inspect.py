@@ -1,7 +1,4 @@
-"""`prep inspect`: what a folder holds, from its manifest alone.
-
-`prep verify`: read every file of a folder, and name each one that is not as the manifest says.
-"""
+"""Look into a stage-one or shard folder: `prep inspect` reads its manifest, and `prep verify` every file."""
 
 import json
 from collections import Counter
@@ -9,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from prep.console import size_text
+from prep.console import Progress, size_text
 from prep.errors import FormatError
 from prep.format.manifest import FORMAT_VERSION, WEIGHTS, Manifest
 from prep.format.reader import ModelFolder
@@ -67,10 +64,14 @@ def _as_text(facts: dict[str, Any]) -> str:
 
 
 def run_verify(path: Path) -> str:
-    from tqdm import tqdm
-
+    """Raises a `FormatError` that names each file that is not as the manifest says."""
     folder = ModelFolder(path)
     files = folder.manifest.files
-    if faults := list(folder.faults(tqdm(files, unit="file", disable=None, leave=False))):
+    faults: list[FormatError] = []
+    with Progress("Verifying", sum(file.size for file in files), "B") as progress:
+        for file in files:
+            faults += folder.faults([file])
+            progress.update(file.size)
+    if faults:
         raise FormatError("\n".join(map(str, faults)))
     return f"{path} is whole: {len(files)} files, {size_text(sum(file.size for file in files))}."

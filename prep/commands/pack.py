@@ -1,34 +1,19 @@
 """`prep pack`: cut a stage-one folder, or shards of another world size, into one file per rank."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from prep.cache import was_trained_on
-from prep.console import note, quoted, size_text, warn
+from prep.console import Progress, note, quoted, size_text, warn
 from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
 from prep.format.replaced import keep_replaced
 from prep.format.safetensors_io import element_bytes
 from prep.format.writer import write_shards
-from prep.options import option, validate
-
-
-@dataclass(frozen=True)
-class PackSettings:
-    from_: Path = option(Path("out/loftq"), "A stage-one folder, or shards to reshard.", metavar="DIR")
-    world_size: int | None = option(
-        None, "Ranks to cut for. Default: the number of GPUs, else 1.", minimum=1, maximum=4096, metavar="N"
-    )
-    out: Path = option(Path("out"), "The shard folder to write.", metavar="DIR")
-
-    def __post_init__(self) -> None:
-        validate(self)
+from prep.settings import PackSettings
 
 
 def run_pack(settings: PackSettings) -> Path:
-    from tqdm import tqdm
-
     origin = ModelFolder(settings.from_)
     manifest, out = origin.manifest, settings.out
     check_destination(out, SHARDS)
@@ -38,19 +23,19 @@ def run_pack(settings: PackSettings) -> Path:
     total = sum(parameter.elements * element_bytes(parameter.dtype) for parameter in manifest.parameters)
     with (
         building(out, SHARDS) as work,
-        tqdm(total=total, unit="B", unit_scale=True, disable=None, leave=False) as progress,
+        Progress("Packing", total, "B") as progress,
     ):
         if (out / MANIFEST_NAME).exists() and (
             old := ModelFolder(out)
         ).manifest.model_id != manifest.model_id:
-            _give_way(old)
+            _set_aside_or_warn(old)
         packed = write_shards(origin, work, world_size, progress.update)
     size = size_text(packed.files_with(WEIGHTS)[0].size)
     note(f"Each rank's file is {size}. Next: train --shards {quoted(out)}")
     return out
 
 
-def _give_way(old: ModelFolder) -> None:
+def _set_aside_or_warn(old: ModelFolder) -> None:
     if was_trained_on(old.manifest.model_id):
         note(
             f"The other model in {old.path} has been trained on, so its shards are kept in {keep_replaced(old)}. "

@@ -2,8 +2,6 @@
 
 import json
 import re
-from bisect import bisect_left
-from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.console import note, size_text
@@ -11,42 +9,9 @@ from prep.errors import UserError
 from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
 from prep.memory_estimate import (
     ModelShape,
-    Workload,
-    default_micro_batch_size,
-    footprint,
-    layers_to_recompute,
-    split_batch,
-    usable_bytes,
+    predict,
 )
-from prep.options import option, validate
-from prep.settings import DEFAULT_MODEL, choose_model
-
-_PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
-_MOST_GPUS = 1024
-
-
-@dataclass(frozen=True)
-class PlanSettings:
-    model: str | None = option(
-        None,
-        f"A Hugging Face id, or a folder with config.json. Default: $MODEL, else {DEFAULT_MODEL}.",
-        metavar="ID_OR_DIR",
-    )
-    gpus: int = option(1, "How many GPUs will train.", minimum=1, metavar="N")
-    gpu_memory: str = option("24GiB", "Each GPU's memory.", metavar="SIZE")
-    bits: float = option(4, "As for `prep loftq`.", minimum=2, maximum=16)
-    rank: int = option(64, "As for `prep loftq`.", minimum=0)
-    seq_len: int = option(1024, "As for `train`.", minimum=2)
-    batch_size: int = option(8, "As for `train`.", minimum=1)
-    micro_batch_size: int | None = option(None, "As for `train`.", minimum=1)
-    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
-
-    def __post_init__(self) -> None:
-        validate(self)
-        if 8 < self.bits < 16:
-            raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
-        if self.rank == 0 and self.bits < 16:
-            raise UserError("--rank 0 leaves nothing to train, except with --bits 16. Give a --rank.")
+from prep.settings import PlanSettings, choose_model
 
 
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
@@ -92,84 +57,6 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     ordinary = [*source.structure.outer, *(name for site in sites for name in site.ordinary)]
     elements = sum(source.meta_model.get_parameter(name).numel() for name in ordinary)
     return ModelShape.of(tuple(layers), elements, source.config)
-
-
-def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dict[str, Any]:
-    layers = shape.layers
-    weights = [sum(matrix.weight_count for matrix in layer.matrices) for layer in layers]
-    stored = (
-        sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers) + 2 * shape.ordinary_elements
-    )
-    ways = []
-    for flags, work in _workloads(shape, settings, settings.gpus).items():
-        recomputed = layers_to_recompute(shape, work, memory_bytes)
-        ways.append(
-            {
-                "flags": flags,
-                "fits": recomputed is not None,
-                "recomputed_layers": recomputed,
-                "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
-                "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
-                # Pinned host memory comes in powers of two, which wastes a third on average.
-                "ram_bytes_per_rank": _PROCESS_BYTES
-                + (stored * 4 // 3 // settings.gpus if work.offload else 0),
-            }
-        )
-
-    def is_enough(gpus: int) -> bool:
-        return footprint(shape, _workloads(shape, settings, gpus)[""], len(layers)).total <= usable_bytes(
-            memory_bytes
-        )
-
-    # One GPU gathers nothing, so it may be enough where two are not.
-    fewest = 1 if is_enough(1) else 2 + bisect_left(range(2, _MOST_GPUS + 1), True, key=is_enough)
-    return {
-        "parameters": sum(weights) + shape.ordinary_elements,
-        "layers": len(layers),
-        "disk_bytes": {
-            "source": 2 * (sum(weights) + shape.ordinary_elements),
-            "stage_one": stored,
-            "shards": stored,
-        },
-        "stage_one": _stage_one(shape, max(weights)),
-        "usable_gpu_bytes": usable_bytes(memory_bytes),
-        "training": ways,
-        "fits": any(way["fits"] for way in ways),
-        "fewest_gpus": fewest if fewest <= _MOST_GPUS else None,
-    }
-
-
-def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str, Workload]:
-    """Each way to train, by the flags that choose it, from the fastest to the leanest."""
-    micro_batch_size = settings.micro_batch_size or default_micro_batch_size(settings.seq_len)
-    rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
-    trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
-    adamw = Workload(
-        gpus,
-        rows * settings.seq_len,
-        sum(trained),
-        max(trained),
-        accumulates=accumulates,
-        fused=shape.gated,
-    )
-    badam = replace(adamw, trained_elements=max(trained))
-    return {
-        "": adamw,
-        "--optimizer badam": badam,
-        "--offload": replace(adamw, offload=True),
-        "--offload --optimizer badam": replace(badam, offload=True),
-    }
-
-
-def _stage_one(shape: ModelShape, layer_weights: int) -> dict[str, int]:
-    matrices = [matrix for layer in shape.layers for matrix in layer.matrices]
-    widest = max(matrix.columns for matrix in matrices)
-    largest = max(matrix.rows * matrix.columns for matrix in matrices)
-    # One layer, a few float32 square matrices of the widest input, and working copies of the largest matrix.
-    # The factors are set to the peaks that benchmarks/stage_one.py measured at the 8B and 70B shapes.
-    device = 2 * layer_weights + 14 * widest**2 + 24 * largest
-    table = shape.vocab_size * shape.hidden_size
-    return {"gpu_bytes": device, "ram_bytes": _PROCESS_BYTES + 3 * layer_weights + 2 * table}
 
 
 def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from prep.commands.loftq import run_loftq
-from prep.commands.pack import PackSettings, run_pack
+from prep.commands.pack import run_pack
 from prep.distributed import torchrun_world
 from prep.format.manifest import SHARDS
 from prep.format.publish import check_destination
 from prep.recipe import load_recipe
-from prep.settings import LoftqSettings
+from prep.settings import LoftqSettings, PackSettings
 
 
 def run_pipeline(pipeline: str, overrides: Mapping[str, Any], world_size: int | None, out: Path) -> Path:

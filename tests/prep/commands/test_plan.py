@@ -41,7 +41,7 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
 
 
 def recorded_runs():
-    """Flags for `prep plan`, the way to train, what was recomputed, and the measured peak."""
+    """Flags for `prep plan`, the way to train, what was recomputed, and the measured peak in bytes."""
     stacks = {
         "ours": (4, ""),
         "ours, offload": (4, "--offload"),
@@ -59,7 +59,9 @@ def recorded_runs():
 
 
 @pytest.mark.parametrize(("flags", "way", "recomputed", "measured"), list(recorded_runs()))
-def test_predictions_are_within_15_percent_of_measured_runs(tmp_path, flags, way, recomputed, measured):
+def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(
+    tmp_path, flags, way, recomputed, measured
+):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
     (predicted,) = (entry for entry in plan(tmp_path, *flags, "--json")["training"] if entry["flags"] == way)
-    assert predicted[f"gpu_bytes_{recomputed}_recomputed"] == pytest.approx(measured, rel=0.15)
+    assert -1 <= round(100 * (predicted[f"gpu_bytes_{recomputed}_recomputed"] / measured - 1)) <= 3
