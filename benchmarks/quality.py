@@ -1,4 +1,4 @@
-"""KL from the full model to each start, on held-out GSM8K and WikiText-2, beside PEFT's LoftQ.
+"""KL from the full model to each init, on held-out GSM8K and WikiText-2, beside PEFT's LoftQ.
 
 python -m benchmarks.quality --gsm8k data/gsm8k --wikitext data/wiki.test.raw
 """
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.quality_starts import (
+from benchmarks.quality_inits import (
     DEVICE,
-    Start,
+    Init,
     argument_parser,
     describe_machine,
     gsm8k_text,
     load_model,
-    peer_starts,
+    peer_inits,
     prepared,
     windows_of,
 )
@@ -37,12 +37,12 @@ CASES: tuple[tuple[float, str, dict[str, float]], ...] = (
 
 
 @torch.no_grad()
-def divergences(model: Any, starts: Mapping[str, Weights], windows: Tensor) -> dict[str, float]:
-    """For each start, the mean over tokens of KL(full model ‖ start), in nats and in float32."""
-    totals = dict.fromkeys(starts, 0.0)
+def divergences(model: Any, inits: Mapping[str, Weights], windows: Tensor) -> dict[str, float]:
+    """For each init, the mean over tokens of KL(full model ‖ init), in nats and in float32."""
+    totals = dict.fromkeys(inits, 0.0)
     for ids in windows.split(1 if DEVICE.type == "cpu" else 8):
         full = model(ids, use_cache=False).logits.log_softmax(-1)
-        for name, weights in starts.items():
+        for name, weights in inits.items():
             other = torch.func.functional_call(model, weights, ids, {"use_cache": False}).logits.log_softmax(
                 -1
             )
@@ -50,8 +50,8 @@ def divergences(model: Any, starts: Mapping[str, Weights], windows: Tensor) -> d
     return {name: total / windows.numel() for name, total in totals.items()}
 
 
-def merged(start: Start) -> Weights:
-    return {f"{name}.weight": base + b @ a for name, (base, a, b) in start.items()}
+def effective_weights(init: Init) -> Weights:
+    return {f"{name}.weight": base + b @ a for name, (base, a, b) in init.items()}
 
 
 def main() -> None:
@@ -64,19 +64,19 @@ def main() -> None:
         "GSM8K": windows_of(gsm8k_text(options.gsm8k / "test.jsonl"), tokenizer, options.windows),
         "WikiText-2": windows_of(options.wikitext.read_text(encoding="utf-8"), tokenizer, options.windows),
     }
-    peers = peer_starts(model, options.rank)
-    starts, aims = {name: merged(peers[name]) for name in ("QLoRA", "PEFT LoftQ")}, {}
+    peers = peer_inits(model, options.rank)
+    inits, aims = {name: effective_weights(peers[name]) for name in ("QLoRA", "PEFT LoftQ")}, {}
     for bits, calibration, targets in CASES:
         if not options.bits or bits in options.bits:
             label = f"{bits:g} bits, {calibration}"
-            starts[label], aims[label] = merged(prepared(options, bits, calibration)), targets
-    kl = {text: divergences(model, starts, windows) for text, windows in texts.items()}
+            inits[label], aims[label] = effective_weights(prepared(options, bits, calibration)), targets
+    kl = {text: divergences(model, inits, windows) for text, windows in texts.items()}
 
     print(
         f"{options.model}, rank {options.rank}, {options.windows} windows of each text. {describe_machine()}"
     )
-    print("| Start | GSM8K | WikiText-2 | Target |\n|---|---|---|---|")
-    for label in starts:
+    print("| Init | GSM8K | WikiText-2 | Target |\n|---|---|---|---|")
+    for label in inits:
         shares = {text: kl[text][label] / kl[text]["PEFT LoftQ"] for text in texts}
         reached, targets = {**shares, "outright": kl["GSM8K"][label]}, aims.get(label, {})
         verdict = "met" if all(reached[key] <= most for key, most in targets.items()) else "MISSED"

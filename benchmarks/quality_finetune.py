@@ -1,11 +1,11 @@
-"""Held-out GSM8K loss after fine-tuning from each start, at each of several learning rates.
+"""Held-out GSM8K loss after fine-tuning from each init, at each of several learning rates.
 
     python -m benchmarks.quality_finetune --gsm8k data/gsm8k --out finetune.json
 
 Each loss is the mean of several runs, on different draws of the training windows: one run's loss varies by a
-tenth or more of the gap. Every start and rate sees the same draws, with AdamW, clipping at 1, warm-up
+tenth or more of the gap. Every init and rate sees the same draws, with AdamW, clipping at 1, warm-up
 and cosine decay. On a GPU the runs are the rows of one batch, since a model this small cannot fill it alone;
-the defaults need about 50 GiB. On a CPU a run takes about 12 minutes on one core: choose some with --starts,
+the defaults need about 50 GiB. On a CPU a run takes about 12 minutes on one core: choose some with --inits,
 --rates and --draws. A later call adds to the same --out, and repeats nothing that it holds.
 """
 
@@ -19,32 +19,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 from transformers import get_cosine_schedule_with_warmup
 
-from benchmarks.quality_starts import (
+from benchmarks.quality_inits import (
     DEVICE,
-    Start,
+    Init,
     argument_parser,
     describe_machine,
     gsm8k_text,
     load_model,
-    peer_starts,
+    peer_inits,
     prepared,
     windows_of,
 )
+from prep.console import Progress
 
 DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
 WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
 PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits
 TARGET_SHARE = 0.6
 
-# By start, rate and draw. A rate of 0 stands for the start itself.
+# By init, rate and draw. A rate of 0 stands for the init itself.
 Losses = dict[str, dict[float, list[float]]]
 
 
 class ManyRuns(nn.Module):
-    """A linear layer in which each row of the batch is a run: the starts in turn, each at every rate and draw."""
+    """A linear layer in which each row of the batch is a run: the inits in turn, each at every rate and draw."""
 
     a: Tensor  # [runs, r, columns]
     b: Tensor  # [runs, rows, r]
@@ -60,20 +60,20 @@ class ManyRuns(nn.Module):
 
 
 def fine_tune(
-    model: Any, starts: Mapping[str, Start], rates: Sequence[float], train: Tensor, held_out: Tensor
+    model: Any, inits: Mapping[str, Init], rates: Sequence[float], train: Tensor, held_out: Tensor
 ) -> Losses:
     """The held-out losses after training on `train` [steps, draws, length]."""
-    model, first = copy.deepcopy(model), next(iter(starts.values()))
+    model, first = copy.deepcopy(model), next(iter(inits.values()))
     for parameter in model.parameters():  # RoPE's buffers stay in float32.
         parameter.data = parameter.data.to(DTYPE)
     slots = []
     for name, (_, a, b) in first.items():
-        bases = torch.stack([start[name][0].to(DTYPE) for start in starts.values()])
+        bases = torch.stack([init[name][0].to(DTYPE) for init in inits.values()])
         model.set_submodule(name, module := ManyRuns(bases, model.get_submodule(name).bias))
         slots += [(module, "a", a.shape), (module, "b", b.shape)]
-    flat = torch.stack([torch.cat([f.flatten() for n in first for f in s[n][1:]]) for s in starts.values()])
-    shape = (len(starts), len(rates), train.shape[1])
-    # Each is [starts, draws, every A and B].
+    flat = torch.stack([torch.cat([f.flatten() for n in first for f in s[n][1:]]) for s in inits.values()])
+    shape = (len(inits), len(rates), train.shape[1])
+    # Each is [inits, draws, every A and B].
     adapters = [nn.Parameter(flat.unsqueeze(1).repeat(1, shape[2], 1)) for _ in rates]
     groups = [{"params": [adapter], "lr": rate} for adapter, rate in zip(adapters, rates, strict=True)]
     optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
@@ -89,24 +89,25 @@ def fine_tune(
         each = [nn.functional.cross_entropy(logits[:-1].float(), ids[1:]) for logits, ids in pairs]
         return torch.stack(each).view(shape)
 
-    for windows in tqdm(train, "Fine-tuning", mininterval=5):
-        losses(windows).sum().backward()
-        for adapter in adapters:
-            assert adapter.grad is not None
-            adapter.grad /= adapter.grad.norm(dim=-1, keepdim=True).clamp(min=1)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+    with Progress("Fine-tuning", len(train), "step") as progress:
+        for windows in progress.track(train):
+            losses(windows).sum().backward()
+            for adapter in adapters:
+                assert adapter.grad is not None
+                adapter.grad /= adapter.grad.norm(dim=-1, keepdim=True).clamp(min=1)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
     with torch.no_grad():
         after = torch.stack([losses(window) for window in held_out]).mean(0).tolist()
-    return {name: dict(zip(rates, row, strict=True)) for name, row in zip(starts, after, strict=True)}
+    return {name: dict(zip(rates, row, strict=True)) for name, row in zip(inits, after, strict=True)}
 
 
 def print_table(results: Losses) -> None:
     """The means, and the share of the gap: of the means, then of each draw at the same rates."""
     rates = sorted({rate for losses in results.values() for rate in losses})
     best = {name: torch.tensor(min(losses.values(), key=mean)) for name, losses in results.items()}
-    print("| Start | Before |", *(f"{rate:g} |" for rate in rates[1:]), "Gap closed |")
+    print("| Init | Before |", *(f"{rate:g} |" for rate in rates[1:]), "Gap closed |")
     print("|---" * (len(rates) + 2) + "|")
     for name, losses in results.items():
         share = ""
@@ -132,7 +133,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=120, help="each of one window")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 3e-3, 4e-3])
     parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--starts", nargs="+", choices=PEERS + OURS, default=PEERS + OURS)
+    parser.add_argument("--inits", "--starts", nargs="+", choices=PEERS + OURS, default=PEERS + OURS)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     setting = (
@@ -144,13 +145,13 @@ def main() -> None:
     train = windows_of(gsm8k_text(options.gsm8k / "train.jsonl"), tokenizer, options.steps * options.draws)
     train = train.unflatten(0, (options.steps, options.draws))
     held_out = windows_of(gsm8k_text(options.gsm8k / "test.jsonl"), tokenizer, options.windows)
-    peers = peer_starts(model, options.rank) if set(PEERS) & set(options.starts) else {}
-    starts = {name: peers.get(name) or prepared(options, 4, name) for name in options.starts}
+    peers = peer_inits(model, options.rank) if set(PEERS) & set(options.inits) else {}
+    inits = {name: peers.get(name) or prepared(options, 4, name) for name in options.inits}
 
     for rates, windows in (([0.0], train[:0, :1]), (options.rates, train)):
-        turns = [(starts, rates)]
+        turns = [(inits, rates)]
         if DEVICE.type == "cpu":
-            turns = [({name: start}, [rate]) for name, start in starts.items() for rate in rates]
+            turns = [({name: init}, [rate]) for name, init in inits.items() for rate in rates]
         for chosen, own in turns:
             if any(rate not in results.get(name, ()) for name in chosen for rate in own):
                 for name, losses in fine_tune(model, chosen, own, windows, held_out).items():

@@ -25,14 +25,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from benchmarks.quality_starts import DEVICE, describe_machine
+from benchmarks.quality_inits import DEVICE, describe_machine
 from benchmarks.random_shards import SHAPES, WEIGHT_SIZE, random_normal, write_model_files
 from prep.commands.loftq import run_loftq
 from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import dequantize
 from prep.hf.structure import read_structure
-from prep.quantize.solver.matrix import Problem, fit_chunk
+from prep.quantize.solver.matrix import Problem, SolverOptions, quantize_chunk
 from prep.settings import LoftqSettings
 
 GIB = 2**30
@@ -97,18 +97,17 @@ def plain(options: argparse.Namespace) -> dict[str, Any]:
     shape, rows = SHAPES[options.shape], []
     width, inner = shape["hidden_size"], shape["intermediate_size"]
     keys = width // shape["num_attention_heads"] * shape["num_key_value_heads"]
-    settings = LoftqSettings(calibration="none", scales="float32")
     torch.manual_seed(0)
     for size, count in (((keys, width), 2), ((width, width), 2), ((inner, width), 2), ((width, inner), 1)):
         weight = (torch.randn(size, device=DEVICE) * WEIGHT_SIZE).bfloat16().float()
         spec = MatrixSpec("matrix", *size, 4, NF4, options.rank, 1.0, scale_format="float32")
-        ours = partial(fit_chunk, Problem(weight[None], weight[None]), spec, range(1), settings)
+        ours = partial(quantize_chunk, Problem(weight[None], weight[None]), spec, range(1), SolverOptions())
         peft = partial(loftq_init, weight, 4, options.rank)
         if not rows:
             peft()
-        (fit, our_seconds), ((_, peft_a, peft_b), peft_seconds) = _timed(ours, 3), _timed(peft, 1)
-        error = weight - dequantize(fit.packed, spec).to(DEVICE)
-        a, b = (factor[0].to(DEVICE) for factor in fit.factors)
+        (matrix, our_seconds), ((_, peft_a, peft_b), peft_seconds) = _timed(ours, 3), _timed(peft, 1)
+        error = weight - dequantize(matrix.packed, spec).to(DEVICE)
+        a, b = (factor[0].to(DEVICE) for factor in matrix.factors)
         share = _gain(error, b @ a) / _gain(error, peft_b @ peft_a)
         rows.append(
             {"shape": size, "count": count, "ours_s": our_seconds, "peft_s": peft_seconds, "gain": share}

@@ -1,196 +1,164 @@
-"""Fit every decoder layer in turn. Memory depends on the size of a layer, and not on their number.
+"""Stage one from end to end: check all that can be checked, quantize the layers, then publish the folder."""
 
-Read the next layer and write the last one while an accelerator fits this one.
-
-On the CPU there is no idle core to do so, and it would only take memory, so errands run in turn.
-"""
-
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from prep.console import note
+from prep.console import note, warn
 from prep.distributed import World
-from prep.format.layout import LayerSpec, MatrixSpec
-from prep.hf.source import SourceModel
-from prep.quantize.calibration.activations import Calibration, Statistics
-from prep.quantize.calibration.layerwise import LayerwiseModel, Weights
-from prep.quantize.resume import ResumeState
-from prep.quantize.solver.matrix import (
-    MatrixFit,
-    Problem,
-    as_batch,
-    chunks_of,
-    fit_chunk,
-    join_chunks,
-    keep_matrix,
-    merged,
+from prep.errors import FormatError
+from prep.format.layout import LayerSpec
+from prep.format.manifest import (
+    BUFFERS_NAME,
+    MANIFEST_NAME,
+    MODEL,
+    REPORT,
+    STAGE_ONE,
+    Manifest,
+    write_manifest,
 )
-from prep.settings import LoftqSettings
+from prep.format.publish import building, check_destination, check_disk_space, work_folder
+from prep.format.reader import ModelFolder
+from prep.format.writer import copy_model_files, describe_file, describe_parameter, write_tensors
+from prep.hf.hub import locate
+from prep.hf.source import SourceModel
+from prep.quantize.calibration.samples import PROBE_TOKENS, calibration_windows
+from prep.quantize.layers import QuantizeJob, quantize_layers
+from prep.quantize.mixed_precision import allocate_bits, measure_sensitivities
+from prep.quantize.plan import mixed_precision_matrices, plan_layers
+from prep.quantize.report import HTML_NAME, JSON_NAME, build_report, summary
+from prep.quantize.report_html import report_page
+from prep.quantize.resume import ResumeState, fingerprint, recorded_settings
+from prep.quantize.solver.gptq import triton_failure
+from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
 
-Result = TypeVar("Result")
-
-
-class Prefetcher:
-    def __init__(self, device: torch.device) -> None:
-        self._pool = None if device.type == "cpu" else ThreadPoolExecutor(2)
-        self._started: Future[Any] | None = None
-
-    def one_ahead(
-        self, read: Callable[[int], Result], indices: Sequence[int]
-    ) -> Iterator[Callable[[], Result]]:
-        """For each index, a function that gives `read(index)`. The next is by then under way."""
-        if self._pool is None:
-            yield from (partial(read, index) for index in indices)
-            return
-        waiting = []
-        for index in indices:
-            waiting.append(self._pool.submit(read, index).result)
-            if len(waiting) > 1:
-                yield waiting.pop(0)
-        yield from waiting
-
-    def start(self, errand: Callable[..., None], *args: Any) -> None:
-        """Run `errand` once the one before has ended. A failure is raised by the next call, or at the exit."""
-        if self._pool is None:
-            errand(*args)
-            return
-        self._finish()
-        self._started = self._pool.submit(errand, *args)
-
-    def _finish(self) -> None:
-        if self._started is not None:
-            self._started.result()
-
-    def __enter__(self) -> "Prefetcher":
-        return self
-
-    def __exit__(self, kind: type | None, *_: object) -> None:
-        if self._pool is not None:
-            self._pool.shutdown()
-        if kind is None:
-            self._finish()
+_SENSITIVITIES = "costs"  # their key in the resume state
 
 
-@dataclass(frozen=True)
-class Job:
-    source: SourceModel
-    settings: LoftqSettings
-    world: World
-    windows: Tensor | None  # None for plain LoftQ
-    corrective: bool = False
+def quantize_model(settings: LoftqSettings, world: World) -> None:
+    """Write the folder `settings.out`, resuming if the same job was interrupted. Every process calls this."""
+    out = settings.out
+    world.from_main(lambda: check_destination(out, STAGE_ONE))
+    location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
+    source = SourceModel(location, settings.trust_remote_code)
+    layers = plan_layers(source.structure, settings)
+    mixed = mixed_precision_matrices(source.structure, settings)
+    quantizes = any(spec.quantized for layer in layers for spec in layer.matrices)
+    calibrated = quantizes and settings.calibration != NO_CALIBRATION
+    tokens = []  # the windows to calibrate on, and those to measure sensitivity on
+    if calibrated or mixed:
+        tokens = world.from_main(lambda: list(calibration_windows(source, settings)))
+    if not location.has_tokenizer and world.is_main:
+        also = " Calibration uses random tokens alone." if tokens else ""
+        warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
+    if world.is_main and not (out / MANIFEST_NAME).exists():  # early, since the fingerprint is slow
+        _check_space(source, layers, settings, bool(mixed))
+    identity = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
+    if world.from_main(lambda: _is_up_to_date(out, identity)):
+        return
 
-    def read_layer(self, index: int) -> dict[str, Tensor]:
-        site = self.source.structure.layers[index]
-        names = (*(matrix.name for matrix in site.matrices), *site.ordinary)
-        return {name: self.source.checkpoint.read(name) for name in names}
+    if calibrated and (reason := triton_failure(world.device)):
+        warn(f"GPTQ runs in PyTorch, which is slower, because Triton cannot be used: {reason}")
+    job = QuantizeJob(source, settings, world, tokens[0] if calibrated else None)
+    with ExitStack() as stack:
 
-    def open_model(self, ids: Tensor) -> LayerwiseModel:
-        return LayerwiseModel(self.source, ids, self.world.device, self.settings.trust_remote_code)
+        def open_work_folder() -> Path:
+            _check_space(source, layers, settings, bool(mixed))
+            work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
+            ResumeState(work).claim(identity)
+            return work
 
-
-@torch.no_grad()
-def fit_layers(job: Job, layers: Sequence[LayerSpec], journal: ResumeState, title: str) -> None:
-    """Fit and save the layers that the journal lacks.
-
-    Processes take whole layers in turn. In a corrective fit each layer waits for the one before, so
-    there they share out each layer's matrices. Either way, the bytes are those of a single process.
-    """
-    world = job.world
-    finished = world.from_main(lambda: journal.finished(len(layers)))
-    if finished and world.is_main:
-        note(f"Resuming: {len(finished)} of {len(layers)} layers are already done.")
-    mine = [i for i in range(len(layers)) if i not in finished and (job.corrective or world.owns(i))]
-    calibration = None
-    if job.windows is not None and mine:
-        calibration = Calibration(job.open_model(job.windows), job.windows, job.corrective)
-    # Activations are not saved: running the finished layers again gives them back exactly.
-    visited = range(mine[-1] + 1) if calibration else mine
-    with progress_bar(title, len(mine), world) as progress, Prefetcher(world.device) as errands:
-        for index, read in zip(visited, errands.one_ahead(job.read_layer, visited), strict=True):
-            if index in mine:
-                fits, ordinary = _fit_layer(job, index, layers[index], read(), calibration)
-                if world.is_main or not job.corrective:
-                    errands.start(journal.save, index, layers[index], fits, ordinary)
-                del fits
-                progress.update()
-            elif calibration:
-                _replay(job, index, layers[index], read(), calibration, journal)
-                if not progress.n:
-                    progress.unpause()
+        state = ResumeState(world.from_main(open_work_folder))
+        sensitivities = _sensitivities(job, layers, state, tokens[1]) if mixed else {}
+        if mixed:
+            specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
+            widths = allocate_bits({spec: sensitivities[spec.name] for spec in specs}, settings.bits)
+            layers = plan_layers(source.structure, settings, widths)
+        # Error propagation takes twice as long, and on synthetic text at 4 bits it gains little.
+        below_4_bits = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
+        error_propagation = calibrated and (below_4_bits or settings.calibration != SYNTHETIC)
+        quantize_layers(replace(job, error_propagation=error_propagation), layers, state, "Quantizing")
+        lines = _finish_folder(job, layers, state, identity, sensitivities) if world.is_main else []
+    for line in lines:
+        note(line)
     world.gather(None)
 
 
-def progress_bar(title: str, layers: int, world: World) -> tqdm:
-    interval = 0.1 if sys.stderr.isatty() else 10  # A log should not fill with it.
-    shape = "{l_bar}{bar}| {n}/{total} layers, {elapsed} gone, {remaining} left"
-    return tqdm(
-        desc=title,
-        total=layers,
-        bar_format=shape,
-        mininterval=interval,
-        disable=not (world.is_main and layers),
-    )
-
-
-def _fit_layer(
-    job: Job, index: int, layer: LayerSpec, originals: Weights, calibration: Calibration | None
-) -> tuple[list[MatrixFit], Weights]:
-    """A fit for each matrix, and the layer's other parameters."""
-    fits = {
-        s: keep_matrix(originals[s.name], s, job.settings.seed) for s in layer.matrices if not s.quantized
-    }
-    if calibration is None:
-        fits |= _fit_matrices(job, layer.matrices, originals, None)
-    else:
-        model = calibration.model
-        full = model.placed(originals)
-        fitted = dict(full)
-        for specs, statistics in calibration.observe(index, layer, originals, full, fitted):
-            new = _fit_matrices(job, specs, originals, statistics)
-            del statistics  # or it would stay beside the next one
-            fits |= new
-            if job.corrective:
-                fitted |= {s.name: merged(fit, s, model.device, model.dtype) for s, fit in new.items()}
-    ordinary = {name: originals[name] for name in job.source.structure.layers[index].ordinary}
-    return [fits[spec] for spec in layer.matrices], ordinary
-
-
-def _fit_matrices(
-    job: Job, specs: Sequence[MatrixSpec], originals: Weights, statistics: Statistics | None
-) -> dict[MatrixSpec, MatrixFit]:
-    chunks = {spec: chunks_of(spec) for spec in specs if spec.quantized}
-    pieces = [(spec, chunk) for spec in chunks for chunk in chunks[spec]]
-    fit = partial(_fit_piece, job, originals, statistics)
-    results = iter(job.world.map(fit, pieces) if job.corrective else map(fit, pieces))
-    return {spec: join_chunks([next(results) for _ in ranges], ranges) for spec, ranges in chunks.items()}
-
-
-def _fit_piece(
-    job: Job, originals: Weights, statistics: Statistics | None, piece: tuple[MatrixSpec, range]
-) -> MatrixFit:
-    spec, chunk = piece
-    if statistics is None:
-        weight = as_batch(originals[spec.name], spec, chunk, job.world.device)
-        return fit_chunk(Problem(weight, weight), spec, chunk, job.settings)
-    return fit_chunk(statistics.problem(spec, chunk), spec, chunk, job.settings)
-
-
-def _replay(
-    job: Job, index: int, layer: LayerSpec, originals: Weights, calibration: Calibration, journal: ResumeState
+def _check_space(
+    source: SourceModel, layers: Sequence[LayerSpec], settings: LoftqSettings, mixed: bool
 ) -> None:
-    model = calibration.model
-    full = model.placed(originals)
-    fitted = dict(full)
-    if job.corrective:
-        for spec, fit in zip(layer.matrices, journal.load(index, layer), strict=True):
-            if spec.quantized:
-                fitted[spec.name] = merged(fit, spec, model.device, model.dtype)
-    calibration.skip(index, full, fitted)
+    packed = sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers)
+    weights = sum(spec.weight_count for layer in layers for spec in layer.matrices)
+    if mixed:  # The trial is removed before the real run, but it needs room for each layer's output too.
+        hidden = 4 * PROBE_TOKENS * source.meta_model.get_input_embeddings().weight.shape[1] * len(layers)
+        packed += max(hidden, int(weights * (settings.bits - min(int(settings.bits), 4)) / 8))
+    ordinary = 2 * (sum(parameter.numel() for parameter in source.meta_model.parameters()) - weights)
+    files = sum((source.location.folder / name).stat().st_size for name in source.location.model_files)
+    written = sum(path.stat().st_size for path in work_folder(settings.out).rglob("*") if path.is_file())
+    check_disk_space(settings.out, packed + ordinary + files - written)
+
+
+def _is_up_to_date(out: Path, identity: str) -> bool:
+    with suppress(FormatError):
+        folder = ModelFolder(out)
+        if folder.manifest.settings.get("fingerprint") == identity and not any(folder.faults()):
+            note(f"{out} already holds this model with these settings, so it is kept.")
+            return True
+    return False
+
+
+def _sensitivities(
+    job: QuantizeJob, layers: Sequence[LayerSpec], state: ResumeState, probes: Tensor
+) -> dict[str, float]:
+    """For mixed precision: quantize every matrix at one width, as a trial, and measure the KL that each causes."""
+    trial = ResumeState(state.folder / "trial")
+    if job.world.from_main(lambda: state.recall(_SENSITIVITIES)) is None:
+        trial.folder.mkdir(exist_ok=True)
+        once = replace(job, settings=replace(job.settings, iters=1))
+        quantize_layers(once, layers, trial, "Trial quantization")
+        if job.world.is_main:
+            sensitivities = measure_sensitivities(job, layers, trial, probes)
+            state.remember(_SENSITIVITIES, {spec.name: kl for spec, kl in sensitivities.items()})
+            shutil.rmtree(trial.folder)
+    return job.world.from_main(lambda: state.recall(_SENSITIVITIES))
+
+
+def _finish_folder(
+    job: QuantizeJob,
+    layers: Sequence[LayerSpec],
+    state: ResumeState,
+    identity: str,
+    sensitivities: dict[str, float],
+) -> list[str]:
+    """Add all that is not a layer, with the manifest last. Returns what to tell the user."""
+    source, work = job.source, state.folder
+    records = [state.record(index) for index in range(len(layers))]
+    files = copy_model_files(source.location.folder, source.location.model_files, work)
+    files += [record.file for record in records]
+    parameters = [parameter for record in records for parameter in record.parameters]
+    for index, name in enumerate(source.structure.outer):
+        tensor = source.checkpoint.read(name).to(torch.bfloat16)
+        files.append(write_tensors(work / f"outer-{index:05d}.safetensors", {name: tensor}))
+        parameters.append(describe_parameter(name, tensor, source.structure.aliases.get(name, ())))
+        del tensor
+    if buffers := {
+        name: source.checkpoint.read(name) for name in source.structure.buffers if name in source.checkpoint
+    }:
+        files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
+    recorded = {**recorded_settings(job.settings), "fingerprint": identity}
+    manifest = Manifest(STAGE_ONE, None, source.identity, recorded, tuple(layers), tuple(parameters), ())
+    report = build_report(manifest, [errors for record in records for errors in record.errors], sensitivities)
+    for name, text in (
+        (JSON_NAME, json.dumps(report, indent=1) + "\n"),
+        (HTML_NAME, report_page(report, manifest)),
+    ):
+        (work / name).write_text(text, encoding="utf-8")
+        files.append(describe_file(work, name, REPORT))
+    write_manifest(work, replace(manifest, files=tuple(files)))
+    return [*summary(report), f"The worst matrices, and what to change: {job.settings.out / HTML_NAME}"]

@@ -1,4 +1,4 @@
-"""Measure how much each matrix's error costs the model, and spread an average of bits by it."""
+"""Mixed precision: measure each matrix's sensitivity to quantization, and give the sensitive ones more bits."""
 
 import heapq
 from collections.abc import Mapping, Sequence
@@ -7,30 +7,31 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from prep.console import Progress
 from prep.format.layout import LayerSpec, MatrixSpec
 from prep.format.matrix import as_in_model
 from prep.format.safetensors_io import TensorFile
 from prep.format.writer import write_tensors
-from prep.quantize.calibration.layerwise import Batch, LayerwiseModel, hidden_of, with_hidden
-from prep.quantize.driver import Job, progress_bar
+from prep.quantize.calibration.layerwise import CalibrationBatch, LayerwiseModel, hidden_of, with_hidden
+from prep.quantize.layers import QuantizeJob
 from prep.quantize.resume import ResumeState
-from prep.quantize.solver.matrix import merged
+from prep.quantize.solver.matrix import effective_weight
 
 _WIDER = {2: 3, 3: 4, 4: 8}
 
 
-def allocate_bits(costs: Mapping[MatrixSpec, float], average: float) -> dict[str, int]:
-    """Each matrix's width, given the cost of its error at `spec.bits`. The mean does not exceed `average`.
+def allocate_bits(sensitivities: Mapping[MatrixSpec, float], average: float) -> dict[str, int]:
+    """Each matrix's width, given its sensitivity at `spec.bits`. The mean does not exceed `average`.
 
-    A bit more quarters an error's energy, so the next bit always goes where it saves most for each weight.
+    A bit more quarters the squared error, so the next bit always goes where it saves most for each weight.
     """
-    specs = list(costs)
+    specs = list(sensitivities)
     widths = [2] * len(specs)
     spare = (average - 2) * sum(spec.weight_count for spec in specs) + 0.5
 
     def offer(index: int) -> tuple[float, int]:
         spec, bits = specs[index], widths[index]
-        saved = costs[spec] * (4.0 ** (spec.bits - bits) - 4.0 ** (spec.bits - _WIDER[bits]))
+        saved = sensitivities[spec] * (4.0 ** (spec.bits - bits) - 4.0 ** (spec.bits - _WIDER[bits]))
         return -saved / ((_WIDER[bits] - bits) * spec.weight_count), index
 
     offers = sorted(offer(index) for index in range(len(specs)))
@@ -44,19 +45,21 @@ def allocate_bits(costs: Mapping[MatrixSpec, float], average: float) -> dict[str
     return {spec.name: bits for spec, bits in zip(specs, widths, strict=True)}
 
 
-def measure_costs(
-    job: Job, layers: Sequence[LayerSpec], trial: ResumeState, probes: Tensor
+def measure_sensitivities(
+    job: QuantizeJob, layers: Sequence[LayerSpec], trial: ResumeState, probes: Tensor
 ) -> dict[MatrixSpec, float]:
-    """For each quantized matrix, the KL per token that its error E in the `trial` fit causes alone.
+    """For each quantized matrix, the KL per token that its error E in the `trial` quantization causes alone.
 
     To second order that is half the mean of ⟨G, E⟩², where G is the gradient for labels that the model
     draws itself. Rows err independently, so summing ⟨G, E⟩² row by row needs only one draw.
     Backward runs one layer at a time too, from inputs that wait on the disk.
     """
-    model, batch = job.open_model(probes), Batch(probes.to(job.world.device))
-    costs = {}
+    model, batch = job.open_model(probes), CalibrationBatch(probes.to(job.world.device))
+    sensitivities = {}
     with (
-        progress_bar("Measuring", 2 * len(layers), job.world) as progress,
+        Progress(
+            "Measuring sensitivity (forward and backward)", 2 * len(layers), "layer", leave=True
+        ) as progress,
         sdpa_kernel(SDPBackend.MATH),  # The fused kernels sum their gradients in no fixed order.
         torch.autograd.set_multithreading_enabled(False),  # Its own thread would warn of having no context.
     ):
@@ -68,10 +71,10 @@ def measure_costs(
         gradient = _gradient_from_head(model, batch, job.settings.seed)
         for index, layer in reversed(list(enumerate(layers))):
             weights = model.placed(job.read_layer(index))
-            fits = {
-                s: f for s, f in zip(layer.matrices, trial.load(index, layer), strict=True) if s.quantized
+            matrices = {
+                s: m for s, m in zip(layer.matrices, trial.load(index, layer), strict=True) if s.quantized
             }
-            leaves = [weights[spec.name].requires_grad_() for spec in fits]
+            leaves = [weights[spec.name].requires_grad_() for spec in matrices]
             if index:
                 hidden = TensorFile(trial.folder / f"hidden-{index - 1}").read("hidden").to(model.device)
                 leaves.append(hidden.requires_grad_())
@@ -80,20 +83,22 @@ def measure_costs(
                 output = hidden_of(model.run(index, weights, model.call(index, batch)))
                 gradients = torch.autograd.grad(output, leaves, gradient, materialize_grads=True)
                 gradient = gradients[-1]
-                for (spec, fit), slope in zip(fits.items(), gradients, strict=False):
-                    error = merged(fit, spec, model.device, torch.float32).sub_(weights[spec.name].detach())
-                    by_row = as_in_model(error.mul_(slope), spec).sum(-1)
-                    costs[spec] = by_row.double().square().sum().item() / (2 * probes.numel())
+                for (spec, matrix), weight_gradient in zip(matrices.items(), gradients, strict=False):
+                    error = effective_weight(matrix, spec, model.device, torch.float32).sub_(
+                        weights[spec.name].detach()
+                    )
+                    by_row = as_in_model(error.mul_(weight_gradient), spec).sum(-1)
+                    sensitivities[spec] = by_row.double().square().sum().item() / (2 * probes.numel())
             progress.update()
-    return costs
+    return sensitivities
 
 
-def _gradient_from_head(model: LayerwiseModel, batch: Batch, seed: int) -> Tensor:
+def _gradient_from_head(model: LayerwiseModel, batch: CalibrationBatch, seed: int) -> Tensor:
     hidden = hidden_of(batch.output).requires_grad_()
     logits = model.head()(batch)
-    chances = logits.detach().float().softmax(-1).flatten(0, 1)
-    labels = torch.multinomial(chances.cpu(), 1, generator=torch.Generator().manual_seed(seed)).to(
-        model.device
-    )
-    chances.scatter_(1, labels, chances.gather(1, labels) - 1)  # now the gradient of cross-entropy
-    return torch.autograd.grad(logits, hidden, chances.view_as(logits).to(logits.dtype))[0]
+    probabilities = logits.detach().float().softmax(-1).flatten(0, 1)
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.multinomial(probabilities.cpu(), 1, generator=generator).to(model.device)
+    # Softmax less the one-hot label is the gradient of cross-entropy.
+    probabilities.scatter_(1, labels, probabilities.gather(1, labels) - 1)
+    return torch.autograd.grad(logits, hidden, probabilities.view_as(logits).to(logits.dtype))[0]

@@ -39,8 +39,8 @@ def plan_layers(
     return [lay_out(layer.name, [spec(site) for site in layer.matrices]) for layer in structure.layers]
 
 
-def open_matrices(structure: ModelStructure, settings: LoftqSettings) -> set[str]:
-    """The names of the matrices over which an average is to be spread: none, if --bits is a stored width."""
+def mixed_precision_matrices(structure: ModelStructure, settings: LoftqSettings) -> set[str]:
+    """The names of the matrices that share an average --bits: those that no rule fixes, or none at a stored width."""
     if settings.bits in BIT_WIDTHS:
         return set()
     sites = (site for layer in structure.layers for site in layer.matrices)
@@ -48,7 +48,7 @@ def open_matrices(structure: ModelStructure, settings: LoftqSettings) -> set[str
 
 
 def matches(site: MatrixSite, pattern: str) -> bool:
-    """Whether the pattern fits a run of whole parts of the name: `q_proj`, `mlp`, `layers.0.*.o_proj`."""
+    """Whether the pattern matches a run of whole parts of the name: `q_proj`, `mlp`, `layers.0.*.o_proj`."""
     return pattern == _EVERY_MATRIX or fnmatchcase(f".{site.name}.", f"*.{pattern}.*")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from prep.format.layout import LayerSpec, MatrixSpec
-from prep.quantize.calibration.layerwise import Batch, Interrupt, LayerwiseModel, Weights
+from prep.quantize.calibration.layerwise import CalibrationBatch, Interrupt, LayerwiseModel, Weights
 from prep.quantize.calibration.statistics import RoutedInput, SharedInput
 
 Statistics = SharedInput | RoutedInput
@@ -19,61 +19,64 @@ Listener = Callable[[Sequence[Tensor]], None]
 
 
 @dataclass(frozen=True)
-class _Group:
+class _InputGroup:
     """Matrices with one input."""
 
     specs: tuple[MatrixSpec, ...]
-    paired: bool  # whether both models give it the same tokens, once: not so behind a router
+    paired: bool  # whether both models give it the same tokens, once: not so behind an MoE router
 
 
 class Calibration:
-    """The full model's activations and, if `corrective`, the quantized model's beside them.
+    """The full model's activations and, with `error_propagation`, the quantized model's beside them.
 
-    A corrective fit reads what the quantized model will really give it and aims at the full model's
-    output, so each matrix makes up for some of the error before it. It must wait for those matrices.
+    With error propagation (as in GPTAQ and QEP) a matrix is calibrated on the inputs that the quantized model
+    will really give it, and aims at the full model's outputs. So it makes up for some of the error of the
+    matrices before it, and must wait until those are quantized.
     """
 
-    def __init__(self, model: LayerwiseModel, windows: Tensor, corrective: bool) -> None:
+    def __init__(self, model: LayerwiseModel, windows: Tensor, error_propagation: bool) -> None:
         self.model = model
         tokens_per_batch = 1024 if model.device.type == "cpu" else 4096
         batches = windows.to(model.device).split(max(1, tokens_per_batch // windows.shape[1]))
-        self._full = [Batch(ids) for ids in batches]
-        self._quantized = [Batch(ids) for ids in batches] if corrective else []
+        self._full = [CalibrationBatch(ids) for ids in batches]
+        self._quantized = [CalibrationBatch(ids) for ids in batches] if error_propagation else []
 
-    def skip(self, index: int, full: Weights, fitted: Weights) -> None:
-        """Pass a layer that needs no fit."""
-        for batches, weights in ((self._full, full), (self._quantized, fitted)):
+    def advance(self, index: int, full: Weights, quantized: Weights) -> None:
+        """Run every batch through the layer, and record nothing."""
+        for batches, weights in ((self._full, full), (self._quantized, quantized)):
             for batch in batches:
                 batch.output = self.model.run(index, weights, self.model.call(index, batch))
 
     def observe(
-        self, index: int, layer: LayerSpec, originals: Weights, full: Weights, fitted: Weights
+        self, index: int, layer: LayerSpec, originals: Weights, full: Weights, quantized: Weights
     ) -> Iterator[tuple[Sequence[MatrixSpec], Statistics]]:
         """Yield the layer's quantized matrices in the order that they run, then pass the layer.
 
-        For a corrective fit, the caller puts each result into `fitted` before it takes the next.
+        With error propagation, the caller puts each result into `quantized` before it takes the next.
         """
         groups = self._groups(index, layer, full)
         for paired, run in groupby(groups, lambda group: group.paired):
             for stage in ([group] for group in run) if paired else [list(run)]:
                 pending = [(group.specs, self._statistics(group.specs, originals, full)) for group in stage]
                 if paired:
-                    self._record_pair(index, *pending[0], full, fitted)
+                    self._record_pair(index, *pending[0], full, quantized)
                 else:
-                    self._record(index, pending, fitted if self._quantized else full)
+                    self._record(index, pending, quantized if self._quantized else full)
                 while pending:
                     yield pending.pop(0)
         if self._quantized or not groups:
-            self.skip(index, full, fitted)
+            self.advance(index, full, quantized)
 
-    def _groups(self, index: int, layer: LayerSpec, full: Weights) -> list[_Group]:
+    def _groups(self, index: int, layer: LayerSpec, full: Weights) -> list[_InputGroup]:
         """Run one batch to see which matrices share an input, and in what order."""
         calls: list[tuple[MatrixSpec, Tensor]] = []
 
         def note_call(spec: MatrixSpec, arguments: Sequence[Tensor]) -> None:
             calls.append((spec, arguments[0]))
 
-        self._listen(index, full, self._full[0], {spec: partial(note_call, spec) for spec in layer.matrices})
+        self._run_with_hooks(
+            index, full, self._full[0], {spec: partial(note_call, spec) for spec in layer.matrices}
+        )
         inputs: dict[MatrixSpec, list[int]] = {}
         for spec, tensor in calls:
             inputs.setdefault(spec, []).append(id(tensor))
@@ -84,7 +87,9 @@ class Calibration:
             elif spec.quantized:
                 members.setdefault(tuple(inputs.get(spec, [spec.name])), []).append(spec)
         return [
-            _Group(tuple(specs), bool(self._quantized) and _sees_all(specs[0], inputs.get(specs[0], [])))
+            _InputGroup(
+                tuple(specs), bool(self._quantized) and _sees_every_token(specs[0], inputs.get(specs[0], []))
+            )
             for specs in members.values()
         ]
 
@@ -98,12 +103,17 @@ class Calibration:
     ) -> None:
         listeners: dict[MatrixSpec, Listener] = {specs[0]: statistics.add for specs, statistics in stage}
         for batch in self._quantized or self._full:
-            output = self._listen(index, weights, batch, listeners)
+            output = self._run_with_hooks(index, weights, batch, listeners)
             if not self._quantized:  # Then there is one stage, and this run also passes the layer.
                 batch.output = output
 
     def _record_pair(
-        self, index: int, specs: Sequence[MatrixSpec], statistics: Statistics, full: Weights, fitted: Weights
+        self,
+        index: int,
+        specs: Sequence[MatrixSpec],
+        statistics: Statistics,
+        full: Weights,
+        quantized: Weights,
     ) -> None:
         assert isinstance(statistics, SharedInput)
         caught: list[Sequence[Tensor]] = []
@@ -113,13 +123,13 @@ class Calibration:
             raise Interrupt
 
         for quantized_batch, full_batch in zip(self._quantized, self._full, strict=True):
-            self._listen(index, fitted, quantized_batch, {specs[0]: catch})
-            self._listen(index, full, full_batch, {specs[0]: catch})
+            self._run_with_hooks(index, quantized, quantized_batch, {specs[0]: catch})
+            self._run_with_hooks(index, full, full_batch, {specs[0]: catch})
             statistics.add(*caught)
             caught.clear()
 
-    def _listen(
-        self, index: int, weights: Weights, batch: Batch, listeners: dict[MatrixSpec, Listener]
+    def _run_with_hooks(
+        self, index: int, weights: Weights, batch: CalibrationBatch, listeners: dict[MatrixSpec, Listener]
     ) -> Any:
         """Run the layer, and give each listener the arguments of its matrix's module."""
 
@@ -135,5 +145,5 @@ class Calibration:
             return self.model.run(index, weights, self.model.call(index, batch))
 
 
-def _sees_all(spec: MatrixSpec, calls: Sequence[int]) -> bool:
+def _sees_every_token(spec: MatrixSpec, calls: Sequence[int]) -> bool:
     return len(calls) == 1 and "experts" not in spec.name.split(".") and not spec.experts

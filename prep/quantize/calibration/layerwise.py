@@ -6,7 +6,7 @@ known result, and the call is caught on its way in.
 """
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prep.hf.dry_run import replaced_forward
 from prep.hf.meta_model import build_meta_model
 from prep.hf.moe import activate
 from prep.hf.source import SourceModel
@@ -22,18 +23,17 @@ Weights = Mapping[str, Tensor]  # by the parameter's name in the model
 
 
 @dataclass
-class Batch:
+class CalibrationBatch:
     """Windows of tokens on their way through the model."""
 
     ids: Tensor
     output: Any = None  # what the last layer returned
-    shared: dict[str, Any] = field(
-        default_factory=dict
-    )  # what layers leave for later ones, such as shared keys
+    # What layers leave for later ones, such as shared keys and values.
+    shared: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     """A layer's arguments for one batch."""
 
     args: tuple[Any, ...]
@@ -80,7 +80,7 @@ class LayerwiseModel:
         """The weights on the model's device, in its dtype."""
         return {name: weight.to(self.device).to(self.dtype) for name, weight in weights.items()}
 
-    def call(self, index: int, batch: Batch) -> Call:
+    def call(self, index: int, batch: CalibrationBatch) -> LayerCall:
         """The arguments of layer `index`, for a batch that has passed the layers before it."""
         caught = []
 
@@ -88,15 +88,14 @@ class LayerwiseModel:
             for key, value in kwargs.items():
                 if isinstance(value, MutableMapping) and not value:
                     kwargs[key] = batch.shared.setdefault(key, value)
-            caught.append(Call(args, kwargs))
+            caught.append(LayerCall(args, kwargs))
             raise Interrupt
 
-        with self._skipping(batch.output), suppress(Interrupt):
-            self._layers[index].forward = catch
+        with self._skipping(batch.output), replaced_forward(self._layers[index], catch), suppress(Interrupt):
             self._model(input_ids=batch.ids, use_cache=False)
         return caught[0]
 
-    def run(self, index: int, weights: Weights, call: Call) -> Any:
+    def run(self, index: int, weights: Weights, call: LayerCall) -> Any:
         """Layer `index`'s output, or None if a hook interrupted it."""
         prefix = self._source.structure.layers[index].name + "."
         own = {name.removeprefix(prefix): weight for name, weight in weights.items()}
@@ -106,7 +105,7 @@ class LayerwiseModel:
             )
         return None
 
-    def head(self) -> Callable[[Batch], Tensor]:
+    def head(self) -> Callable[[CalibrationBatch], Tensor]:
         """A function from a batch that has passed every layer to its logits. It holds the head's weights."""
         first_name = {
             alias: name for name, aliases in self._source.structure.aliases.items() for alias in aliases
@@ -117,7 +116,7 @@ class LayerwiseModel:
             if parameter.is_meta and self.module(name) is self._model.get_output_embeddings()
         }
 
-        def logits(batch: Batch) -> Tensor:
+        def logits(batch: CalibrationBatch) -> Tensor:
             with self._skipping(batch.output):
                 arguments = {"input_ids": batch.ids, "use_cache": False}
                 return torch.func.functional_call(
@@ -128,13 +127,11 @@ class LayerwiseModel:
 
     @contextmanager
     def _skipping(self, output: Any) -> Iterator[None]:
-        for layer in self._layers:
-            layer.forward = lambda *args, **kwargs: output
-        try:
-            yield
-        finally:
+        """Inside the block, every decoder layer returns `output` and computes nothing."""
+        with ExitStack() as stack:
             for layer in self._layers:
-                del layer.forward
+                stack.enter_context(replaced_forward(layer, lambda *args, **kwargs: output))
+            yield
 
     def _read(self, name: str) -> Tensor:
         return self._source.checkpoint.read(name).to(self.device).to(self.dtype)

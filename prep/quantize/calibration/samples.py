@@ -1,4 +1,4 @@
-"""The windows of tokens that calibration runs: from the user's data, or made up."""
+"""The windows of tokens that calibration runs: from the user's data, or synthetic."""
 
 import json
 import random
@@ -18,10 +18,10 @@ from prep.hf.source import SourceModel
 from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
 
 _POOL_RECORDS, _POOL_CHARACTERS = 50_000, 50_000_000  # how much of a data file is read to draw from
-_SPAN = 64
-_MOST_REPLACED = 0.7
+_SPAN = 64  # tokens in a synthetic span
+_MOST_REPLACED = 0.7  # the largest share of a span that is replaced by random tokens
 _ZIPF_OFFSET = 200
-PROBE_TOKENS = 2048
+PROBE_TOKENS = 2048  # to measure sensitivity on, for mixed precision
 
 
 def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[Tensor, Tensor]:
@@ -94,12 +94,16 @@ def _synthetic(tokenizer: Any, vocabulary: int, wanted: int, seed: int) -> list[
         return []
     generator = torch.Generator().manual_seed(seed)
     # Tokenizers number their tokens roughly from the most frequent down.
-    odds = 1 / (torch.arange(min(len(tokenizer), vocabulary) if tokenizer else vocabulary) + _ZIPF_OFFSET)
+    frequencies = 1 / (
+        torch.arange(min(len(tokenizer), vocabulary) if tokenizer else vocabulary) + _ZIPF_OFFSET
+    )
     if tokenizer:
-        added = [index for index in tokenizer.get_added_vocab().values() if index < len(odds)]
-        odds[added] *= 1e-9  # Many were never trained.
+        added = [index for index in tokenizer.get_added_vocab().values() if index < len(frequencies)]
+        frequencies[added] *= 1e-9  # Many were never trained.
     spans = -(-wanted // _SPAN)
-    drawn = torch.multinomial(odds, spans * _SPAN, replacement=True, generator=generator).view(spans, _SPAN)
+    drawn = torch.multinomial(frequencies, spans * _SPAN, replacement=True, generator=generator).view(
+        spans, _SPAN
+    )
     text = torch.tensor([index for index in _passages(tokenizer) if index < vocabulary] if tokenizer else [])
     if not len(text):
         return drawn.flatten()[:wanted].tolist()

@@ -1,1 +1,1 @@
-"""The solver: one weight matrix in, codes and LoRA factors out. It does no I/O."""
+"""The quantization algorithms. Tensors in, tensors out: no I/O, no model and no command-line settings."""

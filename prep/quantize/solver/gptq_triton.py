@@ -1,6 +1,6 @@
-"""`sweep_in_torch` as one Triton kernel. Imported only on a GPU.
+"""GPTQ's inner loop, `gptq.gptq_block_torch`, as one Triton kernel. Imported only on a GPU.
 
-A program takes one trial of a few rows, and keeps their errors in registers:
+A program takes one candidate scale of a few rows, and keeps their errors in registers:
 
               rows of this program
             +----------------------+
@@ -15,14 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prep.quantize.solver.gptq import keep_best
-from prep.quantize.solver.rtn import CELLS, Grid
+from prep.quantize.solver.rtn import CELLS, LookupTable
 
 _ROWS = 32
 
 
 @triton.jit(do_not_specialize=["rows", "trials"])
-def sweep_kernel(
+def gptq_block_kernel(
     target: tl.tensor,
     upper: tl.tensor,
     scales: tl.tensor,
@@ -59,13 +58,15 @@ def sweep_kernel(
     tl.store(losses + slot, loss, mask=inside)
 
 
-def sweep_in_triton(target: Tensor, upper: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+def gptq_block_triton(
+    target: Tensor, upper: Tensor, scales: Tensor, table: LookupTable
+) -> tuple[Tensor, Tensor]:
     batch, size, rows = target.shape
     trials = scales.shape[1]
     values, losses = target.new_empty(batch, size, trials, rows), target.new_empty(batch, trials, rows)
-    inputs = (tensor.contiguous() for tensor in (target, upper, scales, grid.cell_values))
+    inputs = (tensor.contiguous() for tensor in (target, upper, scales, table.cell_values))
     with torch.accelerator.device_index(target.device.index):
-        sweep_kernel[triton.cdiv(rows, _ROWS), trials, batch](
+        gptq_block_kernel[triton.cdiv(rows, _ROWS), trials, batch](
             *inputs, values, losses, rows, trials, SIZE=size, ROWS=_ROWS, CELLS=CELLS, num_warps=1
         )
-    return keep_best(values, losses)
+    return values, losses

@@ -1,4 +1,8 @@
-"""How much an error in a weight matters: ‖E X‖² = trace(E H Eᵀ), where H is the inputs' second moment."""
+"""The Hessian H = XᵀX of a linear layer with inputs X, and the proxy loss that quantization minimizes.
+
+An error E in the weights changes the outputs by ‖XEᵀ‖² = trace(E H Eᵀ). Where a function takes None for the
+Hessian, H is the identity, and the proxy loss is the squared error in the weights.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# H is estimated from few tokens, and from other text than the model will see. So it is pulled towards
+# H is estimated from few tokens, and from other text than the model will see. So it is damped towards
 # the identity, the more so the fewer tokens there are for each channel. The median sets the size of the
-# pull, because a few channels can be a million times the rest and would swamp a mean.
+# damping, because outlier channels can be a million times the rest and would swamp a mean.
 _OWN_DAMPING = 0.01
 _BASE_DAMPING = 0.05
 _DAMPING_PER_CHANNEL_PER_TOKEN = 1.0
@@ -20,34 +24,36 @@ class Hessian:
 
     matrix: Tensor
     damping: Tensor  # [batch, columns]: the part of the diagonal that was added
-    divisor: Tensor  # [batch]: what the measured moment was divided by
+    divisor: Tensor  # [batch]: what the damped XᵀX was divided by
 
     @property
     def diagonal(self) -> Tensor:
         return self.matrix.diagonal(dim1=-2, dim2=-1)
 
 
-def metric_from(moment: Tensor, tokens: Tensor) -> Hessian:
+def damped_hessian(xtx: Tensor, tokens: Tensor) -> Hessian:
     """Damp XᵀX [batch, columns, columns], in place. Where no token was seen, H is the identity."""
-    diagonal = moment.diagonal(dim1=-2, dim2=-1)
+    diagonal = xtx.diagonal(dim1=-2, dim2=-1)
     # Dead channels are left out of the median: behind a ReLU they can be the majority.
     typical = diagonal.masked_fill(diagonal == 0, torch.nan).nanquantile(0.5, dim=-1).nan_to_num(1.0)
-    pull = _BASE_DAMPING + _DAMPING_PER_CHANNEL_PER_TOKEN * moment.shape[-1] / tokens.clamp(min=1)
-    damping = _OWN_DAMPING * diagonal + (pull * typical).unsqueeze(-1)
+    share = _BASE_DAMPING + _DAMPING_PER_CHANNEL_PER_TOKEN * xtx.shape[-1] / tokens.clamp(min=1)
+    damping = _OWN_DAMPING * diagonal + (share * typical).unsqueeze(-1)
     diagonal += damping
     divisor = diagonal.mean(-1)
-    return Hessian(moment.div_(divisor[:, None, None]), damping / divisor[:, None], divisor)
+    return Hessian(xtx.div_(divisor[:, None, None]), damping / divisor[:, None], divisor)
 
 
-def weighted(rows: Tensor, metric: Hessian | None) -> Tensor:
-    """rows @ H. With no metric, H is the identity."""
-    return rows if metric is None else rows @ metric.matrix
+def times_hessian(rows: Tensor, hessian: Hessian | None) -> Tensor:
+    """rows @ H."""
+    return rows if hessian is None else rows @ hessian.matrix
 
 
-def energy(error: Tensor, metric: Hessian | None) -> Tensor:
+def proxy_loss(error: Tensor, hessian: Hessian | None) -> Tensor:
     """trace(E H Eᵀ) for each matrix of a batch, in float64."""
     pieces = error.split(max(1, 2**25 // (len(error) * error.shape[-1])), dim=1)
-    return torch.stack([(weighted(piece, metric) * piece).sum((1, 2)).double() for piece in pieces]).sum(0)
+    return torch.stack(
+        [(times_hessian(piece, hessian) * piece).sum((1, 2)).double() for piece in pieces]
+    ).sum(0)
 
 
 def cholesky(build: Callable[[], Tensor], boost: Tensor) -> Tensor:
@@ -60,4 +66,4 @@ def cholesky(build: Callable[[], Tensor], boost: Tensor) -> Tensor:
             return factor
         del matrix, factor
         boost = torch.where(failures.unsqueeze(-1) > 0, boost * 10, boost)
-    raise FloatingPointError("the inputs' second moment is not finite")
+    raise FloatingPointError("the Hessian is not finite")

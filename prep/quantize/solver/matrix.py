@@ -1,4 +1,7 @@
-"""One matrix from its weights to what is stored, with the errors that the report shows."""
+"""Quantize one matrix: from its weights to what is stored, with the errors that the report shows.
+
+The stacked experts of an MoE layer are quantized a chunk at a time, and then joined.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,13 +13,25 @@ from torch import Tensor
 from prep.format.codebook import default_codebook
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import PackedMatrix, as_in_model, dequantize
-from prep.quantize.solver.hessian import Hessian, energy
+from prep.quantize.solver.hessian import Hessian, proxy_loss
 from prep.quantize.solver.loftq import loftq
-from prep.quantize.solver.lowrank import Factors, coarsened, even_factors, fresh_factors, whitened_factors
+from prep.quantize.solver.lowrank import (
+    LoraAB,
+    balanced_factors,
+    coarsened,
+    default_lora_init,
+    whitened_factors,
+)
 from prep.quantize.solver.rtn import round_to_nearest
-from prep.settings import LoftqSettings
 
-_CHUNK_ELEMENTS = 2**27  # of weights and second moments, for the experts that are fitted together
+_CHUNK_ELEMENTS = 2**27  # of weights and Hessians, for the experts that are quantized together
+
+
+@dataclass(frozen=True)
+class SolverOptions:
+    seed: int = 0
+    iters: int | None = None  # None: 2 for a calibrated matrix under 4 bits, else 1
+    principal_init: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,30 +40,33 @@ class Problem:
 
     weight: Tensor  # float32 [batch, rows, columns]
     target: Tensor  # what Q + BA should be: the weight, or that corrected for the errors of earlier layers
-    metric: Hessian | None = None
+    hessian: Hessian | None = None
     unreached: int = 0  # how many of the batch calibration never reached
 
 
 @dataclass(frozen=True)
 class Errors:
-    """Relative to the size of the matrix, in the metric of its fit. Over experts, the root mean square."""
+    """Relative errors: the square root of the proxy loss over that of a zero matrix. Over experts, the RMS."""
 
-    fitted: float
-    plain: float  # of rounding to the nearest NormalFloat value, with no adapter
-    unreached: int
+    fitted: float  # of Q + BA
+    plain: float  # of round-to-nearest at the same bits, with no adapter
+    unreached: int  # matrices or experts that no calibration token reached
 
 
 @dataclass(frozen=True)
-class MatrixFit:
-    """On the CPU."""
+class QuantizedMatrix:
+    """Q, A and B as they are stored, on the CPU."""
 
     packed: PackedMatrix
-    factors: Factors | None  # B is already divided by LoRA's scale
+    factors: LoraAB | None  # B is already divided by LoRA's scale
     errors: Errors
 
 
+MatrixFit = QuantizedMatrix
+
+
 def chunks_of(spec: MatrixSpec) -> list[range]:
-    """The experts that are fitted together. An ordinary matrix is expert 0 of 1."""
+    """The experts that are quantized together. An ordinary matrix is expert 0 of 1."""
     count, size = spec.experts or 1, max(1, _CHUNK_ELEMENTS // (spec.columns * (spec.rows + spec.columns)))
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
@@ -59,33 +77,37 @@ def as_batch(stored: Tensor, spec: MatrixSpec, chunk: range, device: torch.devic
     return as_in_model(stack[chunk.start : chunk.stop].to(device), spec).float().contiguous()
 
 
-def fit_chunk(problem: Problem, spec: MatrixSpec, chunk: range, settings: LoftqSettings) -> MatrixFit:
-    generator, metric = _generator(spec, chunk, settings.seed), problem.metric
-    iters = settings.iters or (2 if metric is not None and spec.bits < 4 else 1)
-    # From 4 bits up, the error that sharing saves is worth less than a BA that training may rewrite freely.
-    shares_weight = settings.bits < 4
-    best = loftq(problem.target, spec, metric, iters, generator, shares_weight)
+def quantize_chunk(
+    problem: Problem, spec: MatrixSpec, chunk: range, options: SolverOptions
+) -> QuantizedMatrix:
+    generator, hessian = _generator(spec, chunk, options.seed), problem.hessian
+    iters = options.iters or (2 if hessian is not None and spec.bits < 4 else 1)
+    best = loftq(problem.target, spec, hessian, iters, generator, options.principal_init)
     factors = None
     if best.low_rank is not None:
         a, b = (
-            even_factors(best.low_rank) if metric is None else whitened_factors(best.low_rank, shares_weight)
+            balanced_factors(best.low_rank)
+            if hessian is None
+            else whitened_factors(best.low_rank, options.principal_init)
         )
         factors = a.cpu(), coarsened(b.cpu()) / spec.lora_scale
-    plain = round_to_nearest(problem.weight, spec, default_codebook(spec.bits)).values.sub_(problem.target)
-    size = energy(problem.target, metric).clamp(min=1e-300)
-    fitted, rounded = ((error / size).mean().sqrt().item() for error in (best.error, energy(plain, metric)))
-    return MatrixFit(_moved(best.packed, "cpu"), factors, Errors(fitted, rounded, problem.unreached))
+    rtn_error = round_to_nearest(problem.weight, spec, default_codebook(spec.bits)).values.sub_(
+        problem.target
+    )
+    size = proxy_loss(problem.target, hessian).clamp(min=1e-300)
+    ours, rtn = ((loss / size).mean().sqrt().item() for loss in (best.loss, proxy_loss(rtn_error, hessian)))
+    return QuantizedMatrix(_moved(best.packed, "cpu"), factors, Errors(ours, rtn, problem.unreached))
 
 
-def keep_matrix(stored: Tensor, spec: MatrixSpec, seed: int) -> MatrixFit:
+def keep_in_16_bits(stored: Tensor, spec: MatrixSpec, seed: int) -> QuantizedMatrix:
     """A 16-bit matrix: the weights as they are, and ordinary LoRA."""
     count = spec.experts or 1
     codes = as_in_model(stored, spec).bfloat16().contiguous().view(-1, spec.columns).view(torch.uint8)
-    factors = fresh_factors(spec, count, _generator(spec, range(count), seed)) if spec.lora_rank else None
-    return MatrixFit(PackedMatrix(codes, None, None), factors, Errors(0.0, 0.0, 0))
+    factors = default_lora_init(spec, count, _generator(spec, range(count), seed)) if spec.lora_rank else None
+    return QuantizedMatrix(PackedMatrix(codes, None, None), factors, Errors(0.0, 0.0, 0))
 
 
-def join_chunks(parts: Sequence[MatrixFit], chunks: Sequence[range]) -> MatrixFit:
+def join_chunks(parts: Sequence[QuantizedMatrix], chunks: Sequence[range]) -> QuantizedMatrix:
     if len(parts) == 1:
         return parts[0]
 
@@ -102,14 +124,19 @@ def join_chunks(parts: Sequence[MatrixFit], chunks: Sequence[range]) -> MatrixFi
         over_experts([part.errors.plain for part in parts]),
         sum(part.errors.unreached for part in parts),
     )
-    return MatrixFit(PackedMatrix(codes, block_scales, row_scales), factors, errors)
+    return QuantizedMatrix(PackedMatrix(codes, block_scales, row_scales), factors, errors)
 
 
-def merged(fit: MatrixFit, spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> Tensor:
+def effective_weight(
+    matrix: QuantizedMatrix, spec: MatrixSpec, device: torch.device, dtype: torch.dtype
+) -> Tensor:
     """Q + sBA, shaped as transformers keeps it. To the last bit, it does not depend on s."""
-    weight = dequantize(_moved(fit.packed, device), spec).contiguous()
-    if fit.factors is not None:
-        a, b = fit.factors[0].to(device, copy=True), coarsened(fit.factors[1] * spec.lora_scale).to(device)
+    weight = dequantize(_moved(matrix.packed, device), spec).contiguous()
+    if matrix.factors is not None:
+        a, b = (
+            matrix.factors[0].to(device, copy=True),
+            coarsened(matrix.factors[1] * spec.lora_scale).to(device),
+        )
         weight = weight.view(-1, spec.rows, spec.columns).baddbmm(b, a).view(spec.shape)
     return as_in_model(weight, spec).to(dtype).contiguous()
 

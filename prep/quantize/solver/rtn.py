@@ -1,4 +1,4 @@
-"""A codebook on a device, and block scales as they will be stored."""
+"""Round-to-nearest (RTN) quantization, and what GPTQ shares with it: codebook lookup, scales and bit packing."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -12,13 +12,15 @@ from prep.format.codes import compress_scales, expand_scales, pack_codes, row_sc
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import PackedMatrix
 
-# Searches round by looking up one of this many cells on each side of zero, which is several times faster
+# GPTQ rounds by looking up one of this many cells on each side of zero, which is several times faster
 # than a binary search. A cell is 1/160 of NF4's smallest step.
 CELLS = 2048
 
 
 @dataclass(frozen=True)
-class Grid:
+class LookupTable:
+    """A codebook on a device."""
+
     values: Tensor  # float32 [2**bits]
     midpoints: Tensor
     cell_values: Tensor  # float32 [2 * CELLS]: the nearest value for each cell of [-1, 1]
@@ -28,12 +30,12 @@ class Grid:
 
 
 @cache
-def grid_of(codebook: Codebook, device: torch.device) -> Grid:
+def lookup_table(codebook: Codebook, device: torch.device) -> LookupTable:
     values = torch.tensor(codebook.values)
     midpoints = (values[1:] + values[:-1]) / 2
     centres = (torch.arange(2 * CELLS) + 0.5) / CELLS - 1
     cell_values = values[torch.bucketize(centres, midpoints)]
-    return Grid(values.to(device), midpoints.to(device), cell_values.to(device))
+    return LookupTable(values.to(device), midpoints.to(device), cell_values.to(device))
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,11 @@ def as_stored(scales: Tensor, row_scales: Tensor | None) -> Tensor:
     return expand_scales(compress_scales(scales, row_scales), row_scales)
 
 
-def assemble(
-    codes: Tensor, scales: Tensor, row_scales: Tensor | None, grid: Grid, spec: MatrixSpec
+def from_codes(
+    codes: Tensor, scales: Tensor, row_scales: Tensor | None, table: LookupTable, spec: MatrixSpec
 ) -> Quantized:
     """From uint8 codes [batch, rows, padded columns] and scales [batch, rows, blocks] that are `as_stored`."""
-    values = grid.values.index_select(0, codes.flatten().int()).view(*scales.shape, spec.block_size)
+    values = table.values.index_select(0, codes.flatten().int()).view(*scales.shape, spec.block_size)
     values *= scales.unsqueeze(-1)
     stored = scales if row_scales is None else compress_scales(scales, row_scales)
     packed = PackedMatrix(
@@ -67,13 +69,13 @@ def assemble(
 
 
 def round_to_nearest(weight: Tensor, spec: MatrixSpec, codebook: Codebook) -> Quantized:
-    """Plain quantization, as in QLoRA: each block's scale is its largest magnitude."""
-    grid = grid_of(codebook, weight.device)
+    """RTN with absmax scales, as in QLoRA: each block's scale is its largest magnitude."""
+    table = lookup_table(codebook, weight.device)
     if spec.padded_columns > spec.columns:
         weight = pad(weight, (0, spec.padded_columns - spec.columns))
     blocks = weight.unflatten(-1, (-1, spec.block_size))
-    largest = torch.linalg.vector_norm(blocks, float("inf"), dim=-1)
-    row_scales = row_scales_for(largest.amax(-1)) if spec.scale_format == "int8" else None
-    scales = as_stored(largest, row_scales)
-    codes = grid.codes(blocks / torch.where(scales == 0, 1.0, scales).unsqueeze(-1)).byte()
-    return assemble(codes.flatten(2), scales, row_scales, grid, spec)
+    absmax = torch.linalg.vector_norm(blocks, float("inf"), dim=-1)
+    row_scales = row_scales_for(absmax.amax(-1)) if spec.scale_format == "int8" else None
+    scales = as_stored(absmax, row_scales)
+    codes = table.codes(blocks / torch.where(scales == 0, 1.0, scales).unsqueeze(-1)).byte()
+    return from_codes(codes.flatten(2), scales, row_scales, table, spec)

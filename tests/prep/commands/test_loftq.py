@@ -14,8 +14,8 @@ from prep.errors import UserError
 from prep.format.manifest import read_manifest
 from prep.format.matrix import view_lora
 from prep.format.reader import ModelFolder
-from prep.quantize import driver
-from prep.quantize.driver import Prefetcher
+from prep.quantize import layers
+from prep.quantize.prefetch import Prefetcher
 from prep.quantize.resume import ResumeState
 from prep.quantize.solver import matrix as matrix_solver
 from prep.settings import LoftqSettings, Rule
@@ -54,7 +54,7 @@ def test_each_bit_more_lowers_the_kl(llama, tmp_path):
 
 
 @pytest.mark.parametrize("calibration", ["none", "synthetic", "data"])
-def test_the_start_is_the_same_whatever_alpha_is(llama, tmp_path, calibration):
+def test_the_init_is_the_same_whatever_alpha_is(llama, tmp_path, calibration):
     calibration = write_text_data(tmp_path) if calibration == "data" else calibration
     usual, odd = (
         prepare(llama, tmp_path / f"{alpha}", alpha=alpha, calibration=calibration) for alpha in (None, 11)
@@ -119,15 +119,15 @@ def test_calibration_passes_through_a_layer_that_stays_in_16_bits(llama, tmp_pat
     assert divergence(llama, kept) < divergence(llama, prepare(llama, tmp_path / "out", bits=bits))
 
 
-def test_reading_and_writing_beside_the_fit_changes_no_byte_and_hides_no_fault(llama, tmp_path, monkeypatch):
+def test_prefetching_changes_no_byte_and_hides_no_fault(llama, tmp_path, monkeypatch):
     expected = folder_bytes(prepare(llama, tmp_path / "in turn"))
-    monkeypatch.setattr(driver, "Prefetcher", lambda device: Prefetcher(torch.device("meta")))
+    monkeypatch.setattr(layers, "Prefetcher", lambda device: Prefetcher(torch.device("meta")))
     assert folder_bytes(prepare(llama, tmp_path / "beside")) == expected
 
-    def save(journal, index, *_, stock=ResumeState.save):
+    def save(state, index, *_, stock=ResumeState.save):
         if index == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
-        stock(journal, index, *_)
+        stock(state, index, *_)
 
     monkeypatch.setattr(ResumeState, "save", save)
     with pytest.raises(OSError, match="No space"):
@@ -135,10 +135,9 @@ def test_reading_and_writing_beside_the_fit_changes_no_byte_and_hides_no_fault(l
     assert not (tmp_path / "full").exists()
 
 
-def test_an_expert_that_calibration_never_reached_gets_the_data_free_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        matrix_solver, "_CHUNK_ELEMENTS", 5 * 80 * 176
-    )  # The stacks are fitted in several pieces.
+def test_an_expert_that_calibration_never_reached_is_quantized_without_data(tmp_path, monkeypatch):
+    # The experts are quantized in several chunks.
+    monkeypatch.setattr(matrix_solver, "_CHUNK_ELEMENTS", 5 * 80 * 176)
     source = save_tiny_model(tmp_path / "source", "mixtral")
     out = prepare(source, tmp_path / "out", calibration_tokens=2)
     plain = merged_weights(prepare(source, tmp_path / "plain", calibration="none"))
@@ -171,8 +170,8 @@ def test_the_report_tells_the_truth_and_its_chart_opens(llama, tmp_path):
     assert {tensor["name"] for tensor in report["left_in_16_bits"]} == dict(
         model.named_parameters()
     ).keys() - stored.keys()
-    chart = ElementTree.fromstring(re.search("<svg.*</svg>", (out / "report.html").read_text())[0])
-    assert len(chart.findall("g")) == len(stored)
+    chart = ElementTree.fromstring(re.search("(?s)<svg.*</svg>", (out / "report.html").read_text())[0])
+    assert len(chart.findall("{*}circle")) == 2 * len(stored)
 
 
 def test_the_first_line_names_the_model_and_progress_shows_the_time_left(
@@ -182,7 +181,7 @@ def test_the_first_line_names_the_model_and_progress_shows_the_time_left(
     prepare(None, tmp_path / "out", model=None, calibration="none")
     captured = capsys.readouterr()
     assert f"{llama} (from $MODEL)" in captured.err.splitlines()[0]
-    assert re.search(r"2/2 layers, \d\d:\d\d gone, \d\d:\d\d left", captured.err)
+    assert re.search(r"Quantizing: 1/2 layers \(50%\), .* \d\d:\d\d elapsed, \d\d:\d\d left", captured.err)
     assert not captured.out
 
 
@@ -236,7 +235,7 @@ def test_impossible_settings_name_their_flag(values):
         LoftqSettings(**values)
 
 
-def test_a_nan_in_the_last_layer_is_named_before_the_first_is_fitted(llama, tmp_path):
+def test_a_nan_in_the_last_layer_is_named_before_the_first_is_quantized(llama, tmp_path):
     name = "model.layers.1.mlp.down_proj.weight"
     source = edited_copy(llama, tmp_path / "source", lambda tensors: tensors[name][3, 4].fill_(torch.nan))
     with pytest.raises(UserError, match=f"NaN or infinite weights in {name}"):

@@ -8,9 +8,9 @@ from prep.distributed import World
 from prep.hf.hub import locate
 from prep.hf.source import SourceModel
 from prep.quantize.calibration.activations import Calibration
-from prep.quantize.calibration.layerwise import Batch
+from prep.quantize.calibration.layerwise import CalibrationBatch
 from prep.quantize.calibration.statistics import SharedInput
-from prep.quantize.driver import Job
+from prep.quantize.layers import QuantizeJob
 from prep.quantize.plan import plan_layers
 from prep.quantize.solver.matrix import chunks_of
 from prep.settings import LoftqSettings
@@ -29,23 +29,23 @@ def no_gradients():
 def opened(folder, family):
     source = SourceModel(locate(str(save_tiny_model(folder, family))))
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return Job(source, LoftqSettings(rank=4), World(), IDS), stock
+    return QuantizeJob(source, LoftqSettings(rank=4), World(), IDS), stock
 
 
-def measured_moments(job, corrective):
+def measured_hessians(job, error_propagation):
     """Each matrix's XᵀX, with the damping taken off, and the groups in which they came."""
-    calibration, moments, groups = Calibration(job.open_model(IDS), IDS, corrective), {}, []
+    calibration, hessians, groups = Calibration(job.open_model(IDS), IDS, error_propagation), {}, []
     for index, layer in enumerate(plan_layers(job.source.structure, job.settings)):
         originals = job.read_layer(index)
         full = calibration.model.placed(originals)
         for specs, statistics in calibration.observe(index, layer, originals, full, full):
             groups.append([spec.label.rpartition(".")[2] for spec in specs])
             for spec in specs:
-                metric = statistics.problem(spec, *chunks_of(spec)).metric
-                moments[spec.name] = (metric.matrix - metric.damping.diag_embed()) * metric.divisor[
+                hessian = statistics.problem(spec, *chunks_of(spec)).hessian
+                hessians[spec.name] = (hessian.matrix - hessian.damping.diag_embed()) * hessian.divisor[
                     :, None, None
                 ]
-    return moments, groups
+    return hessians, groups
 
 
 def assert_near(ours, expected):
@@ -55,31 +55,31 @@ def assert_near(ours, expected):
 @pytest.mark.parametrize("family", [*FAMILIES, "bloom"])
 def test_one_layer_at_a_time_gives_the_models_logits(tmp_path, family):
     job, stock = opened(tmp_path, family)
-    model, batch = job.open_model(IDS), Batch(IDS)
+    model, batch = job.open_model(IDS), CalibrationBatch(IDS)
     for index in range(2):
         batch.output = model.run(index, model.placed(job.read_layer(index)), model.call(index, batch))
     assert_near(model.head()(batch), stock(IDS).logits)
 
 
-@pytest.mark.parametrize("corrective", [False, True])
-def test_each_matrix_gets_the_moment_of_its_own_inputs(tmp_path, corrective):
+@pytest.mark.parametrize("error_propagation", [False, True])
+def test_each_matrix_gets_the_hessian_of_its_own_inputs(tmp_path, error_propagation):
     job, stock = opened(tmp_path, "llama")
-    moments, groups = measured_moments(job, corrective)
+    hessians, groups = measured_hessians(job, error_propagation)
     assert groups == 2 * [["q_proj", "k_proj", "v_proj"], ["o_proj"], ["gate_proj", "up_proj"], ["down_proj"]]
     seen = {}
-    for name in moments:
+    for name in hessians:
         module = stock.get_submodule(name.removesuffix(".weight"))
         module.register_forward_pre_hook(
             lambda _, args, name=name: seen.update({name: args[0].flatten(0, 1)})
         )
     stock(IDS)
-    for name, moment in moments.items():
-        assert_near(moment[0], seen[name].T @ seen[name])
+    for name, measured in hessians.items():
+        assert_near(measured[0], seen[name].T @ seen[name])
 
 
-def test_each_expert_gets_the_moment_of_the_tokens_routed_to_it(tmp_path):
+def test_each_expert_gets_the_hessian_of_the_tokens_routed_to_it(tmp_path):
     job, stock = opened(tmp_path, "mixtral")
-    moments, _ = measured_moments(job, corrective=False)
+    hessians, _ = measured_hessians(job, error_propagation=False)
     name, seen = "model.layers.1.mlp.experts", []
     experts = stock.get_submodule(name)
     experts.register_forward_pre_hook(lambda _, args: seen.extend(args))
@@ -89,7 +89,7 @@ def test_each_expert_gets_the_moment_of_the_tokens_routed_to_it(tmp_path):
         share = (shares * (routes == expert)).sum(-1, keepdim=True)
         gate, up = (hidden @ experts.gate_up_proj[expert].T).chunk(2, dim=-1)
         for matrix, inputs in (("gate_up_proj", hidden), ("down_proj", torch.nn.functional.silu(gate) * up)):
-            assert_near(moments[f"{name}.{matrix}"][expert], (inputs * share).T @ (inputs * share))
+            assert_near(hessians[f"{name}.{matrix}"][expert], (inputs * share).T @ (inputs * share))
 
 
 def test_the_corrected_target_undoes_half_of_a_linear_distortion(tmp_path):

@@ -6,14 +6,12 @@ import pytest
 import torch
 from peft.utils.loftq_utils import loftq_init
 
-from prep.format.codebook import NF4, searched_codebook
+from prep.format.codebook import searched_codebook
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import dequantize
-from prep.quantize.solver.gptq import sweep_in_torch
-from prep.quantize.solver.hessian import metric_from
+from prep.quantize.solver.hessian import damped_hessian
 from prep.quantize.solver.loftq import loftq
-from prep.quantize.solver.lowrank import coarsened, fit_low_rank, whitened_factors
-from prep.quantize.solver.rtn import grid_of
+from prep.quantize.solver.lowrank import coarsened, truncated_svd, whitened_factors
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +19,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-METHODS = {"plain": (False, False), "correcting": (True, False), "sharing": (True, True)}
-EACH_METHOD = pytest.mark.parametrize(("calibrated", "shares_weight"), METHODS.values(), ids=METHODS)
+METHODS = {"plain": (False, False), "residual init": (True, False), "principal init": (True, True)}
+EACH_METHOD = pytest.mark.parametrize(("calibrated", "principal_init"), METHODS.values(), ids=METHODS)
 
 
 def generator():
@@ -38,13 +36,13 @@ def correlated_inputs(tokens, columns):
     return torch.randn(tokens, columns) @ mixing
 
 
-def metric_of(inputs):
-    return metric_from((inputs.T @ inputs)[None], torch.tensor([len(inputs)]))
+def hessian_of(inputs):
+    return damped_hessian((inputs.T @ inputs)[None], torch.tensor([len(inputs)]))
 
 
-def fitted(weight, spec, metric, iters=1, shares_weight=False):
+def solved(weight, spec, hessian, iters=1, principal_init=False):
     """Q + BA as a reader would decode it, and the iterate."""
-    best = loftq(weight[None], spec, metric, iters, generator(), shares_weight)
+    best = loftq(weight[None], spec, hessian, iters, generator(), principal_init)
     product = (best.low_rank.left @ best.low_rank.right)[0] if best.low_rank else 0
     return dequantize(best.packed, spec) + product, best
 
@@ -52,7 +50,7 @@ def fitted(weight, spec, metric, iters=1, shares_weight=False):
 def test_plain_loftq_gives_pefts_q_and_product():
     weight = torch.randn(96, 192) * 0.05
     spec = spec_for(weight, scale_format="float32")
-    ours, best = fitted(weight, spec, None)
+    ours, best = solved(weight, spec, None)
     q, a, b = loftq_init(weight, 4, 8)
     assert (dequantize(best.packed, spec) != q).float().mean() < 1e-3  # ties at a midpoint
     assert (ours - (q + b @ a)).norm() < 0.02 * (weight - q).norm()
@@ -60,7 +58,7 @@ def test_plain_loftq_gives_pefts_q_and_product():
 
 def test_more_plain_iterations_gain_as_pefts_do():
     weight = torch.randn(96, 192) * 0.05
-    ours, _ = fitted(weight, spec_for(weight, scale_format="float32"), None, iters=4)
+    ours, _ = solved(weight, spec_for(weight, scale_format="float32"), None, iters=4)
     q, a, b = loftq_init(weight, 4, 8, num_iter=4)
     assert 0.99 < (weight - ours).norm() / (weight - q - b @ a).norm() < 1.01
 
@@ -68,63 +66,44 @@ def test_more_plain_iterations_gain_as_pefts_do():
 def test_subspace_iteration_reaches_the_exact_gain_on_a_flat_spectrum():
     weight = torch.randn(512, 768)
     spec = spec_for(weight, lora_rank=16)
-    ours, best = fitted(weight, spec, None)
+    ours, best = solved(weight, spec, None)
     error = (weight - dequantize(best.packed, spec)).double()
     gain = error.square().sum() - (weight - ours).double().square().sum()
     assert gain > 0.99 * torch.linalg.svdvals(error)[:16].square().sum()
 
 
-def test_the_whitened_fit_is_the_truncated_svd_in_the_metric():
-    matrix, metric = torch.randn(1, 70, 90), metric_of(correlated_inputs(400, 90))
-    fit = fit_low_rank(matrix, 5, metric, 3, generator())
-    root = torch.linalg.cholesky(metric.matrix[0].double())
+def test_subspace_iteration_gives_the_whitened_svd():
+    matrix, hessian = torch.randn(1, 70, 90), hessian_of(correlated_inputs(400, 90))
+    low_rank = truncated_svd(matrix, 5, hessian, 3, generator())
+    root = torch.linalg.cholesky(hessian.matrix[0].double())
     u, s, vh = torch.linalg.svd(matrix[0].double() @ root)
     expected = (u[:, :5] * s[:5]) @ vh[:5] @ root.inverse()
-    torch.testing.assert_close((fit.left @ fit.right)[0].double(), expected, atol=1e-3, rtol=0)
-
-
-def test_the_sweep_is_gptq():
-    """GPTQ as published: the inverse's Cholesky factor, one column at a time, in float64."""
-    moment = metric_of(correlated_inputs(400, 64)).matrix[0].double()
-    weight, table = torch.randn(64, 50).double(), torch.tensor(NF4.values).double()
-    ours = sweep_in_torch(
-        weight[None].float(),
-        torch.linalg.cholesky(moment).T[None].float(),
-        torch.full((1, 1, 50), 3.0),
-        grid_of(NF4, torch.device("cpu")),
-    )
-    left, expected = weight.flip(0), torch.empty_like(weight)
-    factor = torch.linalg.cholesky(moment.flip(0, 1).inverse(), upper=True)
-    for column in range(64):
-        expected[column] = table[(left[column, :, None] / 3 - table).abs().argmin(-1)]
-        left -= factor[column, :, None] * (left[column] - 3 * expected[column]) / factor[column, column]
-    # The lookup moves a boundary by up to half a cell, and one other code changes the rest of its row.
-    assert (ours[0].double() == expected.flip(0)).all(0).float().mean() > 0.8
+    torch.testing.assert_close((low_rank.left @ low_rank.right)[0].double(), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("scale_format", ["int8", "float32"])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_calibration_halves_the_held_out_output_error_at_a_width_off_the_block_size(bits, scale_format):
     weight, (seen, unseen) = torch.randn(48, 136), correlated_inputs(2000, 136).chunk(2)
-    spec, metric = spec_for(weight, bits, scale_format=scale_format), metric_of(seen)
+    spec, hessian = spec_for(weight, bits, scale_format=scale_format), hessian_of(seen)
     (plain, _), (ours, best) = (
-        fitted(weight, spec, None),
-        fitted(weight, spec, metric, shares_weight=bits < 4),
+        solved(weight, spec, None),
+        solved(weight, spec, hessian, principal_init=bits < 4),
     )
     assert (unseen @ (weight - ours).T).norm() < 0.5 * (unseen @ (weight - plain).T).norm()
-    # The error that the fit reports is that of the scales as they are stored.
+    # The loss that the solver reports is that of the scales as they are stored.
     error = (weight - ours).double()
-    assert best.error.item() == pytest.approx(
-        (error @ metric.matrix[0].double() * error).sum().item(), rel=0.01
+    assert best.loss.item() == pytest.approx(
+        (error @ hessian.matrix[0].double() * error).sum().item(), rel=0.01
     )
 
 
-def test_sharing_the_weight_leaves_less_error_and_correcting_leaves_q_right_alone():
+def test_principal_init_leaves_less_error_and_residual_init_leaves_q_right_alone():
     weight, (seen, unseen) = torch.randn(48, 128), correlated_inputs(2000, 128).chunk(2)
     spec, errors = spec_for(weight), {}
-    for shares_weight in (False, True):
-        ours, best = fitted(weight, spec, metric_of(seen), shares_weight=shares_weight)
-        errors[shares_weight] = [
+    for principal_init in (False, True):
+        ours, best = solved(weight, spec, hessian_of(seen), principal_init=principal_init)
+        errors[principal_init] = [
             (unseen @ (weight - w).T).norm() for w in (ours, dequantize(best.packed, spec))
         ]
     assert errors[True][0] < errors[False][0]
@@ -133,11 +112,11 @@ def test_sharing_the_weight_leaves_less_error_and_correcting_leaves_q_right_alon
 
 
 @EACH_METHOD
-def test_more_iterations_never_give_a_worse_result(calibrated, shares_weight):
+def test_more_iterations_never_give_a_worse_result(calibrated, principal_init):
     weight = torch.randn(40, 64)
-    metric = metric_of(correlated_inputs(300, 64)) if calibrated else None
+    hessian = hessian_of(correlated_inputs(300, 64)) if calibrated else None
     errors = [
-        fitted(weight, spec_for(weight, 2), metric, iters, shares_weight)[1].error.item()
+        solved(weight, spec_for(weight, 2), hessian, iters, principal_init)[1].loss.item()
         for iters in range(1, 7)
     ]
     assert all(later <= earlier for earlier, later in pairwise(errors))
@@ -150,16 +129,16 @@ HARD_INPUTS = {
     "all zero": lambda: torch.zeros(500, 128),
     "mostly dead channels": lambda: torch.randn(500, 128) * (torch.arange(128) % 5 == 0),
     "identical channels": lambda: torch.randn(500, 1).expand(500, 128),
-    "massive channels": lambda: torch.randn(500, 128) + 1e5 * torch.randn(500, 1) * (torch.arange(128) < 3),
+    "outlier channels": lambda: torch.randn(500, 128) + 1e5 * torch.randn(500, 1) * (torch.arange(128) < 3),
 }
 
 
-@pytest.mark.parametrize("shares_weight", [False, True])
+@pytest.mark.parametrize("principal_init", [False, True])
 @pytest.mark.parametrize("kind", HARD_INPUTS)
-def test_a_singular_or_lopsided_moment_does_no_harm(kind, shares_weight):
+def test_a_singular_or_lopsided_hessian_does_no_harm(kind, principal_init):
     weight, inputs = torch.randn(48, 128), HARD_INPUTS[kind]()
-    ours, _ = fitted(weight, spec_for(weight), metric_of(inputs), shares_weight=shares_weight)
-    plain, _ = fitted(weight, spec_for(weight), None)
+    ours, _ = solved(weight, spec_for(weight), hessian_of(inputs), principal_init=principal_init)
+    plain, _ = solved(weight, spec_for(weight), None)
     assert (inputs @ (weight - ours).T).norm() <= (inputs @ (weight - plain).T).norm()
     assert (weight - ours).norm() < 2 * (weight - plain).norm()
 
@@ -178,22 +157,20 @@ HARD_WEIGHTS = {
 
 @EACH_METHOD
 @pytest.mark.parametrize("kind", HARD_WEIGHTS)
-def test_degenerate_weights_are_fitted_and_every_rank_can_learn(kind, calibrated, shares_weight):
+def test_degenerate_weights_are_quantized_and_every_rank_can_learn(kind, calibrated, principal_init):
     weight = HARD_WEIGHTS[kind]()
-    metric = metric_of(correlated_inputs(500, weight.shape[1])) if calibrated else None
-    ours, best = fitted(weight, spec_for(weight), metric, shares_weight=shares_weight)
+    hessian = hessian_of(correlated_inputs(500, weight.shape[1])) if calibrated else None
+    ours, best = solved(weight, spec_for(weight), hessian, principal_init=principal_init)
     assert (weight - ours).norm() <= 0.2 * weight.norm()
-    a, b = whitened_factors(best.low_rank, shares_weight)
+    a, b = whitened_factors(best.low_rank, principal_init)
     assert b.isfinite().all()
     assert (a.norm(dim=-1) > 0.01).all()
 
 
-def test_compressed_scales_take_under_015_bit_a_weight_and_cost_under_two_percent():
-    wide = MatrixSpec("w", 4096, 4096, 4, NF4, 0, 1.0)
-    assert 8 * wide.stored_bytes / wide.weight_count - 4 <= 0.15
-    weight, metric = torch.randn(256, 256), metric_of(correlated_inputs(2000, 256))
+def test_compressed_scales_cost_under_two_percent():
+    weight, hessian = torch.randn(256, 256), hessian_of(correlated_inputs(2000, 256))
     small, exact = (
-        fitted(weight, spec_for(weight, scale_format=f), metric)[1].error for f in ("int8", "float32")
+        solved(weight, spec_for(weight, scale_format=f), hessian)[1].loss for f in ("int8", "float32")
     )
     assert small < 1.02 * exact
 

@@ -1,4 +1,4 @@
-"""The texts and the starts that the quality benchmarks compare."""
+"""The texts and the adapter inits that the quality benchmarks compare."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ WINDOW = 512
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 # For each linear layer's module path: the frozen matrix, A and B, with LoRA's scale at 1.
-Start = dict[str, tuple[Tensor, Tensor, Tensor]]
+Init = dict[str, tuple[Tensor, Tensor, Tensor]]
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
@@ -53,13 +53,13 @@ def gsm8k_text(path: Path) -> str:
 
 def windows_of(text: str, tokenizer: Any, count: int) -> Tensor:
     """[count, WINDOW] tokens, from places spread evenly over the text."""
-    pieces = [text[start:][: 12 * WINDOW] for start in range(0, len(text), len(text) // count)][:count]
+    pieces = [text[offset:][: 12 * WINDOW] for offset in range(0, len(text), len(text) // count)][:count]
     return torch.tensor(
         [ids[:WINDOW] for ids in tokenizer(pieces, verbose=False)["input_ids"]], device=DEVICE
     )
 
 
-def prepared(options: argparse.Namespace, bits: float, calibration: str) -> Start:
+def prepared(options: argparse.Namespace, bits: float, calibration: str) -> Init:
     """Run `prep loftq`, or reuse its folder. `calibration` may also be "gsm8k"."""
     settings = LoftqSettings(
         model=options.model,
@@ -68,19 +68,19 @@ def prepared(options: argparse.Namespace, bits: float, calibration: str) -> Star
         calibration=str(options.gsm8k / "train.jsonl") if calibration == "gsm8k" else calibration,
         out=options.work / f"{Path(options.model).name}-{calibration}-{bits:g}",
     )
-    return read_start(run_loftq(settings))
+    return read_init(run_loftq(settings))
 
 
-def read_start(path: Path) -> Start:
-    folder, start = ModelFolder(path), {}
+def read_init(path: Path) -> Init:
+    folder, init = ModelFolder(path), {}
     for layer in folder.manifest.layers:
         packed, lora = (folder.read(name).to(DEVICE) for name in (layer.packed_name, layer.lora_name))
         for spec in layer.matrices:
-            start[spec.label] = (dequantize(view_matrix(packed, spec), spec), *view_lora(lora, spec))
-    return start
+            init[spec.label] = (dequantize(view_matrix(packed, spec), spec), *view_lora(lora, spec))
+    return init
 
 
-def peer_starts(model: Any, lora_rank: int) -> dict[str, Start]:
+def peer_inits(model: Any, lora_rank: int) -> dict[str, Init]:
     """16-bit LoRA, QLoRA through bitsandbytes, and PEFT's LoftQ with one iteration."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
     from peft.utils.loftq_utils import loftq_init
@@ -97,7 +97,7 @@ def peer_starts(model: Any, lora_rank: int) -> dict[str, Start]:
         for name, linear in linears.items()
     }
 
-    def with_fresh(base: Callable[[Tensor], Tensor]) -> Start:
+    def with_fresh(base: Callable[[Tensor], Tensor]) -> Init:
         return {name: (base(linear.weight.data), *fresh[name]) for name, linear in linears.items()}
 
     return {
