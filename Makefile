@@ -41,7 +41,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 docs: install
-	$(BIN)/python docs/write_options.py
+	$(BIN)/python -m docs.tables
 
 install: .venv/.installed
 

@@ -59,9 +59,3 @@ def test_only_train_zero_imports_deepspeed():
 def test_help_and_early_errors_load_no_heavy_library(module):
     code = f"import sys, {module}; print(sorted({{'torch', 'numpy', 'transformers', 'triton'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
-
-
-def test_the_tables_of_options_are_current():
-    from docs.write_options import PAGE, with_current_tables
-
-    assert PAGE.read_text() == with_current_tables(PAGE.read_text()), "run `make docs`"

@@ -1,0 +1,260 @@
+"""Tables of figures, from benchmarks/results/.
+
+To add one, write a function under `@table` that yields the header and then each row, and name it in a page.
+A results file that already has `columns` and `rows` needs no function.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
+Rows = Iterator[list[Any]]
+TABLES: dict[str, Callable[..., Rows]] = {}
+
+
+def table(function: Callable[..., Rows]) -> Callable[..., Rows]:
+    TABLES[function.__name__] = function
+    return function
+
+
+def figure_table(request: str) -> list[list[Any]]:
+    """`request` is a results file's name, or a function's name followed by its arguments."""
+    name, *arguments = request.split()
+    if name.endswith(".json"):
+        stored = _read(name)
+        return [stored["columns"], *stored["rows"]]
+    return list(TABLES[name](*arguments))
+
+
+def _read(name: str) -> Any:
+    return json.loads((RESULTS / name).read_text(encoding="utf-8"))
+
+
+def _gib(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB"
+
+
+# The training step
+
+_CHECKPOINTING = {"all": "Activation checkpointing on", "none": "Activation checkpointing off"}
+_TUNED = "PEFT + bitsandbytes + ZeRO-3, tuned"
+_FASTER_HOST = "the same, on a faster host"
+_STACKS = {
+    "ours": "**loftshard**, ZeRO-3",
+    "ours, fp8": "with `--compute fp8`",
+    "ours, 3 bits": "at 3 bits",
+    "ours, 2 bits": "at 2 bits",
+    "ours, offload": "with `--offload`",
+    "ours, examples of about 400": "with sequence packing, examples of about 400 tokens",
+    "Unsloth": "Unsloth, no ZeRO",
+    "PEFT + bitsandbytes": "PEFT + bitsandbytes + Liger, no ZeRO",
+    "PEFT + bitsandbytes + ZeRO-3, as usual": "PEFT + bitsandbytes, ZeRO-3, usual set-up",
+    _TUNED: "PEFT + bitsandbytes + Liger, ZeRO-3, tuned",
+    _FASTER_HOST: "the same, on a host with a faster CPU",
+}
+
+
+def _steps() -> dict[tuple[str, str, str], Any]:
+    """By stack, batch shape, and the layers recomputed."""
+    faster = [{**run, "stack": _FASTER_HOST} for run in _read("step-h100-faster-host.json")["steps"]]
+    found = {}
+    for run in _read("step-h100.json")["steps"] + faster:
+        size, recompute, *variant = run["case"].split(", ")
+        found[", ".join([run["stack"], *variant]), size, recompute.split()[1]] = run
+    return found
+
+
+def _step_rows(size: str, stacks: list[str], cell: str) -> Rows:
+    steps = _steps()
+    for stack in stacks:
+        runs = [steps.get((stack, size, recompute)) for recompute in _CHECKPOINTING]
+        if any(runs):
+            cells = [cell.format(**run, peak=_gib(run["peak_memory_bytes"])) if run else "" for run in runs]
+            yield [_STACKS[stack], *cells]
+
+
+@table
+def step(size: str) -> Rows:
+    yield [f"{size.replace('x', '×')} tokens", *_CHECKPOINTING.values()]
+    yield from _step_rows(size, list(_STACKS), "{tokens_per_second:,} ({slowest:,}–{fastest:,}), {peak}")
+
+
+@table
+def step_headline() -> Rows:
+    yield ["Stack", *_CHECKPOINTING.values()]
+    stacks = ["ours", "Unsloth", _TUNED, _FASTER_HOST]
+    yield from _step_rows("2x2048", stacks, "{tokens_per_second:,} tokens/s, {peak}")
+
+
+@table
+def step_profile() -> Rows:
+    labels = {
+        "products": "GEMMs of the layers and the head",
+        "LoRA's small products": "LoRA's GEMMs",
+        "SwiGLU's backward, with three LoRA gradients": "SwiGLU backward, fused with three LoRA gradients",
+        "attention": "Attention",
+        "norm, rotary, SwiGLU, loss": "RMSNorm, RoPE, SwiGLU forward, cross entropy",
+        "dequantization": "Dequantization",
+        "FP8 casts": "Casting activations to FP8",
+        "copies, sums and the rest": "Gradient reduction, copies and other kernels",
+    }
+    runs = [_steps()[stack, "2x2048", "none"] for stack in ("ours", "ours, fp8")]
+    totals = [1000 * 2 * 2048 / run["tokens_per_second"] for run in runs]
+    yield ["Milliseconds", "bf16", "FP8"]
+    for kind in runs[0]["busy_ms"]:
+        yield [labels.get(kind, kind), *(f"{run['busy_ms'][kind]:.1f}" for run in runs)]
+    rest = (total - sum(run["busy_ms"].values()) for total, run in zip(totals, runs, strict=True))
+    yield [
+        "Remainder: gaps between kernels, and the lower clock of a long run",
+        *(f"{ms:.1f}" for ms in rest),
+    ]
+    yield ["**The whole step**", *(f"**{total:.1f}**" for total in totals)]
+
+
+@table
+def start_up() -> Rows:
+    yield ["Seconds since launching `train`", "Data read", "Shard loaded", "First step done"]
+    for run in _read("step-h100.json")["launch_seconds"]:
+        label = {"cold": "No kernel compiled yet", "warm": "Warm caches"}[run["caches"]]
+        yield [label, run["data_read"], run["loaded"], run["first_step"]]
+
+
+@table
+def all_gather() -> Rows:
+    yield ["Bits", "All-gathered per micro-batch, adapters included", "Relative to 16-bit ZeRO-3"]
+    for bits, stack in ((4, "ours"), (3, "ours, 3 bits"), (2, "ours, 2 bits")):
+        run = _steps()[stack, "2x2048", "all"]
+        size = run["gathered_bytes"]
+        yield [bits, _gib(size), f"{size / run['gathered_bytes_at_16_bits']:.2f}×"]
+
+
+@table
+def badam() -> Rows:
+    results = _read("badam-h100.json")
+    yield ["Stack", "Step", "Block switch", "Switching, every 100 steps", "Tokens/s", "Peak memory per rank"]
+    for label, name, peak in (
+        ("loftshard", "ours", "peak_gib"),
+        ("The `badam` package 1.4, ZeRO-3", "badam package", "peak_gib_in_middle_layers"),
+    ):
+        run = results[name]
+        times = f"{run['step_ms']:,.0f} ms", f"{run['switch_ms']:,.0f} ms", f"{run['switch_share']:.1%}"
+        yield [label, *times, f"{run['tokens_per_second']:,}", f"{run[peak]:.2f} GiB"]
+    peak = results["ours, two ranks on the card"]["peak_gib"]
+    yield ["loftshard, two ranks sharing the GPU (four steps across a switch)", *[""] * 4, f"{peak:.2f} GiB"]
+
+
+@table
+def moe() -> Rows:
+    results = _read("experts-h100.json")["results"]
+    sizes = list(results["ours"])
+    yield ["Stack", "Weights and adapters", *(f"{size.replace('x', '×')} tokens" for size in sizes)]
+    for name, label in (
+        ("ours", "**loftshard**, 4 bits, ZeRO-3"),
+        ("peft", "PEFT, 16 bits"),
+        ("peft, experts frozen", "PEFT, 16 bits, no adapters on the experts"),
+    ):
+        runs = [results[name][size] for size in sizes]
+        cells = (f"{run['tokens_per_second']:,}, {_gib(run['peak_memory_bytes'])}" for run in runs)
+        yield [label, _gib(runs[0]["weight_bytes"]), *cells]
+
+
+# Kernels
+
+
+@table
+def linear_layer() -> Rows:
+    cases: dict[tuple[int, int], list[Any]] = {}
+    for run in _read("kernels-h100.json")["layers"]:
+        cases.setdefault((run["lora_rank"], run["tokens"]), []).append(run)
+    peers = {"bitsandbytes": "bitsandbytes", "bf16": "bf16 cuBLAS"}
+    clocks = {"wall_us": "wall", "card_us": "GPU"}
+    yield [
+        "LoRA rank",
+        "Tokens",
+        *(f"{peer}, {clock}" for peer in peers.values() for clock in clocks.values()),
+    ]
+    for (lora_rank, tokens), runs in sorted(cases.items()):
+        ratios = (
+            [run[clock][peer] / run[clock]["ours"] for run in runs] for peer in peers for clock in clocks
+        )
+        yield [lora_rank, f"{tokens:,}", *(f"{min(each):.2f}–{max(each):.2f}" for each in ratios)]
+
+
+@table
+def crossover() -> Rows:
+    runs = _read("kernels-h100.json")["crossover"]
+    times = {(run["tokens"], run["backward"]): run["card_us"] for run in runs}
+    paths = ("fused", "dequantize + cuBLAS", "bf16")
+    yield ["Tokens", *(f"{direction}: {path}" for direction in ("Forward", "Backward") for path in paths)]
+    for tokens in sorted({run["tokens"] for run in runs}):
+        cells = []
+        for each in (times[tokens, False], times[tokens, True]):
+            best = min(paths[:2], key=each.get)
+            cells += [f"**{each[path]:.0f}**" if path == best else f"{each[path]:.0f}" for path in paths]
+        yield [f"{tokens:,}", *cells]
+
+
+# Quality
+
+_INITS = {
+    "16-bit LoRA": "16-bit LoRA",
+    "QLoRA": "QLoRA (bitsandbytes)",
+    "PEFT LoftQ": "PEFT's LoftQ, 1 iteration",
+    "none": "loftshard, `--calibration none`",
+    "synthetic": "loftshard, default (no data)",
+    "gsm8k": "loftshard, calibrated on GSM8K train",
+}
+
+
+@table
+def kl() -> Rows:
+    texts = ("GSM8K", "WikiText-2")
+    yield ["Bits", "Method", *texts]
+    for run in _read("quality.json")["rows"]:
+        shares = {text: f" ({share:.2f}×)" for text, share in run["kl_over_peft"].items()}
+        yield [run["bits"], _INITS[run["init"]], *(f"{run['kl'][t]:.3f}{shares.get(t, '')}" for t in texts)]
+
+
+@table
+def finetune(model: str) -> Rows:
+    runs = _read("finetune-h100.json")["models"][model]
+    yield [model, "Before", *(f"lr {rate}" for rate in runs["QLoRA"]["loss_by_rate"]), "Gap closed"]
+    for init, run in runs.items():
+        losses = run["loss_by_rate"].values()
+        cells = (f"**{loss:.4f}**" if loss == min(losses) else f"{loss:.4f}" for loss in losses)
+        draws = ", ".join(map(str, run["gap_closed_percent_by_draw"]))
+        gap = f"{run['gap_closed_percent']}%" + (f" ({draws})" if draws else "")
+        yield [_INITS[init], f"{run['before']:.4f}", *cells, gap]
+
+
+@table
+def quality_headline() -> Rows:
+    rows = _read("quality.json")["rows"]
+    divergences = {run["init"]: f"{run['kl']['GSM8K']:.3f}" for run in rows if run["bits"] == 4}
+    yield [
+        "Method",
+        "KL divergence from the 16-bit model, before training",
+        "Held-out loss after fine-tuning",
+    ]
+    for init, run in _read("finetune-h100.json")["models"]["SmolLM2-135M"].items():
+        divergence = "0" if init == "16-bit LoRA" else divergences[init]
+        yield [_INITS[init], divergence, f"{min(run['loss_by_rate'].values()):.3f}"]
+
+
+@table
+def fp8_loss() -> Rows:
+    losses = _read("real-model-h100.json")["whole_file"]
+    yield ["Seed", "Trained in bf16", "Trained in FP8, evaluated in bf16", "Trained and evaluated in FP8"]
+    for seed in (name.split()[-1] for name in losses if name.startswith("bf16")):
+        base, fp8 = losses[f"bf16, seed {seed}"]["in bf16"], losses[f"fp8, seed {seed}"]
+        cells = (f"{loss:.4f} ({loss / base - 1:+.2%})" for loss in (fp8["in bf16"], fp8["in fp8"]))
+        yield [seed, f"{base:.4f}", *cells]
+
+
+@table
+def badam_loss() -> Rows:
+    losses = _read("real-model-h100.json")["held_out"]["BAdam on full weights"]
+    yield ["Step", *losses]
+    yield ["Held-out loss", *(f"{loss:.3f}" for loss in losses.values())]
