@@ -25,6 +25,7 @@ class Group(enum.Enum):
     """The headings of `--help` and of docs/commands.md, in the order in which they appear."""
 
     MODEL = "Model"
+    HARDWARE = "Hardware"
     QUANTIZATION = "Quantization"
     ADAPTER = "LoRA adapter"
     CALIBRATION = "Calibration"

@@ -121,11 +121,27 @@ class LoftqSettings(RecordSettings):
 
 @dataclass(frozen=True)
 class PackSettings:
-    from_: Path = option(Path("out/loftq"), "A stage-one folder, or shards to reshard.", metavar="DIR")
-    world_size: int | None = option(
-        None, "Ranks to cut for. Default: the number of GPUs, else 1.", minimum=1, maximum=4096, metavar="N"
+    from_: Path = option(
+        Path("out/loftq"),
+        "The quantized model that `prep loftq` wrote, or existing shards to reshard.",
+        group=Group.MODEL,
+        metavar="DIR",
     )
-    out: Path = option(Path("out"), "The shard folder to write.", metavar="DIR")
+    world_size: int | None = option(
+        None,
+        "Number of shards: the total number of GPUs (ranks) that will train. Default: the number of GPUs "
+        "on this machine, or 1 if it has none.",
+        group=Group.OUTPUT,
+        minimum=1,
+        maximum=4096,
+        metavar="N",
+    )
+    out: Path = option(
+        Path("out"),
+        "Folder to write the shards to. `train --shards` reads it.",
+        group=Group.OUTPUT,
+        metavar="DIR",
+    )
 
     def __post_init__(self) -> None:
         validate(self)
@@ -135,17 +151,36 @@ class PackSettings:
 class PlanSettings:
     model: str | None = option(
         None,
-        f"A Hugging Face id, or a folder with config.json. Default: $MODEL, else {DEFAULT_MODEL}.",
+        f"Hugging Face model id, or a folder with a config.json. Default: $MODEL, else {DEFAULT_MODEL}.",
+        group=Group.MODEL,
         metavar="ID_OR_DIR",
     )
-    gpus: int = option(1, "How many GPUs will train.", minimum=1, metavar="N")
-    gpu_memory: str = option("24GiB", "Each GPU's memory.", metavar="SIZE")
-    bits: float = option(4, "As for `prep loftq`.", minimum=2, maximum=16)
-    rank: int = option(64, "As for `prep loftq`.", minimum=0)
-    seq_len: int = option(1024, "As for `train`.", minimum=2)
-    batch_size: int = option(8, "As for `train`.", minimum=1)
-    micro_batch_size: int | None = option(None, "As for `train`.", minimum=1)
-    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
+    gpus: int = option(
+        1, "Total number of GPUs that will train.", group=Group.HARDWARE, minimum=1, metavar="N"
+    )
+    gpu_memory: str = option(
+        "24GiB",
+        "Memory of each GPU. GB and a bare number both mean GiB.",
+        group=Group.HARDWARE,
+        metavar="SIZE",
+    )
+    bits: float = option(4, "Bits per weight, as in `prep loftq`.", group=Group.MODEL, minimum=2, maximum=16)
+    rank: int = option(64, "LoRA rank, as in `prep loftq`.", group=Group.MODEL, minimum=0)
+    seq_len: int = option(1024, "Sequence length in tokens, as in `train`.", group=Group.BATCHES, minimum=2)
+    batch_size: int = option(
+        8, "Global batch size: sequences per optimizer step, over all GPUs.", group=Group.BATCHES, minimum=1
+    )
+    micro_batch_size: int | None = option(
+        None,
+        "Sequences per forward pass on each GPU. Default: as many as hold 4,096 tokens.",
+        group=Group.BATCHES,
+        minimum=1,
+    )
+    trust_remote_code: bool = option(
+        False,
+        "Allow the custom modeling and tokenizer code that comes with the model to run.",
+        group=Group.MODEL,
+    )
 
     def __post_init__(self) -> None:
         validate(self)
