@@ -1,4 +1,4 @@
-"""BAdam on full weights at 1×512 tokens: ours on one rank and on two that share the card, and the `badam` package.
+"""BAdam on full weights at 1×512 tokens: ours on one rank and on two that share the GPU, and the `badam` package.
 
     python -m benchmarks.block_adam --out badam.json
 
@@ -31,30 +31,29 @@ CONTENDERS = {"ours": 1, "badam package": 1, "ours, two ranks on the card": 2}
 
 
 def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
-    from prep.format.reader import ModelFolder
-    from train.data.cache import tokenize
-    from train.load import Session
+    from train.preflight import open_job
     from train.recompute import peak_memory_bytes
-    from train.trainer import prepare_training, take_step
+    from train.trainer import Trainer
     from train.zero.init import join_world
 
     world = join_world(world_from_environment() or World())
     alone, layers = world.world_size == 1, shape["num_hidden_layers"]
     # Two ranks gather through the host, which is slow, so they show only their peak, across one switch.
     steps_per_block = STEPS_PER_BLOCK if alone else 2
-    folder = ModelFolder(work / f"shards-{world.world_size}")
+    shards = work / f"shards-{world.world_size}"
     data = write_data(work / f"data-{world.world_size}-{world.process_rank}.jsonl", LENGTH)
     settings = TrainSettings(
-        shards=folder.path, data=data, seq_len=LENGTH, batch_size=world.world_size, steps=1000, lr=1e-5,
+        shards=shards, data=data, seq_len=LENGTH, batch_size=world.world_size, steps=1000, lr=1e-5,
         optimizer="badam", switch_every=steps_per_block, block_order="ascending", recompute="none", packing=False,
+        schedule="constant", warmup_steps=0,
     )  # fmt: skip
-    training = prepare_training(
-        Session(settings, folder, world), settings, tokenize(data, folder.path, settings), None
-    )
+    job = open_job(settings)
+    trainer = Trainer(job, world, *job.tokenize())
     wait_for_turn(work)
 
     def step(index: int) -> None:
-        loss = take_step(training.optimizer.engine_for(index), training.sampler.step(index), 1e-5).loss
+        trainer.global_step = index
+        loss = trainer.step().loss
         if not alone:
             peak_gib = peak_memory_bytes(world) / 2**30
             print(

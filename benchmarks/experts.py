@@ -24,12 +24,12 @@ from torch import Tensor
 
 from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
+from benchmarks.step_ours import write_data
 from prep.distributed import World
-from prep.format.reader import ModelFolder
 from train.data.batch import Step, collate
-from train.model.build import assemble
 from train.model.options import model_options
-from train.zero.config import zero_config
+from train.preflight import open_job
+from train.settings import TrainSettings
 from train.zero.init import join_world, leave_world
 
 _WARM_UP_STEPS = 3
@@ -47,27 +47,27 @@ class Stack:
 
 def ours(shards: Path, world: World) -> Iterator[Stack]:
     """The step that `train` takes, under ZeRO-3."""
-    from train.trainer import take_step
-    from train.zero.engine import Engine
-    from train.zero.partitions import Partitions
+    from train.trainer import Trainer
 
-    folder = ModelFolder(shards)
-    names = [layer.lora_name for layer in folder.manifest.layers]
-    options = model_options("auto", world.device, trained=frozenset(names))
-    partitions = Partitions(assemble(folder, options).train(), folder, world)
-    config = zero_config(folder.manifest, 1, bf16=options.dtype is torch.bfloat16, max_grad_norm=1.0)
-    engine = Engine(partitions, config, names)
+    # The trainer needs data to be set up, but every step is given its own batch.
+    settings = TrainSettings(
+        shards=shards, data=write_data(shards.parent / "data.jsonl", 16), seq_len=16, batch_size=1, packing=False,
+        recompute="none", steps=10**6, lr=_LR, schedule="constant", warmup_steps=0,
+    )  # fmt: skip
+    job = open_job(settings)
+    trainer = Trainer(job, world, *job.tokenize())
 
     def step(tokens: Tensor) -> float:
         batch = collate([[(row, row >= 0)] for row in tokens.numpy()])
-        return take_step(engine, Step((batch,), len(batch.targets), tokens.numel()), _LR).loss
+        return trainer.step(Step((batch,), len(batch.targets), tokens.numel())).loss
 
-    yield Stack(step, [parameter.ds_tensor for parameter in partitions.parameters.values()])
-    engine.close()
+    yield Stack(step, [parameter.ds_tensor for parameter in trainer.partitions.parameters.values()])
+    trainer.close()
+    gc.unfreeze()  # The trainer froze all objects, and the next stack needs this model's memory back.
 
 
 def stock(shards: Path, world: World, lora_rank: int, adapt_experts: bool) -> Iterator[Stack]:
-    """Grouped products and no ZeRO, which is the quickest that transformers offers with no extra package."""
+    """Grouped GEMMs and no ZeRO, which is the quickest that transformers offers with no extra package."""
     from peft import LoraConfig, get_peft_model
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -25,17 +25,17 @@ def resident_bytes(field: str) -> int:
 
 def measure(folder: ModelFolder, world: World) -> None:
     from prep.hf.meta_model import build_meta_model, load_config
-    from train.load import Session
-    from train.optim import make_blocks
-    from train.settings import ModelSettings
+    from train.load import load_partitioned
+    from train.preflight import open_job
+    from train.settings import TrainSettings
+    from train.zero import engine  # noqa: F401  (imported before the idle memory is read)
     from train.zero.init import join_world, leave_world
 
     world = join_world(world)
     build_meta_model(load_config(folder.path))  # transformers imports a family's code at its first use
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     idle, code = resident_bytes("VmRSS"), resident_bytes("RssFile")
-    session = Session(ModelSettings(shards=folder.path), folder, world)
-    session.load(session.assemble(frozenset(sum(make_blocks(folder.manifest, 1), ()))))
+    load_partitioned(open_job(TrainSettings(shards=folder.path)), world)
     growth, size = resident_bytes("VmHWM") - idle, folder.rank_file(world.process_rank).path.stat().st_size
     code = resident_bytes("RssFile") - code
     print(

@@ -2,7 +2,7 @@
 
     python -m benchmarks.real_model --data train.jsonl --eval-data test.jsonl --out real_model.json
 
-It needs a GPU. Nothing is timed, so the runs share the card. `held_out` is each run's own curve, on the start of
+It needs a GPU. Nothing is timed, so the runs share the GPU. `held_out` is each run's own curve, on the start of
 the file. `whole_file` scores each finished run as its export computes, and an FP8 run in FP8 as well.
 """
 

@@ -1,28 +1,28 @@
-"""Our side of the step benchmark: `train`'s own loop, timed by the `metrics.jsonl` that it writes."""
+"""Our side of the step benchmark: `train`'s own steps and logging, timed as it times them for `metrics.jsonl`."""
 
 import json
 import random
 import string
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.step_cases import WARM_UP_STEPS, Case, Contender, summary
 from prep.distributed import World
-from prep.format.reader import ModelFolder
-from train.data.batch import Step
-from train.data.cache import tokenize
-from train.load import Session
+from train.data.sampler import Sampler
+from train.preflight import Job, open_job
+from train.run.folder import RunFolder
+from train.run.metrics import RunLogger, StepMetrics
 from train.settings import TrainSettings
-from train.trainer import Training, prepare_training, run_training
+from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world
 
@@ -39,10 +39,6 @@ _KINDS = {
     "Adam": ("multi_tensor",),
     "copies, sums and the rest": ("",),
 }
-
-
-class _Enough(Exception):
-    """Leaves the loop between two steps, before it would save a checkpoint."""
 
 
 def write_data(path: Path, length: int, example_length: int | None = None) -> str:
@@ -62,40 +58,38 @@ def measure(contender: Contender, work: Path) -> Iterator[dict[str, Any] | None]
     """Yields None once imported and again once warm, and then each case's result."""
     yield None
     world = join_world(World())
-    folder, runs = ModelFolder(contender.model_folder(work)), count()
+    numbers = count()
 
-    def settings_for(case: Case) -> TrainSettings:
-        run = Path(f"run-{next(runs)}").resolve()
-        return TrainSettings(
-            shards=folder.path, data=write_data(run.with_suffix(".jsonl"), case.length, case.example_length),
-            seq_len=case.length, batch_size=case.rows, micro_batch_size=case.rows, recompute=case.recompute,
-            compute=contender.compute, offload=contender.offload, steps=1000, lr=2e-4, save_every=0, out=run,
+    def job_for(case: Case) -> Job[TrainSettings]:
+        data = write_data(Path(f"data-{next(numbers)}.jsonl").resolve(), case.length, case.example_length)
+        settings = TrainSettings(
+            shards=contender.model_folder(work), data=data, seq_len=case.length, batch_size=case.rows,
+            micro_batch_size=case.rows, recompute=case.recompute, compute=contender.compute,
+            offload=contender.offload, steps=1000, lr=2e-4,
         )  # fmt: skip
+        return open_job(settings)
 
-    def training_for(case: Case, loaded: Training | None) -> Training:
-        settings = settings_for(case)
-        session, data = Session(settings, folder, world), tokenize(str(settings.data), folder.path, settings)
-        if loaded is None:
-            return prepare_training(session, settings, data, None)
-        model = loaded.optimizer.partitions.model
-        model.recompute_first(len(model.layers) if case.recompute == "all" else 0)
-        return replace(loaded, settings=settings, sampler=session.sampler(data, True, case.rows, seed=0))
-
-    loaded = training_for(replace(contender.cases[0], recompute="all"), None)
-    _run(loaded, 2)
+    job = job_for(replace(contender.cases[0], recompute="all"))
+    trainer = Trainer(job, world, *job.tokenize())
+    _run(trainer, 2)
     _forget_peak()
     yield None
-    packed, unpacked = gathered_bytes(folder.manifest)
+    packed, unpacked = gathered_bytes(job.folder.manifest)
     for case in contender.cases:
         _forget_peak()
-        training = training_for(case, loaded)
-        assert case.example_length or training.sampler.step(0).token_count == case.rows * case.length
-        lines = _run(training, WARM_UP_STEPS + contender.steps)
-        speeds = [line["tokens_per_second"] for line in lines]
-        result = summary(case, speeds, lines[-1]["peak_memory_bytes"], lines[-1]["loss"])
+        # The model is loaded once, and each case brings its own batches and activation checkpointing.
+        trainer.model.recompute_first(len(trainer.model.layers) if case.recompute == "all" else 0)
+        trainer.sampler = Sampler(
+            job_for(case).tokenize()[0], seq_len=case.length, batch_size=case.rows, micro_batch_size=case.rows,
+            packing=True, seed=0, process_rank=0, world_size=1,
+        )  # fmt: skip
+        assert case.example_length or trainer.sampler.step(0).token_count == case.rows * case.length
+        steps = _run(trainer, WARM_UP_STEPS + contender.steps)
+        speeds = [step.tokens_per_second for step in steps]
+        result = summary(case, speeds, steps[-1].peak_memory_bytes, steps[-1].loss)
         result |= {"gathered_bytes": packed, "gathered_bytes_at_16_bits": unpacked}
         if case.profile and world.device.type == "cuda":
-            result |= _profile(training_for(case, loaded))
+            result |= _profile(trainer)
         yield result
 
 
@@ -105,35 +99,26 @@ def _forget_peak() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def _run(
-    training: Training, steps: int, after_step: Callable[[int], None] = lambda _: None
-) -> list[dict[str, Any]]:
-    sample = training.sampler.step
-
-    def next_batch(taken: int) -> Step:
-        after_step(taken)
-        if taken == steps:
-            raise _Enough
-        return sample(taken)
-
-    with suppress(_Enough), patch.object(training.sampler, "step", next_batch):
-        run_training(training)
-    assert training.settings.out
-    return [json.loads(line) for line in (training.settings.out / "metrics.jsonl").read_text().splitlines()]
+def _run(trainer: Trainer, steps: int) -> list[StepMetrics]:
+    """Take and log a run's first steps, as `train` does between checkpoints."""
+    trainer.global_step, taken = 0, []
+    with ExitStack() as stack:
+        run = RunFolder(Path(stack.enter_context(TemporaryDirectory(dir="."))))
+        logger = RunLogger(run, 0, steps, False, stack)
+        for _ in range(steps):
+            taken.append(trainer.step())
+            logger.step(taken[-1])
+    return taken
 
 
-def _profile(training: Training) -> dict[str, Any]:
-    """The milliseconds that a step keeps the card busy, by kind and for the costliest kernels."""
-    profiler = profile(activities=[ProfilerActivity.CUDA])
-
-    def switch(step: int) -> None:
-        torch.cuda.synchronize()
-        if step == 1:
-            profiler.start()
-        elif step == 1 + _PROFILED_STEPS:
-            profiler.stop()
-
-    _run(training, 1 + _PROFILED_STEPS, switch)
+def _profile(trainer: Trainer) -> dict[str, Any]:
+    """The milliseconds that a step keeps the GPU busy, by kind and for the costliest kernels."""
+    _run(trainer, 1)
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(_PROFILED_STEPS):
+            trainer.step()
+            torch.cuda.synchronize()
     by_kind: dict[str, float] = dict.fromkeys(_KINDS, 0.0)
     by_kernel: Counter[str] = Counter()
     for event in profiler.key_averages():

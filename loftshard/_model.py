@@ -11,19 +11,14 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard._hf_trainer import adapt_trainer
-from prep.cache import mark_trained_on
 from prep.distributed import World, world_from_environment
 from prep.errors import UserError, explain_os_errors
-from prep.format.reader import ModelFolder
 from prep.options import user_path
-from train.load import Session
+from train.load import load_partitioned
 from train.model.padded import run_padded
-from train.optim import make_blocks
+from train.preflight import open_job
 from train.run import checkpoint
-from train.run.adapter import open_adapter
-from train.run.checkpoint import shared_entries
 from train.settings import TrainSettings
-from train.trainer import outer_names
 from train.zero.init import join_world
 from train.zero.partitions import Partitions
 from train.zero.patches import allow_repeated_forward
@@ -97,7 +92,7 @@ class ShardedModel(nn.Module):
         return self
 
     def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
-        """Recompute every layer in backward. Trainer calls this."""
+        """Turn on activation checkpointing for every layer. Trainer calls this."""
         self._packed.recompute_first(len(self._packed.layers))
 
     activation_checkpointing_enable = gradient_checkpointing_enable  # Trainer's newer name for it
@@ -129,24 +124,16 @@ def load_model(
         trust_remote_code=trust_remote_code,
     )
     world = world_from_environment() or World()
-    folder = ModelFolder(settings.shards)
-    folder.require_world_size(world.world_size)
-    world = join_world(world)
-    session = Session(settings, folder, world)
-    with world.sync_errors():
-        adapter = open_adapter(user_path(run), folder) if run is not None and world.is_main else None
-    entries = shared_entries(world, adapter)
-    trainable = sum(make_blocks(folder.manifest, 1, *outer_names(session, settings)), ())
-    model = session.assemble(frozenset([*trainable, *(entry.name for entry in entries)]), lora_dropout)
-    model.recompute_first(len(model.layers) if recompute else 0)
-    partitions = session.load(model)
-    checkpoint.load_values(partitions, adapter, entries)
-    partitions.train_only(trainable)
+    job = open_job(settings)
+    job.folder.require_world_size(world.world_size)
+    adapter_run = None if run is None else user_path(run)
+    loaded = load_partitioned(job, join_world(world), run=adapter_run, accumulates=True)
+    partitions, config = loaded.partitions, loaded.zero_config
+    partitions.model.recompute_first(len(partitions.model.layers) if recompute else 0)
+    partitions.train_only(loaded.plan.names)
     allow_repeated_forward(partitions.parameters.values())
-    mark_trained_on(folder.manifest.model_id)
     adapt_trainer(ShardedModel, save_adapter)
-    config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=True)
-    # A program's own loop may rely on the timers' wait, to gather only what is already updated.
+    # A program's own loop relies on the timers' host sync, to all-gather only weights that are already updated.
     del config["timers"]
     return ShardedModel(partitions, config).train()
 
@@ -154,7 +141,7 @@ def load_model(
 def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0) -> Path:
     """Write what has been trained to the folder `run`, for `train export --run` and `load_model(run=...)`.
 
-    Every rank calls this, with the model or with the engine that wraps it. The first rank writes.
+    Every rank calls this, with the model or with the engine that wraps it. Rank 0 writes.
     """
     sharded = getattr(model, "module", model)
     if not isinstance(sharded, ShardedModel):
@@ -168,5 +155,5 @@ def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0
     sharded._partitions.restore_masters()
     with explain_os_errors():
         checkpoint.save_adapter(sharded._partitions, path, step)
-    world.sum(0)  # so that every rank may read it on return
+    world.barrier()  # so that every rank may read it on return
     return path

@@ -13,9 +13,7 @@ from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
-from train.model.build import assemble_whole
-from train.model.options import model_options
-from train.run.adapter import TrainedWeights
+from train.load import load_whole
 from train.run.folder import with_run_template
 from train.settings import GenerateSettings
 
@@ -25,20 +23,16 @@ _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its 
 def generate_answer(settings: GenerateSettings) -> None:
     """Write the answer to stdout as it comes."""
     folder = ModelFolder(settings.shards)
-    weights = TrainedWeights(folder, settings.run)
     tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
     encoder = Encoder(
         tokenizer, replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
     )
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    options = model_options(
-        settings.compute, device, trained=weights.trained, trust_remote_code=settings.trust_remote_code
-    )
     try:
-        causal_lm = assemble_whole(folder, options, weights.read).causal_lm
+        causal_lm = load_whole(settings, folder, device, settings.run).causal_lm
     except torch.OutOfMemoryError as error:
         raise UserError(
-            "The packed model does not fit on one device. Export it with `train export`, and serve it from there."
+            "The quantized model does not fit on one device. Export it with `train export`, and serve it from there."
         ) from error
     prompt = torch.tensor([encoder.encode_prompt(settings.prompt or "")], device=device)
     sampling = {"do_sample": True, "temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}

@@ -1,125 +1,178 @@
-"""What `train` and `train eval` do alike on each rank: load the shard, and fit the data to the model."""
+"""Build a model and load its weights, for `train`, `train eval`, `train generate` and the Python API.
 
-from dataclasses import dataclass
-from typing import Any
+1. Open the run's adapter, if there is one.
+2. Build the model on the meta device, and check the data and the DeepSpeed config against it.
+3. Load the shards' weights, and lay the adapter over them.
+
+`load_partitioned` makes the weights ZeRO-3 partitions. `load_whole` keeps them whole in one process, and does not
+import DeepSpeed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from prep.cache import mark_trained_on
 from prep.console import note, warn
 from prep.distributed import World
 from prep.errors import UserError
+from prep.format.manifest import Manifest
 from prep.format.reader import ModelFolder
-from prep.memory_estimate import default_micro_batch_size
-from train.data.sampler import Sampler
+from prep.hf.text_config import TextConfig
 from train.data.store import TokenizedData
-from train.model.build import assemble
+from train.model.build import assemble, assemble_whole
 from train.model.causal_lm import QuantizedCausalLM
-from train.model.isolation import isolates_examples
-from train.model.options import model_options
-from train.settings import ModelSettings
-from train.zero.config import for_shared_accelerator, merged, read_user_config, zero_config
-from train.zero.engine import Engine, check_config
-from train.zero.partitions import Partitions
+from train.model.options import ModelOptions, model_options
+from train.optim import BlockPlan, make_blocks, trains_full_weights
+from train.preflight import Job
+from train.run.adapter import TrainedWeights, open_adapter
+from train.settings import ModelSettings, TrainSettings
+from train.zero.config import for_shared_accelerator, merged, zero_config
+
+if TYPE_CHECKING:
+    from train.zero.partitions import Partitions
 
 
 @dataclass(frozen=True)
-class Session:
-    settings: ModelSettings
-    folder: ModelFolder
-    world: World
+class PartitionedModel:
+    partitions: "Partitions"  # the model, and this rank's share of its parameters
+    plan: BlockPlan  # what is to be trained; it has no blocks in an evaluation
+    zero_config: dict[str, Any]
 
-    def say(self, message: str) -> None:
-        if self.world.is_main:
-            note(message)
 
-    @property
-    def micro_batch_size(self) -> int:
-        default = 1 if self.world.device.type == "cpu" else default_micro_batch_size(self.settings.seq_len)
-        return self.settings.micro_batch_size or default
+def load_partitioned(
+    job: Job[ModelSettings],
+    world: World,
+    *,
+    run: Path | None = None,
+    data: Sequence[TokenizedData] = (),
+    accumulates: bool = False,
+) -> PartitionedModel:
+    """Load this rank's shard. Every rank calls this; only rank 0 needs to see `run`.
 
-    def assemble(self, trained: frozenset[str], lora_dropout: float = 0.0) -> QuantizedCausalLM:
-        options = model_options(
-            self.settings.compute,
-            self.world.device,
-            trained=trained,
-            lora_dropout=lora_dropout,
-            trust_remote_code=self.settings.trust_remote_code,
-        )
-        return assemble(self.folder, options)
+    `data` is checked against the model before any weight is read. `accumulates` says whether a step has
+    several micro-batches.
+    """
+    from train.run.checkpoint import load_values, shared_entries
+    from train.zero.partitions import Partitions
 
-    def load(self, model: QuantizedCausalLM) -> Partitions:
-        if self.settings.offload and self.world.device.type == "cpu":
-            self.say("--offload changes nothing on CPU, where the shards are in host memory already.")
-        if model.causal_lm.get_output_embeddings().transform is None and self.world.is_main:
+    settings, folder = job.settings, job.folder
+    with world.sync_errors():
+        adapter = open_adapter(run, folder) if run and world.is_main else None
+    entries = shared_entries(world, adapter)
+    with world.sync_errors():
+        model, plan = _build(settings, folder, world.device, frozenset(entry.name for entry in entries))
+        for tokenized in data:
+            _check_data(tokenized, model, settings.seq_len, world)
+        config = _zero_config(job, world, model.options, accumulates)
+    if world.is_main:
+        if settings.offload and world.device.type == "cpu":
+            note("--offload has no effect on CPU, where the shards are in host memory already.")
+        if model.causal_lm.get_output_embeddings().transform is None:
             warn(
-                "This family's logits need its own forward, which holds them all at once and takes more memory."
+                "This model's logits need its own forward, which holds them all at once and takes more memory."
             )
-        with self.world.sync_errors():
-            return Partitions(model, self.folder, self.world, self.settings.offload)
+    with world.sync_errors():
+        partitions = Partitions(model, folder, world, settings.offload)
+    load_values(partitions, adapter, entries)
+    if isinstance(settings, TrainSettings):
+        mark_trained_on(folder.manifest.model_id)
+    return PartitionedModel(partitions, plan, config)
 
-    def zero_config(self, model: QuantizedCausalLM, **details: Any) -> dict[str, Any]:
-        config = zero_config(
-            self.folder.manifest,
-            self.world.world_size,
-            bf16=model.options.dtype is torch.bfloat16,
-            **details,
+
+def load_whole(
+    settings: ModelSettings, folder: ModelFolder, device: torch.device, run: Path | None
+) -> QuantizedCausalLM:
+    """Load every shard onto one device. The weights stay quantized."""
+    weights = TrainedWeights(folder, run)
+    return assemble_whole(folder, _options(settings, device, weights.trained), weights.read)
+
+
+def _options(settings: ModelSettings, device: torch.device, trained: frozenset[str]) -> ModelOptions:
+    return model_options(
+        settings.compute,
+        device,
+        trained=trained,
+        lora_dropout=settings.lora_dropout if isinstance(settings, TrainSettings) else 0.0,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+def _build(
+    settings: ModelSettings, folder: ModelFolder, device: torch.device, in_adapter: frozenset[str]
+) -> tuple[QuantizedCausalLM, BlockPlan]:
+    """The model on the meta device, and the blocks of parameters that `settings` trains."""
+    if not isinstance(settings, TrainSettings):
+        return assemble(folder, _options(settings, device, in_adapter)), BlockPlan(())
+    manifest = folder.manifest
+    model = assemble(folder, _options(settings, device, in_adapter.union(*make_blocks(manifest, 1))))
+    # Only the built model can name its embeddings and head. The decoder layers do not depend on them.
+    blocks = make_blocks(manifest, settings.layers_per_block, *_outer_names(settings, manifest, model))
+    model.options = replace(model.options, trained=in_adapter.union(*blocks))
+    if settings.optimizer == "badam":
+        return model, BlockPlan(blocks, settings.switch_every, settings.block_order, settings.seed)
+    return model, BlockPlan((sum(blocks, ()),))
+
+
+def _outer_names(
+    settings: TrainSettings, manifest: Manifest, model: QuantizedCausalLM
+) -> tuple[list[str], list[str]]:
+    """The parameters that --train-embeddings adds before the layers, and that --train-head adds after them."""
+    if not (settings.train_embeddings or settings.train_head):
+        return [], []
+    causal_lm = model.causal_lm
+    name_of = {id(parameter): name for name, parameter in causal_lm.named_parameters()}
+    before = [name_of[id(p)] for p in causal_lm.get_input_embeddings().parameters()]
+    after = [name_of[id(p)] for p in causal_lm.get_output_embeddings().parameters()]
+    if trains_full_weights(manifest):
+        placed = (*(f"{layer.name}." for layer in manifest.layers), *before, *after)
+        others = [p for p in manifest.ordinary_parameters if not p.name.startswith(placed)]
+        # Position embeddings and projections go with the embeddings, and the final norm with the head.
+        before += [p.name for p in others if len(p.shape) > 1]
+        after += [p.name for p in others if len(p.shape) <= 1]
+    return before if settings.train_embeddings else [], after if settings.train_head else []
+
+
+def _check_data(data: TokenizedData, model: QuantizedCausalLM, seq_len: int, world: World) -> None:
+    """A token id or a position that is out of range would be a device-side assert, long into the run."""
+    vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
+    if data.max_token_id >= vocab_size:
+        raise UserError(
+            f"The data has the token id {data.max_token_id}, but the model has only {vocab_size} embeddings. "
+            "Resize the source model's embeddings to its tokenizer, and prepare it again."
         )
-        if path := self.settings.deepspeed_config:
-            extra, notes = read_user_config(path)
-            for message in notes:
-                self.say(message)
-            config = merged(config, extra)
-            check_config(config, str(path))
-        if self.world.shares_accelerator:
-            sizes = (self.folder.manifest.parameter_by_name[name].elements for name in model.options.trained)
-            return for_shared_accelerator(config, max(sizes, default=0))
-        return config
+    config = TextConfig.of(model.config)
+    limit, longest = config.max_positions, min(data.counts.longest_record, seq_len)
+    if limit and longest > limit:
+        problem = f"An example has {longest:,} tokens, but the model was made for {limit:,} positions."
+        if not config.has_rope:
+            raise UserError(f"{problem} Pass --seq-len {limit}.")
+        if world.is_main:
+            warn(f"{problem} Pass --seq-len {limit} unless you mean to extend its context.")
 
-    def check_fits(self, data: TokenizedData, model: QuantizedCausalLM) -> None:
-        """An id or a position past the end of a table would be a crash on the device, long into the run."""
-        vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
-        if data.max_token_id >= vocab_size:
-            raise UserError(
-                f"The data has the token id {data.max_token_id}, but the model has only {vocab_size} embeddings. "
-                "Resize the source model's embeddings to its tokenizer, and prepare it again."
-            )
-        limit = getattr(model.config, "max_position_embeddings", None)
-        longest = min(data.counts.longest_record, self.settings.seq_len)
-        if limit and longest > limit:
-            problem = f"An example has {longest:,} tokens, but the model was made for {limit:,} positions."
-            if not getattr(model.config, "rope_parameters", None):
-                raise UserError(f"{problem} Pass --seq-len {limit}.")
-            if self.world.is_main:
-                warn(f"{problem} Pass --seq-len {limit} unless you mean to extend them.")
 
-    def can_pack(self, partitions: Partitions) -> bool:
-        """Whether packing is asked for and the model is seen to keep examples apart. No engine may be running."""
-        if not self.settings.packing:
-            return False
-        model = partitions.model
-        bf16 = model.options.dtype is torch.bfloat16
-        engine = Engine(partitions, zero_config(self.folder.manifest, self.world.world_size, bf16=bf16))
-        with engine.evaluating() as forward:
-            vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
-            isolated = isolates_examples(lambda batch: forward(batch, states_only=True), vocab_size)
-        engine.close()
-        if self.world.sum(not isolated)[0]:
-            self.say(
-                "This model cannot keep packed examples apart, so each gets a padded sequence of its own."
-            )
-            return False
-        return True
+def _zero_config(
+    job: Job[ModelSettings], world: World, options: ModelOptions, accumulates: bool
+) -> dict[str, Any]:
+    """Our ZeRO-3 config, with the user's --deepspeed-config merged in."""
+    from train.zero.engine import check_config
 
-    def sampler(self, data: TokenizedData, packing: bool, batch_size: int, seed: int | None) -> Sampler:
-        """With no seed, the examples are not shuffled."""
-        return Sampler(
-            data,
-            seq_len=self.settings.seq_len,
-            batch_size=batch_size,
-            micro_batch_size=self.micro_batch_size,
-            packing=packing,
-            seed=seed or 0,
-            process_rank=self.world.process_rank,
-            world_size=self.world.world_size,
-            shuffle=seed is not None,
-        )
+    settings, manifest = job.settings, job.folder.manifest
+    config = zero_config(
+        manifest,
+        bf16=options.dtype is torch.bfloat16,
+        max_grad_norm=settings.max_grad_norm if isinstance(settings, TrainSettings) else 0.0,
+        accumulates=accumulates,
+    )
+    if user := job.deepspeed_config:
+        for message in user.notes if world.is_main else ():
+            note(message)
+        config = merged(config, user.values)
+        check_config(config, str(settings.deepspeed_config))
+    if world.shares_accelerator:
+        sizes = (manifest.parameter_by_name[name].elements for name in options.trained)
+        return for_shared_accelerator(config, max(sizes, default=0))
+    return config

@@ -1,9 +1,7 @@
-"""Which parameters each step trains.
+"""The learning rate of each step, and which parameters it trains. Both depend only on the step's index.
 
-BAdam (arXiv 2404.02827) runs a fresh Adam on one block for K steps, then moves to the next block.
+BAdam (arXiv 2404.02827) runs a fresh Adam on one block of layers for K steps, then moves to the next block.
 AdamW is the case of one block that is never left, so one loop serves both.
-
-The learning rate of each step. It has no state, so a resumed run needs only the step.
 """
 
 import math
@@ -16,6 +14,8 @@ from prep.format.manifest import Manifest
 
 @dataclass(frozen=True)
 class Schedule:
+    """The learning rate schedule."""
+
     peak: float
     shape: str  # cosine, linear or constant
     warmup_steps: int
@@ -35,6 +35,8 @@ Block = tuple[str, ...]  # parameters, by the manifest's names
 
 @dataclass(frozen=True)
 class BlockPlan:
+    """Which block each step trains. A visit is `switch_every` consecutive steps on one block."""
+
     blocks: tuple[Block, ...]  # from the input to the output
     switch_every: int | None = None
     order: str = "ascending"

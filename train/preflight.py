@@ -1,10 +1,10 @@
-"""Settle a job's settings and refuse what cannot work, before any rank starts and without importing torch."""
+"""Resolve a job's settings and check them, before any rank starts and without importing torch."""
 
 import importlib.util
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prep.data.locate import locate
 from prep.errors import UserError, import_extra
@@ -14,11 +14,31 @@ from train.data.settings import SAMPLE_PATH
 from train.optim import trains_full_weights
 from train.run.folder import RunFolder, default_run_path
 from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
-from train.zero.config import read_user_config
+from train.zero.config import UserConfig, read_user_config
+
+if TYPE_CHECKING:
+    from train.data.store import TokenizedData
+
+Settings = TypeVar("Settings", bound=ModelSettings, covariant=True)
+
+
+@dataclass(frozen=True)
+class Job(Generic[Settings]):
+    """A command's settings, with the shard folder and the DeepSpeed config that they name, each read once."""
+
+    settings: Settings
+    folder: ModelFolder
+    deepspeed_config: UserConfig | None
+
+    def tokenize(self) -> list["TokenizedData"]:
+        """The data and then, if there is any, the held-out data."""
+        from train.data.cache import tokenize
+
+        return [tokenize(source, self.folder.path, self.settings) for source in _data_sources(self.settings)]
 
 
 def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
-    """What was typed, over the settings file, over a resumed run's saved settings, over the defaults."""
+    """In order of precedence: flags, the settings file, a resumed run's saved settings, and the defaults."""
     from_file = {}
     if settings_file:
         from_file = table_values(TrainSettings, read_toml(user_path(settings_file)), str(settings_file))
@@ -35,27 +55,33 @@ def _layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, An
     return {**{name: value for name, value in lower.items() if name not in replaced}, **upper}
 
 
-def check_job(settings: ModelSettings, process_ranks: Iterable[int] | None = None) -> ModelFolder:
-    """Check the given ranks' files, or all, as far as their headers allow; and the options against the shards."""
+def open_job(settings: Settings) -> Job[Settings]:
+    """Read the manifest and the DeepSpeed config, and fill in the default learning rate for these shards."""
     folder = ModelFolder(settings.shards)
+    if isinstance(settings, TrainSettings) and settings.lr is None:
+        default = DEFAULT_FULL_LR if trains_full_weights(folder.manifest) else DEFAULT_LORA_LR
+        settings = replace(settings, lr=default)
+    path = settings.deepspeed_config
+    return Job(settings, folder, read_user_config(path) if path else None)
+
+
+def check_job(job: Job[ModelSettings], process_ranks: Iterable[int] | None = None) -> None:
+    """Check the headers of these ranks' shards (by default, all), the data's paths, and the options."""
+    settings, folder = job.settings, job.folder
     process_ranks = range(folder.world_size) if process_ranks is None else tuple(process_ranks)
     for process_rank in process_ranks:
         folder.rank_file(process_rank)
-    if settings.deepspeed_config:
-        read_user_config(settings.deepspeed_config)
     if isinstance(settings, EvalSettings) and not settings.data:
         raise UserError("`train eval` needs --data FILE, the data to evaluate on.")
-    for source in data_sources(settings):
+    for source in _data_sources(settings):
         locate(source)
     if isinstance(settings, TrainSettings):
         _check_training(settings, folder)
         if 0 in process_ranks:
             RunFolder(run_path(settings)).check_usable(settings, folder.manifest.model_id)
-    return folder
 
 
-def data_sources(settings: ModelSettings) -> list[str]:
-    """A job's data and then, if it has any, its held-out data."""
+def _data_sources(settings: ModelSettings) -> list[str]:
     assert isinstance(settings, TrainSettings | EvalSettings)
     held_out = settings.eval_data if isinstance(settings, TrainSettings) else None
     return [
@@ -96,8 +122,3 @@ def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
 
 def run_path(settings: TrainSettings) -> Path:
     return settings.out or default_run_path(latest=settings.resume)
-
-
-def with_default_lr(settings: TrainSettings, folder: ModelFolder) -> TrainSettings:
-    default = DEFAULT_FULL_LR if trains_full_weights(folder.manifest) else DEFAULT_LORA_LR
-    return settings if settings.lr is not None else replace(settings, lr=default)

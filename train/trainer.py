@@ -1,44 +1,46 @@
-"""Everything that a run needs before its first step, made on each rank.
+"""The trainer: set-up, the loop and the optimizer step, on one rank. AdamW and BAdam share all three.
 
-The training loop, for AdamW and BAdam alike.
-
-One optimizer step, with the same result at any world size and any micro-batch size.
+A step is a function of its number: that fixes the batch, the learning rate, BAdam's block and the dropout seed.
+So resuming needs only the weights and Adam's moments, and the world size does not change the result.
 """
 
 import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict
+from typing import NoReturn
 
 import torch
 
-from prep.cache import mark_trained_on
 from prep.console import note, quoted, size_text, warn
 from prep.data.tokenize.tokenizer import given_template
+from prep.distributed import World
 from prep.errors import UserError
-from prep.format.manifest import Manifest
 from prep.memory_estimate import split_batch
 from prep.options import plain_values
+from train.batching import Batching, micro_batch_size
 from train.data.batch import Step
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
 from train.data.untrained_tokens import warn_of_untrained_tokens
 from train.evaluate import evaluate
-from train.load import Session
-from train.optim import BlockPlan, Schedule, make_blocks, trains_full_weights
-from train.preflight import run_path
+from train.load import load_partitioned
+from train.objectives.protocol import Objective
+from train.objectives.sft import SFT
+from train.optim import Schedule
+from train.preflight import Job, run_path
 from train.recompute import choose_recomputed, peak_memory_bytes
 from train.run.checkpoint import resume, save_adapter, save_checkpoint
 from train.run.folder import CHAT_TEMPLATE_NAME, FIXED_SETTINGS, RunFolder
-from train.run.metrics import NullLogger, Report, StepMetrics
+from train.run.info import RunInfo
+from train.run.metrics import NullLogger, RunLogger, StepMetrics
 from train.settings import TrainSettings
-from train.zero.config import gathered_bytes, read_user_config
-from train.zero.engine import BlockOptimizer, Engine
+from train.zero.config import gathered_bytes
+from train.zero.engine import BlockOptimizer
 
-_WARMUP_SHARE = 0.03
-# With these, ranks that were started with different settings would compute different things or hang.
+_DEFAULT_WARMUP_RATIO = 0.03
+# Ranks that differ in one of these would compute different things, or hang.
 _SHARED_SETTINGS = (
     *FIXED_SETTINGS,
     *("steps", "epochs", "micro_batch_size", "compute", "lr", "schedule", "warmup_steps", "weight_decay"),
@@ -46,246 +48,235 @@ _SHARED_SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
-class Training:
-    settings: TrainSettings
-    optimizer: BlockOptimizer
-    schedule: Schedule
-    sampler: Sampler
-    eval_sampler: Sampler | None
-    eval_steps: int
-    facts: dict[str, Any]  # what identifies the run and what its defaults came to
+class Trainer:
+    """Every rank makes one, and calls the same methods in the same order.
 
+    `train` runs a whole job in its run folder. `step` takes one optimizer step, and writes nothing.
+    """
 
-def prepare_training(
-    session: Session, settings: TrainSettings, data: TokenizedData, eval_data: TokenizedData | None
-) -> Training:
-    world, manifest = session.world, session.folder.manifest
-    identity = {"model_id": manifest.model_id, "data_fingerprint": data.fingerprint}
-    extra = settings.deepspeed_config and read_user_config(settings.deepspeed_config)[0]
-    shared = {"--eval-data": eval_data and eval_data.fingerprint, "--deepspeed-config": extra}
-    _check_ranks_agree(session, {**identity, **shared})
-    session.say(data.description("Data"))
-    if eval_data is not None:
-        session.say(eval_data.description("Held-out data"))
-    rows, accumulates = split_batch(settings.batch_size, session.micro_batch_size, world.world_size)
-    with world.sync_errors():
-        plan = plan_blocks(settings, manifest, *outer_names(session, settings))
-        model = session.assemble(frozenset(plan.names), settings.lora_dropout)
-        for tokenized in (data, eval_data):
-            if tokenized is not None:
-                session.check_fits(tokenized, model)
-        config = session.zero_config(model, max_grad_norm=settings.max_grad_norm, accumulates=accumulates)
-    partitions = session.load(model)
-    mark_trained_on(manifest.model_id)
-    warn_of_untrained_tokens(partitions, data)
-    packing = session.can_pack(partitions)
-    recomputed = choose_recomputed(settings, partitions, plan, rows * settings.seq_len, accumulates)
-    model.train().recompute_first(recomputed)
+    def __init__(
+        self,
+        job: Job[TrainSettings],
+        world: World,
+        data: TokenizedData,
+        eval_data: TokenizedData | None = None,
+    ) -> None:
+        settings, manifest = job.settings, job.folder.manifest
+        self.settings, self.world = settings, world
+        self.run = RunFolder(run_path(settings))
+        self.objective: Objective = SFT()
+        _check_ranks_agree(job, world, data, eval_data)
+        if world.is_main:
+            note(data.description("Data"))
+            if eval_data is not None:
+                note(eval_data.description("Held-out data"))
 
-    sampler = session.sampler(data, packing, settings.batch_size, settings.seed)
-    steps = settings.steps or math.ceil((settings.epochs or 1) * sampler.steps_per_epoch)
-    warmup = int(_WARMUP_SHARE * steps) if settings.warmup_steps is None else settings.warmup_steps
-    assert settings.lr is not None
-    eval_sampler, eval_steps = _held_out(session, settings, eval_data, packing)
-    facts = {
-        **identity,
-        "world_size": world.world_size,
-        "total_steps": steps,
-        "warmup_steps": warmup,
-        "micro_batch_size": rows,
-        "packing": packing,
-        "dtype": str(model.options.dtype).removeprefix("torch."),
-        "recomputed_layers": recomputed,
-        "gathered_bytes_per_step": gathered_bytes(manifest)[0] * len(sampler.step(0).micro_batches),
-    }
-    _announce(session, facts, plan, sampler)
-    optimizer = BlockOptimizer(partitions, config, plan, settings.weight_decay)
-    schedule = Schedule(settings.lr, settings.schedule, warmup, steps)
-    return Training(settings, optimizer, schedule, sampler, eval_sampler, eval_steps, facts)
+        rows, accumulates = split_batch(
+            settings.batch_size, micro_batch_size(settings, world), world.world_size
+        )
+        all_data = [data] if eval_data is None else [data, eval_data]
+        loaded = load_partitioned(job, world, data=all_data, accumulates=accumulates)
+        self.partitions, self.model = loaded.partitions, loaded.partitions.model
+        warn_of_untrained_tokens(self.partitions, data)
+        batching = Batching.choose(settings, self.partitions)
+        recomputed = choose_recomputed(settings, self.partitions, loaded.plan, rows, accumulates)
+        self.model.train().recompute_first(recomputed)
 
+        self.sampler = batching.shuffled(data, settings.batch_size, settings.seed)
+        self._eval_batches = None if eval_data is None else _eval_batches(settings, batching, eval_data)
+        self.schedule = _schedule(settings, self.sampler.steps_per_epoch)
+        self.optimizer = BlockOptimizer(
+            self.partitions, loaded.zero_config, loaded.plan, settings.weight_decay
+        )
+        self.info = RunInfo(
+            model_id=manifest.model_id,
+            data_fingerprint=data.fingerprint,
+            world_size=world.world_size,
+            total_steps=self.schedule.total_steps,
+            warmup_steps=self.schedule.warmup_steps,
+            micro_batch_size=rows,
+            packing=batching.packing,
+            dtype=str(self.model.options.dtype).removeprefix("torch."),
+            recomputed_layers=recomputed,
+            gathered_bytes_per_step=gathered_bytes(manifest)[0] * len(self.sampler.step(0).micro_batches),
+        )
+        if world.is_main:
+            self._print_summary()
+        self.global_step = 0  # the number, from 1, of the step under way or last taken
+        self._stopping = False
+        self._timed_from = time.perf_counter()
 
-def plan_blocks(
-    settings: TrainSettings, manifest: Manifest, before: list[str], after: list[str]
-) -> BlockPlan:
-    blocks = make_blocks(manifest, settings.layers_per_block, before, after)
-    if settings.optimizer == "badam":
-        return BlockPlan(blocks, settings.switch_every, settings.block_order, settings.seed)
-    return BlockPlan((sum(blocks, ()),))
-
-
-def outer_names(session: Session, settings: TrainSettings) -> tuple[list[str], list[str]]:
-    """The trained parameters outside the layers: those that go with the embeddings, and with the head."""
-    if not (settings.train_embeddings or settings.train_head):
-        return [], []
-    manifest, causal_lm = session.folder.manifest, session.assemble(frozenset()).causal_lm
-    name_of = {id(parameter): name for name, parameter in causal_lm.named_parameters()}
-    before = [name_of[id(p)] for p in causal_lm.get_input_embeddings().parameters()]
-    after = [name_of[id(p)] for p in causal_lm.get_output_embeddings().parameters()]
-    if trains_full_weights(manifest):
-        inside = tuple(f"{layer.name}." for layer in manifest.layers)
-        others = [
-            p for p in manifest.ordinary_parameters if not p.name.startswith((*inside, *before, *after))
-        ]
-        # Position tables and projections go with the embeddings, and the final norm with the head.
-        before += [p.name for p in others if len(p.shape) > 1]
-        after += [p.name for p in others if len(p.shape) <= 1]
-    return before if settings.train_embeddings else [], after if settings.train_head else []
-
-
-def _held_out(
-    session: Session, settings: TrainSettings, data: TokenizedData | None, packing: bool
-) -> tuple[Sampler | None, int]:
-    if data is None:
-        return None, 0
-    if settings.eval_sequences:  # one step of a fixed shuffle: a fair sample, the same at any world size
-        return session.sampler(data, packing, settings.eval_sequences, seed=0), 1
-    sampler = session.sampler(data, packing, session.micro_batch_size * session.world.world_size, seed=None)
-    return sampler, sampler.steps_per_epoch
-
-
-def _check_ranks_agree(session: Session, identity: dict[str, Any]) -> None:
-    values = plain_values(session.settings)
-    own = {**identity, **{"--" + name.replace("_", "-"): values[name] for name in _SHARED_SETTINGS}}
-    first = session.world.broadcast_json(own)
-    with session.world.sync_errors():
-        if different := [name for name in own if own[name] != first[name]]:
-            raise UserError(
-                f"Rank {session.world.process_rank} has another {different[0]} than rank 0. "
-                "Give every machine the same shards, data and flags."
-            )
-
-
-def _announce(session: Session, facts: dict[str, Any], plan: BlockPlan, sampler: Sampler) -> None:
-    world, manifest = session.world, session.folder.manifest
-    trained = sum(manifest.parameter_by_name[name].elements for name in plan.names)
-    packed, unpacked = gathered_bytes(manifest)
-    session.say(
-        f"{facts['total_steps']:,} steps ({sampler.steps_per_epoch:,} an epoch) on {world.world_size} "
-        f"{world.device.type} rank(s) in {facts['dtype']}, training {trained:,} parameters. "
-        f"{facts['recomputed_layers']} of {len(manifest.layers)} layers are recomputed. A step gathers "
-        f"{size_text(facts['gathered_bytes_per_step'])} of layers, {packed / unpacked:.2f}× what 16 bits would."
-    )
-    if (
-        plan.switch_every
-        and facts["total_steps"] <= plan.switch_every * (len(plan.blocks) - 1)
-        and world.is_main
-    ):
-        warn(
-            f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "
-            "so some will not be trained. Lower --switch-every, raise --layers-per-block, or train longer."
+    def step(self, batch: Step | None = None, interrupted: Callable[[], bool] = lambda: False) -> StepMetrics:
+        """Take the next optimizer step, on the sampler's batch unless one is given."""
+        index, world = self.global_step, self.world
+        self.global_step += 1
+        batch, lr = batch or self.sampler.step(index), self.schedule.lr(index)
+        if self.settings.lora_dropout:
+            torch.manual_seed(hash((self.settings.seed, index, world.process_rank)) % 2**63)
+        engine, normalizer = self.optimizer.engine_for(index), self.objective.normalizer(batch)
+        # ZeRO-3 averages the gradients over the ranks, and we want the mean over all their terms.
+        scale, last = world.world_size / normalizer, len(batch.micro_batches) - 1
+        # With one GPU to a rank, autograd's own thread gains nothing, and costs a short step 10%.
+        with torch.autograd.set_multithreading_enabled(False):
+            losses = [
+                engine.forward_backward(micro_batch, self.objective, scale, ends_step=i == last)
+                for i, micro_batch in enumerate(batch.micro_batches)
+            ]
+        # The step's one host sync: the loss and any rank's request to stop travel with the gradient norm.
+        grad_norm, (loss, stops) = engine.update(lr, sum(loss.double() for loss in losses), interrupted())
+        self._stopping = stops > 0
+        # The GPU is still updating the weights, so a step is timed from the end of the one before.
+        began, self._timed_from = self._timed_from, time.perf_counter()
+        speed = batch.token_count / (self._timed_from - began)
+        return StepMetrics(
+            self.global_step, loss / normalizer, lr, grad_norm, speed, peak_memory_bytes(world)
         )
 
+    def train(self, interrupted: Callable[[], bool] = lambda: False) -> bool:
+        """Train to the last step or until a rank is `interrupted`, and save. Returns whether the run is done."""
+        with ExitStack() as stack:
+            self._loop(self._open_run(stack), interrupted)
+            save_adapter(self.partitions, self.run.path, self.global_step)
+            self._prune_checkpoints()
+        if self.world.is_main:
+            self._print_next_command()
+        return self.global_step == self.schedule.total_steps
 
-@dataclass(frozen=True)
-class StepResult:
-    loss: float  # the mean over the step's labels, on all ranks
-    grad_norm: float
-    stop: bool  # whether any rank was asked to stop
+    def close(self) -> None:
+        """Free the gradients and the optimizer state."""
+        self.optimizer.close()
 
+    def _loop(self, logger: NullLogger, interrupted: Callable[[], bool]) -> None:
+        settings, total = self.settings, self.schedule.total_steps
+        if self.global_step == 0:
+            self._evaluate(logger, interrupted)
+        logger.start()
+        self._stopping, self._timed_from = False, time.perf_counter()
+        while self.global_step < total and not self._stopping:
+            metrics = self.step(interrupted=interrupted)
+            if not (math.isfinite(metrics.loss) and math.isfinite(metrics.grad_norm)):
+                self._fail_diverged(metrics)
+            logger.step(metrics)
+            step, last = metrics.step, metrics.step == total
+            # An old checkpoint is deleted only once a step has shown that the newest one is good.
+            if _is_due(step - 1, settings.save_every):
+                self._prune_checkpoints()
+            if (last or _is_due(step, settings.eval_every)) and not self._stopping:
+                self._evaluate(logger, interrupted)
+            if last or self._stopping or _is_due(step, settings.save_every):
+                logger.flush()
+                save_checkpoint(self.optimizer, self.run, step)
+                self._timed_from = time.perf_counter()
 
-def take_step(
-    engine: Engine, step: Step, lr: float, interrupted: Callable[[], bool] = lambda: False
-) -> StepResult:
-    world = engine.partitions.world
-    # ZeRO-3 averages over the ranks, and the mean that we want is over all their labels.
-    loss_scale = world.world_size / step.label_count
-    last = len(step.micro_batches) - 1
-    # A rank has one device, so a thread for its backward gains nothing, and a short step loses a tenth.
-    with torch.autograd.set_multithreading_enabled(False):
-        losses = [engine.backward(batch, loss_scale, i == last) for i, batch in enumerate(step.micro_batches)]
-    grad_norm, (loss, stops) = engine.update(lr, sum(loss.double() for loss in losses), interrupted())
-    return StepResult(loss / step.label_count, grad_norm, stops > 0)
-
-
-def run_training(training: Training, interrupted: Callable[[], bool] = lambda: False) -> bool:
-    """Train, save, and return whether the run reached its last step."""
-    settings, optimizer = training.settings, training.optimizer
-    world, total = optimizer.partitions.world, training.schedule.total_steps
-    run = RunFolder(run_path(settings))
-    with ExitStack() as stack:
+    def _open_run(self, stack: ExitStack) -> NullLogger:
+        """Lock the run folder, resume if asked to, and write the settings. Returns this rank's logger."""
+        settings, world, run, total = self.settings, self.world, self.run, self.schedule.total_steps
         with world.sync_errors():
             if world.is_main:
                 stack.enter_context(run.locked())
-                run.check_usable(settings, training.facts["model_id"])
-                run.check_same_data(settings, training.facts)
-        start = resume(optimizer, run) if settings.resume else 0
-        if start > total:
-            raise UserError(f"{run.path} is already at step {start}, past this run's {total}. Raise --steps.")
-        with world.sync_errors():
-            report = _open_report(training, run, start, stack) if world.is_main else NullLogger()
-        done = _take_steps(training, run, report, start, interrupted)
-        save_adapter(optimizer.partitions, run.path, done)
-        if world.is_main:
-            run.keep_newest(settings.keep_checkpoints)
-    shards, out = quoted(settings.shards), quoted(run.path)
-    if world.is_main and done < total:
-        note(f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {out}")
-    elif world.is_main:
-        note(f"Done. Next: train export --shards {shards} --run {out} --format merged --out DIR")
-    return done == total
-
-
-def _take_steps(
-    training: Training, run: RunFolder, report: NullLogger, start: int, interrupted: Callable[[], bool]
-) -> int:
-    settings, optimizer, schedule = training.settings, training.optimizer, training.schedule
-    world = optimizer.partitions.world
-
-    def evaluate_after(step: int) -> None:
-        if training.eval_sampler:
-            engine = optimizer.engine_for(max(step - 1, 0))
-            with optimizer.partitions.model.without_fp8():
-                evaluation = evaluate(engine, training.eval_sampler, training.eval_steps, interrupted)
-            if evaluation:
-                report.evaluation(step, evaluation)
-
-    if start == 0:
-        evaluate_after(0)
-    # A device is still updating while the host reports, so each step is timed from the end of the one before.
-    ended = time.perf_counter()
-    for index in range(start, schedule.total_steps):
-        step, lr = index + 1, schedule.lr(index)
-        batch = training.sampler.step(index)
-        if settings.lora_dropout:
-            torch.manual_seed(hash((settings.seed, index, world.process_rank)) % 2**63)
-        result = take_step(optimizer.engine_for(index), batch, lr, interrupted)
-        if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
-            with world.sync_errors():
-                if world.is_main:
-                    run.set_aside_diverged(index)
+                # Again, now under the lock: another job may have used the folder while the model loaded.
+                run.check_usable(settings, self.info.model_id)
+                run.check_same_data(settings, asdict(self.info))
+        if settings.resume:
+            self.global_step = resume(self.optimizer, run)
+        if self.global_step > total:
             raise UserError(
-                f"The loss or its gradient is not finite at step {step} (loss {result.loss:.4g}), so the run "
-                "stops. The checkpoints before it are kept: continue with --resume and a lower --lr."
+                f"{run.path} is already at step {self.global_step}, past this run's {total}. Raise --steps."
             )
-        began, ended = ended, time.perf_counter()
-        speed = batch.token_count / (ended - began)
-        report.step(StepMetrics(step, result.loss, lr, result.grad_norm, speed, peak_memory_bytes(world)))
+        with world.sync_errors():
+            if not world.is_main:
+                return NullLogger()
+            run.save_settings(settings, asdict(self.info))
+            if template := given_template(settings):
+                run.write_text(CHAT_TEMPLATE_NAME, template)
+            else:  # An attempt that failed before its first step may have left one.
+                (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
+            return RunLogger(run, self.global_step, total, settings.tensorboard, stack)
 
-        # An old checkpoint goes only once a step has shown that the newest one is good.
-        if world.is_main and _is_due(index, settings.save_every):
-            run.keep_newest(settings.keep_checkpoints)
-        last = step == schedule.total_steps
-        if training.eval_sampler and (last or _is_due(step, settings.eval_every)) and not result.stop:
-            evaluate_after(step)
-            ended = time.perf_counter()
-        if last or result.stop or _is_due(step, settings.save_every):
-            report.flush()
-            save_checkpoint(optimizer, run, step)
-            ended = time.perf_counter()
-        if result.stop:
-            return step
-    return schedule.total_steps
+    def _evaluate(self, logger: NullLogger, interrupted: Callable[[], bool]) -> None:
+        if self._eval_batches is None:
+            return
+        engine = self.optimizer.engine_for(max(self.global_step - 1, 0))
+        with self.model.without_fp8():
+            evaluation = evaluate(engine, self.objective, *self._eval_batches, interrupted)
+        if evaluation:
+            logger.evaluation(self.global_step, evaluation)
+        self._timed_from = time.perf_counter()
+
+    def _prune_checkpoints(self) -> None:
+        if self.world.is_main:
+            self.run.keep_newest(self.settings.keep_checkpoints)
+
+    def _fail_diverged(self, metrics: StepMetrics) -> NoReturn:
+        with self.world.sync_errors():
+            if self.world.is_main:
+                self.run.set_aside_diverged(metrics.step - 1)
+        raise UserError(
+            f"The loss or its gradient is not finite at step {metrics.step} (loss {metrics.loss:.4g}), so the run "
+            "stops. The checkpoints before it are kept: continue with --resume and a lower --lr."
+        )
+
+    def _print_summary(self) -> None:
+        info, plan, manifest = self.info, self.optimizer.plan, self.partitions.folder.manifest
+        trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
+        quantized, in_16_bits = gathered_bytes(manifest)
+        note(
+            f"{info.total_steps:,} steps ({self.sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
+            f"{self.world.device.type} rank(s) in {info.dtype}, with {trainable:,} trainable parameters.\n"
+            f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers. "
+            f"A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
+            f"{quantized / in_16_bits:.2f}× as much as in 16 bits."
+        )
+        if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
+            warn(
+                f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "
+                "so some will not be trained. Lower --switch-every, raise --layers-per-block, or train longer."
+            )
+
+    def _print_next_command(self) -> None:
+        done, total = self.global_step, self.schedule.total_steps
+        shards, out = quoted(self.settings.shards), quoted(self.run.path)
+        if done < total:
+            note(f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {out}")
+        else:
+            note(f"Done. Next: train export --shards {shards} --run {out} --format merged --out DIR")
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _open_report(training: Training, run: RunFolder, start: int, stack: ExitStack) -> Report:
-    run.save_settings(training.settings, training.facts)
-    if template := given_template(training.settings):
-        run.write_text(CHAT_TEMPLATE_NAME, template)
-    else:  # An attempt that failed before its first step may have left one.
-        (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
-    return Report(run, start, training.schedule.total_steps, training.settings.tensorboard, stack)
+def _schedule(settings: TrainSettings, steps_per_epoch: int) -> Schedule:
+    steps = settings.steps or math.ceil((settings.epochs or 1) * steps_per_epoch)
+    warmup = int(_DEFAULT_WARMUP_RATIO * steps) if settings.warmup_steps is None else settings.warmup_steps
+    assert settings.lr is not None  # `open_job` fills in the default
+    return Schedule(settings.lr, settings.schedule, warmup, steps)
+
+
+def _eval_batches(settings: TrainSettings, batching: Batching, data: TokenizedData) -> tuple[Sampler, int]:
+    """The held-out data's sampler, and how many of its steps make one evaluation."""
+    if settings.eval_sequences:  # one step of a fixed shuffle: a fair sample, the same at any world size
+        return batching.shuffled(data, settings.eval_sequences, seed=0), 1
+    sampler = batching.in_order(data)
+    return sampler, sampler.steps_per_epoch
+
+
+def _check_ranks_agree(
+    job: Job[TrainSettings], world: World, data: TokenizedData, eval_data: TokenizedData | None
+) -> None:
+    """On several machines, each has its own command line and its own copy of the files."""
+    values = plain_values(job.settings)
+    own = {
+        "model_id": job.folder.manifest.model_id,
+        "data_fingerprint": data.fingerprint,
+        "--eval-data": eval_data and eval_data.fingerprint,
+        "--deepspeed-config": job.deepspeed_config and job.deepspeed_config.values,
+        **{"--" + name.replace("_", "-"): values[name] for name in _SHARED_SETTINGS},
+    }
+    main = world.broadcast_json(own)
+    with world.sync_errors():
+        if different := [name for name in own if own[name] != main[name]]:
+            raise UserError(
+                f"Rank {world.process_rank} has a different {different[0]} from rank 0. "
+                "Give every machine the same shards, data and flags."
+            )

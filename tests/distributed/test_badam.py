@@ -15,7 +15,6 @@ from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
 from train.export.command import export
 from train.export.settings import ExportSettings
-from train.trainer import take_step
 
 STEPS, K = 9, 2
 BADAM = {"optimizer": "badam", "switch_every": K, "steps": STEPS, "schedule": "constant", "batch_size": 3}
@@ -59,8 +58,8 @@ def train_all(world, folder, data):
 
 def watch(world, **settings):
     """For each step: what changed, what has optimizer state, where backward went, and the memory in tensors."""
-    training = runs.prepare(world, **settings)
-    optimizer, rows, reached = training.optimizer, [], set()
+    trainer = runs.trainer(world, **{**settings, "lr": 5e-2, "schedule": "constant"})
+    optimizer, rows, reached = trainer.optimizer, [], set()
     partitions = optimizer.partitions
     for index, layer in enumerate(partitions.model.layers):
         layer.module.register_forward_hook(
@@ -70,7 +69,7 @@ def watch(world, **settings):
         engine = optimizer.engine_for(index)
         before = {name: p.ds_tensor.clone() for name, p in partitions.parameters.items()}
         reached.clear()
-        take_step(engine, training.sampler.step(index), 5e-2)
+        trainer.step()
         masters = {name: partitions.value(name).clone() for name in engine.names}
         state = engine.deepspeed.optimizer.optimizer.state
         row = {

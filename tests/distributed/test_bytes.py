@@ -10,8 +10,9 @@ from prep.format.writer import describe_parameter, write_tensors
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards, reshard
 from train.data.batch import filler
-from train.load import Session
-from train.settings import ModelSettings
+from train.load import load_partitioned
+from train.preflight import open_job
+from train.settings import TrainSettings
 from train.zero.engine import Engine
 
 NAME = "model.layers.0.packed"
@@ -36,9 +37,9 @@ def with_every_pattern(stage_one):
 def gathered_bits(world, shards):
     seen = []
     for compute in ("fp32", "bf16"):
-        session = Session(ModelSettings(shards=shards, compute=compute), ModelFolder(shards), world)
-        model = session.assemble(frozenset(["model.layers.0.lora"]))
-        engine = Engine(session.load(model), session.zero_config(model), ["model.layers.0.lora"])
+        loaded = load_partitioned(open_job(TrainSettings(shards=shards, compute=compute)), world)
+        model = loaded.partitions.model
+        engine = Engine(loaded.partitions, loaded.zero_config, ["model.layers.0.lora"])
         model.layers[0].module.register_forward_pre_hook(
             lambda m, _: seen.append(m.packed.data.view(torch.int16).clone())
         )

@@ -13,7 +13,6 @@ from tests.support import runs
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards, reshard
-from train.trainer import run_training
 
 STEPS = 8  # more than two epochs
 
@@ -154,14 +153,14 @@ def test_a_diverged_run_resumes_from_its_last_good_checkpoint(job, results):
 
 def fill_the_disk(world, settings):
     """From the third step on, the next checkpoint goes to a device that is always full."""
-    training, steps = runs.prepare(world, **settings), iter(range(1, 100))
+    trainer, steps = runs.trainer(world, **settings), iter(range(1, 100))
 
     def between_steps():
         if next(steps) == 3 and world.is_main:
             (settings["out"] / "checkpoints" / ".step-00000004.safetensors.partial").symlink_to("/dev/full")
         return False
 
-    run_training(training, between_steps)
+    trainer.train(between_steps)
 
 
 def test_a_full_disk_is_named_and_loses_no_checkpoint(job, results, tmp_path):

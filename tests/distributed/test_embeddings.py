@@ -33,8 +33,8 @@ def train_variants(world, root, data):
         warnings = [line for line in said.getvalue().splitlines() if "untrained" in line]
         found[tables] = metrics, warnings, root / f"{index}"
     untrained_tokens._CHUNK_ELEMENTS = 1000
-    training = runs.prepare(world, shards=root / "shards", data=data, out=root / "unused")
-    return found, untrained_tokens.sketch_rows(training.optimizer.partitions, HEAD)
+    trainer = runs.trainer(world, shards=root / "shards", data=data, out=root / "unused")
+    return found, untrained_tokens.sketch_rows(trainer.partitions, HEAD)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,6 @@ from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import reshard
-from train.trainer import run_training
 
 STEPS, EXPERTS = 3, 6
 TEXTS = {"abcabcbbca": {0, 1}, "XYZZYXXYZY": {2, 3}}  # and no token goes to the last two experts
@@ -47,17 +46,17 @@ def save_steered_model(folder):
 def train_variants(world, root, data):
     found = {}
     for name, (bits, more) in VARIANTS.items():
-        training = runs.prepare(
+        trainer = runs.trainer(
             world, shards=root / f"shards-{bits}", data=data, out=root / name, **SETTINGS, **more
         )
         seen = found[name] = []
-        experts = training.optimizer.partitions.model.layers[0].module.mlp.experts
+        experts = trainer.partitions.model.layers[0].module.mlp.experts
         # The last token is the end of the text, which both ranks have.
         experts.register_forward_pre_hook(
             lambda _, args, seen=seen: seen.append(set(args[1][:-1].flatten().tolist()))
         )
-        run_training(training, lambda: False)
-        training.optimizer.close()
+        trainer.train()
+        trainer.close()
         world.sum(0)
     return found
 

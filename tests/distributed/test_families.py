@@ -18,7 +18,6 @@ from train.data.settings import DataSettings
 from train.export.command import export
 from train.export.settings import ExportSettings
 from train.model.moe import QuantizedExperts
-from train.trainer import run_training
 
 # Each gives ZeRO-3 something new to gather. tests/train/model and tests/train/export have the others, in one process.
 NAMES = [
@@ -35,15 +34,15 @@ PAIRS = 6
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
 
 
-def logits_of(training):
+def logits_of(trainer):
     """The stock forward, under ZeRO-3. Hooks gather the parameters, whichever module is called."""
-    with training.optimizer.engine_for(0).evaluating():
-        return training.optimizer.partitions.model.causal_lm(input_ids=IDS, use_cache=False).logits
+    with trainer.optimizer.engine_for(0).evaluating():
+        return trainer.partitions.model.causal_lm(input_ids=IDS, use_cache=False).logits
 
 
 def one_step(world, folder, data):
     """All the examples in one step. Notes which experts a label's gradient can reach."""
-    training = runs.prepare(
+    trainer = runs.trainer(
         world,
         shards=folder / "shards",
         data=data,
@@ -52,17 +51,17 @@ def one_step(world, folder, data):
         batch_size=PAIRS,
         recompute="1",
     )
-    before = logits_of(training)
+    before = logits_of(trainer)
     reached = {}
-    for path, module in training.optimizer.partitions.model.causal_lm.named_modules():
+    for path, module in trainer.partitions.model.causal_lm.named_modules():
         if isinstance(module.forward, QuantizedExperts):
             module.register_forward_hook(noting_experts(reached.setdefault(path, set())), with_kwargs=True)
-    run_training(training, lambda: False)
+    trainer.train()
     world.sum(0)
-    found = {"before": before, "after": logits_of(training), "reached": reached}
-    training.optimizer.close()
+    found = {"before": before, "after": logits_of(trainer), "reached": reached}
+    trainer.close()
     return found | {
-        "packing": training.facts["packing"],
+        "packing": trainer.info.packing,
         "loss": runs.read_metrics(folder / "run")[0]["loss"],
     }
 

@@ -9,9 +9,7 @@ def watch_a_step(world, shards, data):
     from deepspeed.runtime.zero import partition_parameters
     from torch import nn
 
-    from train.trainer import take_step
-
-    training = runs.prepare(
+    trainer = runs.trainer(
         world,
         steps=9,
         batch_size=2,
@@ -21,17 +19,16 @@ def watch_a_step(world, shards, data):
         data=data,
         out=shards.parent / "run",
     )
-    engine = training.optimizer.engine_for(0)
-    for index in range(3):  # by when ZeRO-3 has its trace
-        take_step(engine, training.sampler.step(index), 1e-3)
-    names = {id(parameter): name for name, parameter in engine.partitions.parameters.items()}
+    for _ in range(3):  # by when ZeRO-3 has its trace
+        trainer.step()
+    names = {id(parameter): name for name, parameter in trainer.partitions.parameters.items()}
     freed, walks = [], []
     free, walk = partition_parameters.free_param, nn.Module.named_modules
     partition_parameters.free_param = lambda parameter: (freed.append(names[id(parameter)]), free(parameter))
     nn.Module.named_modules = lambda module, *args, **kwargs: (
         walks.append(module) or walk(module, *args, **kwargs)
     )
-    take_step(engine, training.sampler.step(3), 1e-3)
+    trainer.step()
     return freed, len(walks)
 
 

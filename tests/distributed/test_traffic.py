@@ -8,7 +8,6 @@ from prep.format.reader import ModelFolder
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
-from train.trainer import take_step
 
 MICRO_BATCHES = 2
 VARIANTS = {
@@ -24,14 +23,13 @@ def count_gathers(world, shards, data):
     stock, found = deepspeed.comm.allgather_fn, {}
     for name, more in VARIANTS.items():
         settings = {"steps": 9, "batch_size": 2 * MICRO_BATCHES, "seq_len": 16, "compute": "bf16", **more}
-        training = runs.prepare(world, shards=shards, data=data, out=shards.parent / "run", **settings)
-        engine = training.optimizer.engine_for(0)
-        take_step(engine, training.sampler.step(0), 1e-3)  # which gives ZeRO-3 its trace
+        trainer = runs.trainer(world, shards=shards, data=data, out=shards.parent / "run", **settings)
+        trainer.step()  # which gives ZeRO-3 its trace
         with patch("deepspeed.comm.allgather_fn", wraps=stock) as gather:
-            take_step(engine, training.sampler.step(1), 1e-3)
+            trainer.step()
         moved = sum(call.args[0].nbytes for call in gather.call_args_list)
-        found[name] = moved, training.facts["gathered_bytes_per_step"]
-        training.optimizer.close()
+        found[name] = moved, trainer.info.gathered_bytes_per_step
+        trainer.close()
     return found
 
 

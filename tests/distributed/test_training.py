@@ -16,7 +16,6 @@ from tests.support import reference, runs
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
-from train.trainer import take_step
 
 STEPS = 5
 CLIP = 0.5  # below the gradients' norm, so that clipping takes part
@@ -67,9 +66,10 @@ def as_if_sharing_a_gpu(world, **settings):
 
 def watch_memory(world, **settings):
     """The layers whose gathered data is still alive when the head runs; and whether the frozen bytes last."""
-    training = runs.prepare(world, **settings)
-    partitions = training.optimizer.partitions
-    engine, gathered, alive = training.optimizer.engine_for(0), {}, []
+    trainer = runs.trainer(world, **settings)
+    partitions = trainer.partitions
+    trainer.optimizer.engine_for(0)  # so that its hooks run before ours
+    gathered, alive = {}, []
 
     def remember(module, _):
         gathered[module] = [StorageWeakRef(p.untyped_storage()) for p in (module.packed, module.lora)]
@@ -83,14 +83,14 @@ def watch_memory(world, **settings):
     for layer in partitions.model.layers:
         layer.module.register_forward_pre_hook(remember)
     partitions.model.causal_lm.lm_head.register_forward_hook(count)
-    for index in range(3):
-        take_step(engine, training.sampler.step(index), 1e-2)
+    for _ in range(3):
+        trainer.step()
     frozen = {
         name: torch.equal(partitions.value(name).to(stored.dtype).view(torch.int16), stored.view(torch.int16))
         for name, stored in load_file(partitions.folder.rank_file(world.process_rank).path).items()
         if not name.endswith(".lora")
     }
-    training.optimizer.close()
+    trainer.close()
     return {"alive": alive, "frozen": frozen}
 
 

@@ -3,12 +3,10 @@
 import json
 import random
 
-from train.data.cache import tokenize
 from train.evaluate import run_evaluation
-from train.load import Session
-from train.preflight import check_job, with_default_lr
+from train.preflight import check_job, open_job
 from train.settings import EvalSettings, TrainSettings
-from train.trainer import prepare_training, run_training
+from train.trainer import Trainer
 
 
 def write_pairs(path, count=23, seed=0):
@@ -23,34 +21,27 @@ def write_pairs(path, count=23, seed=0):
     return str(path)
 
 
-def prepare(world, **values):
+def trainer(world, **values):
     settings = TrainSettings(**{"seq_len": 64, "batch_size": 5, "lr": 3e-3, "recompute": "none", **values})
     with world.sync_errors():
-        folder = check_job(settings, [world.process_rank])
-    settings = with_default_lr(settings, folder)
-    data, held_out = (
-        source and tokenize(source, folder.path, settings) for source in (settings.data, settings.eval_data)
-    )
-    return prepare_training(Session(settings, folder, world), settings, data, held_out)
+        job = open_job(settings)
+        check_job(job, [world.process_rank])
+    return Trainer(job, world, *job.tokenize())
 
 
 def train(world, stop_after=None, **values):
     """Run to the end or, as a signal would, stop after that step. Returns the metrics."""
-    training, begun = prepare(world, **values), []
-    batch_of = training.sampler.step
-    training.sampler.step = lambda index: begun.append(index + 1) or batch_of(index)
-    run_training(training, lambda: stop_after in begun)
-    training.optimizer.close()
-    world.sum(0)
+    running = trainer(world, **values)
+    running.train(lambda: running.global_step == stop_after)
+    running.close()
+    world.barrier()
     return read_metrics(values["out"])
 
 
 def evaluate(world, **values):
-    settings = EvalSettings(**{"seq_len": 64, **values})
-    folder = check_job(settings, [world.process_rank])
-    return run_evaluation(
-        Session(settings, folder, world), settings, tokenize(settings.data, folder.path, settings)
-    )
+    job = open_job(EvalSettings(**{"seq_len": 64, **values}))
+    check_job(job, [world.process_rank])
+    return run_evaluation(job, world, *job.tokenize())
 
 
 def read_metrics(run, name="metrics.jsonl"):

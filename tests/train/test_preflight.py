@@ -101,7 +101,8 @@ def test_a_usual_deepspeed_config_is_merged(tmp_path):
     }
     config = {"fp16": {"enabled": "auto"}, "gradient_clipping": 5, "zero_optimization": zero}
     (tmp_path / "ds.json").write_text(json.dumps(config))
-    extra, notes = read_user_config(tmp_path / "ds.json")
+    user = read_user_config(tmp_path / "ds.json")
+    extra, notes = user.values, user.notes
     assert merged({"zero_optimization": {"reduce_bucket_size": 7}}, extra) == {
         "zero_optimization": {**zero, "reduce_bucket_size": 7}
     }

@@ -1,4 +1,4 @@
-"""The life of one rank, whether our launcher started it or another did."""
+"""What one rank runs, whether our launcher started it or torchrun, DeepSpeed's or Slurm did."""
 
 import json
 import os
@@ -17,14 +17,14 @@ from prep.format.manifest import MANIFEST_NAME
 from prep.format.reader import ModelFolder
 from train.launcher.failure import Interrupted, failure_from_exception
 from train.launcher.spawn import JOB_NAME, RESULT_NAME, STOP_SIGNALS, STOPPED, failure_path
-from train.preflight import check_job, data_sources, with_default_lr
+from train.preflight import Job, check_job, open_job
 from train.run.folder import with_run_template
 from train.settings import EvalSettings, ModelSettings, TrainSettings
 
 if TYPE_CHECKING:
     from train.data.store import TokenizedData
 
-_TELLING_PEERS = timedelta(minutes=1)
+_NOTIFY_TIMEOUT = timedelta(minutes=1)
 
 
 class StopRequest:
@@ -67,59 +67,53 @@ def run_rank(settings: ModelSettings, world: World) -> Any:
 def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
     if isinstance(settings, EvalSettings):
         settings = replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
-    folder, data, eval_data = _read_inputs(settings, world)
+    job, data = _read_inputs(settings, world)
 
     from train.zero.init import join_world, leave_world
 
     world = join_world(world)
     with world.sync_errors():
-        pass  # Here a rank whose inputs were bad says so.
+        pass  # This meets `_notify_peers` on a rank whose inputs were bad.
 
     from train.evaluate import run_evaluation
-    from train.load import Session
-    from train.trainer import prepare_training, run_training
+    from train.trainer import Trainer
 
     result: Any
     if isinstance(settings, EvalSettings):
-        result = asdict(run_evaluation(Session(settings, folder, world), settings, data))
+        result = asdict(run_evaluation(job, world, data[0]))
     else:
-        assert isinstance(settings, TrainSettings)
-        settings = with_default_lr(settings, folder)
-        training = prepare_training(Session(settings, folder, world), settings, data, eval_data)
+        trainer = Trainer(job, world, *data)
         stop.defer()
-        result = str(settings.out) if run_training(training, stop) else None
+        result = str(job.settings.out) if trainer.train(stop) else None
     leave_world(world)
     if result is None:
         raise Interrupted
     return result
 
 
-def _read_inputs(
-    settings: ModelSettings, world: World
-) -> tuple[ModelFolder, "TokenizedData", "TokenizedData | None"]:
-    """Done before the ranks meet, so that no collective times out while a large file is tokenized."""
-    if (settings.shards / MANIFEST_NAME).is_file():  # Every rank sees this mistake, so none needs telling.
+def _read_inputs(settings: ModelSettings, world: World) -> tuple[Job[Any], list["TokenizedData"]]:
+    """Runs before the rendezvous, so that no collective times out while a large file is tokenized."""
+    if (settings.shards / MANIFEST_NAME).is_file():  # Every rank sees this mistake, so none needs notifying.
         ModelFolder(settings.shards).require_world_size(world.world_size)
     try:
         with explain_os_errors():
-            folder = check_job(settings, [world.process_rank])
-            from train.data.cache import tokenize
-
-            data, *held_out = (tokenize(source, folder.path, settings) for source in data_sources(settings))
-            return folder, data, held_out[0] if held_out else None
+            job = open_job(settings)
+            if not world.launch_folder:  # Our own launcher has checked the job for all its ranks.
+                check_job(job, [world.process_rank])
+            return job, job.tokenize()
     except UserError as error:
         if world.launch_folder or world.world_size == 1:
             raise
         note(f"Error: {error}")
-        _tell_peers(error, world)
+        _notify_peers(error, world)
         _exit(1)
 
 
-def _tell_peers(error: UserError, world: World) -> None:
+def _notify_peers(error: UserError, world: World) -> None:
     """Under another launcher, ranks on other machines would wait for this one until they timed out."""
     from train.zero.init import join_world
 
-    with suppress(Exception), join_world(world, _TELLING_PEERS).sync_errors():
+    with suppress(Exception), join_world(world, _NOTIFY_TIMEOUT).sync_errors():
         raise error
 
 
@@ -143,7 +137,7 @@ def main() -> None:
     job = json.loads((world.launch_folder / JOB_NAME).read_text())
     settings_class = {kind.__name__: kind for kind in (TrainSettings, EvalSettings)}[job["kind"]]
     result = run_rank(settings_class(**job["settings"]), world)
-    if world.process_rank == 0:
+    if world.is_main:
         (world.launch_folder / RESULT_NAME).write_text(json.dumps(result))
     _exit(0)
 

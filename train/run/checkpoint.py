@@ -1,11 +1,10 @@
-"""Checkpoints and the adapter: what is trained, whole, in one sealed file that names no world size.
+"""Save and load checkpoints and the adapter: the trained parameters, whole, in one checksummed file.
 
-A checkpoint adds Adam's moments for the active block. Its step is all the other state there is: the
-learning rate, the data position, BAdam's block and the random state are each a function of the step.
+A checkpoint adds Adam's moments for the active block. Its step number is all the other state there is: the
+learning rate, the data position, BAdam's block and the random state are each a function of it.
 
-Move partitions between the ranks and one whole-parameter file that only the first rank sees.
-
-One partition is in flight at a time. The file names no world size, and the ranks need no shared disk.
+Only rank 0 touches the file, and one partition at a time travels between it and the other ranks. So the file
+does not depend on the world size, and the ranks need no shared disk.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,80 +33,6 @@ from train.zero.engine import MOMENTS, BlockOptimizer
 from train.zero.partitions import Partitions
 
 
-def save_whole(
-    world: World,
-    path: Path,
-    entries: Sequence[TensorEntry],
-    partition_of: Callable[[str], Tensor],
-    metadata: Mapping[str, str],
-) -> None:
-    """Every rank calls this, with its own partitions. They are cast to the entries' dtypes."""
-    entries = sorted(entries, key=lambda entry: -element_bytes(entry.dtype))
-    writing: AbstractContextManager[Callable[[Tensor], None]] = (
-        writing_checksummed(path, entries, metadata) if world.is_main else nullcontext(lambda _: None)
-    )
-    with writing as write:
-        for entry in entries:
-            own = partition_of(entry.name).to(empty_tensor(entry.dtype, ()).dtype)
-            for source, held in _ranges(world, entry):
-                piece = own
-                if source:
-                    mine = source == world.process_rank
-                    piece = own.to(world.device) if mine else torch.empty_like(own, device=world.device)
-                    world.broadcast(piece, source)
-                write(piece[: len(held)])
-
-
-def load_partition(world: World, file: TensorFile | None, entry: TensorEntry) -> Tensor:
-    """This rank's partition of one tensor, on the host. Every rank calls this; only the first has `file`."""
-    size = partition_size(torch.Size(entry.shape).numel(), world.world_size)
-    own = None
-    for target, held in _ranges(world, entry):
-        piece = empty_tensor(entry.dtype, (size,)).zero_()
-        if file and held:
-            file.read_into(entry.name, tensor_bytes(piece[: len(held)]), held.start * piece.element_size())
-        if target:
-            piece = piece.to(world.device)
-            world.broadcast(piece, 0)
-        if target == world.process_rank:
-            own = piece.cpu()
-    assert own is not None
-    return own
-
-
-def shared_entries(world: World, file: TensorFile | None) -> list[TensorEntry]:
-    """The first rank's file's entries, on every rank."""
-    listing = world.broadcast_json(
-        [(e.name, e.dtype, e.shape) for e in file.entries.values()] if file else []
-    )
-    return [TensorEntry(name, dtype, tuple(shape)) for name, dtype, shape in listing]
-
-
-def _ranges(world: World, entry: TensorEntry) -> Iterator[tuple[int, range]]:
-    elements = torch.Size(entry.shape).numel()
-    return ((r, partition_range(elements, r, world.world_size)) for r in range(world.world_size))
-
-
-def save_adapter(partitions: Partitions, run: Path, step: int) -> None:
-    manifest = partitions.folder.manifest
-    entries = [
-        # Trained in full, `packed` holds real weights, and is stored as the shards store it.
-        TensorEntry(spec.name, "BF16" if spec.name.endswith(".packed") else "F32", spec.shape)
-        for spec in manifest.parameters
-        if spec.name in partitions.model.options.trained
-    ]
-    save_whole(
-        partitions.world, run / ADAPTER_NAME, entries, partitions.value, run_metadata(manifest.model_id, step)
-    )
-
-
-def load_values(partitions: Partitions, file: TensorFile | None, entries: list[TensorEntry]) -> None:
-    """Lay a file's parameters over the shards'. Every rank calls this; only the first has `file`."""
-    for entry in entries:
-        if entry.name in partitions.parameters:
-            partitions.set_value(entry.name, load_partition(partitions.world, file, entry))
-
-
 def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> None:
     """Save the state after `step` steps."""
     partitions = optimizer.partitions
@@ -133,17 +58,17 @@ def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> Non
 
 
 def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
-    """Restore the newest whole checkpoint, and return its step; 0 if the run has none yet."""
+    """Restore the newest intact checkpoint, and return its step; 0 if the run has none yet."""
     partitions = optimizer.partitions
     world = partitions.world
     with world.sync_errors():
-        file = _newest_whole(run, partitions) if world.is_main else None
+        file = _newest_intact(run, partitions) if world.is_main else None
     step = world.broadcast_json(int(file.metadata["step"]) if file else 0)
     entries = shared_entries(world, file)
     load_values(partitions, file, entries)
     if steps_taken := optimizer.plan.locate(step)[1]:
         engine = optimizer.engine_for(step)
-        engine.start_moments(steps_taken)
+        engine.init_moments(steps_taken)
         for entry in entries:
             kind, _, name = entry.name.rpartition("/")
             if kind:
@@ -151,7 +76,81 @@ def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
     return step
 
 
-def _newest_whole(run: RunFolder, partitions: Partitions) -> TensorFile | None:
+def save_adapter(partitions: Partitions, run: Path, step: int) -> None:
+    manifest = partitions.folder.manifest
+    entries = [
+        # Trained in full, `packed` holds real weights, and is stored as the shards store it.
+        TensorEntry(spec.name, "BF16" if spec.name.endswith(".packed") else "F32", spec.shape)
+        for spec in manifest.parameters
+        if spec.name in partitions.model.options.trained
+    ]
+    save_whole(
+        partitions.world, run / ADAPTER_NAME, entries, partitions.value, run_metadata(manifest.model_id, step)
+    )
+
+
+def load_values(partitions: Partitions, file: TensorFile | None, entries: list[TensorEntry]) -> None:
+    """Lay a file's parameters over the shards'. Every rank calls this; only rank 0 has `file`."""
+    for entry in entries:
+        if entry.name in partitions.parameters:
+            partitions.set_value(entry.name, load_partition(partitions.world, file, entry))
+
+
+def save_whole(
+    world: World,
+    path: Path,
+    entries: Sequence[TensorEntry],
+    partition_of: Callable[[str], Tensor],
+    metadata: Mapping[str, str],
+) -> None:
+    """Every rank calls this, with its own partitions. They are cast to the entries' dtypes."""
+    entries = sorted(entries, key=lambda entry: -element_bytes(entry.dtype))
+    writing: AbstractContextManager[Callable[[Tensor], None]] = (
+        writing_checksummed(path, entries, metadata) if world.is_main else nullcontext(lambda _: None)
+    )
+    with writing as write:
+        for entry in entries:
+            own = partition_of(entry.name).to(empty_tensor(entry.dtype, ()).dtype)
+            for source, held in _ranges(world, entry):
+                piece = own
+                if source:
+                    mine = source == world.process_rank
+                    piece = own.to(world.device) if mine else torch.empty_like(own, device=world.device)
+                    world.broadcast(piece, source)
+                write(piece[: len(held)])
+
+
+def load_partition(world: World, file: TensorFile | None, entry: TensorEntry) -> Tensor:
+    """This rank's partition of one tensor, on the host. Every rank calls this; only rank 0 has `file`."""
+    size = partition_size(torch.Size(entry.shape).numel(), world.world_size)
+    own = None
+    for target, held in _ranges(world, entry):
+        piece = empty_tensor(entry.dtype, (size,)).zero_()
+        if file and held:
+            file.read_into(entry.name, tensor_bytes(piece[: len(held)]), held.start * piece.element_size())
+        if target:
+            piece = piece.to(world.device)
+            world.broadcast(piece, 0)
+        if target == world.process_rank:
+            own = piece.cpu()
+    assert own is not None
+    return own
+
+
+def shared_entries(world: World, file: TensorFile | None) -> list[TensorEntry]:
+    """The entries of rank 0's file, on every rank."""
+    listing = world.broadcast_json(
+        [(e.name, e.dtype, e.shape) for e in file.entries.values()] if file else []
+    )
+    return [TensorEntry(name, dtype, tuple(shape)) for name, dtype, shape in listing]
+
+
+def _ranges(world: World, entry: TensorEntry) -> Iterator[tuple[int, range]]:
+    elements = torch.Size(entry.shape).numel()
+    return ((r, partition_range(elements, r, world.world_size)) for r in range(world.world_size))
+
+
+def _newest_intact(run: RunFolder, partitions: Partitions) -> TensorFile | None:
     damaged: list[Path] = []
     for path in run.checkpoints():
         try:
@@ -161,7 +160,7 @@ def _newest_whole(run: RunFolder, partitions: Partitions) -> TensorFile | None:
             damaged.append(path)
             continue
         check_run_metadata(file, partitions.folder)
-        for broken in damaged:  # or they would count as the newest, and whole ones would be dropped for them
+        for broken in damaged:  # or they would count as the newest, and intact ones would be deleted
             broken.replace(broken.with_suffix(".damaged"))
         note(f"Resuming from {path}, after step {file.metadata['step']}.")
         return file

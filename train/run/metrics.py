@@ -2,19 +2,14 @@
 
 import json
 import os
-import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tqdm import tqdm
-
-from prep.console import note
+from prep.console import Progress, note
 from train.evaluate import Evaluation
 from train.run.chart import loss_chart
 from train.run.folder import EVAL_NAME, METRICS_NAME, RunFolder
-
-_QUIET_SECONDS = 15  # between progress lines where there is no terminal for a bar
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,9 @@ class StepMetrics:
 
 
 class NullLogger:
-    """The report of every rank but the first."""
+    """The logger of every rank but rank 0."""
+
+    def start(self) -> None: ...
 
     def step(self, metrics: StepMetrics) -> None: ...
 
@@ -37,29 +34,28 @@ class NullLogger:
     def flush(self) -> None: ...
 
 
-class Report(NullLogger):
-    """Lines after `start` are from work that was lost, and are dropped, so that each step is there once."""
+class RunLogger(NullLogger):
+    """Logs the steps after `start`. Existing lines past it are from work that was lost, and are dropped."""
 
     def __init__(self, run: RunFolder, start: int, total: int, tensorboard: bool, stack: ExitStack) -> None:
-        self._run, self._total = run, total
-        self._losses = {name: self._cut(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)}
-        self._bar = stack.enter_context(tqdm(initial=start, total=total, unit="step", disable=None))
-        self._last_line = -float(_QUIET_SECONDS)
+        self._run = run
+        self._losses = {
+            name: self._truncate(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)
+        }
+        self._progress = stack.enter_context(Progress("Training", total, "step", initial=start, leave=True))
         self._board: Any = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = stack.enter_context(SummaryWriter(run.path / "tensorboard", purge_step=start + 1))
 
+    def start(self) -> None:
+        """Called just before the first step, to keep the first evaluation out of the time left."""
+        self._progress.restart_clock()
+
     def step(self, metrics: StepMetrics) -> None:
         self._log(METRICS_NAME, "train", asdict(metrics))
-        text = f"loss {metrics.loss:.4f}, {metrics.tokens_per_second:,.0f} tokens/s"
-        self._bar.set_postfix_str(text, refresh=False)
-        self._bar.update()
-        due = metrics.step == self._total or time.monotonic() - self._last_line >= _QUIET_SECONDS
-        if self._bar.disable and due:
-            self._last_line = time.monotonic()
-            note(f"Step {metrics.step}/{self._total} ({metrics.step / self._total:.0%}): {text}")
+        self._progress.update(detail=f"loss {metrics.loss:.4f}, {metrics.tokens_per_second:,.0f} tokens/s")
 
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
         self._log(EVAL_NAME, "eval", {"step": step, **asdict(evaluation)})
@@ -82,7 +78,7 @@ class Report(NullLogger):
         for key in row.keys() - {"step"} if self._board else ():
             self._board.add_scalar(f"{section}/{key}", row[key], row["step"])
 
-    def _cut(self, name: str, last_step: int) -> dict[int, float]:
+    def _truncate(self, name: str, last_step: int) -> dict[int, float]:
         path = self._run.path / name
         if not path.exists():
             return {}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,16 @@ _FLAGS = {
 }
 
 
+@dataclass(frozen=True)
+class UserConfig:
+    """The file given as --deepspeed-config."""
+
+    values: dict[str, Any]  # without its "auto" values and the keys that a flag overrides
+    notes: tuple[str, ...]  # one for each such key
+
+
 def zero_config(
     manifest: Manifest,
-    world_size: int,
     *,
     bf16: bool,
     max_grad_norm: float = 0.0,
@@ -63,26 +71,26 @@ def zero_config(
         "gradient_clipping": max_grad_norm,
         "bf16": {"enabled": bf16},
         "data_types": {"grad_accum_dtype": "fp32" if accumulates or not bf16 else "bf16"},
-        "timers": {"throughput": {"enabled": False}},  # It waits for the device twice a step.
+        "timers": {"throughput": {"enabled": False}},  # It adds two host syncs to a step.
         "zero_optimization": {
             "stage": 3,
-            # One layer is fetched ahead, and nothing is kept from forward for backward.
+            # One layer is prefetched, and nothing is kept from forward for backward.
             "stage3_prefetch_bucket_size": layer,
             "stage3_max_live_parameters": 2 * layer + sum(vectors),
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": max(vectors, default=0),
             "reduce_bucket_size": max(4 * lora, 2**16),
-            # The optimizer widens one sub-group's gradients to float32 at a time, and each costs host time.
+            # The optimizer casts one sub-group's gradients to float32 at a time, and each costs host time.
             "sub_group_size": 2**26,
         },
     }
 
 
 def for_shared_accelerator(config: dict[str, Any], largest_gradient: int) -> dict[str, Any]:
-    """For ranks that share a GPU, where gloo's reduce-scatter gives wrong gradients without a word.
+    """For ranks that share a GPU, where gloo's reduce-scatter gives wrong gradients and no error.
 
     DeepSpeed honours `reduce_scatter: false` only for gradients that fit its contiguous bucket.
-    Nothing is fetched ahead either: such ranks have less memory, and gather through the host anyway.
+    Nothing is prefetched either: such ranks have less memory, and all-gather through the host anyway.
     """
     bucket = max(config["zero_optimization"]["reduce_bucket_size"], largest_gradient)
     safe = {"reduce_scatter": False, "contiguous_gradients": True, "reduce_bucket_size": bucket}
@@ -90,14 +98,14 @@ def for_shared_accelerator(config: dict[str, Any], largest_gradient: int) -> dic
 
 
 def gathered_bytes(manifest: Manifest) -> tuple[int, int]:
-    """Bytes of the layers that a micro-batch gathers, forward and backward; and the same at 16 bits."""
+    """Bytes of the layers that a micro-batch all-gathers, forward and backward; and the same at 16 bits."""
     lora = sum(layer.lora_elements for layer in manifest.layers)
     packed = sum(layer.packed_bytes for layer in manifest.layers)
     return 2 * (packed + 2 * lora), 4 * (sum(matrix.weight_count for matrix in manifest.matrices) + lora)
 
 
 def refuse_unsafe(config: dict[str, Any], where: str) -> None:
-    """Name the first setting under which ready-made packed partitions would not survive."""
+    """Refuse the first setting that would corrupt the quantized weights, or partition them differently."""
     for key, reason in _UNSAFE.items():
         if _is_on(_lookup(config, key)):
             raise UserError(f"{where}: `{key}` {reason}. Remove it.")
@@ -110,14 +118,13 @@ def refuse_unsafe(config: dict[str, Any], where: str) -> None:
         )
 
 
-def read_user_config(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """A user's DeepSpeed JSON without its "auto" values, and a note for each setting that a flag overrides."""
+def read_user_config(path: Path) -> UserConfig:
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check --deepspeed-config.") from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Mend it and run again.") from None
+        raise UserError(f"{path} is not valid JSON: {error}. Fix it and run again.") from None
     if not isinstance(config, dict):
         raise UserError(f"{path} must hold one JSON object, as DeepSpeed's configs do.")
     config = dict(_without_auto(config))
@@ -132,7 +139,7 @@ def read_user_config(path: Path) -> tuple[dict[str, Any], list[str]]:
         for key in config
         if key in _FLAGS
     ]
-    return {key: value for key, value in config.items() if key not in _FLAGS}, notes
+    return UserConfig({key: value for key, value in config.items() if key not in _FLAGS}, tuple(notes))
 
 
 def merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

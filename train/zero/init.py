@@ -12,23 +12,23 @@ import torch.distributed as dist
 
 from prep.console import warn
 from prep.distributed import World
+from train.zero.patches import skip_shm_op
 
 # Long enough for rank 0 to write a large checkpoint to a slow disk while the others wait.
 _TIMEOUT = timedelta(hours=1)
 
 
 def import_deepspeed() -> Any:
-    """Import DeepSpeed without its chatter, which would go to stdout, and without its need for a compiler."""
+    """Import DeepSpeed with its logging off, which would go to stdout, and with no need for a C++ compiler."""
     if "deepspeed" not in sys.modules:
         present = torch.accelerator.current_accelerator(check_available=True)
         # Apple's GPUs have no collectives.
         os.environ.setdefault("DS_ACCELERATOR", present.type if present and present.type != "mps" else "cpu")
     logging.getLogger("DeepSpeed").addFilter(_is_error)
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed")
-    import deepspeed.comm.torch
+    import deepspeed
 
-    # On CPU, joining a group would otherwise compile an operator that only inference uses.
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # type: ignore[attr-defined]
+    skip_shm_op()
     return deepspeed
 
 
@@ -47,9 +47,8 @@ def join_world(world: World, timeout: timedelta = _TIMEOUT) -> World:
     count = 1 if on_cpu else hardware.device_count()
     index = world.local_rank % count
     world = world.on_device(hardware.device_name(index), count)
-    os.environ["LOCAL_RANK"] = str(
-        world.local_rank if on_cpu else index
-    )  # DeepSpeed takes its device from it
+    # DeepSpeed takes its device from this variable.
+    os.environ["LOCAL_RANK"] = str(world.local_rank if on_cpu else index)
     hardware.set_device(index)
     if world.shares_accelerator and world.is_main:
         warn(

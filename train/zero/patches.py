@@ -1,31 +1,60 @@
-"""Take the needless host work out of ZeRO-3's hooks. What it gathers, frees and reduces stays the same.
+"""Every patch of DeepSpeed. `tests/train/zero/test_internals.py` fails when DeepSpeed moves what one relies on.
 
-As shipped, the hooks walk a module's tree at every fetch and release, build debug lines that nobody
-prints, and free and gather the frozen norms again at every step. That takes longer than a short step.
+None changes what ZeRO-3 all-gathers or reduces. Most remove host work: as shipped, its hooks walk a module's
+tree at every fetch and release, format debug lines that nobody prints, and free and all-gather the frozen norms
+again at every step, which together take longer than a short step on the GPU.
 
-Let a layer run forward several times before one backward, as a preference or contrastive loss makes it do.
-
-ZeRO-3 queues a leaf's gradients for reduction each time that backward leaves the layer. Autograd delivers them
-only the last time, so zeros are queued before that, and a bucket that comes to hold both is an assertion error.
+DeepSpeed is imported inside the functions, because `train.zero.init` must set it up first.
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+# The autograd functions that ZeRO-3 stores on each module, to run its hooks in backward.
+_BACKWARD_FUNCTIONS = ("pre_bwd_fn", "post_bwd_fn")
+
 # A module's own parameters, and all those below it. No parameter is replaced while an engine runs.
-_listed: WeakKeyDictionary[nn.Module, tuple[list[nn.Parameter], list[nn.Parameter]]] = WeakKeyDictionary()
+_parameter_lists: WeakKeyDictionary[nn.Module, tuple[list[nn.Parameter], list[nn.Parameter]]] = (
+    WeakKeyDictionary()
+)
+
+
+# At import. These last for the whole process.
+
+
+def skip_shm_op() -> None:
+    """On CPU, joining a process group would compile a shared-memory operator that only inference uses."""
+    import deepspeed.comm.torch  # noqa: F401
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = _do_nothing  # type: ignore[attr-defined]
+
+
+def skip_compiler_import() -> None:
+    """The first engine would import all of torch.compile, to decorate the Muon optimizer's functions."""
+    with _replaced(torch, "compile", lambda function=None, **_: function or (lambda later: later)):
+        import deepspeed.runtime.zero.muon.original_muon  # noqa: F401
+
+
+# When an engine is made, and when it is destroyed.
+
+
+def flattening_on_device() -> AbstractContextManager[None]:
+    """Around `deepspeed.initialize`, whose copy of the trained partitions via the host slows a BAdam switch."""
+    from deepspeed.runtime.zero import stage3
+
+    return _replaced(stage3, "defragment", _flatten)
 
 
 def trim_host_work(engine: Any) -> None:
-    """Call this on each new DeepSpeed engine."""
+    """Call this on each new engine. What it replaces in DeepSpeed's modules lasts for the whole process."""
     from deepspeed import get_accelerator
     from deepspeed.runtime.zero import (
         parameter_offload,
@@ -43,35 +72,80 @@ def trim_host_work(engine: Any) -> None:
     _trim_accelerator(get_accelerator())
     parameter_offload.iter_params = partitioned_param_coordinator.iter_params = _parameters_of
 
-    _listed.clear()
+    _parameter_lists.clear()
     modules = list(engine.module.modules())
     engine.module.modules = modules.__iter__
     for module in modules:
-        for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
+        for name in vars(module).keys() & _BACKWARD_FUNCTIONS:
             forward = vars(module)[name].forward  # Autograd would work out its signature at every call.
             forward.__signature__ = inspect.signature(forward)
     if hasattr(engine.optimizer, "parameter_offload"):  # An engine that only runs forward takes no steps.
         _keep_frozen_vectors(engine.optimizer)
 
 
-@contextmanager
-def reducing_in_the_background(optimizer: Any) -> Iterator[None]:
-    """Around a backward pass, at whose end the host would wait for the reductions. The device waits instead."""
+def remove_backward_functions(model: nn.Module) -> None:
+    """After `engine.destroy()`, which leaves them. They hold the old engine, and a new one would keep them."""
+    for module in model.modules():
+        for name in _BACKWARD_FUNCTIONS:
+            vars(module).pop(name, None)
+
+
+# Within a step.
+
+
+def reducing_in_the_background(optimizer: Any) -> AbstractContextManager[None]:
+    """Around a backward pass, at whose end the host would wait for the reduce-scatter. The GPU waits instead."""
     stream = optimizer.reduce_and_partition_stream
     if not isinstance(stream, torch.cuda.Stream):
-        yield
-        return
-    vars(stream)["synchronize"] = lambda: torch.cuda.current_stream(stream.device_index).wait_stream(stream)
+        return nullcontext()
+    return _replaced(
+        stream, "synchronize", lambda: torch.cuda.current_stream(stream.device_index).wait_stream(stream)
+    )
+
+
+def using_grad_norm(optimizer: Any, norm_of: Callable[[list[Tensor]], float]) -> AbstractContextManager[None]:
+    """Around `engine.step()`: get the global gradient norm from `norm_of(this rank's gradient partitions)`.
+
+    DeepSpeed's own makes a float64 copy of each gradient, and has a host sync for each of its sub-groups.
+    """
+
+    def norms() -> list[Tensor]:
+        gradients = [gradient for group in optimizer.averaged_gradients.values() for gradient in group]
+        return [torch.tensor(norm_of(gradients), dtype=torch.float64, device="cpu")]
+
+    return _replaced(optimizer, "_get_norm_groups", norms)
+
+
+def allow_repeated_forward(parameters: Iterable[Any]) -> None:
+    """Let a layer run forward several times before one backward, as under a preference or contrastive loss.
+
+    ZeRO-3 queues a leaf module's gradients for reduction each time that backward leaves it. Autograd delivers
+    them only the last time, so zeros are queued before that, and a bucket that holds both fails an assertion.
+    """
+    for parameter in parameters:
+        if parameter.requires_grad:
+            parameter.register_hook(partial(_reduce_if_queued, parameter))
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace a module's attribute, or an object's method, within a block. It must exist."""
+    stock, was_own = getattr(owner, name), name in vars(owner)
+    vars(owner)[name] = value
     try:
         yield
     finally:
-        del vars(stream)["synchronize"]
+        if was_own:
+            vars(owner)[name] = stock
+        else:
+            del vars(owner)[name]
 
 
-def spare_compiler_import() -> None:
-    """Call this before the first engine, which would import all of torch's compiler for Muon's sake."""
-    with patch("torch.compile", lambda function=None, **_: function or (lambda later: later)):
-        import deepspeed.runtime.zero.muon.original_muon  # noqa: F401
+def _flatten(partitions: list[Tensor]) -> Tensor:
+    flat = partitions[0].new_empty(sum(map(len, partitions)))
+    for partition, place in zip(partitions, flat.split([len(p) for p in partitions]), strict=True):
+        partition.data = place.copy_(partition)
+    return flat
 
 
 @cache
@@ -100,7 +174,7 @@ def _on_cuda_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
 
 
 def _keep_frozen_vectors(optimizer: Any) -> None:
-    """A step frees every parameter, in case it changes, and then gathers the small ones again."""
+    """A step frees every parameter, in case it changes, and then all-gathers the small ones again."""
     kept = {parameter for parameter in optimizer.persistent_parameters if not parameter.requires_grad}
     optimizer.persistent_parameters = [p for p in optimizer.persistent_parameters if p not in kept]
     others = [parameter for parameter in optimizer.module.parameters() if parameter not in kept]
@@ -111,20 +185,18 @@ def _keep_frozen_vectors(optimizer: Any) -> None:
 def _parameters_of(module: Any, recurse: bool = False) -> Iterable[nn.Parameter]:
     if isinstance(module, list):
         return module
-    if module not in _listed:
-        _listed[module] = list(module.parameters(recurse=False)), list(module.parameters())
+    if module not in _parameter_lists:
+        _parameter_lists[module] = list(module.parameters(recurse=False)), list(module.parameters())
     external = vars(module).get("_external_params")
-    return [*_listed[module][recurse], *external.values()] if external else _listed[module][recurse]
+    return (
+        [*_parameter_lists[module][recurse], *external.values()]
+        if external
+        else _parameter_lists[module][recurse]
+    )
 
 
 def _do_nothing(*_: Any, **__: Any) -> None:
     pass
-
-
-def allow_repeated_forward(parameters: Iterable[Any]) -> None:
-    for parameter in parameters:
-        if parameter.requires_grad:
-            parameter.register_hook(partial(_reduce_if_queued, parameter))
 
 
 def _reduce_if_queued(parameter: Any, _: Tensor) -> None:

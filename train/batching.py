@@ -1,0 +1,72 @@
+"""How a job's data is batched on this rank: the micro-batch size, and whether sequence packing is safe."""
+
+from dataclasses import dataclass
+
+import torch
+
+from prep.console import note
+from prep.distributed import World
+from prep.memory_estimate import default_micro_batch_size
+from train.data.sampler import Sampler
+from train.data.store import TokenizedData
+from train.model.isolation import isolates_examples
+from train.settings import ModelSettings
+from train.zero.config import zero_config
+from train.zero.engine import Engine
+from train.zero.partitions import Partitions
+
+
+@dataclass(frozen=True)
+class Batching:
+    world: World
+    seq_len: int
+    micro_batch_size: int
+    packing: bool
+
+    @classmethod
+    def choose(cls, settings: ModelSettings, partitions: Partitions) -> "Batching":
+        """Every rank calls this. No engine may be running."""
+        world = partitions.world
+        packing = settings.packing and _packing_is_safe(partitions)
+        return cls(world, settings.seq_len, micro_batch_size(settings, world), packing)
+
+    def shuffled(self, data: TokenizedData, batch_size: int, seed: int) -> Sampler:
+        return self._sampler(data, batch_size, seed, shuffle=True)
+
+    def in_order(self, data: TokenizedData) -> Sampler:
+        """For one pass over the data, with one micro-batch on each rank in a step."""
+        return self._sampler(data, self.micro_batch_size * self.world.world_size, 0, shuffle=False)
+
+    def _sampler(self, data: TokenizedData, batch_size: int, seed: int, shuffle: bool) -> Sampler:
+        return Sampler(
+            data,
+            seq_len=self.seq_len,
+            batch_size=batch_size,
+            micro_batch_size=self.micro_batch_size,
+            packing=self.packing,
+            seed=seed,
+            process_rank=self.world.process_rank,
+            world_size=self.world.world_size,
+            shuffle=shuffle,
+        )
+
+
+def micro_batch_size(settings: ModelSettings, world: World) -> int:
+    default = 1 if world.device.type == "cpu" else default_micro_batch_size(settings.seq_len)
+    return settings.micro_batch_size or default
+
+
+def _packing_is_safe(partitions: Partitions) -> bool:
+    """Run the model once, to see that nothing leaks from one packed example into the next."""
+    model, world = partitions.model, partitions.world
+    # An engine of its own, so that this pass is not in the trace by which ZeRO-3 prefetches in training.
+    bf16 = model.options.dtype is torch.bfloat16
+    engine = Engine(partitions, zero_config(partitions.folder.manifest, bf16=bf16))
+    with engine.evaluating() as forward:
+        vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
+        isolated = isolates_examples(lambda batch: forward(batch, states_only=True), vocab_size)
+    engine.close()
+    leaks = world.sum(not isolated)[0] > 0
+    if leaks and world.is_main:
+        note("Sequence packing is off, because this model does not keep packed examples apart.")
+    return not leaks

@@ -1,0 +1,14 @@
+"""Supervised fine-tuning: the mean cross entropy of the supervised tokens."""
+
+from torch import Tensor
+
+from train.data.batch import MicroBatch, Step
+
+
+class SFT:
+    def loss(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
+        # Sum first, then negate: the head sees that all tokens weigh the same, and makes its logits only once.
+        return -logprobs.sum()
+
+    def normalizer(self, step: Step) -> int:
+        return step.label_count

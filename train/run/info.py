@@ -1,0 +1,19 @@
+"""What a run's `settings.json` records beside the settings."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What identifies a run, and what its defaults came to. The fields' names are the file's keys."""
+
+    model_id: str
+    data_fingerprint: str
+    world_size: int
+    total_steps: int
+    warmup_steps: int
+    micro_batch_size: int
+    packing: bool
+    dtype: str
+    recomputed_layers: int
+    gathered_bytes_per_step: int
