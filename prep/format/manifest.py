@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +18,32 @@ FORMAT_NAME = "loftshard"
 FORMAT_VERSION = 1
 STAGE_ONE, SHARDS = "stage-one", "shards"
 WEIGHTS, MODEL, REPORT = "weights", "model", "report"
+
+# The fields that format version 1 stores for each record. Never edit these: `model_id` hashes the matrices,
+# layers and parameters, so one more key would make every stored folder read as damaged. A field that is added
+# to a dataclass needs a default, and is stored and hashed only where its value differs from that default.
+_V1_SOURCE = ("name", "revision", "model_type")
+_V1_FILE = ("name", "role", "size", "sha256")
+_V1_PARAMETER = ("name", "shape", "dtype", "sha256", "aliases")
+_V1_LAYER = ("name", "matrices", "packed_bytes", "lora_elements")
+_V1_MATRIX = (
+    "name",
+    "rows",
+    "columns",
+    "bits",
+    "codebook",
+    "lora_rank",
+    "lora_scale",
+    "experts",
+    "transposed",
+    "block_size",
+    "scale_format",
+    "codes_offset",
+    "block_scales_offset",
+    "row_scales_offset",
+    "lora_a_offset",
+    "lora_b_offset",
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +88,7 @@ class Manifest:
 
     @cached_property
     def model_id(self) -> str:
-        """Names this very model, config and tokenizer included, at any world size. Rank files and runs carry it."""
+        """A hash of the weights, config and tokenizer, the same at any world size. Rank files and runs store it."""
         document = {**_weights_document(self), "files": {f.name: f.sha256 for f in self.files_with(MODEL)}}
         return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
@@ -88,15 +114,27 @@ class Manifest:
         return [file for file in self.files if file.role == role]
 
 
-def layer_to_json(layer: LayerSpec) -> dict[str, Any]:
+def _to_json(record: Any, v1_fields: tuple[str, ...]) -> dict[str, Any]:
+    """A dataclass's version 1 fields, and each newer field that is not at its default."""
+    entry = {}
+    for field in fields(record):
+        value = getattr(record, field.name)
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if field.name in v1_fields or value != default:
+            entry[field.name] = value
+    return entry
+
+
+def _layer_to_json(layer: LayerSpec) -> dict[str, Any]:
     """A layer's entry in the manifest, where a codebook is a name in the `codebooks` table."""
     matrices = [
-        {**vars(matrix), "codebook": matrix.codebook and matrix.codebook.name} for matrix in layer.matrices
+        {**_to_json(matrix, _V1_MATRIX), "codebook": matrix.codebook and matrix.codebook.name}
+        for matrix in layer.matrices
     ]
-    return {**vars(layer), "matrices": matrices}
+    return {**_to_json(layer, _V1_LAYER), "matrices": matrices}
 
 
-def layer_from_json(entry: dict[str, Any], codebooks: dict[str, Codebook]) -> LayerSpec:
+def _layer_from_json(entry: dict[str, Any], codebooks: dict[str, Codebook]) -> LayerSpec:
     matrices = tuple(
         MatrixSpec(**{**matrix, "codebook": matrix["codebook"] and codebooks[matrix["codebook"]]})
         for matrix in entry["matrices"]
@@ -109,11 +147,11 @@ def parameter_from_json(entry: dict[str, Any]) -> ParameterSpec:
 
 
 def _weights_document(manifest: Manifest) -> dict[str, Any]:
-    # Released ids hash this document. A field added to a spec must stay out of it while at its default.
+    """The part of the manifest that describes the weights, and that `model_id` hashes."""
     return {
         "codebooks": {m.codebook.name: m.codebook.values for m in manifest.matrices if m.codebook},
-        "layers": [layer_to_json(layer) for layer in manifest.layers],
-        "parameters": [asdict(parameter) for parameter in manifest.parameters],
+        "layers": [_layer_to_json(layer) for layer in manifest.layers],
+        "parameters": [_to_json(parameter, _V1_PARAMETER) for parameter in manifest.parameters],
     }
 
 
@@ -124,9 +162,9 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         "kind": manifest.kind,
         "world_size": manifest.world_size,
         "model_id": manifest.model_id,
-        "source": asdict(manifest.source),
+        "source": _to_json(manifest.source, _V1_SOURCE),
         "settings": manifest.settings,
-        "files": [asdict(file) for file in manifest.files],
+        "files": [_to_json(file, _V1_FILE) for file in manifest.files],
         **_weights_document(manifest),
     }
     (folder / MANIFEST_NAME).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
@@ -164,7 +202,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
         world_size=document["world_size"],
         source=SourceIdentity(**document["source"]),
         settings=dict(document["settings"]),
-        layers=tuple(layer_from_json(entry, codebooks) for entry in document["layers"]),
+        layers=tuple(_layer_from_json(entry, codebooks) for entry in document["layers"]),
         parameters=tuple(parameter_from_json(entry) for entry in document["parameters"]),
         files=tuple(FileSpec(**entry) for entry in document["files"]),
     )
@@ -180,17 +218,17 @@ def _check(manifest: Manifest, stored_id: str) -> None:
         if parts.is_absolute() or ".." in parts.parts or not parts.parts:
             raise ValueError(f"the file {file.name!r} lies outside the folder")
     if manifest.model_id != stored_id:
-        raise ValueError("its layers, parameters and files do not give its model_id")
+        raise ValueError("its layers, parameters and files do not match its model_id")
     # Kernels trust these offsets, and one past the end would read other memory.
     for layer in manifest.layers:
         if manifest.parameter_by_name[layer.packed_name].elements * 2 != layer.packed_bytes:
             raise ValueError(f"{layer.packed_name} is not the size of its layer")
         for matrix in layer.matrices:
-            if not _fits(matrix, layer):
-                raise ValueError(f"{matrix.name} does not fit its layer")
+            if not _in_bounds(matrix, layer):
+                raise ValueError(f"{matrix.name} is out of its layer's bounds")
 
 
-def _fits(matrix: MatrixSpec, layer: LayerSpec) -> bool:
+def _in_bounds(matrix: MatrixSpec, layer: LayerSpec) -> bool:
     segments = (
         (matrix.codes_offset, matrix.codes_bytes, layer.packed_bytes),
         (matrix.block_scales_offset, matrix.block_scales_bytes, layer.packed_bytes),
