@@ -1,4 +1,4 @@
-"""Keep shards that are about to be replaced. An adapter is right only on its own codes, and needs them for good."""
+"""Keep shards that `prep pack` is about to replace: a run's adapter works only with the base it was trained on."""
 
 import os
 import re
@@ -6,39 +6,32 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from prep.atomic import atomic_folder
 from prep.errors import FormatError
 from prep.format.manifest import MANIFEST_NAME
-from prep.format.publish import sync
 from prep.format.reader import ModelFolder
 
 
 def find_replaced(out: Path, model_id: str) -> Path | None:
-    """Where the shards that `out` once held were last kept, if they were."""
-    for place in _places(out, model_id):
+    """The newest kept copy of the shards with this id that `out` once held, if there is one."""
+    for folder in _kept_copies(out, model_id):
         with suppress(FormatError):
-            if ModelFolder(place).manifest.model_id == model_id:
-                return place
+            if ModelFolder(folder).manifest.model_id == model_id:
+                return folder
     return None
 
 
 def keep_replaced(old: ModelFolder) -> Path:
-    """Give the folder's files a second name in a subfolder, which appears whole or not at all."""
+    """Hard-link the folder's files into a subfolder, and return it."""
     model_id = old.manifest.model_id
     if (earlier := find_replaced(old.path, model_id)) and not any(ModelFolder(earlier).faults()):
         return earlier
-    taken = _places(old.path, model_id)
+    taken = _kept_copies(old.path, model_id)
     kept = old.path / (_stem(model_id) + (f"-{_number(taken[0]) + 1}" if taken else ""))
-    work = kept.with_name(f".{kept.name}.partial")
-    shutil.rmtree(work, ignore_errors=True)
-    try:
+    with atomic_folder(kept) as work:
         for name in (*old.manifest.file_by_name, MANIFEST_NAME):
             if (old.path / name).is_file():  # A machine may hold only its own ranks' files.
                 _link_or_copy((old.path / name).resolve(), work / name)
-        sync(work)
-        work.rename(kept)
-        sync(old.path)
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
     return kept
 
 
@@ -46,13 +39,13 @@ def _stem(model_id: str) -> str:
     return f"replaced-{model_id[:8]}"
 
 
-def _places(out: Path, model_id: str) -> list[Path]:
-    """The newest first: a later one is made only when the one before is no longer whole."""
+def _kept_copies(out: Path, model_id: str) -> list[Path]:
+    """Newest first. Another copy is made only when the last one is damaged."""
     return sorted(out.glob(f"{_stem(model_id)}*"), key=_number, reverse=True)
 
 
-def _number(place: Path) -> int:
-    found = re.fullmatch(r"replaced-\w+-(\d+)", place.name)
+def _number(folder: Path) -> int:
+    found = re.fullmatch(r"replaced-\w+-(\d+)", folder.name)
     return int(found[1]) if found else 1
 
 
@@ -62,4 +55,3 @@ def _link_or_copy(origin: Path, target: Path) -> None:
         os.link(origin, target)
     except OSError:  # Some file systems have no hard links.
         shutil.copyfile(origin, target)
-        sync(target)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from prep.atomic import atomic_file, empty_folder
 from prep.format.layout import LayerSpec
 from prep.format.manifest import FileSpec, ParameterSpec, parameter_from_json
 from prep.format.matrix import flatten_lora, flatten_packed, view_lora, view_matrix
-from prep.format.publish import empty_folder
 from prep.format.safetensors_io import TensorFile, file_sha256, tensor_bytes
 from prep.format.writer import describe_parameter, write_tensors
 from prep.hf.source import SourceModel
@@ -91,9 +91,8 @@ class ResumeState:
             self.remember("job", fingerprint)
 
     def remember(self, key: str, value: Any) -> None:
-        draft = self.folder / f"{key}.draft"
-        draft.write_text(json.dumps(value), encoding="utf-8")
-        draft.replace(self.folder / f"{key}.journal")
+        with atomic_file(self.folder / f"{key}.journal") as temporary:
+            temporary.write_text(json.dumps(value), encoding="utf-8")
 
     def recall(self, key: str) -> Any:
         try:

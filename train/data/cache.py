@@ -14,9 +14,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
 from tqdm import tqdm
 
+from prep.atomic import atomic_folder, lock
 from prep.cache import cache_folder
 from prep.data.locate import Source, locate
 from prep.data.read import read_records
@@ -32,9 +32,8 @@ from train.data.store import TokenizedData, open_store, seal, write_examples
 from train.data.truncate import Windows
 
 _UNUSED_SECONDS = 30 * 24 * 3600
-_ENTRY = re.compile(
-    r"[0-9a-f]{32}(\.partial)?"
-)  # The folder is the user's choice, and may hold other things.
+# An entry, or the work folder of one. The cache's folder is the user's choice, and may hold other things.
+_ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
 
 
 def mark_used(entry: Path) -> None:
@@ -44,9 +43,9 @@ def mark_used(entry: Path) -> None:
 
 def remove_unused(folder: Path) -> None:
     for entry in folder.iterdir():
-        with suppress(OSError):  # which covers an entry that another process has locked, or has just removed
-            if _ENTRY.fullmatch(entry.name) and _is_old(entry):
-                with FileLock(entry.with_suffix(".lock"), timeout=0):
+        with suppress(OSError, UserError):  # Another process may have locked the entry, or just removed it.
+            if (match := _ENTRY.fullmatch(entry.name)) and _is_old(entry):
+                with lock(folder / f"{match[1]}.lock", f"{entry} is in use."):
                     if _is_old(entry):
                         shutil.rmtree(entry)
 
@@ -75,7 +74,7 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             remove_unused(folder.parent)
-            with FileLock(folder.with_suffix(".lock")):
+            with lock(folder.with_suffix(".lock")):
                 data = open_store(folder) or _build(folder, located, identity, tokenizer_folder, settings)
         except OSError as error:
             raise UserError(
@@ -127,12 +126,9 @@ def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
 def _build(
     folder: Path, source: Source, identity: str, tokenizer_folder: Path, settings: DataSettings
 ) -> TokenizedData:
-    """Runs under the lock, so a partial folder that it finds was left by a killed process."""
-    partial = folder.with_suffix(".partial")
-    for stale in (partial, folder):
-        shutil.rmtree(stale, ignore_errors=True)
-    partial.mkdir()
-    try:
+    """Runs under the entry's lock, so a folder that it finds is damaged."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with atomic_folder(folder) as partial:
         # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
         total = (
             None if source.kind == "hub" else sum(1 for _ in read_records(source, settings, lambda _: None))
@@ -147,9 +143,6 @@ def _build(
         if source.identity() != identity:
             raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
         seal(partial, windows.counts, [_unnamed(note, source) for note in notes])
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     data = open_store(folder)
     if data is None:
         raise OSError("what was written cannot be read back")

@@ -9,7 +9,7 @@ from prep.errors import UserError, explain_os_errors
 from prep.format.manifest import MODEL
 from prep.format.publish import check_disk_space
 from prep.format.reader import ModelFolder
-from train.export.destination import building, check_destination
+from train.export.destination import check_export_folder, exporting
 from train.export.formats import peft
 from train.export.formats.bitsandbytes import plan_nf4, require_nf4
 from train.export.formats.merged import model_pieces
@@ -27,7 +27,7 @@ def export(settings: ExportSettings) -> Path:
     out, merged = settings.out, settings.format == MERGED
     assert out is not None
     shards = ModelFolder(settings.shards)
-    check_destination(out)
+    check_export_folder(out)
     if settings.format == BNB:
         require_nf4(shards)
     if not merged:
@@ -49,7 +49,10 @@ def export(settings: ExportSettings) -> Path:
     for remark in remarks:
         warn(remark)
 
-    with building(out) as work, tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
+    with (
+        exporting(out) as work,
+        tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar,
+    ):
         folder = work if merged else work / peft.BASE_FOLDER
         tokenizer = write_model_files(model, settings, folder, nf4.quantization_config if nf4 else None)
         if not merged:

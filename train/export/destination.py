@@ -1,8 +1,7 @@
-"""An export appears whole or not at all, and replaces only an earlier export that is unchanged.
+"""Where `train export` may write: a new or empty folder, or an earlier export that is unchanged.
 
-It is built in a hidden work folder, which is renamed if the destination is new. An existing destination may
-be a mount point or the working directory, so there the files move in one by one. The file that a loader
-looks for leaves first and arrives last: no mixture of two exports ever loads.
+An export lists its files and their checksums, which is how it is recognised. When one replaces another, the
+config that a loader looks for leaves first and arrives last, so that no mixture of the two ever loads.
 """
 
 import functools
@@ -12,20 +11,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from prep.atomic import atomic_file, atomic_folder, swap_entries
 from prep.errors import UserError
-from prep.format.publish import empty_folder, exclusive, sync
 from prep.format.safetensors_io import file_sha256
 
 LISTING_NAME = "loftshard-export.json"
-_WORK, _REPLACED = ".exporting", ".replaced"
+_WORK = ".exporting"
 _ADAPTER_CONFIG = "adapter_config.json"
-_ENTRY_POINTS = ("config.json", _ADAPTER_CONFIG)
+_CONFIGS = ("config.json", _ADAPTER_CONFIG)
 
 # Each file's name and SHA-256. While one export replaces another, a name may stand twice.
 Listing = set[tuple[str, str]]
 
 
-def check_destination(out: Path) -> None:
+def check_export_folder(out: Path) -> None:
     """Refuse a folder with any file that an export did not write, or that has changed since."""
     if not out.exists():
         return
@@ -39,7 +38,7 @@ def check_destination(out: Path) -> None:
             "is. Choose a new or empty folder for --out."
         )
     if changed := [n for n in _files(out) if n != LISTING_NAME and (n, _digest(out / n)) not in listing]:
-        moved = " (naming a new path for the base is a change too)" if _ADAPTER_CONFIG in changed else ""
+        moved = " (setting a new path for the base counts as a change)" if _ADAPTER_CONFIG in changed else ""
         raise UserError(
             f"{out} is left as it is, because it has changed since it was exported: {', '.join(changed)}"
             f"{moved}. Choose another folder for --out, or delete what changed if you do not need it."
@@ -47,61 +46,37 @@ def check_destination(out: Path) -> None:
 
 
 @contextmanager
-def building(out: Path) -> Iterator[Path]:
+def exporting(out: Path) -> Iterator[Path]:
     """Yield an empty work folder, and on success make it `out`."""
-    check_destination(out)
-    target = out.resolve()
-    beside = target.with_name(f".{target.name}{_WORK}")
-    work = target / _WORK if target.is_dir() and not beside.is_dir() else beside
-    work.mkdir(parents=True, exist_ok=True)
-    with exclusive(work, f"Another export is writing {out}. Wait for it, or choose another --out."):
-        try:
-            empty_folder(work)
-            yield work
-            _write_listing(work / LISTING_NAME, {(name, file_sha256(work / name)) for name in _files(work)})
-            for path in (*work.rglob("*"), work):
-                sync(path)
-            check_destination(out)
-            if target.exists():
-                _move_in(work, target)
-            else:
-                work.rename(target)
-                sync(target.parent)
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
+    check_export_folder(out)
+    busy = f"Another export is writing {out}. Wait for it, or choose another --out."
+    with atomic_folder(out, merge=_replace_export, busy_message=busy, suffix=_WORK) as work:
+        yield work
+        _write_listing(work / LISTING_NAME, {(name, file_sha256(work / name)) for name in _files(work)})
 
 
-def _move_in(work: Path, out: Path) -> None:
-    old, new = _entries(out), _entries(work)
-    replaced = work / _REPLACED
-    earlier = _read_listing(out)
-    replaced.mkdir()
+def _replace_export(work: Path, out: Path) -> None:
+    def set_listing(listing: Listing) -> None:
+        with atomic_file(out / LISTING_NAME, temporary_folder=work) as path:
+            _write_listing(path, listing)
 
-    def declare(listing: Listing) -> None:
-        _write_listing(replaced / LISTING_NAME, listing)
-        (replaced / LISTING_NAME).replace(out / LISTING_NAME)
-
-    # Should the process be killed in between, the folder is still known as ours.
-    declare(earlier | _read_listing(work))
-    moves = [(out / name, replaced / name) for name in reversed(old)]
-    moves += [(work / name, out / name) for name in new]
+    check_export_folder(out)
+    old, new, arriving = _read_listing(out), _read_listing(work), _entries(work)
+    set_listing(old | new)  # If the process is killed during the swap, the folder is still recognised.
     try:
-        for origin, target in moves:
-            origin.rename(target)
+        swap_entries(work, out, _entries(out)[::-1], arriving)
     except BaseException:
-        for origin, target in reversed(moves):
-            if target.exists() and not origin.exists():
-                target.rename(origin)
-        declare(earlier) if earlier else (out / LISTING_NAME).unlink()
+        if all((work / name).exists() for name in arriving):  # The swap was undone.
+            set_listing(old) if old else (out / LISTING_NAME).unlink()
         raise
-    (work / LISTING_NAME).replace(out / LISTING_NAME)
-    sync(out)
+    set_listing(new)
+    shutil.rmtree(work, ignore_errors=True)
 
 
 def _entries(folder: Path) -> list[str]:
-    """What moves, with the entry point last."""
+    """The folder's files and subfolders, with the config last."""
     names = (entry.name for entry in folder.iterdir() if entry.name not in (_WORK, LISTING_NAME))
-    return sorted(names, key=lambda name: (name in _ENTRY_POINTS, name))
+    return sorted(names, key=lambda name: (name in _CONFIGS, name))
 
 
 def _files(folder: Path, prefix: str = "") -> Iterator[str]:

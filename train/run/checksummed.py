@@ -1,4 +1,4 @@
-"""A safetensors file that carries its own checksum, and appears whole or not at all.
+"""A safetensors file that carries its own checksum, and is written atomically.
 
 Its last tensor, `sha256`, is the digest of every byte before it. Adapters and checkpoints are such files.
 """
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prep.format.publish import sync
+from prep.atomic import atomic_file
 from prep.format.safetensors_io import TensorEntry, TensorFile, TensorFileWriter, tensor_bytes
 
 if TYPE_CHECKING:
@@ -23,19 +23,16 @@ def writing_checksummed(
     path: Path, entries: Sequence[TensorEntry], metadata: Mapping[str, str]
 ) -> Iterator[Callable[["Tensor"], None]]:
     """Yield a function that takes the entries' tensors in order."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with TensorFileWriter(partial, [*entries, CHECKSUM], metadata) as writer:
-            yield lambda tensor: writer.write(tensor_bytes(tensor))
-            writer.write(bytes.fromhex(writer.sha256))
-        partial.replace(path)
-        sync(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+    with (
+        atomic_file(path) as temporary,
+        TensorFileWriter(temporary, [*entries, CHECKSUM], metadata) as writer,
+    ):
+        yield lambda tensor: writer.write(tensor_bytes(tensor))
+        writer.write(bytes.fromhex(writer.sha256))
 
 
 def open_checksummed(path: Path, remedy: str) -> TensorFile:
-    """Read the file once to check its seal. The seal is left out of the entries."""
+    """Read the file once to verify its checksum, which is left out of the entries."""
     file = TensorFile(path, remedy)
     digest = hashlib.sha256()
     with path.open("rb") as stream:

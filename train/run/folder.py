@@ -1,4 +1,4 @@
-"""A run's folder: its saved settings, its checkpoints' names, and who may write there."""
+"""A run's folder: its saved settings, its checkpoints' paths, and the checks before it is written or resumed."""
 
 import json
 import os
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from prep.atomic import PARTIAL, atomic_file, lock
 from prep.data.settings import NO_TEMPLATE
 from prep.errors import FormatError, UserError
-from prep.format.publish import exclusive, sync
 from prep.options import options_of, plain_values
 from train.run.adapter import (
     ADAPTER_NAME,
@@ -24,7 +24,7 @@ from train.settings import TrainSettings
 METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
 CHAT_TEMPLATE_NAME = "chat_template.jinja"
 
-# These decide which examples and parameters each step has, so a checkpoint means nothing under others.
+# These decide which examples and parameters each step has, so a run cannot resume with other values.
 FIXED_SETTINGS = (
     "seq_len",
     "packing",
@@ -68,25 +68,23 @@ class RunFolder:
             path.replace(path.with_suffix(".diverged"))
 
     def saved_settings(self) -> dict[str, Any]:
-        """With paths that work from the present directory."""
+        """The run's settings, with paths that work from the current directory."""
         record, known = self._record(), {spec.name for spec in options_of(TrainSettings)}
         values = {name: value for name, value in record.get("settings", {}).items() if name in known}
         out = Path(values.get("out") or self.path)
         # If the run's own relative path still leads to it, so do the others: even in a project that has moved.
         if "directory" in record and (out.is_absolute() or out.resolve() != self.path.resolve()):
             for name in _PATH_SETTINGS:
-                values[name] = _started_from(Path(record["directory"]), values.get(name))
+                values[name] = _resolve_from(Path(record["directory"]), values.get(name))
         return values
 
     def check_usable(self, settings: TrainSettings, model_id: str) -> None:
-        """Refuse to overwrite a run or a stranger's files, and to resume one run as another."""
+        """Refuse to overwrite a run or unrelated files, and to resume with another model or other fixed settings."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Choose a folder for --out.")
         record = self._record()
         if not record:
-            if others := sorted(
-                path.name for path in self.path.glob("*") if not path.name.endswith(".partial")
-            ):
+            if others := sorted(path.name for path in self.path.glob("*") if not path.name.endswith(PARTIAL)):
                 raise UserError(
                     f"{self.path} is not a run, and holds other files ({others[0]}). Choose another --out."
                 )
@@ -119,8 +117,9 @@ class RunFolder:
             return
         if record["packing"] != facts["packing"]:
             raise UserError(
-                f"{self.path} was trained {'with' if record['packing'] else 'without'} packing, and the model behaves "
-                "otherwise here. Resume on the kind of device and the library versions that it started with."
+                f"{self.path} was trained {'with' if record['packing'] else 'without'} packing, and here sequence "
+                f"packing would be {'off' if record['packing'] else 'on'}. Resume on the kind of device and with the "
+                "library versions that the run started with."
             )
         if record["data_fingerprint"] != facts["data_fingerprint"]:
             raise UserError(
@@ -131,25 +130,20 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        with exclusive(
-            self.path, f"Another `train` is writing {self.path}. Stop it, or choose another --out."
-        ):
-            for leftover in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
+        with lock(self.path, f"Another `train` is writing {self.path}. Stop it, or choose another --out."):
+            for leftover in (*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"checkpoints/.*{PARTIAL}")):
                 leftover.unlink()
             yield
 
     def save_settings(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
-        """`facts` has `model_id` and `data_fingerprint`, and what the defaults came to."""
+        """`facts` has `model_id` and `data_fingerprint`, and the values that automatic settings resolved to."""
         record = {"loftshard_run_version": RUN_FORMAT_VERSION, **facts, "directory": str(Path.cwd())}
         record["settings"] = plain_values(settings)
         self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
 
     def write_text(self, name: str, text: str) -> None:
-        """Replace a file whole or not at all."""
-        partial = self.path / f".{name}.partial"
-        partial.write_text(text, encoding="utf-8")
-        sync(partial)
-        partial.replace(self.path / name)
+        with atomic_file(self.path / name) as temporary:
+            temporary.write_text(text, encoding="utf-8")
 
     def _has_work(self) -> bool:
         """A run that failed before its first step holds nothing to lose."""
@@ -172,8 +166,8 @@ class RunFolder:
         return record
 
 
-def _started_from(directory: Path, name: str | None) -> str | None:
-    """A name that is no path there, such as a hub data set's, stays as it is. A folder may end in `:SPLIT`."""
+def _resolve_from(directory: Path, name: str | None) -> str | None:
+    """A name that is no path in `directory`, such as a hub dataset's, is kept. A folder may end in `:SPLIT`."""
     if not name or name == NO_TEMPLATE or directory == Path.cwd():
         return name
     found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))

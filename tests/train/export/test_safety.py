@@ -11,7 +11,7 @@ import pytest
 
 from prep.errors import UserError
 from train.export import command, stream
-from train.export.destination import building
+from train.export.destination import exporting
 from train.export.settings import ExportSettings
 from train.export.weights import TrainedModel
 from train.run.adapter import TrainedWeights
@@ -40,7 +40,7 @@ def test_an_export_to_which_the_user_added_a_file_is_left_alone(family_run, tmp_
 
 
 def export_stub(out, text):
-    with building(out) as work:
+    with exporting(out) as work:
         (work / "base").mkdir()
         for name in ("adapter_config.json", "README.md", "base/model.safetensors"):
             (work / name).write_text(text)
@@ -64,7 +64,7 @@ def test_a_file_that_changed_since_the_export_is_not_replaced(name, hint, tmp_pa
 
 def test_a_file_that_changes_during_the_export_is_not_replaced(tmp_path):
     out = export_stub(tmp_path / "out", "old")
-    with pytest.raises(UserError, match=r"README\.md"), building(out):
+    with pytest.raises(UserError, match=r"README\.md"), exporting(out):
         (out / "README.md").write_text("edited")
     assert (out / "README.md").read_text() == "edited"
 
@@ -119,7 +119,7 @@ def test_a_disk_that_fills_leaves_everything_as_it_was(earlier, family_run, tmp_
 @pytest.mark.parametrize("failing_move", range(4))
 def test_an_interrupted_replacement_is_undone(failing_move, tmp_path, monkeypatch):
     def write(text):
-        with building(tmp_path) as work:
+        with exporting(tmp_path) as work:
             (work / "config.json").write_text(text)
             (work / "model.safetensors").write_text(text)
 
@@ -140,9 +140,9 @@ def test_an_interrupted_replacement_is_undone(failing_move, tmp_path, monkeypatc
 
 def test_a_killed_exports_leftovers_are_cleared_and_a_live_one_is_not_disturbed(tmp_path):
     (tmp_path / ".out.exporting" / "base").mkdir(parents=True)
-    with building(tmp_path / "out") as work:
+    with exporting(tmp_path / "out") as work:
         (work / "config.json").write_text("{}")
-        with pytest.raises(UserError, match="Another export"), building(tmp_path / "out"):
+        with pytest.raises(UserError, match="Another export"), exporting(tmp_path / "out"):
             pass
     assert contents(tmp_path).keys() == {"out", "out/config.json", "out/loftshard-export.json"}
 

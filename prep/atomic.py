@@ -1,0 +1,164 @@
+"""Atomic files and folders: output appears whole or not at all, even if the process is killed.
+
+Both are written under a hidden name, synced, and renamed. A folder that already exists cannot be replaced by
+one rename, since it may be a mount point or the working directory, or hold other things. Its files move in
+one by one, in one of two ways:
+
+- `commit` rolls forward. It suits folders that only we read, as each reader calls `finish_commit` first.
+- `swap_entries` rolls back. It suits folders that other programs read, which would finish no commit.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from prep.errors import UserError
+
+# These names are part of the format: they are how a later release finds what a killed process left.
+PARTIAL, _COMMITTED, _REPLACED = ".partial", ".complete", ".replaced"
+
+
+@contextmanager
+def atomic_file(path: Path, temporary_folder: Path | None = None) -> Iterator[Path]:
+    """Yield a temporary path to write, beside `path` by default. On success it replaces `path`."""
+    temporary = (temporary_folder or path.parent) / f".{path.name}{PARTIAL}"
+    try:
+        yield temporary
+        _sync(temporary)
+        temporary.replace(path)
+        _sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(
+    out: Path,
+    *,
+    merge: Callable[[Path, Path], None] | None = None,
+    busy_message: str | None = None,
+    resumable: bool = False,
+    suffix: str = PARTIAL,
+) -> Iterator[Path]:
+    """Yield a locked work folder. On success it becomes `out`, or `merge(work, out)` runs if `out` exists.
+
+    A resumable work folder outlives a failure, and is yielded as it was left. Any other starts empty.
+    """
+    target, work = out.resolve(), work_folder(out, suffix)
+    work.mkdir(parents=True, exist_ok=True)
+    with lock(work, busy_message or f"Another process is writing {out}. Wait for it, and run again."):
+        try:
+            if not resumable:
+                empty_folder(work)
+            yield work
+            for path in (*work.rglob("*"), work):
+                _sync(path)
+            if merge and target.exists():
+                merge(work, target)
+            else:
+                work.rename(target)
+                _sync(target.parent)
+        except BaseException:
+            if not resumable:
+                shutil.rmtree(work, ignore_errors=True)
+            raise
+
+
+def work_folder(out: Path, suffix: str = PARTIAL) -> Path:
+    """Where `out` is built: beside it or, if it exists (and may be a mount point), inside it."""
+    out = out.resolve()
+    beside = out.with_name(f".{out.name}{suffix}")
+    return out / suffix if out.is_dir() and not beside.is_dir() else beside
+
+
+def commit(work: Path, out: Path) -> None:
+    """The point of no return: from here on, `finish_commit` moves the work folder's files into `out`."""
+    work.rename(out / _COMMITTED)
+    _sync(out)
+
+
+def finish_commit(out: Path, plan: Callable[[Path], tuple[Iterable[str], Iterable[str]]]) -> None:
+    """Move committed files into `out`, if any are waiting. It can be interrupted and called again.
+
+    Given the committed folder, `plan` names the files to delete from `out`, and those to move in, in order.
+    """
+    committed = out / _COMMITTED
+    if not committed.is_dir():
+        return
+    with lock(out):
+        stale, arriving = plan(committed)
+        for name in stale:
+            (out / name).unlink(missing_ok=True)
+        for name in arriving:
+            if (committed / name).exists():
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                (committed / name).replace(out / name)
+        _sync(out)
+        if not any(entry.is_file() for entry in committed.rglob("*")):
+            shutil.rmtree(committed, ignore_errors=True)
+
+
+def swap_entries(work: Path, out: Path, leaving: Sequence[str], arriving: Sequence[str]) -> None:
+    """Move `leaving` from `out` into the work folder, then `arriving` the other way. A failure undoes both."""
+    (work / _REPLACED).mkdir()
+    moves = [(out / name, work / _REPLACED / name) for name in leaving]
+    moves += [(work / name, out / name) for name in arriving]
+    try:
+        for origin, target in moves:
+            origin.rename(target)
+    except BaseException:
+        for origin, target in reversed(moves):
+            if target.exists() and not origin.exists():
+                target.rename(origin)
+        raise
+    _sync(out)
+
+
+@contextmanager
+def lock(path: Path, busy_message: str | None = None) -> Iterator[None]:
+    """Lock a folder, or a lock file that is made if missing. The lock ends with the process.
+
+    If another process holds it, raise `busy_message` or, with none, wait. A folder's lock leaves no file behind,
+    but is best effort. Processes that are meant to run at once need a lock file, which works on NFS too.
+    """
+    with ExitStack() as held:
+        try:
+            if path.is_dir():
+                descriptor = os.open(path, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                _lock_folder(descriptor, wait=not busy_message)
+            else:
+                held.enter_context(FileLock(path, timeout=0 if busy_message else -1))
+        except (BlockingIOError, Timeout):
+            raise UserError(busy_message) from None
+        yield
+
+
+def _lock_folder(descriptor: int, wait: bool) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        raise
+    except OSError:
+        pass  # Some network file systems cannot lock a folder.
+
+
+def empty_folder(folder: Path, keep: Container[str] = ()) -> None:
+    """Delete what a folder holds. The folder itself stays, and with it any lock on it."""
+    for entry in folder.iterdir():
+        if entry.name not in keep:
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+def _sync(path: Path) -> None:
+    """Flush a file's bytes, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
