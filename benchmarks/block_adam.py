@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
 from benchmarks.step_ours import write_data
 from prep.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
+from tests.support.random_shards import SHAPES, write_random_shards
 from train.settings import TrainSettings
 
 LENGTH, STEPS_PER_BLOCK, VISITS = 512, 8, 4

@@ -22,10 +22,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.random_shards import SHAPES, write_random_shards
 from benchmarks.step_cases import environment
 from benchmarks.step_ours import write_data
 from prep.distributed import World
+from tests.support.random_shards import SHAPES, write_random_shards
 from train.data.batch import Step, collate
 from train.model.options import model_options
 from train.preflight import open_job

@@ -27,8 +27,8 @@ def write_checkpoint(folder: Path, shape: dict[str, Any]) -> None:
     from concurrent.futures import ThreadPoolExecutor
     from functools import cache
 
-    from benchmarks.random_shards import WEIGHT_SIZE, random_normal, write_model_files
     from prep.format.safetensors_io import TensorEntry, tensor_bytes
+    from tests.support.random_shards import WEIGHT_SIZE, random_normal, write_model_files
 
     folder.mkdir(parents=True)
     generator = torch.Generator().manual_seed(0)

@@ -26,7 +26,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from benchmarks.quality_inits import DEVICE, describe_machine
-from benchmarks.random_shards import SHAPES, WEIGHT_SIZE, random_normal, write_model_files
 from prep.commands.loftq import run_loftq
 from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec
@@ -34,6 +33,7 @@ from prep.format.matrix import dequantize
 from prep.hf.structure import read_structure
 from prep.quantize.solver.matrix import Problem, SolverOptions, quantize_chunk
 from prep.settings import LoftqSettings
+from tests.support.random_shards import SHAPES, WEIGHT_SIZE, random_normal, write_model_files
 
 GIB = 2**30
 

@@ -97,7 +97,7 @@ def _work(contender: Contender, work: Path, pipe: Connection) -> None:
 
 def _write_model(contender: Contender, work: Path, shape_name: str, changes: dict[str, Any]) -> None:
     from benchmarks.peers import LORA_RANK, write_checkpoint
-    from benchmarks.random_shards import SHAPES, write_random_shards
+    from tests.support.random_shards import SHAPES, write_random_shards
 
     folder, shape = contender.model_folder(work), SHAPES[shape_name] | changes
     if contender.stack == "ours":

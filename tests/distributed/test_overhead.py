@@ -1,7 +1,7 @@
 """The trimmed ZeRO-3 hooks. This fails if DeepSpeed moves what they replace."""
 
-from benchmarks.random_shards import SHAPES, write_random_shards
 from tests.support import runs
+from tests.support.random_shards import SHAPES, write_random_shards
 from tests.support.ranks import run_ranks
 
 

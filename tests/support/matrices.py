@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.random_shards import random_lora, random_packed
 from prep.format.codebook import default_codebook
 from prep.format.layout import MatrixSpec, lay_out
 from prep.format.matrix import dequantize, view_lora, view_matrix
+from tests.support.random_shards import random_lora, random_packed
 
 
 @dataclass(frozen=True)

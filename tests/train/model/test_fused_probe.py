@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.random_shards import SHAPES, write_random_shards
 from prep.format.reader import ModelFolder
+from tests.support.random_shards import SHAPES, write_random_shards
 from train.model.build import assemble
 from train.model.fused.probe import probe_layer
 from train.model.options import ModelOptions

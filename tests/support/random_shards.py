@@ -1,0 +1,162 @@
+"""Random weights in the shapes of real models, with no quantization run. The benchmarks use them too."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prep.format.codebook import default_codebook
+from prep.format.codes import LARGEST_LEVEL
+from prep.format.layout import LayerSpec, MatrixSpec, lay_out, rank_file_name
+from prep.format.manifest import MODEL, SHARDS, WEIGHTS, FileSpec, Manifest, SourceIdentity, write_manifest
+from prep.format.matrix import view_lora, view_matrix
+from prep.format.reader import partition_entries
+from prep.format.safetensors_io import TensorFileWriter, tensor_bytes
+from prep.format.writer import describe_file, describe_parameter
+
+
+def _shape(model_type: str, width: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    usual = {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192}
+    return {"model_type": model_type, **sizes, "num_attention_heads": heads, **usual, **more}
+
+
+SHAPES = {
+    "llama-8b": _shape("llama", 4096, 14336, 32, 32),
+    "llama-70b": _shape("llama", 8192, 28672, 80, 64),
+    "mixtral-8x7b": _shape("mixtral", 4096, 14336, 32, 32, vocab_size=32000, num_local_experts=8),
+    "qwen3-30b-a3b": _shape(
+        "qwen3_moe", 2048, 6144, 48, 32, num_key_value_heads=4, head_dim=128, vocab_size=151936,
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
+    ),
+    "tiny": _shape("llama", 256, 512, 2, 4, num_key_value_heads=2, vocab_size=512),
+}  # fmt: skip
+WEIGHT_SIZE = 0.02
+_POOL_ELEMENTS = 2**22 + 1  # odd, so that the rows cut from its repeats differ
+
+
+def random_normal(shape: tuple[int, ...], size: float, generator: torch.Generator) -> Tensor:
+    """bf16. A large tensor repeats a few million draws, which is many times quicker than drawing it all."""
+    count = math.prod(shape)
+    pool = (torch.randn(min(count, _POOL_ELEMENTS), generator=generator) * size).bfloat16()
+    return pool.repeat(-(-count // len(pool)))[:count].view(shape)
+
+
+def random_packed(layer: LayerSpec, generator: torch.Generator) -> Tensor:
+    """A layer's `packed`: any codes, and scales of either sign that give weights of about `WEIGHT_SIZE`."""
+    packed = torch.empty(layer.packed_bytes // 8, dtype=torch.int64).random_(
+        -(2**63), None, generator=generator
+    )
+    for spec in layer.matrices:
+        matrix = view_matrix(packed, spec)
+        if matrix.block_scales is None:
+            matrix.codes.view(torch.bfloat16).copy_(
+                random_normal((spec.stacked_rows, spec.columns), WEIGHT_SIZE, generator)
+            )
+        elif matrix.row_scales is None:
+            matrix.block_scales.normal_(std=2 * WEIGHT_SIZE, generator=generator)
+        else:
+            matrix.block_scales.clamp_(min=-LARGEST_LEVEL)
+            matrix.row_scales.uniform_(2, 6, generator=generator).mul_(WEIGHT_SIZE / LARGEST_LEVEL**2)
+    return packed.view(torch.bfloat16)
+
+
+def random_lora(layer: LayerSpec, generator: torch.Generator) -> Tensor:
+    """A layer's `lora`, with a product BA about a tenth the size of the weights, as LoftQ's is."""
+    lora = torch.zeros(layer.lora_elements)
+    for spec in layer.matrices:
+        for factor in view_lora(lora, spec) if spec.lora_rank else ():
+            factor.normal_(std=(WEIGHT_SIZE / 10 / spec.lora_rank**0.5) ** 0.5, generator=generator)
+    return lora
+
+
+def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
+    """Write the config and the tokenizer, and return the model's meta_model."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import AutoConfig, PreTrainedTokenizerFast
+
+    from prep.hf.meta_model import build_meta_model
+
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokens = [*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    config = AutoConfig.for_model(**shape, pad_token_id=0, bos_token_id=1, eos_token_id=2, dtype="bfloat16")
+    meta_model = build_meta_model(config)
+    config.architectures = [type(meta_model).__name__]
+    config.save_pretrained(folder)
+    return meta_model
+
+
+def write_random_shards(
+    folder: Path, shape: dict[str, Any], bits: int = 4, lora_rank: int = 64, world_size: int = 1
+) -> Path:
+    """`shape` is a transformers config's values, with its `model_type`. `folder` must not exist."""
+    from prep.hf.structure import read_structure
+
+    folder.mkdir(parents=True)
+    meta_model = write_model_files(folder, shape)
+    files = [describe_file(folder, path.name, MODEL) for path in sorted(folder.iterdir())]
+    structure, generator = read_structure(meta_model), torch.Generator().manual_seed(0)
+    codebook = default_codebook(bits) if bits < 16 else None
+
+    @cache
+    def flat_parameters(layer: LayerSpec) -> tuple[Tensor, Tensor]:
+        return random_packed(layer, generator), random_lora(layer, generator)
+
+    @cache
+    def ordinary(size: tuple[int, ...], is_gain: bool) -> Tensor:
+        return (
+            torch.ones(size, dtype=torch.bfloat16) if is_gain else random_normal(size, WEIGHT_SIZE, generator)
+        )
+
+    layers, tensors = [], {}
+    for site in structure.layers:
+        specs = [
+            MatrixSpec(m.name, m.rows, m.columns, bits, codebook, lora_rank, 1.0, m.experts, m.transposed)
+            for m in site.matrices
+        ]
+        layers.append(layer := lay_out(site.name, specs))
+        packed, lora = flat_parameters(lay_out("", [replace(spec, name="") for spec in specs]))
+        tensors |= {layer.packed_name: packed} | ({layer.lora_name: lora} if lora_rank else {})
+    for name in (*structure.outer, *(name for site in structure.layers for name in site.ordinary)):
+        size = tuple(meta_model.get_parameter(name).shape)
+        tensors[name] = ordinary(size, len(size) == 1 and name.endswith("weight"))
+
+    described = cache(lambda tensor: describe_parameter("", tensor))
+    parameters = tuple(
+        replace(described(tensor), name=name, aliases=structure.aliases.get(name, ()))
+        for name, tensor in tensors.items()
+    )
+    source = SourceIdentity("random", None, shape["model_type"])
+    settings = {"bits": bits, "rank": lora_rank}
+    manifest = Manifest(SHARDS, world_size, source, settings, tuple(layers), parameters, tuple(files))
+    with ThreadPoolExecutor() as threads:
+        files += threads.map(
+            lambda r: _write_rank_file(folder, manifest, tensors, r, world_size), range(world_size)
+        )
+    write_manifest(folder, replace(manifest, files=tuple(files)))
+    return folder
+
+
+def _write_rank_file(
+    folder: Path, manifest: Manifest, tensors: dict[str, Tensor], process_rank: int, world_size: int
+) -> FileSpec:
+    name, entries = (
+        rank_file_name(process_rank, world_size),
+        partition_entries(manifest.parameters, world_size),
+    )
+    with TensorFileWriter(folder / name, entries, {"model_id": manifest.model_id, "file": name}) as writer:
+        for entry in entries:
+            share = entry.size_bytes
+            own = tensor_bytes(tensors[entry.name])[process_rank * share : (process_rank + 1) * share]
+            writer.write(own)
+            writer.write(bytes(share - len(own)))
+    return FileSpec(name, WEIGHTS, writer.size, writer.sha256)
