@@ -118,15 +118,15 @@ def _sensitivities(
 ) -> dict[str, float]:
     """For mixed precision: quantize every matrix at one width, as a trial, and measure the KL that each causes."""
     trial = ResumeState(state.folder / "trial")
-    if job.world.from_main(lambda: state.recall(_SENSITIVITIES)) is None:
+    if job.world.from_main(lambda: state.read(_SENSITIVITIES)) is None:
         trial.folder.mkdir(exist_ok=True)
         once = replace(job, settings=replace(job.settings, iters=1))
         quantize_layers(once, layers, trial, "Trial quantization")
         if job.world.is_main:
             sensitivities = measure_sensitivities(job, layers, trial, probes)
-            state.remember(_SENSITIVITIES, {spec.name: kl for spec, kl in sensitivities.items()})
+            state.write(_SENSITIVITIES, {spec.name: kl for spec, kl in sensitivities.items()})
             shutil.rmtree(trial.folder)
-    return job.world.from_main(lambda: state.recall(_SENSITIVITIES))
+    return job.world.from_main(lambda: state.read(_SENSITIVITIES))
 
 
 def _finish_folder(

@@ -52,8 +52,8 @@ def _entry(spec: MatrixSpec, errors: Errors, sensitivity: float | None) -> dict[
         "bits": spec.bits,
         "bits_per_weight": 8 * spec.stored_bytes / spec.weight_count,
         "lora_rank": spec.lora_rank,
-        "error": errors.fitted,
-        "plain_error": errors.plain,
+        "error": errors.loftq,
+        "plain_error": errors.rtn,
         "unreached": errors.unreached,
         "sensitivity": sensitivity,
     }

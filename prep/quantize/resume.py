@@ -1,21 +1,21 @@
-"""Finished layers in the work folder, so that a run that was killed goes on from the next one.
+"""Resume state: the finished layers in the work folder, so that a killed job goes on from the next one.
 
-Name a job by everything that its bytes depend on, so that only the same job resumes or is reused.
+A job's fingerprint covers everything that its bytes depend on, so that only the same job resumes or is reused.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from prep.atomic import atomic_file, empty_folder
+from prep.console import Progress
 from prep.format.layout import LayerSpec
 from prep.format.manifest import FileSpec, ParameterSpec, parameter_from_json
 from prep.format.matrix import flatten_lora, flatten_packed, view_lora, view_matrix
@@ -23,12 +23,13 @@ from prep.format.safetensors_io import TensorFile, file_sha256, tensor_bytes
 from prep.format.writer import describe_parameter, write_tensors
 from prep.hf.source import SourceModel
 from prep.options import plain_values
-from prep.quantize.solver.matrix import Errors, MatrixFit
+from prep.quantize.solver.matrix import Errors, QuantizedMatrix
 from prep.settings import LoftqSettings
 
 METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
 _MOST_READERS = 8
 _ELEMENTS_IN_FLIGHT = 2**30
+_ERROR_KEYS = ("fitted", "plain", "unreached")  # how a layer's record spells the fields of `Errors`
 
 
 def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
 def fingerprint(
     source: SourceModel, settings: LoftqSettings, tokens: list[Tensor], device: torch.device
 ) -> str:
-    """This reads every weight once, which also finds a NaN before the long work begins."""
+    """A hash of the job. It reads every weight once, which also finds a NaN before the long work begins."""
     checkpoint, location = source.checkpoint, source.location
     names = [name for name, _ in source.meta_model.named_parameters()]
     names += [name for name in source.structure.buffers if name in checkpoint]
@@ -54,8 +55,8 @@ def fingerprint(
         max(1, min(_MOST_READERS, torch.get_num_threads(), _ELEMENTS_IN_FLIGHT // largest))
     )
     try:
-        digests = pool.map(digest, names)
-        weights = list(tqdm(digests, "Checking the weights", len(names), leave=False, disable=None))
+        with Progress("Checking the weights", len(names), "tensor") as progress:
+            weights = list(progress.track(pool.map(digest, names)))
     finally:
         pool.shutdown(cancel_futures=True)
     document = {
@@ -85,16 +86,16 @@ class ResumeState:
     def claim(self, fingerprint: str) -> None:
         """Keep what is here only if the same job left it."""
         self.folder.mkdir(exist_ok=True)
-        if self.recall("job") != fingerprint:
+        if self.read("job") != fingerprint:
             (self.folder / "job.journal").unlink(missing_ok=True)
             empty_folder(self.folder)
-            self.remember("job", fingerprint)
+            self.write("job", fingerprint)
 
-    def remember(self, key: str, value: Any) -> None:
+    def write(self, key: str, value: Any) -> None:
         with atomic_file(self.folder / f"{key}.journal") as temporary:
             temporary.write_text(json.dumps(value), encoding="utf-8")
 
-    def recall(self, key: str) -> Any:
+    def read(self, key: str) -> Any:
         try:
             return json.loads((self.folder / f"{key}.journal").read_bytes())
         except (FileNotFoundError, ValueError):
@@ -102,7 +103,7 @@ class ResumeState:
 
     def finished(self, count: int) -> set[int]:
         """Of the first `count` layers, those whose files are here and sound."""
-        files = {index: self.record(index).file for index in range(count) if self.recall(_stem(index))}
+        files = {index: self.record(index).file for index in range(count) if self.read(_stem(index))}
         return {
             index
             for index, file in files.items()
@@ -110,40 +111,45 @@ class ResumeState:
         }
 
     def save(
-        self, index: int, layer: LayerSpec, fits: Sequence[MatrixFit], ordinary: Mapping[str, Tensor]
+        self,
+        index: int,
+        layer: LayerSpec,
+        matrices: Sequence[QuantizedMatrix],
+        ordinary: Mapping[str, Tensor],
     ) -> None:
-        tensors = {layer.packed_name: flatten_packed(layer, [fit.packed for fit in fits])}
+        tensors = {layer.packed_name: flatten_packed(layer, [matrix.packed for matrix in matrices])}
         if layer.lora_elements:
-            tensors[layer.lora_name] = flatten_lora(layer, [fit.factors for fit in fits])
+            tensors[layer.lora_name] = flatten_lora(layer, [matrix.factors for matrix in matrices])
         tensors |= {name: tensor.to(torch.bfloat16) for name, tensor in ordinary.items()}
         record = LayerRecord(
             write_tensors(self.folder / f"{_stem(index)}.safetensors", tensors),
             tuple(describe_parameter(name, tensor) for name, tensor in tensors.items()),
-            tuple(fit.errors for fit in fits),
+            tuple(matrix.errors for matrix in matrices),
         )
-        self.remember(_stem(index), asdict(record))
+        errors = [dict(zip(_ERROR_KEYS, astuple(each), strict=True)) for each in record.errors]
+        self.write(_stem(index), {**asdict(record), "errors": errors})
 
     def record(self, index: int) -> LayerRecord:
-        entry = self.recall(_stem(index))
+        entry = self.read(_stem(index))
         return LayerRecord(
             FileSpec(**entry["file"]),
             tuple(parameter_from_json(parameter) for parameter in entry["parameters"]),
-            tuple(Errors(**errors) for errors in entry["errors"]),
+            tuple(Errors(*(errors[key] for key in _ERROR_KEYS)) for errors in entry["errors"]),
         )
 
-    def load(self, index: int, layer: LayerSpec) -> list[MatrixFit]:
+    def load(self, index: int, layer: LayerSpec) -> list[QuantizedMatrix]:
         record = self.record(index)
         file = TensorFile(self.folder / record.file.name, "Run again.")
         packed = file.read(layer.packed_name)
         lora = file.read(layer.lora_name) if layer.lora_elements else torch.empty(0)
-        fits = []
+        matrices = []
         for spec, errors in zip(layer.matrices, record.errors, strict=True):
             factors = None
             if spec.lora_rank:
                 a, b = view_lora(lora, spec)
                 factors = a.view(-1, spec.lora_rank, spec.columns), b.view(-1, spec.rows, spec.lora_rank)
-            fits.append(MatrixFit(view_matrix(packed, spec), factors, errors))
-        return fits
+            matrices.append(QuantizedMatrix(view_matrix(packed, spec), factors, errors))
+        return matrices
 
 
 def _stem(index: int) -> str:

@@ -48,8 +48,8 @@ class Problem:
 class Errors:
     """Relative errors: the square root of the proxy loss over that of a zero matrix. Over experts, the RMS."""
 
-    fitted: float  # of Q + BA
-    plain: float  # of round-to-nearest at the same bits, with no adapter
+    loftq: float  # of Q + BA
+    rtn: float  # of round-to-nearest at the same bits, with no adapter
     unreached: int  # matrices or experts that no calibration token reached
 
 
@@ -60,9 +60,6 @@ class QuantizedMatrix:
     packed: PackedMatrix
     factors: LoraAB | None  # B is already divided by LoRA's scale
     errors: Errors
-
-
-MatrixFit = QuantizedMatrix
 
 
 def chunks_of(spec: MatrixSpec) -> list[range]:
@@ -120,8 +117,8 @@ def join_chunks(parts: Sequence[QuantizedMatrix], chunks: Sequence[range]) -> Qu
     pairs = [part.factors for part in parts if part.factors]
     factors = (torch.cat([a for a, _ in pairs]), torch.cat([b for _, b in pairs])) if pairs else None
     errors = Errors(
-        over_experts([part.errors.fitted for part in parts]),
-        over_experts([part.errors.plain for part in parts]),
+        over_experts([part.errors.loftq for part in parts]),
+        over_experts([part.errors.rtn for part in parts]),
         sum(part.errors.unreached for part in parts),
     )
     return QuantizedMatrix(PackedMatrix(codes, block_scales, row_scales), factors, errors)

@@ -13,7 +13,7 @@ from tests.support.stage_one import folder_bytes, prepare_in_child, write_text_d
 CASES = {
     "plain": ("llama", {"calibration": "none"}),
     "synthetic": ("llama", {}),
-    "corrective, with experts": ("qwen3_moe", {"calibration": "data", "alpha": 7}),
+    "error propagation, MoE": ("qwen3_moe", {"calibration": "data", "alpha": 7}),
     "mixed": ("llama", {"bits": 3.25, "iters": 1}),
 }
 
