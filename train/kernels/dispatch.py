@@ -1,4 +1,4 @@
-"""Where the Triton kernels apply. Everywhere else the same products run in plain PyTorch."""
+"""Where the Triton kernels apply. Everywhere else the same GEMMs run in plain PyTorch."""
 
 import os
 from functools import cache
@@ -6,17 +6,17 @@ from functools import cache
 import torch
 
 from prep.console import warn
-from prep.errors import UserError
+from prep.errors import UserError, first_line
 from prep.format.layout import BLOCK_SIZE, MatrixSpec
 
 
 @cache
-def triton_runs_on(device: torch.device) -> bool:
-    """True on NVIDIA cards from Ampere on, and on the CPU under Triton's interpreter."""
+def why_not_triton(device: torch.device) -> str | None:
+    """None on NVIDIA GPUs from Ampere on, and on the CPU under Triton's interpreter."""
     if device.type == "cpu":
-        return os.environ.get("TRITON_INTERPRET") == "1"
+        return None if os.environ.get("TRITON_INTERPRET") == "1" else "no GPU"
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
+        return "not an NVIDIA GPU of compute capability 8.0 or later"
     try:
         import triton
 
@@ -26,8 +26,12 @@ def triton_runs_on(device: torch.device) -> bool:
             f"Triton cannot run here ({error}), so the much slower PyTorch path is used. "
             "It needs the triton package, a C compiler and Python's headers."
         )
-        return False
-    return True
+        return f"Triton raised {type(error).__name__}: {first_line(error)}"
+    return None
+
+
+def triton_runs_on(device: torch.device) -> bool:
+    return why_not_triton(device) is None
 
 
 def triton_reads(spec: MatrixSpec, device: torch.device) -> bool:
@@ -36,7 +40,7 @@ def triton_reads(spec: MatrixSpec, device: torch.device) -> bool:
 
 
 def tensor_cores_take(dtype: torch.dtype, device: torch.device) -> bool:
-    """A card would round float32 operands inside a Triton product. The interpreter does not."""
+    """A GPU would round float32 operands to TF32 in `tl.dot`. The interpreter does not."""
     return dtype.itemsize == 2 or device.type == "cpu"
 
 

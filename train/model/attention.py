@@ -1,23 +1,23 @@
 """Attention that keeps packed examples apart, plugged into transformers' attention and mask interfaces.
 
-The examples' boundaries travel where the mask would, so they reach every layer, and its recomputation,
+`cu_seqlens` travels where the mask would, so it reaches every layer, and its recomputation,
 in any family. Outside `segmented`, as in generation, the masks and the attention are the stock ones.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from train.kernels.attention import cudnn_applies, varlen_applies, varlen_by_hand
+from prep.hf.attention import sdpa_attention_forward, sdpa_mask
+from train.kernels.attention import Gradients, cudnn_applies, cudnn_attention, flash_attention, why_not_flash
+from train.model.paths import ComputePath
 
 SEGMENTED = "loftshard"
 
@@ -31,7 +31,7 @@ class Segments:
     window: int | None = None  # a token sees this many tokens, itself included
 
     @classmethod
-    def of(cls, cu_seqlens: Tensor, device: torch.device) -> "Segments":
+    def of(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
         """From `cu_seqlens` on the host."""
         return cls(cu_seqlens.to(device, non_blocking=True), tuple(cu_seqlens.diff().tolist()))
 
@@ -39,6 +39,22 @@ class Segments:
     def binding_window(self) -> int | None:
         """The window, unless every example fits in it."""
         return self.window if self.window and self.window < max(self.lengths) else None
+
+
+@dataclass(frozen=True)
+class RecordingSegments(Segments):
+    """For a dry run. Attention notes each call's head size, its values' head size, and whether it has a soft cap."""
+
+    calls: list[tuple[int, int, bool]] = field(default_factory=list)
+
+    def path(self, device: torch.device, dtype: torch.dtype) -> ComputePath:
+        """The slowest path that any of the calls would take on this device."""
+        if any(capped for *_, capped in self.calls):
+            return ComputePath("eager", "attention scores are soft-capped")
+        for width, value_width, _ in self.calls:
+            if reason := why_not_flash(device, dtype, width, value_width):
+                return ComputePath("PyTorch SDPA", reason)
+        return ComputePath("FlashAttention")
 
 
 _current: ContextVar[Segments | None] = ContextVar("segments", default=None)
@@ -53,42 +69,75 @@ def segmented(segments: Segments | None) -> Iterator[None]:
         _current.reset(token)
 
 
-def attention_for(config: Any) -> str | None:
-    """Our attention if the family's masks are only causal or sliding; else None, for transformers' choice."""
-    family = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    capped = getattr(config, "attn_logit_softcapping", None) is not None
-    fits = (
-        family is not None
-        and family._supports_attention_backend
-        and family._supports_flash_attn  # so it never reads the mask itself
-        and (family._supports_sdpa or capped)  # so it has no attention sinks
-        and not getattr(config, "attention_chunk_size", None)
-        and not getattr(config, "use_bidirectional_attention", False)
-        and not getattr(config, "reorder_and_upcast_attn", False)
-    )
-    return SEGMENTED if fits else None
+def _choose_kernel(
+    query: Tensor, value: Tensor, rows: int, segments: Segments, softcap: float | None
+) -> Literal["cudnn", "flash", "sdpa", "sdpa per example"]:
+    """The one dispatch, for the stock layer and the fused one."""
+    whole_rows = len(segments.lengths) == rows and segments.binding_window is None
+    if softcap is not None or why_not_flash(query.device, query.dtype, query.shape[-1], value.shape[-1]):
+        return "sdpa" if whole_rows else "sdpa per example"
+    return "cudnn" if whole_rows and cudnn_applies(query, segments.lengths[0]) else "flash"
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, softcap: float | None = None
 ) -> Tensor:
-    """[rows, heads, length, width] each -> [rows, length, heads, width]."""
+    """Under autograd: [rows, heads, length, width] each -> [rows, length, heads, width]."""
     rows, _, length, _ = query.shape
-    longest = max(segments.lengths)
-    window = segments.binding_window
-    flash = softcap is None and varlen_applies(query, value)
-    if len(segments.lengths) == rows and window is None and (not flash or cudnn_applies(query, length)):
+    kernel = _choose_kernel(query, value, rows, segments, softcap)
+    if kernel in ("sdpa", "cudnn"):  # PyTorch's SDPA picks cuDNN itself.
         return _attend_causally(query, key, value, scale, None, softcap).transpose(1, 2)
     flat = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
-    if flash:
-        output, _ = varlen_by_hand(flat[0], flat[1], flat[2], segments.cu_seqlens, longest, scale, window)
+    if kernel == "flash":
+        output, _ = _flash(flat, segments, scale)
     else:
+        window = segments.binding_window
         examples = zip(*(t.transpose(0, 1)[None].split(segments.lengths, dim=2) for t in flat), strict=True)
         outputs = [
             _attend_causally(q, k, v, scale, window, softcap)[0].transpose(0, 1) for q, k, v in examples
         ]
         output = torch.cat(outputs)
     return output.unflatten(0, (rows, length))
+
+
+def attend_with_backward(
+    qkv: Sequence[Tensor], rows: int, head_width: int, segments: Segments, scale: float
+) -> tuple[Tensor, Gradients]:
+    """For a hand-written backward: the output, and a function from its gradient to those of `qkv`.
+
+    Inputs, output and all gradients are [tokens, heads * head_width]; all but the inputs are contiguous.
+    """
+    tokens = qkv[0].shape[0]
+    query, key, value = heads = [part.view(tokens, -1, head_width) for part in qkv]
+    kernel = _choose_kernel(query, value, rows, segments, None)
+    if kernel == "cudnn":
+        output, gradients = cudnn_attention(query, key, value, rows, scale)
+    elif kernel == "flash":
+        output, gradients = _flash(heads, segments, scale)
+    else:
+        output, gradients = _through_autograd(heads, rows, segments, scale)
+    shape = output.shape
+
+    def flat_gradients(d_output: Tensor) -> list[Tensor]:
+        return [gradient.reshape(tokens, -1).contiguous() for gradient in gradients(d_output.view(shape))]
+
+    return output.reshape(tokens, -1).contiguous(), flat_gradients
+
+
+def _flash(qkv: Sequence[Tensor], segments: Segments, scale: float) -> tuple[Tensor, Gradients]:
+    query, key, value = qkv
+    longest, window = max(segments.lengths), segments.binding_window
+    return flash_attention(query, key, value, segments.cu_seqlens, longest, scale, window)
+
+
+def _through_autograd(
+    qkv: Sequence[Tensor], rows: int, segments: Segments, scale: float
+) -> tuple[Tensor, Gradients]:
+    leaves = [part.detach().requires_grad_() for part in qkv]
+    with torch.enable_grad():
+        query, key, value = (leaf.unflatten(0, (rows, -1)).transpose(1, 2) for leaf in leaves)
+        output = attend(query, key, value, segments, scale)
+    return output.detach(), lambda d_output: torch.autograd.grad(output, leaves, d_output)
 
 
 def _attend_causally(
@@ -135,6 +184,8 @@ def _attention(
     **details: Any,
 ) -> tuple[Tensor, None]:
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(attention_mask, RecordingSegments):
+        attention_mask.calls.append((query.shape[-1], value.shape[-1], softcap is not None))
     if isinstance(attention_mask, Segments):
         return attend(query, key, value, attention_mask, scale, softcap).contiguous(), None
     if softcap is not None:

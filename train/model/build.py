@@ -1,6 +1,7 @@
-"""Build the stock model on the meta device and swap its matrices for packed ones. No weight is read here."""
+"""Build the stock model on the meta device and swap its matrices for quantized ones. No weight is read here."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -8,31 +9,36 @@ import torch
 from torch import nn
 
 from prep.errors import FormatError
-from prep.format.layout import LayerSpec
+from prep.format.layout import BLOCK_SIZE, LayerSpec
 from prep.format.reader import ModelFolder
+from prep.hf.attention import attention_implementation, has_plain_attention
 from prep.hf.dry_run import TOKENS, dry_run
 from prep.hf.meta_model import build_meta_model, load_config
-from train.model.attention import SEGMENTED, Segments, attention_for, segmented
+from train.kernels.dispatch import triton_reads, why_not_triton
+from train.model.attention import SEGMENTED, RecordingSegments, segmented
 from train.model.causal_lm import QuantizedCausalLM
-from train.model.fused.select import fuse
+from train.model.fused.select import LayerCall, fuse
 from train.model.head import swap_head
 from train.model.layer import LowBitLinear, QuantizedLayer
 from train.model.moe import swap_experts
 from train.model.options import ModelOptions
+from train.model.paths import ComputePath, ComputePaths
 
 
 def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     """The model with real buffers and meta parameters, which `assign` then replaces."""
     folder.check_file(folder.manifest.file_by_name["config.json"])
     config = load_config(folder.path, options.trust_remote_code)
-    causal_lm = _build_stock(config, options)
-    swap_head(causal_lm)
+    causal_lm, attention, calls = _build_stock(config, folder, options)
+    head = swap_head(causal_lm)
     layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
+    layer_paths = tuple(fuse(layer, calls.get(layer.spec.name)) for layer in layers)
+    paths = ComputePaths(layer_paths, _gemm_path(folder, options.device), attention, head)
     # The embedding may be held in bf16 while the model computes in float32.
     causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
     _place_buffers(causal_lm, folder, options)
     _check_parameters(causal_lm, folder)
-    return QuantizedCausalLM(causal_lm, layers, options).eval()
+    return QuantizedCausalLM(causal_lm, layers, options, paths).eval()
 
 
 def assign(model: QuantizedCausalLM, folder: ModelFolder, name: str, parameter: nn.Parameter) -> None:
@@ -43,7 +49,10 @@ def assign(model: QuantizedCausalLM, folder: ModelFolder, name: str, parameter: 
 
 
 def keep_lora_init(model: QuantizedCausalLM, copy_of: Callable[[str], nn.Parameter]) -> None:
-    """Give each layer the frozen copy of its stored `lora` that dropout needs, if there is any dropout."""
+    """Give each layer the frozen copy of its stored `lora` that dropout needs, if there is any dropout.
+
+    Its name, `lora_start`, is stored in the DeepSpeed checkpoints of programs that use the Python API.
+    """
     for layer in model.layers:
         if model.options.lora_dropout and layer.spec.lora_elements:
             layer.module.lora_start = copy_of(layer.spec.lora_name)
@@ -64,16 +73,46 @@ def assemble_whole(
     return model
 
 
-def _build_stock(config: Any, options: ModelOptions) -> Any:
-    """With our attention, unless the family is seen to need a real mask, as sparse attention does."""
+def _build_stock(
+    config: Any, folder: ModelFolder, options: ModelOptions
+) -> tuple[Any, ComputePath, dict[str, LayerCall]]:
+    """The meta model, its attention's path, and how a dry run called each layer.
+
+    It gets our attention, unless the family is seen to need a real mask, as sparse attention does.
+    """
     build = partial(build_meta_model, config, options.dtype, options.trust_remote_code)
-    causal_lm = build(attn_implementation=attention_for(config))
-    if causal_lm.config._attn_implementation != SEGMENTED:
-        return causal_lm
-    with segmented(Segments(torch.tensor([0, TOKENS], dtype=torch.int32, device="cpu"), (TOKENS,))):
-        if dry_run(causal_lm).failure is None:
-            return causal_lm
-    return build()
+
+    def stock(causal_lm: Any, reason: str) -> tuple[Any, ComputePath, dict[str, LayerCall]]:
+        name = f"transformers' {attention_implementation(causal_lm.config)}"
+        return causal_lm, ComputePath(name, reason), {}
+
+    causal_lm = build(attn_implementation=SEGMENTED if has_plain_attention(config) else None)
+    if attention_implementation(causal_lm.config) != SEGMENTED:
+        return stock(causal_lm, "the model's attention is not plain causal or sliding-window attention")
+    segments = RecordingSegments(torch.tensor([0, TOKENS], dtype=torch.int32, device="cpu"), (TOKENS,))
+    calls: dict[str, LayerCall] = {}
+
+    def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls[name] = args, kwargs
+
+    with segmented(segments), ExitStack() as hooks:
+        for layer in folder.manifest.layers:
+            module = causal_lm.get_submodule(layer.name)
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(record, layer.name), with_kwargs=True)
+            )
+        failure = dry_run(causal_lm).failure
+    if failure:
+        return stock(build(), f"a dry run without a full mask raised {failure}")
+    return causal_lm, segments.path(options.device, options.dtype), calls
+
+
+def _gemm_path(folder: ModelFolder, device: torch.device) -> ComputePath:
+    if reason := why_not_triton(device):
+        return ComputePath("PyTorch", reason)
+    if any(matrix.quantized and not triton_reads(matrix, device) for matrix in folder.manifest.matrices):
+        return ComputePath("PyTorch", f"the Triton kernels need a block size of {BLOCK_SIZE}")
+    return ComputePath("Triton")
 
 
 def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> QuantizedLayer:
@@ -84,7 +123,6 @@ def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> Quant
             causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
     swap_experts(causal_lm, layer)
     layer.install()
-    fuse(layer)
     return layer
 
 

@@ -8,18 +8,23 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from prep.hf.attention import attention_implementation
 from train.data.batch import MicroBatch
 from train.model.attention import SEGMENTED, Segments, segmented
 from train.model.head import Head
 from train.model.layer import QuantizedLayer
 from train.model.options import ModelOptions
+from train.model.paths import ComputePaths
 
 
 class QuantizedCausalLM(nn.Module):
-    def __init__(self, causal_lm: Any, layers: list[QuantizedLayer], options: ModelOptions) -> None:
+    def __init__(
+        self, causal_lm: Any, layers: list[QuantizedLayer], options: ModelOptions, paths: ComputePaths
+    ) -> None:
         super().__init__()
         self.causal_lm = causal_lm  # the transformers model; its parameters have the manifest's names
-        self.layers, self.options = layers, options
+        self.layers, self.options, self.paths = layers, options, paths
+        self.takes_segments = attention_implementation(causal_lm.config) == SEGMENTED
         self._takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
 
     @property
@@ -45,7 +50,7 @@ class QuantizedCausalLM(nn.Module):
                 layer.fp8 = self.options.fp8
 
     def recompute_first(self, count: int) -> None:
-        """Recompute the activations of the first `count` layers in backward, and keep the others'."""
+        """Use activation checkpointing in the first `count` layers, and keep the others' activations."""
         for index, layer in enumerate(self.layers):
             layer.recompute = index < count
 
@@ -73,7 +78,7 @@ class QuantizedCausalLM(nn.Module):
         if self._takes_positions:
             inputs["position_ids"] = batch.position_ids
         # With neither a mask nor a cache, transformers' own attention tells examples apart by their positions.
-        if self.config._attn_implementation == SEGMENTED:
+        if self.takes_segments:
             segments = Segments.of(batch.cu_seqlens, self.options.device)
             # Given a mask, it does not search the positions, which would be a host sync.
             inputs["attention_mask"] = torch.ones_like(

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from prep.hf.dry_run import replaced_forward
 from prep.hf.structure import multiplies_plainly
 from train.kernels.dispatch import triton_runs_on
+from train.model.paths import ComputePath, raised
 
 # Logits held at once. A GPU needs hundreds of tokens per GEMM to stay busy.
 _CHUNK_ELEMENTS = 2**26
@@ -184,14 +186,16 @@ class Head(nn.Module):
         return _FrozenHeadLogprobs.apply(hidden, losses, d_hidden)
 
 
-def swap_head(causal_lm: Any) -> None:
+def swap_head(causal_lm: Any) -> ComputePath:
     """A head that does more than multiply stays as it is. Like a `Head`, it says that no transform is known."""
     stock = causal_lm.get_output_embeddings()
-    if multiplies_plainly(stock) and {name for name, _ in stock.named_parameters()} <= {"weight", "bias"}:
-        name = next(name for name, module in causal_lm.named_modules() if module is stock)
-        causal_lm.set_submodule(name, Head(stock, probe_logit_transform(causal_lm)))
-    else:
+    if not multiplies_plainly(stock) or {name for name, _ in stock.named_parameters()} - {"weight", "bias"}:
         stock.transform = None
+        return ComputePath("full logits", "the head is not a plain linear layer")
+    name = next(name for name, module in causal_lm.named_modules() if module is stock)
+    found = probe_logit_transform(causal_lm)
+    causal_lm.set_submodule(name, Head(stock, None if isinstance(found, str) else found))
+    return ComputePath("full logits", found) if isinstance(found, str) else ComputePath("chunked")
 
 
 class _DecoderOutput(BaseModelOutputWithPast):
@@ -202,34 +206,38 @@ class _DecoderOutput(BaseModelOutputWithPast):
             raise AttributeError(name)
 
 
-def probe_logit_transform(causal_lm: Any) -> LogitTransform | None:
-    """Run the stock forward around a stand-in decoder and head, and fit a scale and a cap to what comes out.
+def probe_logit_transform(causal_lm: Any) -> LogitTransform | str:
+    """Run the stock forward around a stub decoder and head, and fit a scale and a cap to what comes out.
 
-    No weights are needed. None means that the family does something else, and its own forward must be used.
+    No weights are needed. A string is the reason why the family's own forward must be used instead.
     """
     decoder, head = causal_lm.get_decoder(), causal_lm.get_output_embeddings()
     if decoder is causal_lm or decoder is head:  # some families call their head `decoder`
-        return None
+        return "the model has no decoder that runs without its head"
     hidden = torch.linspace(1, 2, head.in_features).view(1, 1, -1)
     logits = torch.linspace(-40, 40, head.out_features).view(1, 1, -1)
     logits[..., :2] = torch.tensor([2.0**-10, 2.0**20])  # one too small to feel a cap, one that reaches it
     seen: list[Tensor] = []
 
-    def stand_in_head(given: Tensor) -> Tensor:
+    def stub_head(given: Tensor) -> Tensor:
         seen.append(given)
         return logits.clone()
 
-    decoder.forward = lambda *_, **__: _DecoderOutput(last_hidden_state=hidden.clone())
-    head.forward = stand_in_head
-    try:
-        final = causal_lm(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits.float()
-    except Exception:  # Whatever the stand-ins could not serve, the family's own forward can.
-        return None
-    finally:
-        del decoder.forward, head.forward
-    if len(seen) != 1 or not torch.equal(seen[0].float(), hidden) or final.shape != logits.shape:
-        return None
+    def stub_decoder(*_: Any, **__: Any) -> _DecoderOutput:
+        return _DecoderOutput(last_hidden_state=hidden.clone())
+
+    with replaced_forward(decoder, stub_decoder), replaced_forward(head, stub_head):
+        try:
+            final = causal_lm(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False).logits.float()
+        except Exception as error:  # A family's code may raise anything on stubs.
+            return raised(error)
+    if len(seen) != 1 or not torch.equal(seen[0].float(), hidden):
+        return "the model changes the hidden states between its decoder and its head"
+    if final.shape != logits.shape:
+        return "the model changes the number of logits"
     scale = float(f"{final[0, 0, 0] / logits[0, 0, 0]:.6g}")
     top = float(final[0, 0, 1])
     transform = LogitTransform(scale, None if math.isclose(top, scale * 2.0**20, rel_tol=1e-3) else top)
-    return transform if torch.allclose(transform(logits), final, rtol=1e-5, atol=1e-5) else None
+    if not torch.allclose(transform(logits), final, rtol=1e-5, atol=1e-5):
+        return "the model does more to its logits than scale and soft-cap them"
+    return transform

@@ -13,7 +13,11 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
 
 def isolates_examples(final_states: Callable[[MicroBatch], Tensor], vocab_size: int) -> bool:
-    """Whether a short example has the same states after a long one as at the start of a row."""
+    return probe_isolation(final_states, vocab_size) is None
+
+
+def probe_isolation(final_states: Callable[[MicroBatch], Tensor], vocab_size: int) -> str | None:
+    """Why sequence packing is unsafe; None if an example has the same states after another as at a row's start."""
     tokens = torch.randint(vocab_size, (_LONG + _SHORT,), generator=torch.Generator().manual_seed(0))
     positions = torch.cat([torch.arange(_LONG), torch.arange(_SHORT)])
     width = _LONG + _SHORT
@@ -27,4 +31,7 @@ def isolates_examples(final_states: Callable[[MicroBatch], Tensor], vocab_size: 
     )
     states = final_states(batch)
     packed, alone = states.float().chunk(2)
-    return not bool((packed - alone).norm() > _TOLERANCE[states.dtype] * alone.norm())
+    change = float((packed - alone).norm() / alone.norm())
+    if change > _TOLERANCE[states.dtype]:
+        return f"an example's hidden states change by {change:.1%} when another comes before it"
+    return None

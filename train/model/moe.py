@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
-from prep.hf.moe import activate
+from prep.hf.moe import activate, has_output_norm, normalize_output
 from train.kernels.dispatch import triton_runs_on
 from train.kernels.moe.autograd import Products, Routing, expert_linear, products_for
 from train.model.layer import QuantizedLayer, dropout_term
@@ -41,7 +41,7 @@ class QuantizedExperts:
     def __init__(self, layer: QuantizedLayer, module: Any, matrices: dict[str, MatrixSpec]) -> None:
         self._layer, self._module, self._matrices = layer, module, matrices
         self._count = matrices["down_proj"].shape[0]
-        self._normed = getattr(module, "has_post_expert_norm", False)
+        self._normed = has_output_norm(module)
         self._products: dict[tuple[str, torch.dtype], Products] = {}
         self._swiglu = None
         if layer.options.fuse and triton_runs_on(layer.options.device) and _gates_by_silu(module, matrices):
@@ -66,7 +66,7 @@ class QuantizedExperts:
             return routing.collect(self._project("down_proj", inner * shares, routing))
         rows = self._project("down_proj", inner, routing)
         if self._normed:
-            rows = module._apply_post_expert_norm(rows, routing.experts)
+            rows = normalize_output(module, rows, routing.experts)
         return routing.collect(rows * shares).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, routing: Routing) -> Tensor:

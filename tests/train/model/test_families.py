@@ -11,8 +11,8 @@ from tests.support.models import FAMILIES, OTHER_FAMILIES, VOCAB_SIZE
 from tests.support.reference import mean_loss
 from train.data.batch import collate
 from train.model.attention import SEGMENTED
-from train.model.fused.probe import probe_around_experts
-from train.model.isolation import isolates_examples
+from train.model.fused.probe import LayerShape, probe_moe_layer
+from train.model.isolation import probe_isolation
 
 # Their masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
 LEAKING = {"bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon", "gpt_oss"}
@@ -28,7 +28,7 @@ RARE = {
 
 def isolates(model):
     with torch.no_grad():
-        return isolates_examples(lambda batch: model(batch, states_only=True), VOCAB_SIZE)
+        return probe_isolation(lambda batch: model(batch, states_only=True), VOCAB_SIZE) is None
 
 
 def batch_of(*rows):
@@ -183,5 +183,5 @@ def test_a_layer_that_reads_a_weight_gets_the_adapted_one(whole, family, path):
 def test_attention_is_fused_around_experts_only_where_it_is_llamas(whole, family, fits):
     model, _ = whole(family)
     before = packed_loss(model)
-    assert (probe_around_experts(model.layers[0]) is not None) == fits
+    assert (isinstance(probe_moe_layer(model.layers[0]), LayerShape)) == fits
     assert packed_loss(model) == before

@@ -95,11 +95,17 @@ def test_the_probe_finds_the_scale_and_the_cap(family, details, scale, cap):
 def test_the_probe_declines_any_other_change_to_the_logits(change):
     model = skeleton("llama")
     model.lm_head.register_forward_hook(lambda _, __, logits: change(logits))
-    assert probe_logit_transform(model) is None
+    assert "more to its logits" in probe_logit_transform(model)
 
 
 def test_the_probe_declines_a_change_to_the_heads_input():
-    assert probe_logit_transform(skeleton("minicpm3")) is None
+    assert "changes the hidden states" in probe_logit_transform(skeleton("minicpm3"))
+
+
+def test_an_exception_in_the_probe_becomes_the_reason():
+    model = skeleton("llama")
+    model.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    assert swap_head(model).reason == "probing it raised ZeroDivisionError: division by zero"
 
 
 def test_a_head_that_does_more_than_multiply_is_kept():
@@ -109,5 +115,5 @@ def test_a_head_that_does_more_than_multiply_is_kept():
 
     model = skeleton("qwen2")
     model.lm_head = NormedHead(80, 260, bias=False, device="meta")
-    swap_head(model)
+    assert swap_head(model).name == "full logits"
     assert not isinstance(model.lm_head, Head) and model.lm_head.transform is None

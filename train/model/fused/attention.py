@@ -2,56 +2,21 @@
 
     middle = x + o(attention(rotate(q(n)), rotate(k(n)), v(n)))     n = norm(x)
 
-The dense layer and the layer with experts both build on it.
-
-Attention for the fused layer: its output, and a function that gives its gradients with no autograd pass.
+The dense layer and the MoE layer both build on it.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from train.kernels.attention import Gradients, cudnn_applies, cudnn_by_hand, varlen_applies, varlen_by_hand
+from train.kernels.attention import Gradients
 from train.kernels.rms_norm import RmsNorm
 from train.kernels.rope import Rotary
-from train.model.attention import Segments, attend
+from train.model.attention import Segments, attend_with_backward
 from train.model.fused.probe import HEAD_NORMS, NORMS, OUTPUT, QKV, LayerShape
 from train.model.fused.projections import Flat, Group, Lows
 from train.model.layer import QuantizedLayer
-
-
-def attend_by_hand(
-    qkv: Sequence[Tensor], rows: int, head_width: int, segments: Segments, scale: float
-) -> tuple[Tensor, Gradients]:
-    """Inputs, output and all gradients are [tokens, heads * head_width]; all but the inputs are contiguous."""
-    tokens = qkv[0].shape[0]
-    query, key, value = (part.view(tokens, -1, head_width) for part in qkv)
-    longest = max(segments.lengths)
-    window = segments.binding_window
-    if not varlen_applies(query, value):
-        output, gradients = _through_autograd(query, key, value, rows, segments, scale)
-    elif len(segments.lengths) == rows and window is None and cudnn_applies(query, longest):
-        output, gradients = cudnn_by_hand(query, key, value, rows, scale)
-    else:
-        output, gradients = varlen_by_hand(query, key, value, segments.cu_seqlens, longest, scale, window)
-    shape = output.shape
-
-    def flat_gradients(d_output: Tensor) -> list[Tensor]:
-        return [gradient.reshape(tokens, -1).contiguous() for gradient in gradients(d_output.view(shape))]
-
-    return output.reshape(tokens, -1).contiguous(), flat_gradients
-
-
-def _through_autograd(
-    query: Tensor, key: Tensor, value: Tensor, rows: int, segments: Segments, scale: float
-) -> tuple[Tensor, Gradients]:
-    leaves = [part.detach().requires_grad_() for part in (query, key, value)]
-    with torch.enable_grad():
-        query, key, value = (leaf.unflatten(0, (rows, -1)).transpose(1, 2) for leaf in leaves)
-        output = attend(query, key, value, segments, scale)
-    return output.detach(), lambda d_output: torch.autograd.grad(output, leaves, d_output)
 
 
 @dataclass(frozen=True)
@@ -105,7 +70,7 @@ class AttentionHalf:
         for index, rotary in enumerate(self._rotaries):
             parts[index] = rotary.forward(parts[index], batch.cos, batch.sin, self._head_gains[index])
         shape = self._shape
-        mixed, gradients = attend_by_hand(
+        mixed, gradients = attend_with_backward(
             parts, batch.rows, shape.head_width, batch.segments, shape.attention_scale
         )
         (middle,), output_lows = self._output.forward(mixed, flat)

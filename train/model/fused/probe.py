@@ -1,9 +1,8 @@
 """Prove that a stock decoder layer computes the Llama formula, which is all that the fused layer knows.
 
 Families that differ by one scale or clamp share every module name, so names only say where to look. The
-proof is a run of the stock layer, on cheap stand-ins for its weights, against `_formula`.
-
-Prove that a layer with experts is a Llama layer in all but its MLP, which is what `MoeLayer` needs.
+proof is a run of the stock layer, on cheap stubs for its weights, against `_formula`. An MoE layer
+must match in all but its MLP.
 """
 
 import copy
@@ -16,8 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
+from prep.hf.attention import attention_implementation
+from prep.hf.dry_run import replaced_forward
 from train.model.attention import SEGMENTED, Segments, attend
 from train.model.layer import QuantizedLayer
+from train.model.paths import raised
 
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 OUTPUT = ("self_attn.o_proj",)
@@ -41,38 +43,42 @@ class LayerShape:
     epsilons: dict[str, float]  # by the norm's path: both of NORMS, and both or neither of HEAD_NORMS
 
 
-def probe_layer(layer: QuantizedLayer) -> LayerShape | None:
-    """None if the layer has any other part, or computes anything else."""
+def probe_layer(layer: QuantizedLayer) -> LayerShape | str:
+    """A string says how the layer differs from the formula."""
     try:
         shape = _read_shape(layer)
-        return shape if shape and _computes_formula(layer, shape) else None
-    except Exception:  # A layer that the stand-ins cannot serve is not one of ours.
-        return None
+        return shape if isinstance(shape, str) else _compare_with_formula(layer, shape) or shape
+    except Exception as error:  # A family's code may raise anything on stubs.
+        return raised(error)
 
 
-def _read_shape(layer: QuantizedLayer) -> LayerShape | None:
-    module, attention = layer.module, layer.module.get_submodule("self_attn")
+def _read_shape(layer: QuantizedLayer) -> LayerShape | str:
+    module = layer.module
     matrices = {matrix.label.removeprefix(f"{layer.spec.name}."): matrix for matrix in layer.spec.matrices}
-    if matrices.keys() != _GAINS.keys() or any(matrix.experts for matrix in matrices.values()):
-        return None
-    details: Any = attention
-    if (
-        details.config._attn_implementation != SEGMENTED
-        or details.head_dim % 2
-        or any(True for _ in module.buffers())
-    ):
-        return None
-    found = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    if extra := sorted(path for path, matrix in matrices.items() if path not in _GAINS or matrix.experts):
+        return f"the fused layer has no {extra[0]}"
+    if missing := sorted(_GAINS.keys() - matrices.keys()):
+        return f"it has no quantized {missing[0]}"
+    attention: Any = module.get_submodule("self_attn")
+    if attention_implementation(attention.config) != SEGMENTED:
+        return "it uses transformers' own attention"
+    if attention.head_dim % 2:
+        return "its head size is odd"
+    if buffers := [name for name, _ in module.named_buffers()]:
+        return f"the fused layer has no {buffers[0]}"
+    known = {"packed", "lora", *(f"{path}.bias" for path in matrices)}
+    found = {name: tuple(p.shape) for name, p in module.named_parameters() if name not in known}
     widths = dict.fromkeys(NORMS, matrices[QKV[0]].columns)
     if f"{HEAD_NORMS[0]}.weight" in found:
-        widths |= dict.fromkeys(HEAD_NORMS, details.head_dim)
-    known = {"packed", "lora", *(f"{path}.bias" for path in matrices)}
-    if {n: shape for n, shape in found.items() if n not in known} != {
-        f"{p}.weight": (w,) for p, w in widths.items()
-    }:
-        return None
+        widths |= dict.fromkeys(HEAD_NORMS, attention.head_dim)
+    expected = {f"{path}.weight": (width,) for path, width in widths.items()}
+    if extra := sorted(found.keys() - expected.keys()):
+        return f"the fused layer has no {extra[0]}"
+    for name, size in expected.items():
+        if found.get(name) != size:
+            return f"it has no {name} of size {size[0]}"
     epsilons = {path: _epsilon(module.get_submodule(path)) for path in widths}
-    return LayerShape(details.head_dim, float(details.scaling), epsilons)
+    return LayerShape(attention.head_dim, float(attention.scaling), epsilons)
 
 
 def _epsilon(norm: Any) -> float:
@@ -80,18 +86,18 @@ def _epsilon(norm: Any) -> float:
 
 
 @torch.no_grad()
-def _computes_formula(layer: QuantizedLayer, shape: LayerShape) -> bool:
+def _compare_with_formula(layer: QuantizedLayer, shape: LayerShape) -> str | None:
     generator = torch.Generator("cpu").manual_seed(0)
 
     def draw(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
 
-    def stand_in(linear: Any, gain: float) -> Callable[[Tensor], Tensor]:
+    def stub(linear: Any, gain: float) -> Callable[[Tensor], Tensor]:
         chosen = torch.randint(linear.in_features, (linear.out_features,), generator=generator, device="cpu")
         return lambda x: x.index_select(-1, chosen) * gain
 
     part: Callable[[str], Any] = layer.module.get_submodule
-    linears = {path: stand_in(part(path), gain) for path, gain in _GAINS.items()}
+    linears = {path: stub(part(path), gain) for path, gain in _GAINS.items()}
     gains = {path: 1 + draw(len(part(path).weight)) / 4 for path in shape.epsilons}
     tokens = len(_TOKEN_SIZES)
     x = draw(1, tokens, len(gains[NORMS[0]])) * torch.tensor(_TOKEN_SIZES, device="cpu")[:, None]
@@ -99,9 +105,9 @@ def _computes_formula(layer: QuantizedLayer, shape: LayerShape) -> bool:
     segments = Segments(torch.tensor([0, tokens], dtype=torch.int32, device="cpu"), (tokens,))
     with ExitStack() as stack:
         for path, linear in linears.items():
-            stack.enter_context(_replaced(part(path), "forward", linear))
+            stack.enter_context(replaced_forward(part(path), linear))
         for path, gain in gains.items():
-            stack.enter_context(_replaced(part(path), "weight", nn.Parameter(gain)))
+            stack.enter_context(_replaced_weight(part(path), gain))
         stack.enter_context(_evaluating(layer.module))
         stock = layer.stock_forward(
             x.clone(),
@@ -110,9 +116,12 @@ def _computes_formula(layer: QuantizedLayer, shape: LayerShape) -> bool:
             position_ids=torch.arange(tokens, device="cpu")[None] * _POSITION_STEP,
         )
     ours = _formula(x, linears, gains, angles, segments, shape)
-    return isinstance(stock, Tensor) and bool(
-        ((stock - ours).norm(dim=-1) <= _TOLERANCE * ours.norm(dim=-1)).all()
-    )
+    if not isinstance(stock, Tensor):
+        return f"it returns a {type(stock).__name__}, not a tensor"
+    difference = float(((stock - ours).norm(dim=-1) / ours.norm(dim=-1)).max())
+    if difference <= _TOLERANCE:
+        return None
+    return "it computes something other than pre-norm RMSNorm, RoPE attention and SwiGLU"
 
 
 def _formula(
@@ -146,16 +155,12 @@ def _formula(
 
 
 @contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
+def _replaced_weight(module: Any, weight: Tensor) -> Iterator[None]:
+    before, module.weight = module.weight, nn.Parameter(weight)
     try:
         yield
     finally:
-        if isinstance(before, nn.Parameter):
-            setattr(module, name, before)
-        else:
-            delattr(module, name)  # which uncovers the class's method
+        module.weight = before
 
 
 @contextmanager
@@ -168,27 +173,27 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
         module.train(training)
 
 
-def probe_around_experts(layer: QuantizedLayer) -> LayerShape | None:
-    """Put a dense MLP in the mixture's place, and ask whether the layer is then a Llama layer."""
+def probe_moe_layer(layer: QuantizedLayer) -> LayerShape | str:
+    """Put a dense MLP in the MoE block's place, and ask whether the layer is then a Llama layer."""
     name, matrices = layer.spec.name, layer.spec.matrices
     inside = [matrix for matrix in matrices if matrix.name.startswith(f"{name}.mlp.")]
     if not any(matrix.experts for matrix in inside):
-        return None
+        return "its experts are not in a module named mlp"
     outside = [matrix for matrix in matrices if matrix not in inside]
     dense = [replace(inside[0], name=f"{name}.{path}.weight", experts=None) for path in (*GATE_UP, *DOWN)]
-    stand_in, mixture = copy.copy(layer), layer.module.get_submodule("mlp")
-    stand_in.spec = replace(layer.spec, matrices=(*outside, *dense))
-    layer.module.mlp = _dense_twin(mixture, matrices[0].columns)
+    stub, moe = copy.copy(layer), layer.module.get_submodule("mlp")
+    stub.spec = replace(layer.spec, matrices=(*outside, *dense))
+    layer.module.mlp = _dense_twin(moe, matrices[0].columns)
     try:
-        return probe_layer(stand_in)
+        return probe_layer(stub)
     finally:
-        layer.module.mlp = mixture
+        layer.module.mlp = moe
 
 
-def _dense_twin(mixture: nn.Module, width: int) -> Any:
-    """To the layer it looks like `mixture`. Its projections have only a shape, and the probe gives them work."""
-    twin: Any = copy.copy(mixture)
-    vars(twin).update({**mixture._modules, **mixture._parameters, **mixture._buffers})
+def _dense_twin(moe: nn.Module, width: int) -> Any:
+    """To the layer it looks like `moe`. Its projections have only a shape, and the probe gives them work."""
+    twin: Any = copy.copy(moe)
+    vars(twin).update({**moe._modules, **moe._parameters, **moe._buffers})
     twin._modules, twin._parameters, twin._buffers = {}, {}, {}
     for name in ("gate_proj", "up_proj", "down_proj"):
         setattr(twin, name, nn.Module())
