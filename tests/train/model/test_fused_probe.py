@@ -6,7 +6,7 @@ import torch
 from prep.format.reader import ModelFolder
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.model.build import assemble
-from train.model.fused.probe import probe_layer
+from train.model.fused.probe import LayerShape, probe_layer
 from train.model.options import ModelOptions
 
 SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -35,6 +35,6 @@ def test_only_layers_that_compute_the_formula_fit(tmp_path, family, changes, fit
     shards = write_random_shards(tmp_path / "shards", SMALL | {"model_type": family, **changes}, lora_rank=4)
     model = assemble(ModelFolder(shards), ModelOptions(torch.device("cpu"), torch.bfloat16))
     before, random_state = list(model.parameters()), torch.get_rng_state()
-    assert [probe_layer(layer) is not None for layer in model.layers] == fitting
+    assert [isinstance(probe_layer(layer), LayerShape) for layer in model.layers] == fitting
     assert list(map(id, model.parameters())) == list(map(id, before))
     assert torch.equal(torch.get_rng_state(), random_state)
