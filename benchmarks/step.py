@@ -2,7 +2,7 @@
 
     python -m benchmarks.step --out step.json
 
-It needs one 80 GB card, 35 GB of disk, and `pip install unsloth bitsandbytes liger-kernel`. Each stack runs
+It needs one 80 GB GPU, 35 GB of disk, and `pip install unsloth bitsandbytes liger-kernel`. Each stack runs
 in a process of its own. They load side by side, and are then timed one at a time while the others wait.
 """
 
@@ -28,7 +28,7 @@ from benchmarks.step_cases import Case, Contender, environment
 ALL, NONE = Case(2, 2048, "all"), Case(2, 2048, "none")
 SHORT = (Case(1, 512, "all"), Case(1, 512, "none"))
 PROFILED, PACKED = replace(NONE, profile=True), replace(NONE, example_length=400)
-# The members of a wave are on the card together. Unsloth compiles for a long time in each of its two
+# The members of a wave are on the GPU together. Unsloth compiles for a long time in each of its two
 # modes, so each has a process.
 WAVES = (
     (
@@ -125,7 +125,7 @@ def time_launch(work: Path, name: str) -> dict[str, float]:
     """Seconds from typing `train` until it has read the data, loaded its shard, and ended its first step."""
     run, marks = (
         work / f"launch-{name}",
-        {"Data:": "data_read", " an epoch)": "loaded", "Step 1/": "first_step"},
+        {"Data:": "data_read", " per epoch)": "loaded", "Training: 1/": "first_step"},
     )
     flags = ["--shards", work / "shards-4", "--data", work / "launch.jsonl", "--out", run, "--steps", 100]
     command = [sys.executable, "-m", "train", *map(str, flags), "--seq-len", "2048", "--batch-size", "2"]

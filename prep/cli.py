@@ -17,9 +17,9 @@ _FOLDER = click.argument(
 
 def _echo_once(folder: Path) -> None:
     """Under torchrun every process returns the folder, and the first names it."""
-    from prep.distributed import launched_as
+    from prep.distributed import torchrun_world
 
-    if launched_as()[0] == 0:
+    if torchrun_world().is_main:
         click.echo(folder)
 
 

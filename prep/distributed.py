@@ -231,8 +231,3 @@ def _int_variable(*names: str, default: int = 0) -> int:
             except ValueError:
                 raise UserError(f"{name} is {os.environ[name]!r}, not a number. Fix or unset it.") from None
     return default
-
-
-def launched_as() -> tuple[int, int]:
-    world = torchrun_world()
-    return world.process_rank, world.world_size

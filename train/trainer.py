@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import NoReturn
 
 import torch
@@ -176,7 +175,7 @@ class Trainer:
                 stack.enter_context(run.locked())
                 # Again, now under the lock: another job may have used the folder while the model loaded.
                 run.check_usable(settings, self.info.model_id)
-                run.check_same_data(settings, asdict(self.info))
+                run.check_same_data(settings, self.info)
         if settings.resume:
             self.global_step = resume(self.optimizer, run)
         if self.global_step > total:
@@ -186,7 +185,7 @@ class Trainer:
         with world.sync_errors():
             if not world.is_main:
                 return NullLogger()
-            run.save_settings(settings, asdict(self.info))
+            run.save_settings(settings, self.info)
             if template := given_template(settings):
                 run.write_text(CHAT_TEMPLATE_NAME, template)
             else:  # An attempt that failed before its first step may have left one.

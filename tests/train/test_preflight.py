@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,10 @@ from train.cli import main
 from train.launcher.failure import failure_from_exception
 from train.preflight import resolve_train_settings
 from train.run.folder import RunFolder
+from train.run.info import RunInfo
 from train.zero.config import merged, read_user_config
+
+BLANK_INFO = RunInfo(*(None for _ in fields(RunInfo)))
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +117,7 @@ def test_typed_flags_override_the_file_which_overrides_a_resumed_run(tmp_path):
     started = resolve_train_settings(
         {"epochs": 2, "lr": 1.0, "seed": 3, "batch_size": 2, "out": tmp_path}, None
     )
-    RunFolder(tmp_path).save_settings(started, {})
+    RunFolder(tmp_path).save_settings(started, BLANK_INFO)
     (tmp_path / "train.toml").write_text("lr = 2\nsave-every = 7\nsteps = 9\n")
     settings = resolve_train_settings(
         {"resume": True, "save_every": 5, "out": tmp_path}, tmp_path / "train.toml"
@@ -133,7 +137,7 @@ def test_a_resumed_run_finds_its_files_from_another_directory_and_after_a_copy(t
         (project / name).mkdir(parents=True)
     monkeypatch.chdir(project)
     typed = {"data": "sets:train", "eval_data": "owner/name", "chat_template": "none", "out": "run"}
-    RunFolder(Path("run")).save_settings(resolve_train_settings(typed, None), {})
+    RunFolder(Path("run")).save_settings(resolve_train_settings(typed, None), BLANK_INFO)
 
     def paths_from(directory, run):
         monkeypatch.chdir(directory)

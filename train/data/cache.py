@@ -1,6 +1,6 @@
-"""Tokenize a source once, into a cache that every rank and every later run shares.
+"""Tokenize a data source once, into a cache that every rank and every later run shares.
 
-Remove cached tokens that nothing has used for a month. A run that has them open keeps reading them.
+An entry that has not been used for a month is removed. A run that has it open keeps reading it.
 """
 
 import hashlib
@@ -14,10 +14,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tqdm import tqdm
-
 from prep.atomic import atomic_folder, lock
 from prep.cache import cache_folder
+from prep.console import Progress
 from prep.data.locate import Source, locate
 from prep.data.read import read_records
 from prep.data.record import Pair, Record, Text
@@ -28,31 +27,8 @@ from prep.errors import UserError, explain_os_errors
 from prep.format.safetensors_io import file_sha256
 from prep.options import options_of
 from train.data.settings import DataSettings
-from train.data.store import TokenizedData, open_store, seal, write_examples
-from train.data.truncate import Windows
-
-_UNUSED_SECONDS = 30 * 24 * 3600
-# An entry, or the work folder of one. The cache's folder is the user's choice, and may hold other things.
-_ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
-
-
-def mark_used(entry: Path) -> None:
-    with suppress(OSError):  # A read-only cache still serves.
-        os.utime(entry)
-
-
-def remove_unused(folder: Path) -> None:
-    for entry in folder.iterdir():
-        with suppress(OSError, UserError):  # Another process may have locked the entry, or just removed it.
-            if (match := _ENTRY.fullmatch(entry.name)) and _is_old(entry):
-                with lock(folder / f"{match[1]}.lock", f"{entry} is in use."):
-                    if _is_old(entry):
-                        shutil.rmtree(entry)
-
-
-def _is_old(entry: Path) -> bool:
-    return time.time() - entry.stat().st_mtime > _UNUSED_SECONDS
-
+from train.data.store import TokenizedData, open_store, write_counts, write_examples
+from train.data.truncate import Truncator
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
 ENCODER_VERSION = 5
@@ -62,6 +38,9 @@ _SIDE_FILES = ("chat_template.*", "additional_chat_templates/*", "config.json")
 _SOURCE_MARK = "\0"
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 250_000
+_UNUSED_SECONDS = 30 * 24 * 3600
+# An entry, or the work folder of one. The cache's folder is the user's choice, and may hold other things.
+_ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
 
 
 def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
@@ -136,13 +115,13 @@ def _build(
         notes: list[str] = []
         tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
         encoder = Encoder(tokenizer, settings, notes.append)
-        windows = Windows(settings.seq_len, encoder.opening)
+        truncator = Truncator(settings.seq_len, encoder.opening)
         records = read_records(source, settings, notes.append)
-        with tqdm(records, "Tokenizing", total, unit=" records", leave=False, disable=None, delay=1) as shown:
-            write_examples(partial, _examples(shown, encoder, windows))
+        with Progress("Tokenizing", total, "record") as progress:
+            write_examples(partial, _examples(progress.track(records), encoder, truncator))
         if source.identity() != identity:
             raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
-        seal(partial, windows.counts, [_unnamed(note, source) for note in notes])
+        write_counts(partial, truncator.counts, [_unnamed(note, source) for note in notes])
     data = open_store(folder)
     if data is None:
         raise OSError("what was written cannot be read back")
@@ -155,10 +134,10 @@ def _unnamed(note: str, source: Source) -> str:
     return re.sub(f"^({names})(?=[:,/])", _SOURCE_MARK, note)
 
 
-def _examples(records: Iterable[Record], encoder: Encoder, windows: Windows) -> Iterator[Encoded]:
+def _examples(records: Iterable[Record], encoder: Encoder, truncator: Truncator) -> Iterator[Encoded]:
     for batch in _batches(records):
         for record, encoded in zip(batch, encoder.encode_batch(batch), strict=True):
-            yield from windows.fit(record, encoded)
+            yield from truncator.examples(record, encoded)
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -179,3 +158,21 @@ def _characters(record: Record) -> int:
     if isinstance(record, Pair):
         return len(record.prompt) + len(record.completion)
     return sum(len(message["content"]) for message in record.messages)
+
+
+def mark_used(entry: Path) -> None:
+    with suppress(OSError):  # A read-only cache still serves.
+        os.utime(entry)
+
+
+def remove_unused(folder: Path) -> None:
+    for entry in folder.iterdir():
+        with suppress(OSError, UserError):  # Another process may have locked the entry, or just removed it.
+            if (match := _ENTRY.fullmatch(entry.name)) and _is_old(entry):
+                with lock(folder / f"{match[1]}.lock", f"{entry} is in use."):
+                    if _is_old(entry):
+                        shutil.rmtree(entry)
+
+
+def _is_old(entry: Path) -> bool:
+    return time.time() - entry.stat().st_mtime > _UNUSED_SECONDS

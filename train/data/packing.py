@@ -1,4 +1,4 @@
-"""First-fit-decreasing packing, worked out on the histogram of lengths.
+"""Sequence packing by first-fit decreasing, computed on the histogram of lengths.
 
 The plan says only how long each example in each row is. Its cost depends on the number of distinct
 lengths, not of examples, and an epoch may fill a slot with any example of that length: the rows

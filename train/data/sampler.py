@@ -50,7 +50,7 @@ class Sampler:
         starts = self._plan.starts
         chosen = order[step * self._batch_size : (step + 1) * self._batch_size]
         rows = [examples[starts[row] : starts[row + 1]] for row in chosen]
-        # Dealt out in this order, ranks get equal work and a micro-batch gets rows of like length.
+        # Assigned round-robin in this order, ranks get equal work and a micro-batch gets similar lengths.
         return sorted(rows, key=lambda row: -int(self._data.lengths[row].sum()))
 
     def step(self, index: int) -> Step:
@@ -59,7 +59,7 @@ class Sampler:
             [self._data.example(example) for example in row]
             for row in rows[self._process_rank :: self._world_size]
         ]
-        # Every forward and backward gathers parameters from all ranks, so all must make equally many.
+        # Every forward and backward all-gathers parameters, so all ranks must make equally many.
         passes = math.ceil(len(rows) / (self._world_size * size))
         shares = [own[number * size : (number + 1) * size] for number in range(passes)]
         examples = np.concatenate(rows)

@@ -34,7 +34,8 @@ def write_examples(folder: Path, examples: Iterable[Encoded]) -> None:
             index.write(np.array([len(words), sum(example.supervised)], dtype=_WORD).tobytes())
 
 
-def seal(folder: Path, counts: Counts, notes: list[str]) -> None:
+def write_counts(folder: Path, counts: Counts, notes: list[str]) -> None:
+    """Called after `write_examples`, whose files the checksum covers."""
     checksum = _checksum(_fingerprint(folder), counts, notes)
     stored = {"counts": dataclasses.asdict(counts), "notes": notes, "checksum": checksum}
     (folder / "counts.json").write_text(json.dumps(stored))
@@ -110,6 +111,6 @@ class TokenizedData:
     def _read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         raw = os.pread(self._descriptor, length * _WORD.itemsize, start * _WORD.itemsize)
         if len(raw) != length * _WORD.itemsize:
-            raise UserError("The cache of tokens was cut while in use. Run again, and it will be rebuilt.")
+            raise UserError("The token cache was truncated while in use. Run again, and it will be rebuilt.")
         words = np.frombuffer(raw, dtype=_WORD)
         return (words & ~_LABEL_BIT).astype(np.int64), words >= _LABEL_BIT

@@ -1,4 +1,4 @@
-"""Fit encoded records to the sequence length, and count all that is cut or dropped."""
+"""Truncate or split encoded records to the sequence length, and count all that is cut or dropped."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ from prep.data.tokenize.encode import Encoded
 from train.data.counts import Counts
 
 
-class Windows:
+class Truncator:
+    """A long conversation or pair is truncated. A long plain text is split, so that none of it is lost."""
+
     def __init__(self, seq_len: int, opening: list[int]) -> None:
         self._seq_len = seq_len
         self._opening = opening if len(opening) < seq_len else []
@@ -18,7 +20,7 @@ class Windows:
     def counts(self) -> Counts:
         return Counts(self._seq_len, **self._tally)
 
-    def fit(self, record: Record, encoded: Encoded) -> list[Encoded]:
+    def examples(self, record: Record, encoded: Encoded) -> list[Encoded]:
         """The record's examples. Each has at most `seq_len` tokens and at least one label."""
         tally, length = self._tally, len(encoded.ids)
         tally["records"] += 1

@@ -17,18 +17,18 @@ from prep.console import note
 from prep.distributed import LAUNCH_FOLDER_VARIABLE, loopback_variables
 from prep.errors import UserError
 from prep.options import plain_values
-from train.launcher.failure import Failure, failure_from_exit
+from train.launcher.failure import Failure, Priority, failure_from_exit
 from train.settings import ModelSettings
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 STOPPED = 128 + signal.SIGTERM  # the status of a rank that was asked to stop, and did
 JOB_NAME, RESULT_NAME = "job.json", "result.json"
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 1.0  # for the other ranks to leave their own account of a failure
+_GRACE_SECONDS = 1.0  # for the other ranks to write their own failure reports
 
 
 def launch(settings: ModelSettings, world_size: int) -> Any:
-    """Run a job to its end, and return the first rank's result. No process outlives this call."""
+    """Run a job to its end, and return rank 0's result. No process outlives this call."""
     with tempfile.TemporaryDirectory(prefix="loftshard-") as name, ExitStack() as stack:
         folder = Path(name)
         (folder / JOB_NAME).write_text(
@@ -42,9 +42,11 @@ def launch(settings: ModelSettings, world_size: int) -> Any:
         failures = [
             failure for r, code in enumerate(codes) if (failure := _failure(folder, r, code, bool(received)))
         ]
-        stopped_early = STOPPED in codes and all(failure.weight >= 3 for failure in failures)
+        stopped_early = STOPPED in codes and all(
+            failure.priority >= Priority.PEER_FAILED for failure in failures
+        )
         if failures and not stopped_early:
-            raise UserError(min(failures, key=lambda failure: failure.weight).message)
+            raise UserError(min(failures, key=lambda failure: failure.priority).message)
         raise SystemExit(128 + received[0] if received else STOPPED)
 
 
@@ -57,7 +59,7 @@ def _rank_process(folder: Path, process_rank: int, world_size: int) -> Iterator[
     # -P keeps a user's own train.py, in the working directory, from shadowing this package.
     command = [sys.executable, "-P", "-m", "train.launcher.worker"]
     with (folder / f"log-{process_rank}.txt").open("wb") as log:
-        # Only the first rank speaks, and only to stderr. A rank ends when its stdin closes, as it does if we die.
+        # Only rank 0 prints, and only to stderr. A rank ends when its stdin closes, as it does if we die.
         output = sys.__stderr__ if process_rank == 0 or os.environ.get("LOFTSHARD_VERBOSE") else log
         environment = _environment(folder, process_rank, world_size)
         process = subprocess.Popen(

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from train.run.adapter import (
     checkpoints_of,
     own_shards_remedy,
 )
+from train.run.info import RunInfo
 from train.settings import TrainSettings
 
 METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
@@ -110,18 +112,18 @@ class RunFolder:
                     f"Leave {spec.flag} out, or choose another --out."
                 )
 
-    def check_same_data(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
+    def check_same_data(self, settings: TrainSettings, info: RunInfo) -> None:
         """Refuse to resume where the same step would hold other examples."""
         record = self._record()
         if not (record and self._has_work()):
             return
-        if record["packing"] != facts["packing"]:
+        if record["packing"] != info.packing:
             raise UserError(
                 f"{self.path} was trained {'with' if record['packing'] else 'without'} packing, and here sequence "
                 f"packing would be {'off' if record['packing'] else 'on'}. Resume on the kind of device and with the "
                 "library versions that the run started with."
             )
-        if record["data_fingerprint"] != facts["data_fingerprint"]:
+        if record["data_fingerprint"] != info.data_fingerprint:
             raise UserError(
                 f"{self.path} was trained on other data: {settings.data or 'the packaged sample'} does not give the "
                 "same tokens. Resume with the data and data options it started with, or choose another --out."
@@ -135,9 +137,9 @@ class RunFolder:
                 leftover.unlink()
             yield
 
-    def save_settings(self, settings: TrainSettings, facts: dict[str, Any]) -> None:
+    def save_settings(self, settings: TrainSettings, info: RunInfo) -> None:
         """`facts` has `model_id` and `data_fingerprint`, and the values that automatic settings resolved to."""
-        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **facts, "directory": str(Path.cwd())}
+        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **asdict(info), "directory": str(Path.cwd())}
         record["settings"] = plain_values(settings)
         self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
 

@@ -1,4 +1,4 @@
-"""Make a rank's file its ZeRO-3 partitions, with no full tensor and no collective."""
+"""Load a rank's shard file as its ZeRO-3 partitions, with no full tensor and no collective."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -30,7 +30,7 @@ class Partitions:
         self.model, self.folder, self.world = model, folder, world
         self.parameters: dict[str, Any] = {}
         self._offload = offload and world.device.type != "cpu"
-        # float32 values, on the host, of trained parameters that work in bf16 and have no master now
+        # Host copies in fp32 of trained bf16 parameters, for as long as no engine has their master weights.
         self._exact: dict[str, Tensor] = {}
         # Entering `Init` would allocate, cast and broadcast each parameter. It is only asked to
         # give ours the methods of a ZeRO-3 parameter.
@@ -42,7 +42,7 @@ class Partitions:
         keep_lora_init(
             model, lambda name: self._adopt(name, self.parameters[name].ds_tensor.detach().cpu().clone())
         )
-        # As a leaf, a layer is gathered in one call, whichever of its experts this rank's tokens reach.
+        # As a leaf, a layer is all-gathered in one call, whichever MoE experts this rank's tokens reach.
         for layer in model.layers:
             deepspeed.utils.set_z3_leaf_module(layer.module, True)
 
@@ -93,7 +93,7 @@ class Partitions:
         self._keep_exact(name, value, partition.dtype)
 
     def restore_masters(self) -> None:
-        """An engine makes its float32 masters from the bf16 working copies. Give them back their lost bits."""
+        """An engine makes its fp32 master weights from the bf16 parameters. Restore their full precision."""
         for name in [name for name in self._exact if _has_master(self.parameters[name])]:
             parameter, exact = self.parameters[name], self._exact.pop(name).to(self.world.device)
             master = self.value(name).to(exact.device)
@@ -102,7 +102,7 @@ class Partitions:
                 deepspeed.utils.safe_set_local_fp32_param(parameter, exact)
 
     def check_engine(self) -> None:
-        """Refuse an engine that a user made, if packed partitions would not survive in it."""
+        """Refuse a user's own engine if it would corrupt the quantized weights or their gradients."""
         if not hasattr(self.model, "ds_id"):
             raise UserError(
                 "This model's parameters are ZeRO-3 partitions, so it runs only under ZeRO-3. Pass it to "
@@ -131,7 +131,7 @@ class Partitions:
                 )
 
     def keep_masters(self) -> None:
-        """Before an engine is dropped: A and B are stored in float32, so their masters outlive it."""
+        """Before an engine is closed: LoRA's A and B are stored in fp32, so their master weights outlive it."""
         for name, parameter in self.parameters.items():
             if _has_master(parameter) and self.folder.manifest.parameter_by_name[name].dtype == "F32":
                 self._keep_exact(name, self.value(name), parameter.dtype)

@@ -21,7 +21,7 @@ from train.data import cache as module
 from train.data.cache import tokenize
 from train.data.settings import SAMPLE_PATH, DataSettings
 from train.data.show import show_data
-from train.data.truncate import Windows
+from train.data.truncate import Truncator
 
 EOS = 2
 PAIRS = [{"prompt": "abc", "completion": "de"}, {"prompt": "f", "completion": "gh"}]
@@ -59,7 +59,7 @@ def test_each_token_of_a_long_text_is_a_label_exactly_once(opening):
         for length in range(2, 30):
             ids = opening + list(range(10, 10 + length))
             encoded = Encoded(ids, [False] + [True] * (len(ids) - 1))
-            windows = Windows(seq_len, opening).fit(Text("a"), encoded)
+            windows = Truncator(seq_len, opening).examples(Text("a"), encoded)
             assert [token for each in windows for token in np.array(each.ids)[each.supervised]] == ids[1:]
             assert all(len(each.ids) <= seq_len and not each.supervised[0] for each in windows)
             assert all(each.ids[: len(opening)] == opening for each in windows)
@@ -176,7 +176,7 @@ def test_a_full_disk_is_explained_and_leaves_nothing_behind(tokenized, cache, mo
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(module, "seal", full)
+    monkeypatch.setattr(module, "write_counts", full)
     with pytest.raises(UserError, match=r"No space left.*LOFTSHARD_CACHE"):
         tokenized(PAIRS)
     assert not list(cache.rglob("*.bin"))
