@@ -112,7 +112,8 @@ def _verdict(report: Report) -> list[str]:
 
 def advice(report: Report, settings: Mapping[str, Any]) -> list[str]:
     """What would lower the error, given the manifest's `settings`. Flags stand between backticks."""
-    lossy, tips = lossy_matrices(report), []
+    lossy = lossy_matrices(report)
+    tips: list[str] = []
     if not lossy:
         return tips
     if settings["calibration"] == NO_CALIBRATION:
