@@ -71,10 +71,8 @@ def load_partitioned(
     if world.is_main:
         if settings.offload and world.device.type == "cpu":
             note("--offload has no effect on CPU, where the shards are in host memory already.")
-        if model.causal_lm.get_output_embeddings().transform is None:
-            warn(
-                "This model's logits need its own forward, which holds them all at once and takes more memory."
-            )
+        if reason := model.paths.head.reason:
+            warn(f"This model's logits are computed all at once, which takes more memory: {reason}.")
     with world.sync_errors():
         partitions = Partitions(model, folder, world, settings.offload)
     load_values(partitions, adapter, entries)

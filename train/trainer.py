@@ -98,6 +98,7 @@ class Trainer:
             dtype=str(self.model.options.dtype).removeprefix("torch."),
             recomputed_layers=recomputed,
             gathered_bytes_per_step=gathered_bytes(manifest)[0] * len(self.sampler.step(0).micro_batches),
+            paths=self.model.paths.as_json(),
         )
         if world.is_main:
             self._print_summary()
@@ -226,6 +227,7 @@ class Trainer:
             f"A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
             f"{quantized / in_16_bits:.2f}× as much as in 16 bits."
         )
+        note(self.model.paths.text())
         if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
             warn(
                 f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "

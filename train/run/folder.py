@@ -138,7 +138,6 @@ class RunFolder:
             yield
 
     def save_settings(self, settings: TrainSettings, info: RunInfo) -> None:
-        """`facts` has `model_id` and `data_fingerprint`, and the values that automatic settings resolved to."""
         record = {"loftshard_run_version": RUN_FORMAT_VERSION, **asdict(info), "directory": str(Path.cwd())}
         record["settings"] = plain_values(settings)
         self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")

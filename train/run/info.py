@@ -1,6 +1,7 @@
 """What a run's `settings.json` records beside the settings."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,4 @@ class RunInfo:
     dtype: str
     recomputed_layers: int
     gathered_bytes_per_step: int
+    paths: dict[str, Any]  # `ComputePaths.as_json()`: which implementation each part runs, and why
