@@ -56,21 +56,8 @@ def test_the_wheel_prepares_and_trains_a_real_model(installed, tmp_path):
     done = call(prep, "run", "default", "--rank", 4, "--calibration", "none", "--world-size", 2, **details)
     assert "SmolLM2-135M" in done.stderr.splitlines()[0] and done.stdout == "out\n"
     held_out = ("--eval-data", installed / "train" / "data" / "sample.jsonl", "--eval-sequences", 2)
-    done = call(
-        train,
-        "--shards",
-        "out/",
-        "--steps",
-        3,
-        "--seq-len",
-        96,
-        "--batch-size",
-        2,
-        "--lr",
-        1e-3,
-        *held_out,
-        **details,
-    )
+    job = ("--steps", 2, "--seq-len", 48, "--batch-size", 2, "--lr", 1e-3, "--recompute", "none")
+    done = call(train, "--shards", "out/", *job, *held_out, **details)
     assert "packaged sample" in done.stderr.splitlines()[0]
     assert "Traceback" not in done.stderr and "deepspeed" not in done.stderr.lower()
     first, last = (

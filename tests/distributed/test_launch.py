@@ -24,6 +24,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards
 
+STEPS = 16  # long enough to look at the sockets of a run
 ENDLESS = ("--steps", 100000, "--schedule", "constant", "--warmup-steps", 0)
 
 
@@ -130,20 +131,30 @@ def train_here(world, settings):
     return runs.train(world, **settings)
 
 
+@pytest.fixture(scope="module")
+def own_adapter(job, tmp_path_factory):
+    """The bytes that the same run gives on one machine."""
+    (shards, flags), out = job, tmp_path_factory.mktemp("own") / "run"
+    run_ranks(
+        2, train_here, {"shards": shards, "data": flags[1], "batch_size": 3, "steps": STEPS, "out": out}
+    )
+    return (out / "adapter.safetensors").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("launcher_of", "start"),
     [(torchrun, started), (deepspeed_launcher, forked)],
     ids=["torchrun", "deepspeed"],
 )
-def test_two_launchers_with_separate_folders_train_one_run(job, tmp_path, launcher_of, start):
+def test_two_launchers_with_separate_folders_train_one_run(job, own_adapter, tmp_path, launcher_of, start):
     shards, flags = job
-    port, steps = free_port(), 30
+    port = free_port()
     folders = [machine_folder(tmp_path, shards, node) for node in range(2)]
     out = folders[0] / "runs" / "run-001"
     with ExitStack() as stack:
         launchers = [
             stack.enter_context(
-                start(*launcher_of(node, port), *flags, "--steps", steps, "--lr", 3e-3, cwd=folder)
+                start(*launcher_of(node, port), *flags, "--steps", STEPS, "--lr", 3e-3, cwd=folder)
             )
             for node, folder in enumerate(folders)
         ]
@@ -153,14 +164,7 @@ def test_two_launchers_with_separate_folders_train_one_run(job, tmp_path, launch
             _, errors = launcher.communicate(timeout=300)
             assert launcher.returncode == 0, errors
     assert not (folders[1] / "runs").exists()
-    run_ranks(
-        2,
-        train_here,
-        {"shards": shards, "data": flags[1], "batch_size": 3, "steps": steps, "out": tmp_path / "own"},
-    )
-    assert (out / "adapter.safetensors").read_bytes() == (
-        tmp_path / "own" / "adapter.safetensors"
-    ).read_bytes()
+    assert (out / "adapter.safetensors").read_bytes() == own_adapter
 
 
 def test_a_machine_with_a_missing_file_stops_the_other(job, tmp_path):

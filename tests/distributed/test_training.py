@@ -17,7 +17,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
 
-STEPS = 5
+STEPS = 4  # ZeRO-3 prefetches from the third
 CLIP = 0.5  # below the gradients' norm, so that clipping takes part
 VARIANTS = {
     "plain": {},
@@ -118,10 +118,15 @@ def ranks(request, trained_on):
 
 
 def plain_run(job, metrics, packing=True, embeddings=False):
+    return train_plainly(job, tuple(column(metrics, "lr")), packing, embeddings)
+
+
+@functools.cache
+def train_plainly(job, rates, packing, embeddings):
     model = reference.peft_model(job[0])
     model.get_input_embeddings().requires_grad_(embeddings)
     steps = reference.examples_by_step(*job, STEPS, packing=packing)
-    return model, *reference.train_plainly(model, steps, column(metrics, "lr"), max_grad_norm=CLIP)
+    return model, *reference.train_plainly(model, steps, rates, max_grad_norm=CLIP)
 
 
 @pytest.mark.parametrize(

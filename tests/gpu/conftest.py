@@ -24,10 +24,11 @@ def pytest_runtest_setup():
 
 
 @pytest.fixture
-def device(monkeypatch):
+def device(monkeypatch, request):
     if not INTERPRETED:
         return torch.device("cuda", 0)
-    mend_interpreter(monkeypatch.setattr)
+    # That file tests the dequantizer itself, and the others only use it.
+    mend_interpreter(monkeypatch.setattr, gpu_tiles=request.path.name == "test_lowbit_kernels.py")
     return torch.device("cpu")
 
 

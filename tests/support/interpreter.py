@@ -7,8 +7,14 @@ import numpy as np
 COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
 
-def mend_interpreter(replace=setattr):
+def mend_interpreter(replace=setattr, gpu_tiles=False):
     from triton.runtime import interpreter
+
+    from train.kernels.linear import dequantize
+
+    # A program costs the interpreter the same whatever its tile, and on a GPU this one writes only 8 rows.
+    if not gpu_tiles:
+        replace(dequantize, "PLAIN", dataclasses.replace(dequantize.PLAIN, rows=128))
 
     # Triton 3.6 reads a loop's bounds with int(array), which NumPy refuses from 2.4 on.
     def patch_tensor(tensor, scope, stock=interpreter._patch_lang_tensor):

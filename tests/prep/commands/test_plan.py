@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.random_shards import SHAPES
 from prep.cli import main
+from tests.support.random_shards import SHAPES
 from tests.support.shards import make_shards
 
 RESULTS = Path(__file__).parents[3] / "benchmarks" / "results"
