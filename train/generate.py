@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 import torch
-from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList, TextStreamer
+from transformers import GenerationConfig, TextStreamer
 
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
+from prep.hf.text_config import TextConfig
 from train.load import load_whole
 from train.run.folder import with_run_template
 from train.settings import GenerateSettings
@@ -41,32 +42,18 @@ def generate_answer(settings: GenerateSettings) -> None:
         max_new_tokens=_room(causal_lm.config, prompt.shape[1], settings.max_new_tokens),
         eos_token_id=stops,
         pad_token_id=stops[0],
+        stop_strings=encoder.stop_text or None,
         use_cache=True,
         **(sampling if settings.temperature >= _COLDEST else {"do_sample": False}),
     )
     torch.manual_seed(settings.seed)
-    ending = encoder.stop_text
     causal_lm.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         generation_config=config,
-        streamer=_AnswerStreamer(tokenizer, ending),
-        stopping_criteria=StoppingCriteriaList(
-            [_Spelled(tokenizer, ending, prompt.shape[1])] if ending else []
-        ),
+        streamer=_AnswerStreamer(tokenizer, encoder.stop_text),
+        tokenizer=tokenizer,
     )
-
-
-class _Spelled(StoppingCriteria):
-    """Stops once the answer holds `ending`."""
-
-    def __init__(self, tokenizer: Any, ending: str, prompt_tokens: int) -> None:
-        self._tokenizer, self._ending, self._start = tokenizer, ending, prompt_tokens
-
-    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        tail = input_ids[0, self._start :][-len(self._ending.encode()) :]  # No token is less than a byte.
-        found = self._ending in self._tokenizer.decode(tail)
-        return input_ids.new_full((1,), found, dtype=torch.bool)
 
 
 class _AnswerStreamer(TextStreamer):
@@ -89,11 +76,11 @@ def _own_stop_ids(folder: Path, config: Any) -> list[int]:
     path = folder / "generation_config.json"
     if path.is_file():
         return listed_ids(json.loads(path.read_bytes()).get("eos_token_id"))
-    return listed_ids(getattr(config, "eos_token_id", None))
+    return listed_ids(TextConfig.of(config).eos_token_id)
 
 
 def _room(config: Any, prompt_tokens: int, wanted: int) -> int:
-    limit = getattr(config, "max_position_embeddings", None) or prompt_tokens + wanted
+    limit = TextConfig.of(config).max_positions or prompt_tokens + wanted
     if prompt_tokens >= limit:
         raise UserError(
             f"The prompt has {prompt_tokens:,} tokens, and the model has {limit:,} positions. Shorten it."

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -124,22 +124,20 @@ def _refuse_derived_models(location: Location) -> None:
 def _fetch_model_files(
     name: str, revision: str | None, patterns: tuple[str, ...]
 ) -> tuple[Path, tuple[str, ...], Exception | None]:
-    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+    from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
 
     with _explain_hub_errors(name):
         try:
             listing = tuple(HfApi().list_repo_files(name, revision=revision))
         except Exception as error:
             # Offline or refused: a model that is already in the cache still serves.
-            try:
-                folder = Path(
-                    hf_hub_download(name, "config.json", revision=revision, local_files_only=True)
-                ).parent
-            except Exception:
-                raise error from None
-            return folder, _listing(folder), error
+            config = try_to_load_from_cache(name, "config.json", revision=revision)
+            if not isinstance(config, str):
+                raise
+            return Path(config).parent, _listing(Path(config).parent), error
         wanted = _matching(listing, patterns) or ["config.json"]
-        with _progress_bars(False):
+        with disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=wanted)), listing, None
 
 
@@ -147,29 +145,13 @@ def _fetch(location: Location, names: list[str]) -> list[Path]:
     paths = [location.folder / name for name in names]
     if location.revision and not all(path.is_file() for path in paths):
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
-        weights = any(name.endswith(".safetensors") for name in names)
-        with _explain_hub_errors(location.name), _progress_bars(weights and sys.stderr.isatty()):
+        # Only a download of weights deserves a bar, and only on a terminal.
+        shown = sys.stderr.isatty() and any(name.endswith(".safetensors") for name in names)
+        with _explain_hub_errors(location.name), nullcontext() if shown else disable_progress_bars():
             snapshot_download(location.name, revision=location.revision, allow_patterns=names)
     return paths
-
-
-@contextmanager
-def _progress_bars(shown: bool) -> Iterator[None]:
-    """The hub draws bars even for files that it has cached. Only a download of weights deserves one."""
-    from huggingface_hub import constants, utils
-
-    # The user's own HF_HUB_DISABLE_PROGRESS_BARS has the last word.
-    hiding = (
-        not (shown or utils.are_progress_bars_disabled()) and constants.HF_HUB_DISABLE_PROGRESS_BARS is None
-    )
-    if hiding:
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hiding:
-            utils.enable_progress_bars()
 
 
 @contextmanager

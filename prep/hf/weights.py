@@ -1,16 +1,13 @@
-"""Read a checkpoint's tensors under the names and shapes that the model has.
+"""Convert between a checkpoint's keys and a model's parameters, in both directions, a few tensors at a time.
 
-Checkpoint keys are not parameter names: transformers renames them and stacks experts as it loads.
-This module drives that same machinery one tensor at a time; `saving` drives it the other way.
-
-How transformers would store a model: its checkpoint keys, and which layers it gives to bitsandbytes.
-
-`save_pretrained` undoes the renaming and the stacking of experts that loading does, and other runtimes
-expect the result. This module drives that machinery a few tensors at a time.
+The two differ: transformers renames keys and stacks experts as it loads, and `save_pretrained` undoes
+that, as other runtimes expect. `Checkpoint` drives the first, and `saved_groups` and `as_saved` the second.
+Last comes which layers transformers gives to bitsandbytes.
 """
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,7 +15,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import Conv1D
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -27,14 +26,14 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
-from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from prep.console import warn
-from prep.errors import UserError
-from prep.format.safetensors_io import TensorFile
+from prep.errors import FormatError, UserError, first_line
 
 _FULL_PRECISION = ("BF16", "F16", "F32", "F64")
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 def all_finite(tensor: Tensor) -> bool:
@@ -42,8 +41,31 @@ def all_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(map(torch.isfinite, tensor.aminmax()))
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """With `pread`: a mapped file's pages would count as this process's memory."""
+    try:
+        with safe_open(path, "pt", backend="pread") as file:
+            yield file
+    except SafetensorError as error:
+        raise _damaged(path, f"is cut short, damaged or not safetensors ({first_line(error)})") from error
+    except OSError as error:
+        raise _damaged(path, f"cannot be read ({first_line(error)})") from error
+
+
+def _damaged(path: Path, cause: str) -> FormatError:
+    return FormatError(f"{path} {cause}. Download or copy the model again.")
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    path: Path
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+
+
 @dataclass
-class _Recipe:
+class _Conversion:
     """The stored tensors that make one of the model's, or several where a converter splits them."""
 
     first_name: str
@@ -52,78 +74,87 @@ class _Recipe:
 
 
 class Checkpoint:
+    """A source's tensors, under the names and shapes that the model has. No file stays open between reads."""
+
     def __init__(self, model: Any, paths: Iterable[Path], aliases: dict[str, tuple[str, ...]]) -> None:
-        files = [TensorFile(path, "Download or copy the model again.") for path in paths]
-        self._file_of = {key: file for file in files for key in file.entries}
+        self._stored: dict[str, _StoredTensor] = {}
+        for path in paths:
+            with _opened(path) as file:
+                for key in file.offset_keys():
+                    header = file.get_slice(key)
+                    self._stored[key] = _StoredTensor(path, header.get_dtype(), tuple(header.get_shape()))
         self._model = model
         self._expected = model.state_dict()
-        self._recipes, strays = self._match_keys()
+        self._conversions, unexpected = self._match_keys()
         for name, others in aliases.items():
             self._resolve_tie(name, others)
         for name, _ in model.named_parameters():
             self._check_header(name)
-        self._warn_of_strays(strays)
+        self._warn_of_unexpected(unexpected)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._recipes
+        return name in self._conversions
 
     def read(self, name: str) -> Tensor:
         """One parameter or buffer, on the CPU, in the checkpoint's dtype. NaN and infinity are refused."""
-        recipe = self._recipes[name]
+        conversion = self._conversions[name]
         tensor = (
-            self._read_key(recipe.keys[0][0]) if recipe.converter is None else self._convert(recipe)[name]
+            self._read_key(conversion.keys[0][0])
+            if conversion.converter is None
+            else self._convert(conversion)[name]
         )
         self._check_shape(name, tuple(tensor.shape))
         return tensor
 
     def _read_key(self, key: str) -> Tensor:
-        file = self._file_of[key]
-        tensor = file.read(key)
+        path = self._stored[key].path
+        with _opened(path) as file:
+            tensor = file.get_tensor(key)
         if tensor.is_floating_point() and not all_finite(tensor):
-            raise file.fault(f"has NaN or infinite weights in {key}")
+            raise _damaged(path, f"has NaN or infinite weights in {key}")
         return tensor
 
-    def _convert(self, recipe: _Recipe) -> dict[str, Tensor]:
-        converter = copy.deepcopy(recipe.converter)
-        for key, pattern in recipe.keys:
-            converter.add_tensor(recipe.first_name, key, pattern, partial(self._read_key, key))
+    def _convert(self, conversion: _Conversion) -> dict[str, Tensor]:
+        converter = copy.deepcopy(conversion.converter)
+        for key, pattern in conversion.keys:
+            converter.add_tensor(conversion.first_name, key, pattern, partial(self._read_key, key))
         try:
-            made = converter.convert(recipe.first_name, model=self._model, config=self._model.config)
+            made = converter.convert(conversion.first_name, model=self._model, config=self._model.config)
         except RuntimeError as error:
             raise UserError(
-                f"The stored tensors of {recipe.first_name} do not fit together ({error}). "
+                f"The stored tensors of {conversion.first_name} do not fit together ({error}). "
                 "Download or copy the model again."
             ) from error
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
-    def _match_keys(self) -> tuple[dict[str, _Recipe], dict[str, str]]:
-        """The recipes by name, and the keys that the model has no place for, each with its renaming."""
+    def _match_keys(self) -> tuple[dict[str, _Conversion], dict[str, str]]:
+        """The conversions by name, and the keys that the model has no place for, each with its renaming."""
         transforms = get_model_conversion_mapping(self._model)
         renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, WeightConverter)]
         converter_of = {pattern: c for c in converters for pattern in c.source_patterns}
         prefix = self._model.base_model_prefix
-        recipes: dict[str, _Recipe] = {}
-        strays: dict[str, str] = {}
-        for key in sorted(self._file_of, key=dot_natural_key):  # or expert 10 would come before expert 2
+        conversions: dict[str, _Conversion] = {}
+        unexpected: dict[str, str] = {}
+        for key in sorted(self._stored, key=dot_natural_key):  # or expert 10 would come before expert 2
             name, pattern = rename_source_key(key, renamings, converters, prefix, self._expected)
             if name not in self._expected and key in self._expected:
                 name, pattern = key, None
             if name not in self._expected:
-                strays[key] = name
+                unexpected[key] = name
                 continue
-            recipe = recipes.setdefault(name, _Recipe(name, converter_of.get(pattern)))
-            recipe.keys.append((key, pattern))
-            targets = recipe.converter.target_patterns if recipe.converter else []
+            conversion = conversions.setdefault(name, _Conversion(name, converter_of.get(pattern)))
+            conversion.keys.append((key, pattern))
+            targets = conversion.converter.target_patterns if conversion.converter else []
             for target in targets[1:]:
-                recipes[name.replace(targets[0], target)] = recipe
-        return recipes, strays
+                conversions[name.replace(targets[0], target)] = conversion
+        return conversions, unexpected
 
-    def _warn_of_strays(self, strays: dict[str, str]) -> None:
+    def _warn_of_unexpected(self, unexpected: dict[str, str]) -> None:
         """Such as the last layers, if the config counts too few. transformers knows the harmless ones."""
-        report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(strays.values()))
+        report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(unexpected.values()))
         self._model._adjust_missing_and_unexpected_keys(report)
-        if keys := [key for key, name in strays.items() if name in report.unexpected_keys]:
+        if keys := [key for key, name in unexpected.items() if name in report.unexpected_keys]:
             warn(
                 f"config.json has no place for {len(keys):,} of the checkpoint's tensors, such as {keys[0]}, "
                 "so the model is built without them. Check that the config belongs to these weights."
@@ -137,7 +168,7 @@ class Checkpoint:
                 'Set "tie_word_embeddings": false in config.json.'
             )
         if stored:
-            self._recipes.setdefault(name, self._recipes[stored[0]])
+            self._conversions.setdefault(name, self._conversions[stored[0]])
 
     def _check_header(self, name: str) -> None:
         if name not in self:
@@ -145,15 +176,15 @@ class Checkpoint:
                 f"The checkpoint has no tensor for {name}. It is incomplete, already quantized, or not the model "
                 "that config.json describes. Give --model a whole 16- or 32-bit causal language model."
             )
-        recipe = self._recipes[name]
-        for key, _ in recipe.keys:
-            entry = self._file_of[key].entries[key]
+        conversion = self._conversions[name]
+        for key, _ in conversion.keys:
+            entry = self._stored[key]
             if entry.dtype not in _FULL_PRECISION:
                 raise UserError(
                     f"The model is already quantized: {key} is stored as {entry.dtype}. "
                     "Give --model the original 16- or 32-bit weights."
                 )
-            if recipe.converter is None:
+            if conversion.converter is None:
                 self._check_shape(name, entry.shape)
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
@@ -163,9 +194,6 @@ class Checkpoint:
                 f"{name} has the shape {list(shape)} in the checkpoint, but config.json gives {list(expected)}. "
                 "Use the config that belongs to these weights, and weights that are not yet quantized."
             )
-
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -179,17 +207,17 @@ class SavedGroup:
 
 def saved_groups(model: Any, shapes: Shapes) -> list[SavedGroup]:
     """Plan the checkpoint's keys, with no weights. `shapes` is one whole layer, or all outside the layers."""
-    blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    sync_errors = _tried(model, blanks)
+    metas = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    saved = _reverted(model, metas)
     # With no way back, the model's own names serve: `from_pretrained` reads those too.
-    if sync_errors is None or _same(sync_errors, blanks):
+    if saved is None or _same(saved, metas):
         return [SavedGroup((name,), {name: shape}) for name, shape in shapes.items()]
-    unclaimed = _shapes(sync_errors)
+    unclaimed = _shapes(saved)
     groups, joined = [], []
-    for name, blank in blanks.items():
-        alone = _tried(model, {name: blank})
+    for name, meta in metas.items():
+        alone = _reverted(model, {name: meta})
         if alone and _shapes(alone).items() <= unclaimed.items():
-            converted = any(tensor is not blank for tensor in alone.values())
+            converted = any(tensor is not meta for tensor in alone.values())
             groups.append(SavedGroup((name,), {key: unclaimed.pop(key) for key in alone}, converted))
         else:
             joined.append(name)
@@ -204,6 +232,21 @@ def as_saved(model: Any, group: SavedGroup, tensors: Mapping[str, Tensor]) -> li
     return [saved[key] for key in group.keys]
 
 
+def _reverted(model: Any, metas: dict[str, Tensor]) -> dict[str, Tensor] | None:
+    try:
+        return revert_weight_conversion(model, dict(metas))
+    except (RuntimeError, ValueError, LookupError):  # not reversible, or a part of a joined tensor is absent
+        return None
+
+
+def _same(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
+    return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
+
+
+def _shapes(tensors: dict[str, Tensor]) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
 def bitsandbytes_candidates(model: Any) -> list[str]:
     """The modules that transformers replaces with 4-bit layers. It leaves subclasses of `nn.Linear` alone."""
     return [
@@ -216,18 +259,3 @@ def bitsandbytes_candidates(model: Any) -> list[str]:
 def bitsandbytes_skips(model: Any, module_name: str, skip_list: Collection[str]) -> bool:
     """Whether a candidate stays as it is. The list's entries are patterns, and the model adds its own."""
     return not should_convert_module(module_name, [*skip_list, *(model._keep_in_fp32_modules or ())])
-
-
-def _tried(model: Any, blanks: dict[str, Tensor]) -> dict[str, Tensor] | None:
-    try:
-        return revert_weight_conversion(model, dict(blanks))
-    except (RuntimeError, ValueError, LookupError):  # not reversible, or a part of a joined tensor is absent
-        return None
-
-
-def _same(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
-    return first.keys() == second.keys() and all(first[name] is second[name] for name in first)
-
-
-def _shapes(tensors: dict[str, Tensor]) -> Shapes:
-    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

@@ -1,6 +1,6 @@
-"""A file's bytes as text: any Unicode encoding, any line ends, gzip or not, and the line of each fault.
+"""Open a file as text, for every reader, and stream plain text by line, by paragraph or as running text.
 
-Stream a plain text file by line, by paragraph, or as running text.
+The file may have any Unicode encoding and any line ends, and may be gzipped. A fault names its line.
 """
 
 import codecs
@@ -14,8 +14,8 @@ from pathlib import Path
 from prep.data.record import MAX_CHARACTERS, Row, too_large
 from prep.errors import UserError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
+# UTF-32's little-endian byte-order mark (BOM) starts with UTF-16's, so it is tried first.
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
@@ -23,6 +23,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
 )
 _HEAD_BYTES = 4096
+# Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
+PIECE_CHARACTERS = 250_000
 # Python decodes ahead of the line that it returns, so its own error cannot name the line. Bad bytes
 # become a lone surrogate instead, which no decoder yields, and are reported when the reader reaches them.
 _BAD_BYTES = "\udcff"
@@ -78,8 +80,8 @@ def open_text(path: Path, name: str, encoding: str | None) -> Iterator[TextFile]
     try:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            mark, encoding = _detect(stream.read(_HEAD_BYTES), encoding)
-            stream.seek(len(mark))
+            bom, encoding = _detect(stream.read(_HEAD_BYTES), encoding)
+            stream.seek(len(bom))
             with io.TextIOWrapper(stream, encoding=encoding, errors="loftshard.mark") as text:
                 yield TextFile(text, name)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -89,12 +91,13 @@ def open_text(path: Path, name: str, encoding: str | None) -> Iterator[TextFile]
 
 
 def _detect(head: bytes, given: str | None) -> tuple[bytes, str]:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return mark, encoding
+    for bom, encoding in _BOMS:
+        if head.startswith(bom):
+            return bom, encoding
     if given:
         return b"", given
-    # With no mark, the wide encodings show by where the zero bytes of ASCII characters fall.
+    # With no BOM, UTF-16 and UTF-32 show by where the zero bytes of ASCII characters fall. A statistical
+    # detector would take some cp1252 files for UTF-16, and swap the byte order of repetitive text.
     zeros = [head[start::4].count(0) > len(head) / 16 for start in range(4)]
     patterns = {
         (False, True, False, True): "utf-16-le",
@@ -103,10 +106,6 @@ def _detect(head: bytes, given: str | None) -> tuple[bytes, str]:
         (True, True, True, False): "utf-32-be",
     }
     return b"", patterns.get((zeros[0], zeros[1], zeros[2], zeros[3]), "utf-8")
-
-
-# Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
-PIECE_CHARACTERS = 250_000
 
 
 def text_rows(file: TextFile, unit: str) -> Iterator[Row]:

@@ -148,13 +148,10 @@ def hub(monkeypatch, tmp_path):
             os.link(source / file, snapshot / file)
         return snapshot
 
-    def not_cached(*_, **__):
-        raise FileNotFoundError
-
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_PROGRESS_BARS", None)
     monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", lambda *_, **__: os.listdir(source))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", not_cached)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
     return downloads
 
 
@@ -187,7 +184,9 @@ def test_with_the_hub_unreachable_the_cache_serves_or_the_hubs_error_is_shown(hu
         raise ConnectionError("no route")
 
     monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", unreachable)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: tmp_path / "source/config.json")
+    monkeypatch.setattr(
+        huggingface_hub, "try_to_load_from_cache", lambda *_, **__: f"{tmp_path}/source/config.json"
+    )
     (weights,) = weight_files(locate("owner/model"))
     weights.unlink()
     location = locate("owner/model")

@@ -1,12 +1,15 @@
-"""The survey finds every matrix, and leaves only norms, biases and routers in 16 bits."""
+"""`read_structure` finds every matrix, and leaves only norms, biases and routers in 16 bits."""
+
+import re
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from prep.hf.dry_run import TOKENS, dry_run
+from prep.hf.dry_run import TOKENS, dry_run, replaced_forward
 from prep.hf.meta_model import build_meta_model
 from prep.hf.structure import MatrixSite, read_structure
+from prep.hf.text_config import TextConfig
 from tests.support.models import FAMILIES, OTHER_FAMILIES
 
 SHAPES = FAMILIES | OTHER_FAMILIES
@@ -19,19 +22,27 @@ def meta_model(family):
 
 
 @pytest.mark.parametrize("family", SHAPES)
-def test_every_parameter_is_sorted_and_no_matrix_is_left_in_16_bits(family):
+def test_the_matrices_are_the_layers_weights_but_for_norms_biases_and_routers(family):
     model = meta_model(family)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     structure = read_structure(model)
-    matrices = [matrix.name for layer in structure.layers for matrix in layer.matrices]
-    ordinary = [name for layer in structure.layers for name in layer.ordinary]
-    tied = [name for names in structure.aliases.values() for name in names]
-    assert len(structure.layers) == 2
-    assert sorted([*matrices, *ordinary, *structure.outer, *tied]) == sorted(parameters)
-    assert not any(name.endswith(ROUTERS) for name in matrices)
-    for name in ordinary:
-        assert parameters[name].ndim == 1 or name.endswith((*ROUTERS, "bias", "norm.weight")), name
-    # The rehearsal runs, and leaves the meta_model as it was.
+    # Expected from names and shapes alone, which the product does not go by.
+    in_layers = {name: found[0] for name in parameters if (found := re.match(r"[a-z_.]+\.\d+(?=\.)", name))}
+    expected = {
+        name: (layer, parameters[name].numel())
+        for name, layer in in_layers.items()
+        if parameters[name].ndim > 1 and not name.endswith((*ROUTERS, "bias", "norm.weight"))
+    }
+    assert {
+        matrix.name: (layer.name, matrix.rows * matrix.columns * (matrix.experts or 1))
+        for layer in structure.layers
+        for matrix in layer.matrices
+    } == expected
+    assert {name for layer in structure.layers for name in layer.ordinary} == in_layers.keys() - expected
+    assert set(structure.outer) == dict(model.named_parameters()).keys() - in_layers
+    assert {f"{structure.stack}.0", f"{structure.stack}.1"} == set(in_layers.values())
+    assert structure.text.vocab_size == 260
+    # The dry run works, and leaves the meta model as it was.
     assert dry_run(model).logits.shape == (TOKENS, 260)
     assert all(
         p.is_meta and p is parameters[name] for name, p in model.named_parameters(remove_duplicate=False)
@@ -52,8 +63,30 @@ def test_rows_are_outputs_however_the_family_stores_them(family, site):
     assert site in read_structure(meta_model(family)).layers[0].matrices
 
 
-def test_a_skeleton_has_real_float32_frequencies_and_keeps_its_tie():
+def test_a_meta_model_has_real_float32_frequencies_and_keeps_its_tie():
     model = meta_model("llama")
     frequencies = model.model.rotary_emb.inv_freq
     assert frequencies.dtype is torch.float32 and not frequencies.is_meta
     assert read_structure(model).aliases == {"model.embed_tokens.weight": ("lm_head.weight",)}
+
+
+def test_a_failed_dry_run_is_reported_with_its_reason(capsys):
+    model = meta_model("llama")
+    with replaced_forward(model.model.norm, lambda _: 1 / 0):
+        read_structure(model)
+    assert "failed (ZeroDivisionError: division by zero)" in capsys.readouterr().err
+
+
+def test_replaced_forwards_nest_and_are_undone_after_an_error():
+    module = torch.nn.Identity()
+    with replaced_forward(module, lambda x: x + 1):
+        with pytest.raises(ZeroDivisionError), replaced_forward(module, lambda x: x / 0):
+            module(1)
+        assert module(1) == 2
+    assert module(1) == 1 and "forward" not in vars(module)
+
+
+def test_sizes_come_from_a_nested_text_config():
+    sizes = {"vocab_size": 300, "hidden_size": 64, "max_position_embeddings": 99}
+    text = TextConfig.of(AutoConfig.for_model("gemma3", text_config=sizes))
+    assert (text.vocab_size, text.hidden_size, text.max_positions, text.has_rope) == (300, 64, 99, True)
