@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from prep.data.locate import locate
+from prep.data.locate import locate_data
 from prep.errors import UserError, import_extra
 from prep.format.reader import ModelFolder
 from prep.options import read_toml, table_values, user_path
@@ -74,7 +74,7 @@ def check_job(job: Job[ModelSettings], process_ranks: Iterable[int] | None = Non
     if isinstance(settings, EvalSettings) and not settings.data:
         raise UserError("`train eval` needs --data FILE, the data to evaluate on.")
     for source in _data_sources(settings):
-        locate(source)
+        locate_data(source)
     if isinstance(settings, TrainSettings):
         _check_training(settings, folder)
         if 0 in process_ranks:

@@ -19,7 +19,7 @@ _FILE_SUFFIX = re.compile(r".*\.[A-Za-z]\w{0,8}")
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     kind: Literal["file", "folder", "hub"]
     location: str
     split: str = "train"
@@ -39,7 +39,7 @@ class Source:
         return digest.hexdigest()
 
 
-def locate(source: str) -> Source:
+def locate_data(source: str) -> DataSource:
     """`source` is FILE, FOLDER[:SPLIT] or [hf:]OWNER/NAME[:SPLIT]. Only the last form reaches the network."""
     if not source.strip():
         raise UserError("The data's name is empty. Give a file, a folder or a hub data set.")
@@ -47,18 +47,18 @@ def locate(source: str) -> Source:
         raise UserError(f"{source} is a URL. Download the file, or name a hub data set as OWNER/NAME.")
     name = os.path.expanduser(source)
     if os.path.isfile(name):
-        return Source("file", name)
+        return DataSource("file", name)
     if os.path.isdir(name):
-        return Source("folder", name)
+        return DataSource("folder", name)
     if os.path.exists(name):
         raise UserError(f"{source} is a pipe or a device, which can be read only once. Save it to a file.")
     forced = name.startswith(_HUB_PREFIX)
     location, _, split = name.removeprefix(_HUB_PREFIX).partition(":")
     if not forced and os.path.isdir(location):
-        return Source("folder", location, split or "train")
+        return DataSource("folder", location, split or "train")
     looks_local = _FILE_SUFFIX.fullmatch(location) or os.path.isdir(location.partition("/")[0])
     if forced or (_HUB_ID.fullmatch(location) and not looks_local):
-        return Source("hub", location, split or "train", hub_revision(location))
+        return DataSource("hub", location, split or "train", hub_revision(location))
     raise UserError(f"{source}: no such file or folder. {_suggestion(Path(name))}")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from prep.console import note
-from prep.data.locate import Source, locate
+from prep.data.locate import DataSource, locate_data
 from prep.data.readers.files import file_rows
 from prep.data.readers.hub import dataset_rows
 from prep.data.record import Record
@@ -14,18 +14,18 @@ from prep.errors import explain_os_errors
 
 
 def read_records(
-    source: str | Path | Source, settings: RecordSettings, report: Callable[[str], None] = note
+    source: str | Path | DataSource, settings: RecordSettings, report: Callable[[str], None] = note
 ) -> Iterator[Record]:
     """Stream the records. A missing source is refused at once, and a broken record when it is reached.
 
     Blank rows are skipped. A record with nothing to learn, such as an empty answer, is passed on
     for the caller to count. `report` is told of skipped files and titles, and of unused columns.
     """
-    located = source if isinstance(source, Source) else locate(str(source))
+    located = source if isinstance(source, DataSource) else locate_data(str(source))
     return _records(located, settings, Columns(settings, report))
 
 
-def _records(source: Source, settings: RecordSettings, columns: Columns) -> Iterator[Record]:
+def _records(source: DataSource, settings: RecordSettings, columns: Columns) -> Iterator[Record]:
     if source.kind == "file":
         rows = file_rows(Path(source.location), source.location, settings, columns)
     else:

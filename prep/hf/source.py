@@ -19,7 +19,6 @@ class SourceModel:
         self.meta_model = build_meta_model(self.config, trust_remote_code=trust_remote_code)
         self.structure = read_structure(self.meta_model)
         self.identity = SourceIdentity(location.name, location.revision, self.config.model_type)
-        self.anatomy, self.skeleton = self.structure, self.meta_model
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -17,7 +17,7 @@ from pathlib import Path
 from prep.atomic import atomic_folder, lock
 from prep.cache import cache_folder
 from prep.console import Progress
-from prep.data.locate import Source, locate
+from prep.data.locate import DataSource, locate_data
 from prep.data.read import read_records
 from prep.data.record import Pair, Record, Text
 from prep.data.settings import NO_TEMPLATE, RecordSettings
@@ -45,7 +45,7 @@ _ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
 
 def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
     """The examples of `source`. Of several processes that call this at once, one does the work."""
-    located = locate(str(source))
+    located = locate_data(str(source))
     identity = located.identity()
     folder = cache_folder() / "tokens" / _key(identity, tokenizer_folder, settings)
     data = open_store(folder)
@@ -103,7 +103,7 @@ def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
 
 
 def _build(
-    folder: Path, source: Source, identity: str, tokenizer_folder: Path, settings: DataSettings
+    folder: Path, source: DataSource, identity: str, tokenizer_folder: Path, settings: DataSettings
 ) -> TokenizedData:
     """Runs under the entry's lock, so a folder that it finds is damaged."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -128,7 +128,7 @@ def _build(
     return data
 
 
-def _unnamed(note: str, source: Source) -> str:
+def _unnamed(note: str, source: DataSource) -> str:
     """The cache also serves a copy of the source, whose notes must not name the original."""
     names = "|".join(map(re.escape, (os.path.realpath(source.location), source.location)))
     return re.sub(f"^({names})(?=[:,/])", _SOURCE_MARK, note)

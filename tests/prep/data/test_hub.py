@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prep.data.locate import Source, locate
+from prep.data.locate import DataSource, locate_data
 from prep.data.read import read_records
 from prep.data.record import Text
 from prep.data.settings import RecordSettings
@@ -55,10 +55,10 @@ def test_a_folders_splits_are_read_with_cells_as_typed(tmp_path):
     assert texts("json:test") == ["1.50"]
     with pytest.raises(UserError, match="no split `dev`, only train, test"):
         texts("json:dev")
-    before = locate("json").identity()
-    assert locate("json:test").identity() != before
+    before = locate_data("json").identity()
+    assert locate_data("json:test").identity() != before
     (tmp_path / "json/train.csv").write_text("id,text\n1,008\n")
-    assert locate("json").identity() != before
+    assert locate_data("json").identity() != before
 
 
 def test_a_configuration_is_chosen_by_flag(tmp_path):
@@ -90,7 +90,9 @@ def test_a_hub_data_set_is_read_at_the_revision_that_identifies_it(tmp_path, mon
 
     monkeypatch.setattr(datasets, "load_dataset_builder", from_folder)
     assert (
-        locate("owner/set:test") == locate("hf:owner/set:test") == Source("hub", "owner/set", "test", "abc")
+        locate_data("owner/set:test")
+        == locate_data("hf:owner/set:test")
+        == DataSource("hub", "owner/set", "test", "abc")
     )
     assert list(read_records("owner/set:test", RecordSettings())) == [Text("a")]
     assert calls == [("owner/set", "abc")]
@@ -101,13 +103,13 @@ def test_a_hub_data_set_is_read_at_the_revision_that_identifies_it(tmp_path, mon
 )
 def test_a_mistyped_path_never_reaches_the_hub(name, asked):
     with pytest.raises(UserError, match="no such file"):
-        locate(name)
+        locate_data(name)
     assert asked == []
 
 
 def test_an_unknown_data_set_costs_one_request(asked):
     with pytest.raises(UserError, match=r"no such file or folder, and the hub .*404"):
-        locate("owner/typo")
+        locate_data("owner/typo")
     assert asked == ["owner/typo"]
 
 
