@@ -2,7 +2,7 @@
 
     python -m benchmarks.kernels --out kernels.json
 
-`wall_us` is what a training loop sees, the host's work included. `card_us` is the card's time alone.
+`wall_us` is what a training loop sees, the host's work included. `card_us` is the GPU's time alone.
 """
 
 import argparse
@@ -20,10 +20,10 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.kernels_timing import (
-    card_microseconds,
     copies_for,
+    gpu_microseconds,
     matrix_spec,
-    median_card_microseconds,
+    median_gpu_microseconds,
     random_packed_on_gpu,
     rotating,
     wall_microseconds,
@@ -31,8 +31,8 @@ from benchmarks.kernels_timing import (
 from benchmarks.step_cases import environment
 from train.kernels.linear.autograd import lowbit_linear
 from train.kernels.linear.dequantize import Dequantize
-from train.kernels.linear.gemm import FusedMatmul
-from train.kernels.linear.triton_path import TILINGS
+from train.kernels.linear.gemm import LowBitGemm
+from train.kernels.linear.triton_path import TILE_CONFIGS
 
 SHAPES = {
     "8B q, o": (4096, 4096),
@@ -48,7 +48,7 @@ TOKENS = (1, 16, 128, 256, 1024, 4096, 16384)
 CROSSOVER_TOKENS = (16, 64, 128, 256, 512, 2048)
 LORA_RANKS = (0, 64)
 _ROUNDS = 3
-_ROUND_MICROSECONDS = 10_000  # A round of one short call would time the start of an idle card.
+_ROUND_MICROSECONDS = 10_000  # A round of one short call would time the start of an idle GPU.
 
 
 def _random(*shape: int) -> Tensor:
@@ -88,7 +88,7 @@ def layers(
 def compare(
     stacks: dict[str, Callable[[Tensor], Tensor]], factors: list[Tensor], x: Tensor, dy: Tensor
 ) -> dict[str, Any]:
-    """The stacks take turns, so that a drift of the card's clock falls on all alike."""
+    """The stacks take turns, so that a drift of the GPU's clock falls on all alike."""
     calls = {name: lambda f=f: torch.autograd.grad(f(x), [x, *factors], dy) for name, f in stacks.items()}
     for call in calls.values():
         call()
@@ -96,13 +96,13 @@ def compare(
         name: max(int(_ROUND_MICROSECONDS / wall_microseconds(call, 1)), 1) for name, call in calls.items()
     }
     wall: dict[str, list[float]] = {name: [] for name in calls}
-    card: dict[str, list[float]] = {name: [] for name in calls}
+    gpu: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in product(range(_ROUNDS), calls.items()):
         wall[name].append(wall_microseconds(call, counts[name]))
-        card[name].append(card_microseconds(call, min(counts[name], 4), min(2 * wall[name][-1], 2000)))
+        gpu[name].append(gpu_microseconds(call, min(counts[name], 4), min(2 * wall[name][-1], 2000)))
     return {
         "wall_us": {name: round(statistics.median(times), 1) for name, times in wall.items()},
-        "card_us": {name: round(statistics.median(times), 1) for name, times in card.items()},
+        "card_us": {name: round(statistics.median(times), 1) for name, times in gpu.items()},
         "wall_spread": {name: round(max(t) / min(t) - 1, 2) for name, t in wall.items()},
     }
 
@@ -121,21 +121,21 @@ def layer_rows() -> Iterator[dict[str, Any]]:
 
 
 def crossover_rows(rows: int = 14336, columns: int = 4096) -> Iterator[dict[str, Any]]:
-    """The card's time for each of our two paths, one direction at a time, whichever dispatch would choose."""
+    """The GPU's time for each of our two paths, one direction at a time, whichever dispatch would choose."""
     spec, size = matrix_spec(rows, columns)
     device, packed = torch.device("cuda", 0), rotating(random_packed_on_gpu(spec, size))
     dequantize, weight = Dequantize(spec, device), rotating(_random(rows, columns))
 
     def row(tokens: int, backward: bool) -> dict[str, Any]:
-        tilings = next((entry for entry in TILINGS if tokens <= entry[0].tokens), TILINGS[-1])
-        fused = FusedMatmul(spec, device, tilings[backward], backward)
+        configs = next((entry for entry in TILE_CONFIGS if tokens <= entry[0].tokens), TILE_CONFIGS[-1])
+        fused = LowBitGemm(spec, device, configs[backward], backward)
         x, multiply = _random(tokens, rows if backward else columns), torch.mm if backward else linear
         calls = {
             "fused": lambda: fused(x, packed()),
             "dequantize + cuBLAS": lambda: multiply(x, dequantize(packed(), x.dtype)),
             "bf16": lambda: multiply(x, weight()),
         }
-        times = {name: median_card_microseconds(call) for name, call in calls.items()}
+        times = {name: median_gpu_microseconds(call) for name, call in calls.items()}
         return {"rows": rows, "columns": columns, "tokens": tokens, "backward": backward, "card_us": times}
 
     return (row(tokens, backward) for backward, tokens in product((False, True), CROSSOVER_TOKENS))

@@ -1,4 +1,4 @@
-"""Time short calls on a card, with weights that are never in its cache."""
+"""Time short calls on a GPU, with weights that are never in its cache."""
 
 import statistics
 import time
@@ -44,8 +44,8 @@ def wall_microseconds(call: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - began) / calls * 1e6
 
 
-def card_microseconds(call: Callable[[], object], calls: int, host_microseconds: float) -> float:
-    """The card's time alone: it is kept waiting until the host has queued every call."""
+def gpu_microseconds(call: Callable[[], object], calls: int, host_microseconds: float) -> float:
+    """The GPU's time alone: it is kept waiting until the host has queued every call."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(int(calls * host_microseconds * 1e-6 * _CYCLES_PER_SECOND))
     start.record()
@@ -56,8 +56,8 @@ def card_microseconds(call: Callable[[], object], calls: int, host_microseconds:
     return start.elapsed_time(end) / calls * 1e3
 
 
-def median_card_microseconds(
+def median_gpu_microseconds(
     call: Callable[[], object], calls: int = 8, host_microseconds: float = 70
 ) -> float:
     call()
-    return round(statistics.median(card_microseconds(call, calls, host_microseconds) for _ in range(3)), 1)
+    return round(statistics.median(gpu_microseconds(call, calls, host_microseconds) for _ in range(3)), 1)

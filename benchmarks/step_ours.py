@@ -30,11 +30,11 @@ _PROFILED_STEPS = 2
 # A kernel belongs to the first kind that has a word in its name.
 _KINDS = {
     "attention": ("flash", "sdpa", "fmha", "cudnn"),
-    "products": ("nvjet", "gemm", "cutlass", "cublas", "_matmul"),
+    "products": ("nvjet", "gemm", "cutlass", "cublas"),
     "SwiGLU's backward, with three LoRA gradients": ("_swiglu_lora",),
-    "LoRA's small products": ("_lower", "_raise", "_gradients"),
+    "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients"),
     "dequantization": ("_dequantize", "_unpack"),
-    "FP8 casts": ("_narrow",),
+    "FP8 casts": ("_quantize_fp8",),
     "norm, rotary, SwiGLU, loss": ("_norm_", "_rotate", "_swiglu_", "_cross_entropy"),
     "Adam": ("multi_tensor",),
     "copies, sums and the rest": ("",),

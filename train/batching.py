@@ -9,7 +9,7 @@ from prep.distributed import World
 from prep.memory_estimate import default_micro_batch_size
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
-from train.model.isolation import isolates_examples
+from train.model.isolation import probe_isolation
 from train.settings import ModelSettings
 from train.zero.config import zero_config
 from train.zero.engine import Engine
@@ -64,9 +64,10 @@ def _packing_is_safe(partitions: Partitions) -> bool:
     engine = Engine(partitions, zero_config(partitions.folder.manifest, bf16=bf16))
     with engine.evaluating() as forward:
         vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
-        isolated = isolates_examples(lambda batch: forward(batch, states_only=True), vocab_size)
+        reason = probe_isolation(lambda batch: forward(batch, states_only=True), vocab_size)
     engine.close()
-    leaks = world.sum(not isolated)[0] > 0
+    leaks = world.sum(reason is not None)[0] > 0
     if leaks and world.is_main:
-        note("Sequence packing is off, because this model does not keep packed examples apart.")
+        reason = reason or "another rank saw one example affect the next"
+        note(f"Sequence packing is off, because this model does not keep packed examples apart: {reason}.")
     return not leaks

@@ -1,4 +1,4 @@
-"""BAdam on full weights on a card: offloaded, and with two ranks sharing it, against plain PyTorch on the CPU."""
+"""BAdam on full weights on a GPU: offloaded, and with two ranks sharing it, against plain PyTorch on the CPU."""
 
 import subprocess
 import sys

@@ -53,13 +53,13 @@ def test_swiglu_works_in_place_on_the_halves_of_one_buffer(device, dtype, roundi
     assert error(both, d_both) < rounding and error(gradient, expected) < rounding
 
 
-def swiglu_lora(both, gradient, low, d_low):
+def swiglu_lora(both, gradient, xa, dyb):
     """dA at a scale of 3, and dB at 0.5."""
-    width, lora_rank = gradient.shape[1], d_low.shape[1]
+    width, lora_rank = gradient.shape[1], dyb.shape[1]
     gate_up = MatrixSpec("", 2 * width, 64, 4, NF4, lora_rank, 0.5)
-    da, db = (low.new_full(shape, torch.nan) for shape in ((lora_rank, width), (2 * width, lora_rank)))
+    da, db = (xa.new_full(shape, torch.nan) for shape in ((lora_rank, width), (2 * width, lora_rank)))
     kernel = SwiGluLoraBackward(gate_up, MatrixSpec("", 64, width, 4, NF4, lora_rank, 3.0))
-    kernel(both, gradient, low, d_low, da, db)
+    kernel(both, gradient, xa, dyb, da, db)
     return da, db
 
 
@@ -68,16 +68,16 @@ def test_swiglu_gives_the_lora_gradients_of_its_activations(
     device, dtype, rounding, tokens, width, lora_rank
 ):
     sizes = (2 * width, width, 2 * lora_rank, lora_rank)
-    both, gradient, low, d_low = (3 * draw(tokens, n, device=device, dtype=dtype, seed=n) for n in sizes)
+    both, gradient, xa, dyb = (3 * draw(tokens, n, device=device, dtype=dtype, seed=n) for n in sizes)
     leaf = exact(both)
     product = silu(leaf[:, :width]) * leaf[:, width:]
     (d_both,) = torch.autograd.grad(product, leaf, gradient.double())
 
-    da, db = swiglu_lora(both, gradient, low, d_low)
+    da, db = swiglu_lora(both, gradient, xa, dyb)
     assert error(both, d_both) < 1.5 * rounding
-    assert error(da, 3 * d_low.double().T @ product) < 2 * rounding  # The product is rounded too.
-    halves = zip(both.double().chunk(2, 1), low.double().chunk(2, 1), strict=True)
-    assert error(db, 0.5 * torch.cat([d_half.T @ low_half for d_half, low_half in halves])) < 1.5 * rounding
+    assert error(da, 3 * dyb.double().T @ product) < 2 * rounding  # The product is rounded too.
+    halves = zip(both.double().chunk(2, 1), xa.double().chunk(2, 1), strict=True)
+    assert error(db, 0.5 * torch.cat([d_half.T @ xa_half for d_half, xa_half in halves])) < 1.5 * rounding
 
 
 def test_swiglu_with_lora_reaches_past_two_to_the_31_and_repeats():

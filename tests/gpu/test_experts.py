@@ -11,19 +11,20 @@ from tests.support.experts import EXPERTS, choices, compare
 from tests.support.matrices import draw, error, stored
 from tests.support.shards import make_shards
 from train.data.batch import collate
-from train.kernels.moe.autograd import Routing, expert_linear, products_for
-from train.kernels.moe.swiglu import shared_swiglu
-from train.kernels.moe.triton_path import LOWBIT_TILES, GroupedProducts
+from train.kernels.moe.autograd import expert_linear, gemms_for
+from train.kernels.moe.routing import Routing
+from train.kernels.moe.swiglu import weighted_swiglu
+from train.kernels.moe.triton_path import LOWBIT_TILES, GroupedGemms
 from train.model.build import assemble_whole
 from train.model.fused.moe_layer import MoeLayer
 from train.model.options import ModelOptions
 
-# One count for each tiling of the low-bit kernel, and one at which the stack is written out first.
+# One count for each tile config of the low-bit kernel, and one at which the stack is dequantized first.
 TOKENS = [1, *(most * EXPERTS // 2 + 3 for most, *_ in LOWBIT_TILES)]
 
 
 def check(matrix, tokens, rounding, **details):
-    assert isinstance(products_for(matrix.spec, matrix.lora.device, matrix.lora.dtype), GroupedProducts)
+    assert isinstance(gemms_for(matrix.spec, matrix.lora.device, matrix.lora.dtype), GroupedGemms)
     errors = compare(matrix, tokens, **details)
     # The weights or x Aᵀ are rounded, and then the result.
     assert all(value < 2.5 * rounding for value in errors.values()), (tokens, errors)
@@ -46,7 +47,7 @@ def test_every_kernel_matches_float64(device, dtype, rounding, rows, columns, bi
         check(matrix, tokens, rounding)
 
 
-def test_products_with_a_factor_alone_match_float64(device, dtype, rounding):
+def test_gemms_with_a_factor_alone_match_float64(device, dtype, rounding):
     """LoRA dropout makes these."""
     matrix = stored(256, 192, 4, 16, device, dtype, experts=EXPERTS)
     for factor in view_lora(matrix.lora, matrix.spec):
@@ -66,7 +67,7 @@ def test_the_gate_matches_float64(device, dtype, rounding, width):
     ]
     exact = [tensor.detach().double().requires_grad_() for tensor in ours]
     gate, up = exact[0].chunk(2, 1)
-    y, expected = shared_swiglu(*ours), torch.nn.functional.silu(gate) * up * exact[1][:, None]
+    y, expected = weighted_swiglu(*ours), torch.nn.functional.silu(gate) * up * exact[1][:, None]
     dy = draw(5, width, device=device, dtype=dtype)
     found = y, *torch.autograd.grad(y, ours, dy)
     for actual, truth in zip(
@@ -76,9 +77,7 @@ def test_the_gate_matches_float64(device, dtype, rounding, width):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
-def test_the_fused_layer_around_experts_matches_the_general_path(
-    tmp_path, monkeypatch, device, dtype, family
-):
+def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkeypatch, device, dtype, family):
     # Every token goes to every expert, so that no rounding can change the routing.
     details = {"num_hidden_layers": 1, "num_experts": 2, "head_dim": 32}
     folder = ModelFolder(make_shards(tmp_path, family, model_details=details))
@@ -103,7 +102,7 @@ def test_the_fused_layer_around_experts_matches_the_general_path(
     assert len(calls) == 2
 
 
-def test_the_host_never_waits_for_the_card_and_results_repeat():
+def test_the_host_never_waits_for_the_gpu_and_results_repeat():
     matrix = stored(256, 192, 4, 16, "cuda", torch.bfloat16, experts=EXPERTS)
     chosen, lora = choices(300, "cuda"), matrix.lora.requires_grad_()
     x = draw(300, 192, device="cuda", dtype=torch.bfloat16).requires_grad_()

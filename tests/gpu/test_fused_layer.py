@@ -18,15 +18,15 @@ from tests.support.matrices import error
 from tests.support.shards import make_shards
 from train.data.batch import collate
 from train.kernels.linear import triton_path
+from train.kernels.linear.projection import Projection
 from train.model.build import assemble_whole
 from train.model.fused import layer as fused_layer
-from train.model.fused.mlp import Mlp, WideMlp
 from train.model.options import ModelOptions
 
 ONE_LAYER = {"num_hidden_layers": 1}
 # At these widths q, k and v join, and so do gate and up.
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64, **ONE_LAYER}
-# SwiGLU's backward makes LoRA gradients where its width fills the card, and the interpreter's card is small.
+# SwiGLU's backward makes LoRA gradients where its width fills the GPU, and the interpreter's GPU is small.
 WIDE = {**JOINED, "intermediate_size": 256 if os.environ.get("TRITON_INTERPRET") == "1" else 8192}
 MIXED = (Rule("*k_proj", bits=8), Rule("*up_proj", bits=16), Rule("*o_proj", lora_rank=0))
 MODELS = {
@@ -80,11 +80,9 @@ def stock(folder, rows, dtype):
 
 @pytest.fixture
 def backward_calls(monkeypatch):
-    """The kind of MLP in each."""
+    """One entry for each backward pass of a fused layer."""
     calls, backward = [], fused_layer.FusedLayer.backward
-    monkeypatch.setattr(
-        fused_layer.FusedLayer, "backward", lambda *args: calls.append(type(args[3].mlp)) or backward(*args)
-    )
+    monkeypatch.setattr(fused_layer.FusedLayer, "backward", lambda *args: calls.append(1) or backward(*args))
     return calls
 
 
@@ -98,28 +96,28 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
     for rows in map(examples, batches):
         expected_loss, expected = stock(folder, rows, dtype)
         loss, gradient = ours(folder, rows, device, dtype)
-        assert backward_calls == [WideMlp if name == "wide llama" else Mlp]
+        assert backward_calls, "the stock layer ran instead"
         if dtype is torch.float32:
             assert error(loss, expected_loss) < 1e-6 and error(gradient, expected) < 1e-5
-        else:  # No further from the truth than the general path, whose other operators are the stock ones.
+        else:  # No further from the truth than the stock layer, whose other operators are the stock ones.
             general = ours(folder, rows, device, dtype, fuse=False)[1]
             assert error(loss.cpu(), expected_loss) < 2e-3
             assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
         if device.type == "cuda" or name in ("llama", "wide llama"):
             again, recomputed = ours(folder, rows, device, dtype, recomputed=2)
-            # Attention's backward adds in no fixed order on a card.
+            # Attention's backward adds in no fixed order on a GPU.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
         backward_calls.clear()
 
 
-@pytest.mark.parametrize("folded_parts", [(1,), (2, 3)], ids=["o and down", "the joined ones"])
+@pytest.mark.parametrize("wider_outputs", [False, True], ids=["o and down", "qkv and gate_up"])
 def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
-    tmp_path, monkeypatch, device, dtype, folded_parts
+    tmp_path, monkeypatch, device, dtype, wider_outputs
 ):
     """In a large model, each matrix starts to fold at its own token count."""
     monkeypatch.setattr(triton_path, "CROSSOVER_TOKENS", 0)
     monkeypatch.setattr(
-        triton_path.TritonProduct, "folds", lambda self, _: self.lora._parts_count in folded_parts
+        Projection, "_folds", lambda self, _: (self.spec.rows > self.spec.columns) == wider_outputs
     )
     folder, rows = ModelFolder(make_shards(tmp_path, model_details=WIDE)), examples([[9, 5]])
     (name,) = (layer.lora_name for layer in folder.manifest.layers)
@@ -144,7 +142,7 @@ def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):
 @pytest.mark.parametrize("details", [JOINED, WIDE], ids=["narrow", "wide"])
 def test_fp8_stays_near_stock_transformers(tmp_path, details):
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs a card with FP8")
+        pytest.skip("needs a GPU with FP8")
     folder = ModelFolder(make_shards(tmp_path, "llama", model_details=details))
     rows, device = examples([[700]]), torch.device("cuda", 0)
     expected_loss, expected = stock(folder, rows, torch.bfloat16)
@@ -158,7 +156,7 @@ def test_fp8_stays_near_stock_transformers(tmp_path, details):
 @pytest.mark.parametrize("fuse", [True, False])
 def test_fp8_can_be_set_aside(tmp_path, fuse):
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs a card with FP8")
+        pytest.skip("needs a GPU with FP8")
     folder, batch = ModelFolder(make_shards(tmp_path, model_details=JOINED)), collate(examples([[700]]))
     options = ModelOptions(torch.device("cuda", 0), torch.bfloat16, fuse=fuse)
     plain, model = (assemble_whole(folder, replace(options, fp8=fp8), folder.read) for fp8 in (False, True))

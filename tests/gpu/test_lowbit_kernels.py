@@ -10,17 +10,17 @@ from prep.format.matrix import view_lora, view_matrix
 from tests.support.matrices import draw, error, stored
 from train.kernels.linear.autograd import lowbit_linear
 from train.kernels.linear.dequantize import Dequantize
-from train.kernels.linear.fp8 import Fp8Matmul
-from train.kernels.linear.gemm import FusedMatmul
+from train.kernels.linear.fp8 import Fp8Gemm
+from train.kernels.linear.gemm import LowBitGemm
 from train.kernels.linear.projection import Projection
-from train.kernels.linear.triton_path import CROSSOVER_TOKENS, TILINGS
+from train.kernels.linear.triton_path import CROSSOVER_TOKENS, TILE_CONFIGS
 
 FORMATS = [(2, "int8"), (3, "int8"), (4, "int8"), (8, "int8"), (3, "float32"), (4, "float32")]
 
 
 def needs_fp8(device):
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        pytest.skip("needs a card with FP8")
+        pytest.skip("needs a GPU with FP8")
 
 
 @pytest.mark.parametrize(("bits", "scale_format"), FORMATS)
@@ -41,21 +41,21 @@ def test_any_codebook_is_read(device, bits):
 
 @pytest.mark.parametrize(("bits", "scale_format"), FORMATS)
 @pytest.mark.parametrize("backward", [False, True])
-def test_the_fused_product_matches_float64(device, dtype, rounding, bits, scale_format, backward):
+def test_the_lowbit_gemm_matches_float64(device, dtype, rounding, bits, scale_format, backward):
     matrix = stored(150, 331, bits, device=device, scale_format=scale_format)
     weight = matrix.base() if backward else matrix.base().T
     x = draw(7, len(weight), device=device, dtype=dtype)
-    kernel = FusedMatmul(matrix.spec, device, TILINGS[0][backward], backward)
+    kernel = LowBitGemm(matrix.spec, device, TILE_CONFIGS[0][backward], backward)
     assert error(kernel(x, matrix.packed), x.double() @ weight) < 1.5 * rounding
 
 
-@pytest.mark.parametrize("tilings", TILINGS, ids=lambda pair: f"{pair[0].tokens} tokens")
-def test_every_tiling_matches_float64_and_repeats(device, dtype, rounding, tilings):
+@pytest.mark.parametrize("configs", TILE_CONFIGS, ids=lambda pair: f"{pair[0].tokens} tokens")
+def test_every_tile_config_matches_float64_and_repeats(device, dtype, rounding, configs):
     matrix = stored(*((4112, 2048) if device.type == "cuda" else (144, 256)), device=device)
-    for backward, tiling in enumerate(tilings):
+    for backward, config in enumerate(configs):
         weight = matrix.base() if backward else matrix.base().T
-        x = draw(tiling.tokens - 3, len(weight), device=device, dtype=dtype)
-        kernel = FusedMatmul(matrix.spec, device, tiling, bool(backward))
+        x = draw(config.tokens - 3, len(weight), device=device, dtype=dtype)
+        kernel = LowBitGemm(matrix.spec, device, config, bool(backward))
         first = kernel(x, matrix.packed)
         assert error(first, x.double() @ weight) < 1.5 * rounding
         for _ in range(200 if device.type == "cuda" else 1):
@@ -70,9 +70,9 @@ def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bit
     projection = Projection(matrices.specs, device, dtype, fp8=False)
     x, dy = (draw(tokens, width, device=device, dtype=dtype) for width in (200, 296))
     factors, d_lora = projection.view_factors(matrices.lora), torch.zeros_like(matrices.lora)
-    y, low = projection.forward(x, matrices.packed, factors)
-    dx, d_low = projection.input_gradient(dy, matrices.packed, factors)
-    projection.factor_gradients(x, dy, factors, low, d_low, projection.view_factors(d_lora))
+    y, xa = projection.forward(x, matrices.packed, factors)
+    dx, dyb = projection.input_gradient(dy, matrices.packed, factors)
+    projection.factor_gradients(x, dy, factors, xa, dyb, projection.view_factors(d_lora))
 
     leaves = [x.double().requires_grad_(), matrices.lora.double().requires_grad_()]
     expected = leaves[0] @ matrices.merged(leaves[1]).T
@@ -116,8 +116,8 @@ def test_the_autograd_function_matches_float64_at_any_token_count(device, dtype,
 def test_codes_unpack_to_the_same_row_scaled_fp8_in_both_directions(device, bits, scale_format):
     needs_fp8(device)
     matrix = stored(144, 208, bits, device=device, scale_format=scale_format)
-    weights, row_factors = Fp8Matmul(matrix.spec, device, backward=False).unpack(matrix.packed)
-    transposed, same_factors = Fp8Matmul(matrix.spec, device, backward=True).unpack(matrix.packed)
+    weights, row_factors = Fp8Gemm(matrix.spec, device, backward=False).unpack(matrix.packed)
+    transposed, same_factors = Fp8Gemm(matrix.spec, device, backward=True).unpack(matrix.packed)
     assert torch.equal(weights.float(), transposed.float().T) and torch.equal(
         row_factors, same_factors.float()
     )
@@ -127,7 +127,7 @@ def test_codes_unpack_to_the_same_row_scaled_fp8_in_both_directions(device, bits
         assert error(weights.float(), exact.float().to(weights.dtype).double()) < 2e-3
 
 
-def test_fp8_products_are_within_two_roundings_of_float64():
+def test_fp8_gemms_are_within_two_roundings_of_float64():
     device = torch.device("cuda", 0)
     needs_fp8(device)
     matrix = stored(1040, 8208, device=device)
@@ -136,7 +136,7 @@ def test_fp8_products_are_within_two_roundings_of_float64():
         sizes = torch.logspace(-8, 3, 333, device=device)[:, None]  # each token has its own scale
         x = (draw(333, len(weight), device=device) * sizes).bfloat16()
         x[5] = 0
-        y = Fp8Matmul(matrix.spec, device, backward)(x, matrix.packed)
+        y = Fp8Gemm(matrix.spec, device, backward)(x, matrix.packed)
         assert error(y / sizes, x.double() @ weight / sizes) < 0.04  # e4m3 leaves 2.7% in each operand
 
 
@@ -169,9 +169,9 @@ def test_indices_past_two_to_the_31_are_reached():
         Dequantize(tall.spec, device)(tall.packed, torch.bfloat16)[-64:], last.base(torch.bfloat16)
     )
     x = draw(3, columns, device=device, dtype=torch.bfloat16)
-    y = FusedMatmul(tall.spec, device, TILINGS[0][0], backward=False)(x, tall.packed)
+    y = LowBitGemm(tall.spec, device, TILE_CONFIGS[0][0], backward=False)(x, tall.packed)
     assert error(y[:, -64:], x.double() @ last.base().T) < 3e-3
     dy = torch.zeros_like(y)
     dy[:, -64:] = y[:, -64:]
-    dx = FusedMatmul(tall.spec, device, TILINGS[0][1], backward=True)(dy, tall.packed)
+    dx = LowBitGemm(tall.spec, device, TILE_CONFIGS[0][1], backward=True)(dy, tall.packed)
     assert error(dx, dy[:, -64:].double() @ last.base()) < 3e-3

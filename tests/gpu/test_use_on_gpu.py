@@ -1,4 +1,4 @@
-"""`train generate` and the Python API on a card, against stock PEFT in float32 on the CPU."""
+"""`train generate` and the Python API on a GPU, against stock PEFT in float32 on the CPU."""
 
 from unittest.mock import patch
 
@@ -26,11 +26,11 @@ def spy(owner, name):
 
 
 def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
-    from train.kernels.linear.gemm import FusedMatmul
+    from train.kernels.linear.gemm import LowBitGemm
 
     shards = make_shards(tmp_path)
     arguments = ["generate", "--shards", str(shards), "--prompt", "Why?", "--max-new-tokens", "5"]
-    with spy(FusedMatmul, "__call__") as fused, spy(TextStreamer, "put") as streamed:
+    with spy(LowBitGemm, "__call__") as fused, spy(TextStreamer, "put") as streamed:
         assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
     prompt, *answer = (call.args[1].flatten() for call in streamed.call_args_list)
     assert fused.call_count == 5 * 2 * 7  # tokens, layers, matrices

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64}
 MODELS = {
     "dense": {"model_details": JOINED},
-    "wide": {"model_details": {**JOINED, "intermediate_size": 256}},  # for the interpreter's small card
+    "wide": {"model_details": {**JOINED, "intermediate_size": 256}},  # for the interpreter's small GPU
     "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
     "experts": {"family": "qwen3_moe"},
 }

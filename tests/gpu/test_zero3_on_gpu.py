@@ -1,4 +1,4 @@
-"""`train` on a card, alone and with two ranks sharing it, against stock PEFT in float32 on the CPU."""
+"""`train` on a GPU, alone and with two ranks sharing it, against stock PEFT in float32 on the CPU."""
 
 import os
 import subprocess

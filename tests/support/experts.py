@@ -4,7 +4,8 @@ import torch
 
 from prep.format.matrix import view_lora
 from tests.support.matrices import draw, error
-from train.kernels.moe.autograd import Routing, expert_linear
+from train.kernels.moe.autograd import expert_linear
+from train.kernels.moe.routing import Routing
 
 EXPERTS = 5
 IDLE = 1  # no token is sent to this one
@@ -41,8 +42,8 @@ def compare(matrix, tokens, weight=None):
 
     expected = each_pair(exact["x"], exact.get("weight", matrix.base()))
     if "a" in exact:
-        low = each_pair(exact["x"], exact["a"])
-        expected = expected + spec.lora_scale * each_pair(low, exact["b"])
+        xa = each_pair(exact["x"], exact["a"])
+        expected = expected + spec.lora_scale * each_pair(xa, exact["b"])
     expected.backward(dy.double())
     for name in ours.keys() - {"x"}:
         assert not ours[name].grad[IDLE].any(), f"an expert with no tokens has a gradient for {name}"

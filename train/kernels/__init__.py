@@ -1,1 +1,1 @@
-"""Products with packed weights: Triton kernels, the PyTorch path and the autograd function."""
+"""GEMMs on low-bit weights, and the other kernels of a layer: in Triton, with PyTorch fallbacks."""

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-Grid = tuple[int, int, int]
+LaunchGrid = tuple[int, int, int]
 
 
 def interpreting() -> bool:
@@ -22,7 +22,7 @@ def interpreting() -> bool:
 
 
 def multiprocessors(device: torch.device) -> int:
-    # The interpreter stands in for a small card, so that it splits its work too.
+    # The interpreter stands in for a small GPU, so that it splits its work too.
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
@@ -61,7 +61,7 @@ class Launch:
         self._kernel, self._fixed = kernel, fixed
         trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
         self._trailing = [value.data_ptr() if isinstance(value, Tensor) else value for value in trailing]
-        self._start: Callable[[Grid, list[Any]], None] | None = None
+        self._start: Callable[[LaunchGrid, list[Any]], None] | None = None
         self._interpreted = interpreting()
 
     def compile(self, *leading: Any) -> Any:
@@ -71,7 +71,7 @@ class Launch:
         types = [value.dtype if isinstance(value, Tensor) else value for value in leading]
         return self._kernel.warmup(*types, grid=(1,), **self._fixed)
 
-    def __call__(self, grid: Grid, *leading: Any) -> None:
+    def __call__(self, grid: LaunchGrid, *leading: Any) -> None:
         arguments, low_bits = [], 0
         for value in leading:
             if type(value) is not int:
@@ -86,7 +86,7 @@ class Launch:
         self._start(grid, arguments + self._trailing)
 
 
-def _starter(compiled: Any, device: torch.device) -> Callable[[Grid, list[Any]], None]:
+def _starter(compiled: Any, device: torch.device) -> Callable[[LaunchGrid, list[Any]], None]:
     """The call that Triton's launcher ends in, as PyTorch's compiler makes it: with no profiling hooks."""
     run = compiled.run  # This loads the kernel, so `function` is read after it.
     handles = (compiled.function, compiled.packed_metadata, None, None, None)

@@ -1,6 +1,6 @@
-"""Split a product's depth among programs, where its tiles alone are too few to fill a card.
+"""Split-K: divide a GEMM's inner dimension among programs, where its tiles alone are too few to fill a GPU.
 
-The last program to arrive at a tile adds the parts, always in the same order, so results repeat to the bit.
+The last program to arrive at a tile reduces the partial sums, always in the same order, so results repeat to the bit.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
@@ -27,7 +27,7 @@ def _within(parts, total):
 
 
 @triton.jit
-def hand_in(total, parts, arrival, split, splits):
+def store_partial(total, parts, arrival, split, splits):
     """Store this program's `total` among its tile's `parts`. True for the last program to do so."""
     tl.store(_within(parts, total) + split * (total.shape[0] * total.shape[1]), total)
     tl.debug_barrier()
@@ -35,7 +35,7 @@ def hand_in(total, parts, arrival, split, splits):
 
 
 @triton.jit
-def add_up(total, parts, arrival, splits, WARPS: tl.constexpr):
+def reduce_partials(total, parts, arrival, splits, WARPS: tl.constexpr):
     """The sum of a tile's parts, shaped like `total`. It clears the tile's counter."""
     SIZE: tl.constexpr = total.shape[0] * total.shape[1]
     AT_ONCE: tl.constexpr = min(max(2048 * WARPS // SIZE, 1), 4)
@@ -50,14 +50,16 @@ def add_up(total, parts, arrival, splits, WARPS: tl.constexpr):
 
 
 @triton.jit
-def store_sum(at, live, total, partials, arrivals, splits, WARPS: tl.constexpr):
+def reduce_and_store(at, live, total, partials, arrivals, splits, WARPS: tl.constexpr):
     """The grid is tiles by splits, and this tile has `splits` of them."""
     tile = tl.program_id(0)
     parts = partials + tile * tl.num_programs(1) * (total.shape[0] * total.shape[1])
     if splits == 1:
         tl.store(at, total.to(at.dtype.element_ty), live)
-    elif hand_in(total, parts, arrivals + tile, tl.program_id(1), splits):
-        tl.store(at, add_up(total, parts, arrivals + tile, splits, WARPS).to(at.dtype.element_ty), live)
+    elif store_partial(total, parts, arrivals + tile, tl.program_id(1), splits):
+        tl.store(
+            at, reduce_partials(total, parts, arrivals + tile, splits, WARPS).to(at.dtype.element_ty), live
+        )
 
 
 def scratch_on(device: torch.device, size: int) -> tuple[Tensor, Tensor]:

@@ -14,13 +14,19 @@ _CHUNK = 1024
 
 
 @triton.jit
-def swiglu_gradients(gate, up, gradient):
-    """Those of gate and of up; and the output, recomputed."""
-    g, u, d = gate.to(tl.float32), up.to(tl.float32), gradient.to(tl.float32)
+def swiglu_derivative(g, u, d):
+    """In float32, from gate, up and the output's gradient: the gradients of gate and of up, and silu(gate)."""
     sigmoid = tl.sigmoid(g)
     silu = g * sigmoid
-    d_gate = d * u * (sigmoid + silu * (1 - sigmoid))
-    return d_gate.to(gate.dtype), (d * silu).to(gate.dtype), (silu * u).to(gate.dtype)
+    return d * u * (sigmoid + silu * (1 - sigmoid)), d * silu, silu
+
+
+@triton.jit
+def swiglu_gradients(gate, up, gradient):
+    """In the inputs' dtype: those of gate and of up; and the output, recomputed."""
+    u = up.to(tl.float32)
+    d_gate, d_up, silu = swiglu_derivative(gate.to(tl.float32), u, gradient.to(tl.float32))
+    return d_gate.to(gate.dtype), d_up.to(gate.dtype), (silu * u).to(gate.dtype)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """SwiGLU's backward, together with the three LoRA gradients that read its wide activations.
 
-    h = silu(gate) * up       down's dA = s d_lowᵀ h       gate's dB = s d_gateᵀ low, and up's likewise
+    h = silu(gate) * up       down's dA = s d_lowᵀ h       gate's dB = s d_gateᵀ xa, and up's likewise
 
 These are the layer's widest tensors. Here each is read once, and h is never written out.
 """
@@ -16,17 +16,17 @@ from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
 from train.kernels.launch import Launch, ceil_div, multiprocessors
-from train.kernels.linear.lora import Patch
+from train.kernels.linear.lora import LoraTileConfig
 from train.kernels.swiglu import swiglu_gradients
 
-# The quickest of twelve that fit any card's shared memory, on Llama-3-8B's shapes on an H100.
-STRIP = Patch(32, 64, 4, 4)
+# The quickest of twelve that fit any GPU's shared memory, on Llama-3-8B's shapes on an H100.
+STRIP = LoraTileConfig(32, 64, 4, 4)
 _LARGEST_RANK = 64  # three sums of this width are held in registers
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _swiglu_lora_backward(
-    gate_up, gradient, low, d_low, da, db, tokens, a_scale, b_scale, width,
+    gate_up, gradient, xa, dyb, da, db, tokens, a_scale, b_scale, width,
     LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr,
     STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -47,9 +47,9 @@ def _swiglu_lora_backward(
         tl.store(gate + width, d_up, live)
         wanted = (token < tokens)[None, :] & (inner < LORA_RANK)
         narrow = token[None, :].to(tl.int64) * LORA_RANK
-        down_sum = tl.dot(tl.load(d_low + narrow + inner, wanted, other=0.0), output, down_sum)
-        gate_sum = tl.dot(tl.load(low + 2 * narrow + inner, wanted, other=0.0), d_gate, gate_sum)
-        up_sum = tl.dot(tl.load(low + 2 * narrow + LORA_RANK + inner, wanted, other=0.0), d_up, up_sum)
+        down_sum = tl.dot(tl.load(dyb + narrow + inner, wanted, other=0.0), output, down_sum)
+        gate_sum = tl.dot(tl.load(xa + 2 * narrow + inner, wanted, other=0.0), d_gate, gate_sum)
+        up_sum = tl.dot(tl.load(xa + 2 * narrow + LORA_RANK + inner, wanted, other=0.0), d_up, up_sum)
     inside = (inner < LORA_RANK) & (column < width)
     dtype = da.dtype.element_ty
     tl.store(da + inner * width + column, (down_sum * a_scale).to(dtype), inside)
@@ -58,7 +58,7 @@ def _swiglu_lora_backward(
 
 
 def pays_off(gate_up: MatrixSpec, down: MatrixSpec, device: torch.device) -> bool:
-    """There is one program for each strip of the width, and those must about fill the card."""
+    """There is one program for each strip of the width, and those must about fill the GPU."""
     strips = ceil_div(down.columns, STRIP.width)
     return gate_up.lora_rank == down.lora_rank <= _LARGEST_RANK and 4 * strips >= 3 * multiprocessors(device)
 
@@ -82,7 +82,7 @@ class SwiGluLoraBackward:
         )
 
     def __call__(
-        self, gate_up: Tensor, gradient: Tensor, low: Tensor, d_low: Tensor, da: Tensor, db: Tensor
+        self, gate_up: Tensor, gradient: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor
     ) -> None:
-        """Overwrites `gate_up` with its gradient. `low` and `db` are gate and up's; `d_low` and `da` down's."""
-        self._launch(self._grid, gate_up, gradient, low, d_low, da, db, gate_up.shape[0])
+        """Overwrites `gate_up` with its gradient. `xa` and `db` are gate and up's; `dyb` and `da` down's."""
+        self._launch(self._grid, gate_up, gradient, xa, dyb, da, db, gate_up.shape[0])

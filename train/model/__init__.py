@@ -1,1 +1,1 @@
-"""A transformers model whose decoder layers compute on packed weights."""
+"""A transformers model whose decoder layers compute on quantized weights."""

@@ -12,10 +12,6 @@ _LONG, _SHORT = 24, 8
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
 
-def isolates_examples(final_states: Callable[[MicroBatch], Tensor], vocab_size: int) -> bool:
-    return probe_isolation(final_states, vocab_size) is None
-
-
 def probe_isolation(final_states: Callable[[MicroBatch], Tensor], vocab_size: int) -> str | None:
     """Why sequence packing is unsafe; None if an example has the same states after another as at a row's start."""
     tokens = torch.randint(vocab_size, (_LONG + _SHORT,), generator=torch.Generator().manual_seed(0))

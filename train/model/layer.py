@@ -1,10 +1,9 @@
 """A stock decoder layer whose matrices are slices of its two flat parameters, `packed` and `lora`.
 
-LoRA dropout on what training has added, and not on the start.
-
-Ordinary LoRA starts at B = 0, so its dropout touches only what is learned. Here BA starts as a part of
-the weights, and dropping its input would add noise to the model itself: on SmolLM2-135M, with W's strongest
-directions in BA, a rate of 0.05 raised the loss by more than 1. So with the start B₀A₀ that the shards hold,
+LoRA dropout applies to what training has changed, and not to the init. Ordinary LoRA has B = 0 at init, so its
+dropout touches only what is learned. Here the init BA is a part of the weights, and dropping its input would
+add noise to the model itself: on SmolLM2-135M, with W's principal subspace in BA, a rate of 0.05 raised the
+loss by more than 1. So with the init B₀A₀ that the shards hold,
 
     y = x (Q + s B₀A₀)ᵀ + s · dropout(x) (BA − B₀A₀)ᵀ
 """
@@ -21,22 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from prep.format.layout import LayerSpec, MatrixSpec
 from prep.format.matrix import as_in_model, dequantize, view_matrix
 from train.kernels.linear.autograd import lowbit_linear
-from train.kernels.linear.projection import Factors
+from train.kernels.linear.operands import LoraFactors
 from train.model.options import ModelOptions
-
-
-def dropout_term(
-    x: Tensor,
-    rate: float,
-    now: Factors,
-    start: Factors,
-    scale: float,
-    multiply: Callable[[Tensor, Tensor], Tensor],
-) -> Tensor:
-    """What dropout adds to x (Q + sBA)ᵀ. `multiply(x, w)` is x wᵀ."""
-    noise = nn.functional.dropout(x, rate) - x
-    trained, initial = (multiply(multiply(noise, a), b) for a, b in (now, start))
-    return scale * (trained - initial)
 
 
 @dataclass(frozen=True)
@@ -47,13 +32,13 @@ class Operands:
     lora_a: Tensor | None
     lora_b: Tensor | None
     weight: Tensor | None  # only where 16-bit weights are trained in full
-    lora_start: Factors | None  # A and B as the shards hold them; only while dropout is on
+    lora_init: LoraFactors | None  # A and B as the shards hold them; only while dropout is on
 
 
 class QuantizedLayer:
-    """Stands in for a decoder layer's `forward`.
+    """Replaces a decoder layer's `forward`.
 
-    Recomputation happens in here, inside ZeRO-3's hooks, so a layer is gathered once for forward and
+    Activation checkpointing happens in here, inside ZeRO-3's hooks, so a layer is gathered once for forward and
     once for backward whether it is recomputed or not.
     """
 
@@ -111,14 +96,14 @@ class QuantizedLayer:
     def _slice(self, matrices: Sequence[MatrixSpec]) -> dict[str, Operands]:
         packed = self.module.get_parameter("packed")
         factors: dict[int, Tensor] = {}
-        starts: dict[int, Tensor] = {}
+        inits: dict[int, Tensor] = {}
         weights: dict[int, Tensor] = {}
         if self.spec.lora_elements:
             shapes = {m.lora_a_offset: m.lora_a_shape for m in matrices if m.lora_rank}
             shapes |= {m.lora_b_offset: m.lora_b_shape for m in matrices if m.lora_rank}
             factors = _split(self.module.get_parameter("lora"), shapes)
             if self.dropout:
-                starts = _split(self.module.get_parameter("lora_start"), shapes)
+                inits = _split(self.module.get_parameter("lora_start"), shapes)
         if self.full_weights:
             weights = _split(packed, {m.codes_offset // 2: m.shape for m in matrices})
         return {
@@ -127,7 +112,7 @@ class QuantizedLayer:
                 factors[m.lora_a_offset] if m.lora_rank else None,
                 factors[m.lora_b_offset] if m.lora_rank else None,
                 weights.get(m.codes_offset // 2),
-                (starts[m.lora_a_offset], starts[m.lora_b_offset]) if starts and m.lora_rank else None,
+                (inits[m.lora_a_offset], inits[m.lora_b_offset]) if inits and m.lora_rank else None,
             )
             for m in matrices
         }
@@ -177,15 +162,29 @@ class LowBitLinear(nn.Module):
             return nn.functional.linear(x, operands.weight, self.bias)
         a, b = operands.lora_a, operands.lora_b
         y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, fp8=layer.fp8)
-        if operands.lora_start and a is not None and b is not None:
+        if operands.lora_init and a is not None and b is not None:
             scale = self.spec.lora_scale
-            y = y + dropout_term(x, layer.dropout, (a, b), operands.lora_start, scale, nn.functional.linear)
+            y = y + dropout_term(x, layer.dropout, (a, b), operands.lora_init, scale, nn.functional.linear)
         return y
 
     def extra_repr(self) -> str:
         return (
             f"{self.spec.columns} -> {self.spec.rows}, bits={self.spec.bits}, lora_rank={self.spec.lora_rank}"
         )
+
+
+def dropout_term(
+    x: Tensor,
+    rate: float,
+    now: LoraFactors,
+    init: LoraFactors,
+    scale: float,
+    multiply: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """What dropout adds to x (Q + sBA)ᵀ. `multiply(x, w)` is x wᵀ."""
+    noise = nn.functional.dropout(x, rate) - x
+    trained, initial = (multiply(multiply(noise, a), b) for a, b in (now, init))
+    return scale * (trained - initial)
 
 
 def _meta_parameter(elements: int, dtype: torch.dtype) -> nn.Parameter:

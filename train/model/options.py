@@ -1,4 +1,4 @@
-"""How a packed model is to compute."""
+"""How a quantized model is to compute."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ class ModelOptions:
     trained: frozenset[str] = frozenset()  # the parameters that training changes, by the manifest's names
     fp8: bool = False
     lora_dropout: float = 0.0
-    fuse: bool = True  # False keeps to the general path, which is the reference for the fused one
+    fuse: bool = True  # False keeps to the stock layer, which is the reference for the fused one
     trust_remote_code: bool = False
 
 

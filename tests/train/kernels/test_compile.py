@@ -1,4 +1,8 @@
-"""The kernels compile for Ampere and Hopper, with no card, exactly as the product would launch them."""
+"""The kernels compile without a GPU, as the product would launch them, and fit each generation's shared memory.
+
+Compiling is slow, so a GEMM is compiled only at its largest tile config, and the bit widths are spread over the
+generations. sm_80, sm_86 and sm_120 all multiply with `mma.sync`, so most kernels are compiled for one of them.
+"""
 
 import os
 import re
@@ -12,24 +16,31 @@ pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reaso
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from prep.format.codebook import default_codebook  # noqa: E402
-from prep.format.layout import MatrixSpec, lay_out  # noqa: E402
+from prep.format.layout import BLOCK_SIZE, MatrixSpec, lay_out  # noqa: E402
+from prep.quantize.solver.gptq_triton import gptq_block_triton  # noqa: E402
+from prep.quantize.solver.rtn import lookup_table  # noqa: E402
 from train.kernels.cross_entropy import cross_entropy_in_place  # noqa: E402
-from train.kernels.launch import Launch, compiling_together  # noqa: E402
+from train.kernels.launch import Launch  # noqa: E402
 from train.kernels.linear.dequantize import Dequantize  # noqa: E402
-from train.kernels.linear.fp8 import Fp8Matmul  # noqa: E402
-from train.kernels.linear.gemm import FusedMatmul  # noqa: E402
-from train.kernels.linear.lora import TritonLoraProducts  # noqa: E402
-from train.kernels.linear.triton_path import TILINGS  # noqa: E402
+from train.kernels.linear.fp8 import Fp8Gemm  # noqa: E402
+from train.kernels.linear.gemm import LowBitGemm  # noqa: E402
+from train.kernels.linear.lora import TritonLoraGemms  # noqa: E402
+from train.kernels.linear.triton_path import TILE_CONFIGS  # noqa: E402
+from train.kernels.moe.swiglu import weighted_swiglu  # noqa: E402
+from train.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm, GroupedWeightGradient  # noqa: E402
 from train.kernels.rms_norm import RmsNorm  # noqa: E402
 from train.kernels.rope import Rotary  # noqa: E402
 from train.kernels.swiglu import SwiGlu  # noqa: E402
 from train.kernels.swiglu_lora import SwiGluLoraBackward  # noqa: E402
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
-SMALLEST_SHARED_MEMORY = 99 * 1024  # of the cards from Ampere on
+# The most that one block may use, from the CUDA C++ Programming Guide's table of compute capabilities.
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_CORE_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and mma.sync on the others
+BITS = {80: 2, 86: 8, 90: 4, 100: 3, 120: 4}
 
 
-class AbsentCard:
+class AbsentGpu:
     """All that Triton's compiler asks of a driver."""
 
     def __init__(self, architecture):
@@ -45,50 +56,61 @@ class AbsentCard:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-@pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
+@pytest.fixture
 def architecture(request, monkeypatch):
-    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentCard(request.param))
+    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(request.param))
     return request.param
 
 
-def spec_of(bits, scale_format="int8", lora_rank=64):
-    spec = MatrixSpec("", 4096, 4096, bits, default_codebook(bits), lora_rank, 1.0, scale_format=scale_format)
+def on(*architectures):
+    return pytest.mark.parametrize("architecture", architectures, indirect=True, ids="sm_{}".format)
+
+
+def spec_of(bits=4, lora_rank=64, **details):
+    scale_format = "float32" if bits == 2 else "int8"
+    spec = MatrixSpec(
+        "", 4096, 4096, bits, default_codebook(bits), lora_rank, 1.0, scale_format=scale_format, **details
+    )
     return lay_out("", [spec]).matrices[0]
 
 
-def check(compiled, architecture):
-    assert compiled.asm["cubin"] and compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
-    early = architecture == 90 and "cross_entropy" not in compiled.name
-    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", compiled.asm["ptx"]).group()
-    assert compiled.metadata.launch_pdl == (first == "griddepcontrol.wait") == early
+def check(compiled, architecture, tensor_cores=False):
+    ptx = compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024, compiled.name
+    if tensor_cores:
+        assert TENSOR_CORE_INSTRUCTION.get(architecture, "mma.sync") in ptx, compiled.name
+    # A kernel that is launched early must wait for the one before it, before it touches memory.
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", ptx).group()
+    assert compiled.metadata.launch_pdl == (first == "griddepcontrol.wait"), compiled.name
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_the_low_bit_kernels_compile_to_tensor_core_code(architecture, bits):
-    spec = spec_of(bits, "float32" if bits == 2 else "int8")
-    kernels = [FusedMatmul(spec, CPU, TILINGS[0][backward], backward) for backward in (False, True)]
-    kernels.append(Dequantize(spec, CPU, [spec.rows]))
-    with compiling_together():
-        for kernel in kernels:
-            kernel.compile(BF16)
-    for compiled in (kernel.compile(BF16) for kernel in kernels):
-        assert ("wgmma.mma_async" if architecture == 90 else "mma.sync") in compiled.asm["ptx"]
-        check(compiled, architecture)
+@on(*SHARED_MEMORY_KIB)
+def test_the_dense_gemms_use_tensor_cores(architecture):
+    spec = spec_of(BITS[architecture], lora_rank=128)
+    kernels = [LowBitGemm(spec, CPU, TILE_CONFIGS[-1][backward], backward) for backward in (False, True)]
+    for kernel in (*kernels, Dequantize(spec, CPU, [spec.rows])):
+        check(compiled := kernel.compile(BF16), architecture, tensor_cores=True)
+        assert compiled.metadata.launch_pdl == (architecture >= 90)
 
 
-@pytest.mark.parametrize("lora_rank", [64, 128])
-def test_the_lora_kernels_fit_the_smallest_shared_memory(architecture, lora_rank):
-    products = TritonLoraProducts(spec_of(4, lora_rank=lora_rank), [2048, 1024, 1024], CPU)
-    with compiling_together():
-        products.compile(BF16)
-    for compiled in products.compile(BF16):
-        check(compiled, architecture)
+@on(86, 90, 100)
+def test_the_grouped_gemms_use_tensor_cores(architecture):
+    spec, shape = spec_of(BITS[architecture], experts=8), (8, 4096, 4096)
+    _, forward, backward = LOWBIT_TILES[-1]
+    for kernel in (
+        GroupedGemm(shape, False, spec.lora_rank, forward, (spec, CPU)),
+        GroupedGemm(shape, True, spec.lora_rank, backward, (spec, CPU)),
+        GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES),
+        GroupedWeightGradient(*shape),
+    ):
+        check(kernel.compile(BF16), architecture, tensor_cores=True)
 
 
-def test_the_other_kernels_compile(architecture, monkeypatch):
-    compiled = []
+@on(80, 90)
+def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     monkeypatch.setattr(
-        Launch, "__call__", lambda launch, _, *leading: compiled.append(launch.compile(*leading))
+        Launch, "__call__", lambda launch, _, *leading: check(launch.compile(*leading), architecture)
     )
     x, packed = torch.empty(2, 256, dtype=BF16), torch.empty(8, dtype=BF16)
     norm, rotary, swiglu = RmsNorm(256, 1e-5), Rotary(2, 128, 256, 1e-5), SwiGlu(256, 256)
@@ -98,12 +120,30 @@ def test_the_other_kernels_compile(architecture, monkeypatch):
     rotary.backward(x, x, x, x, x)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
-    SwiGluLoraBackward(spec_of(4), spec_of(4))(x, x, x, x, x, x)
+    SwiGluLoraBackward(spec_of(), spec_of())(x, x, x, x, x, x)
+    Dequantize(spec_of(), CPU)(packed, BF16)
+    for backward in (False, True) if architecture >= 89 else ():
+        fp8 = Fp8Gemm(spec_of(), CPU, backward)
+        fp8.quantize(x, fp8.unpack(packed)[1])
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
-    Dequantize(spec_of(4), CPU)(packed, BF16)
-    for backward in (False, True) if architecture == 90 else ():
-        fp8 = Fp8Matmul(spec_of(4), CPU, backward)
-        fp8.narrow(x, fp8.unpack(packed)[1])
-    assert len(compiled) == (13 if architecture == 90 else 9)
-    for kernel in compiled:
-        check(kernel, architecture)
+    weighted_swiglu(x.requires_grad_(), torch.empty(2)).sum().backward()
+
+
+@on(*SHARED_MEMORY_KIB)
+def test_the_gptq_kernel_compiles(architecture, monkeypatch):
+    compiled = []
+
+    def compile_only(kernel, grid):
+        return lambda *arguments, **fixed: compiled.append(kernel.warmup(*arguments, grid=grid, **fixed))
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+    block = torch.empty(1, BLOCK_SIZE, BLOCK_SIZE)
+    gptq_block_triton(block, block, torch.empty(1, 2, BLOCK_SIZE), lookup_table(default_codebook(4), CPU))
+    (kernel,) = compiled
+    check(kernel, architecture)
+
+
+@on(86, 100)
+def test_the_lora_gemms_fit_at_the_largest_rank(architecture):
+    for compiled in TritonLoraGemms(spec_of(lora_rank=128), [2048, 1024, 1024], CPU).compile(BF16):
+        check(compiled, architecture)

@@ -7,7 +7,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from prep.format.matrix import view_lora
 from tests.support.experts import EXPERTS, IDLE, choices, compare
 from tests.support.matrices import draw, stored
-from train.kernels.moe.autograd import Routing, expert_linear
+from train.kernels.moe.autograd import expert_linear
+from train.kernels.moe.routing import Routing
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8, 16])

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from benchmarks.random_shards import SHAPES, write_random_shards
 from prep.format.reader import ModelFolder
+from tests.support.random_shards import SHAPES, write_random_shards
 from train.model.build import assemble
 from train.model.fused import select
 from train.model.fused.probe import probe_layer

@@ -18,9 +18,9 @@ class _LowBitLinear(torch.autograd.Function):
         # The Parameter itself: a view of it would keep the gathered layer alive until backward.
         packed, projection = ctx.frozen = frozen
         factors = None if a is None or b is None else (a, b)
-        y, low = projection.forward(x, packed, factors)
+        y, xa = projection.forward(x, packed, factors)
         if factors:
-            ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, low)
+            ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, xa)
         return y
 
     @staticmethod
@@ -32,22 +32,22 @@ class _LowBitLinear(torch.autograd.Function):
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     packed, projection = ctx.frozen
     saved: tuple[Any, ...] = ctx.saved_tensors or (None,) * 4
-    x, a, b, low = saved
+    x, a, b, xa = saved
     factors = None if a is None else (a, b)
     dy = dy.contiguous()
-    dx = d_low = da = db = None
+    dx = dyb = da = db = None
     if ctx.needs_input_grad[0]:
-        dx, d_low = projection.input_gradient(dy, packed, factors)
+        dx, dyb = projection.input_gradient(dy, packed, factors)
     if x is not None:
         da, db = torch.empty_like(a), torch.empty_like(b)
-        projection.factor_gradients(x, dy, factors, low, d_low, (da, db))
+        projection.factor_gradients(x, dy, factors, xa, dyb, (da, db))
     return dx, da, db, None
 
 
 # Past `Function.apply`, whose Python only prepares for functorch's transforms. Those are refused either way.
 _apply = super(torch.autograd.Function, _LowBitLinear).apply
 
-# Hashing a spec costs as much as a small product, so each is found by identity, and held so that it keeps it.
+# Hashing a spec costs as much as a small GEMM, so each is found by identity, and held so that it keeps it.
 _projections: dict[tuple[int, torch.device, torch.dtype, bool], tuple[MatrixSpec, Projection]] = {}
 
 
@@ -64,7 +64,7 @@ def lowbit_linear(
     """y = x Qᵀ + s x Aᵀ Bᵀ + bias, for x [..., columns].
 
     `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's
-    dtype, and are None at rank 0. With `fp8`, Q's products run in FP8 unless there are very few tokens.
+    dtype, and are None at rank 0. With `fp8`, Q's GEMMs run in FP8 unless there are very few tokens.
     """
     key = (id(spec), x.device, x.dtype, fp8)
     if (known := _projections.get(key)) is None:

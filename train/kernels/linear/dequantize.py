@@ -1,6 +1,6 @@
-"""Write a whole matrix out for cuBLAS: Q, or Q + sBA, at the speed of the card's memory.
+"""Dequantize a whole matrix for cuBLAS: Q, or Q + sBA, at the speed of the GPU's memory.
 
-With LoRA folded in, forward and the input gradient are one product each, and no pass over the activations
+With LoRA folded in, forward and the input gradient are one GEMM each, and no pass over the activations
 is spent on it. The sum is made in float32 and rounded once, so an update smaller than a bf16 step still
 moves the weights by the right amount on average.
 """
@@ -24,7 +24,7 @@ from train.kernels.linear.unpack import OFFSETS, matrix_arguments, weight_tile
 
 
 @dataclass(frozen=True)
-class Sweep:
+class DequantizeTileConfig:
     """Each program writes `steps` tiles side by side, each of `rows` by 64 * `blocks`."""
 
     rows: int
@@ -35,8 +35,8 @@ class Sweep:
 
 
 # The quickest of about a dozen each, on Llama-3-8B's shapes on an H200.
-PLAIN = Sweep(8, 4, 1, 1, 1)
-FOLDED = Sweep(64, 1, 8, 4, 3)
+PLAIN = DequantizeTileConfig(8, 4, 1, 1, 1)
+FOLDED = DequantizeTileConfig(64, 1, 8, 4, 3)
 
 
 @triton.jit(do_not_specialize=["second_part", "third_part", *OFFSETS])
@@ -79,13 +79,13 @@ class Dequantize:
     """Writes Q; or Q + sBA if `part_rows` gives the heights of the up to three matrices that `spec` joins."""
 
     def __init__(self, spec: MatrixSpec, device: torch.device, part_rows: Sequence[int] = ()) -> None:
-        sweep = FOLDED if part_rows else PLAIN
-        assert all(rows % sweep.rows == 0 for rows in part_rows[:-1]), "a tile must not straddle two parts"
+        config = FOLDED if part_rows else PLAIN
+        assert all(rows % config.rows == 0 for rows in part_rows[:-1]), "a tile must not straddle two parts"
         lora_rank = spec.lora_rank if part_rows else 0
         second_part, third_part = [*accumulate(part_rows), spec.rows, spec.rows][:2]
         self._shape = (spec.stacked_rows, spec.columns)
-        across = ceil_div(spec.blocks_per_row, sweep.blocks * sweep.steps)
-        self._grid = (across, ceil_div(spec.stacked_rows, sweep.rows), 1)
+        across = ceil_div(spec.blocks_per_row, config.blocks * config.steps)
+        self._grid = (across, ceil_div(spec.stacked_rows, config.rows), 1)
         self._launch = Launch(
             _dequantize,
             lora_scale=float(spec.lora_scale),
@@ -94,11 +94,11 @@ class Dequantize:
             **matrix_arguments(spec, device),
             LORA_RANK=lora_rank,
             PADDED_RANK=max(triton.next_power_of_2(lora_rank), 16),
-            ROWS=sweep.rows,
-            BLOCKS=sweep.blocks,
-            STEPS=sweep.steps,
-            STAGES=sweep.stages,
-            num_warps=sweep.warps,
+            ROWS=config.rows,
+            BLOCKS=config.blocks,
+            STEPS=config.steps,
+            STAGES=config.stages,
+            num_warps=config.warps,
         )
 
     def compile(self, dtype: torch.dtype) -> object:

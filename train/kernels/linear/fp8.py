@@ -1,4 +1,4 @@
-"""The frozen products in FP8 (e4m3), with a scale for each row of Q and for each token.
+"""The frozen GEMMs in FP8 (e4m3), with a scale for each row of Q and for each token.
 
 The codes unpack straight to W8, where Q ≈ diag(r) · W8. Both directions multiply by the same W8:
 
@@ -18,7 +18,7 @@ from triton.language.extra.cuda import gdc_wait
 from prep.format.codes import LARGEST_LEVEL
 from prep.format.layout import MatrixSpec
 from train.kernels.launch import Launch, ceil_div
-from train.kernels.linear.dequantize import Sweep
+from train.kernels.linear.dequantize import DequantizeTileConfig
 from train.kernels.linear.unpack import OFFSETS, matrix_arguments, segment, weight_tile
 
 FP8 = torch.float8_e4m3fn
@@ -27,8 +27,8 @@ _TINY = tl.constexpr(1e-30)
 _TOP_LEVEL_SQUARED = tl.constexpr(float(LARGEST_LEVEL**2))
 
 # Chosen as `dequantize`'s were.
-UPRIGHT = Sweep(8, 4, 1, 1, 1)
-TRANSPOSED = Sweep(128, 1, 1, 4, 1)
+UPRIGHT = DequantizeTileConfig(8, 4, 1, 1, 1)
+TRANSPOSED = DequantizeTileConfig(128, 1, 1, 4, 1)
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def _chunk(source, multipliers, column, width, MULTIPLY: tl.constexpr):
 
 
 @triton.jit
-def _narrow(
+def _quantize_fp8(
     x, multipliers, out, token_factors, width,
     MULTIPLY: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -105,22 +105,22 @@ def _narrow(
 
 
 def fits_fp8(spec: MatrixSpec) -> bool:
-    """The FP8 products of cuBLAS take only multiples of 16."""
+    """The FP8 GEMMs of cuBLAS take only multiples of 16."""
     return spec.rows % 16 == 0 and spec.columns % 16 == 0
 
 
-class Fp8Matmul:
+class Fp8Gemm:
     """One direction of one matrix."""
 
     def __init__(self, spec: MatrixSpec, device: torch.device, backward: bool) -> None:
         assert spec.codebook is not None
-        sweep = TRANSPOSED if backward else UPRIGHT
+        config = TRANSPOSED if backward else UPRIGHT
         self._rows, self._factor_dtype = spec.rows, torch.bfloat16 if backward else torch.float32
         # cuBLAS wants the depth to run along the rows of both operands.
         self._shape = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
         self._grid = (
-            ceil_div(spec.blocks_per_row, sweep.blocks * sweep.steps),
-            ceil_div(spec.rows, sweep.rows),
+            ceil_div(spec.blocks_per_row, config.blocks * config.steps),
+            ceil_div(spec.rows, config.rows),
             1,
         )
         self._ones = torch.ones(1, spec.columns, dtype=torch.float32, device=device) if backward else None
@@ -129,19 +129,19 @@ class Fp8Matmul:
             largest_value=float(max(map(abs, spec.codebook.values))),
             **matrix_arguments(spec, device),
             TRANSPOSE=backward,
-            ROWS=sweep.rows,
-            BLOCKS=sweep.blocks,
-            STEPS=sweep.steps,
-            STAGES=sweep.stages,
-            num_warps=sweep.warps,
+            ROWS=config.rows,
+            BLOCKS=config.blocks,
+            STEPS=config.steps,
+            STAGES=config.stages,
+            num_warps=config.warps,
         )
         chunk = 8192 if self._shape[1] > 8192 else 4096
-        self._narrow = Launch(
-            _narrow, width=self._shape[1], MULTIPLY=backward, CHUNK=chunk, num_warps=chunk // 512
+        self._quantize_fp8 = Launch(
+            _quantize_fp8, width=self._shape[1], MULTIPLY=backward, CHUNK=chunk, num_warps=chunk // 512
         )
 
     def compile(self, dtype: torch.dtype) -> object:
-        self._narrow.compile(dtype, self._factor_dtype, FP8, torch.float32)
+        self._quantize_fp8.compile(dtype, self._factor_dtype, FP8, torch.float32)
         return self._unpack.compile(torch.bfloat16, FP8, self._factor_dtype)
 
     def unpack(self, packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,18 +151,18 @@ class Fp8Matmul:
         self._unpack(self._grid, packed, weights, row_factors)
         return weights, row_factors
 
-    def narrow(self, x: Tensor, row_factors: Tensor) -> tuple[Tensor, Tensor]:
+    def quantize(self, x: Tensor, row_factors: Tensor) -> tuple[Tensor, Tensor]:
         """x, times r for backward, in FP8; and each token's scale [tokens, 1]."""
-        narrowed = torch.empty_like(x, dtype=FP8)
+        x8 = torch.empty_like(x, dtype=FP8)
         token_factors = x.new_empty((x.shape[0], 1), dtype=torch.float32)
-        self._narrow((x.shape[0], 1, 1), x, row_factors, narrowed, token_factors)
-        return narrowed, token_factors
+        self._quantize_fp8((x.shape[0], 1, 1), x, row_factors, x8, token_factors)
+        return x8, token_factors
 
     def __call__(self, x: Tensor, packed: Tensor) -> Tensor:
         """Contiguous [tokens, depth] -> [tokens, outputs]."""
         weights, row_factors = self.unpack(packed)
-        narrowed, token_factors = self.narrow(x, row_factors)
+        x8, token_factors = self.quantize(x, row_factors)
         output_factors = row_factors if self._ones is None else self._ones
         return torch._scaled_mm(
-            narrowed, weights.T, token_factors, output_factors, out_dtype=x.dtype, use_fast_accum=True
+            x8, weights.T, token_factors, output_factors, out_dtype=x.dtype, use_fast_accum=True
         )

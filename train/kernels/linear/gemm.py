@@ -1,11 +1,11 @@
-"""Unpack, look up, scale and multiply in one pass: x Qᵀ for forward, dy Q for the input gradient.
+"""The low-bit GEMM. It dequantizes in registers: x Qᵀ for forward, dy Q for the input gradient.
 
 The weights are the left operand, because only that one can reach the tensor cores from registers:
 
     forward    yᵀ[outputs, tokens] = Q[outputs, depth]  · xᵀ[depth, tokens]
     backward  dxᵀ[outputs, tokens] = Qᵀ[outputs, depth] · dyᵀ[depth, tokens]
 
-Few tokens make too few tiles to fill a card, so the depth is split among programs as well.
+Few tokens make too few tiles to fill a GPU, so it also uses split-K, over the depth.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
@@ -22,11 +22,11 @@ from triton.language.extra.cuda import gdc_wait
 from prep.format.layout import MatrixSpec
 from train.kernels.launch import Launch, ceil_div, multiprocessors
 from train.kernels.linear.unpack import OFFSETS, matrix_arguments, weight_tile
-from train.kernels.split_k import MOST_SPLITS, add_up, hand_in, scratch_on
+from train.kernels.split_k import MOST_SPLITS, reduce_partials, scratch_on, store_partial
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmTileConfig:
     """Each program makes [outputs, tokens], and reads `depth` of the inner dimension at a time."""
 
     tokens: int
@@ -34,11 +34,11 @@ class Tiling:
     depth: int
     warps: int
     stages: int
-    programs_per_multiprocessor: float  # the depth is split until there are this many
+    programs_per_multiprocessor: float  # split-K goes on until there are this many
 
 
 @triton.jit
-def deal(tile, WARPS: tl.constexpr):
+def swizzle(tile, WARPS: tl.constexpr):
     """[depth, outputs] -> [outputs, depth], reordered so that a thread's outputs come from one word."""
     DEPTH: tl.constexpr = tile.shape[0]
     OUTPUTS: tl.constexpr = tile.shape[1]
@@ -47,7 +47,7 @@ def deal(tile, WARPS: tl.constexpr):
 
 
 @triton.jit
-def undo_deal(total, WARPS: tl.constexpr):
+def unswizzle(total, WARPS: tl.constexpr):
     OUTPUTS: tl.constexpr = total.shape[0]
     TOKENS: tl.constexpr = total.shape[1]
     total = tl.reshape(total, (OUTPUTS // (16 * WARPS), WARPS, 2, 8, TOKENS))
@@ -58,13 +58,13 @@ def undo_deal(total, WARPS: tl.constexpr):
 def _store(y, total, token, tokens, first_output, outputs, BACKWARD: tl.constexpr, WARPS: tl.constexpr):
     total = total.to(y.dtype.element_ty)
     if BACKWARD:
-        total = undo_deal(total, WARPS)
+        total = unswizzle(total, WARPS)
     output = first_output + tl.arange(0, total.shape[0])[:, None]
     tl.store(y + token * outputs + output, total, (token < tokens) & (output < outputs))
 
 
 @triton.jit(do_not_specialize=["tokens", "split_steps", *OFFSETS])
-def _matmul(
+def _lowbit_gemm(
     x, packed, y, partials, arrivals, tokens, split_steps,
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr, BACKWARD: tl.constexpr,
@@ -87,7 +87,7 @@ def _matmul(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
                 along, along < rows, first_output // 64, BITS, INT8_SCALES, LOOKUP, OUTPUTS // 64,
             )  # fmt: skip
-            weights = deal(weights, WARPS)
+            weights = swizzle(weights, WARPS)
         else:
             row = first_output + tl.arange(0, OUTPUTS)
             weights = weight_tile(
@@ -102,30 +102,32 @@ def _matmul(
     parts = partials + tile * splits * (OUTPUTS * TOKENS)
     if splits == 1:
         _store(y, total, token, tokens, first_output, outputs, BACKWARD, WARPS)
-    elif hand_in(total, parts, arrivals + tile, split, splits):
-        whole = add_up(total, parts, arrivals + tile, splits, WARPS)
+    elif store_partial(total, parts, arrivals + tile, split, splits):
+        whole = reduce_partials(total, parts, arrivals + tile, splits, WARPS)
         _store(y, whole, token, tokens, first_output, outputs, BACKWARD, WARPS)
 
 
-class FusedMatmul:
-    """One direction of one matrix, at one tiling."""
+class LowBitGemm:
+    """One direction of one matrix, at one tile config."""
 
-    def __init__(self, spec: MatrixSpec, device: torch.device, tiling: Tiling, backward: bool) -> None:
-        self.tiling = tiling
+    def __init__(
+        self, spec: MatrixSpec, device: torch.device, config: GemmTileConfig, backward: bool
+    ) -> None:
+        self.config = config
         self._device = device
         self._outputs, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
-        self._steps = ceil_div(depth, tiling.depth)
-        self._programs = int(tiling.programs_per_multiprocessor * multiprocessors(device))
+        self._steps = ceil_div(depth, config.depth)
+        self._programs = int(config.programs_per_multiprocessor * multiprocessors(device))
         self._launch = Launch(
-            _matmul,
+            _lowbit_gemm,
             **matrix_arguments(spec, device),
             BACKWARD=backward,
-            TOKENS=tiling.tokens,
-            OUTPUTS=tiling.outputs,
-            DEPTH=tiling.depth,
-            WARPS=tiling.warps,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            TOKENS=config.tokens,
+            OUTPUTS=config.outputs,
+            DEPTH=config.depth,
+            WARPS=config.warps,
+            num_warps=config.warps,
+            num_stages=config.stages,
         )
 
     def compile(self, dtype: torch.dtype) -> object:
@@ -133,11 +135,11 @@ class FusedMatmul:
 
     def __call__(self, x: Tensor, packed: Tensor) -> Tensor:
         """Contiguous [tokens, depth] -> [tokens, outputs]."""
-        tokens, tiling = x.shape[0], self.tiling
-        across, down = ceil_div(tokens, tiling.tokens), ceil_div(self._outputs, tiling.outputs)
+        tokens, config = x.shape[0], self.config
+        across, down = ceil_div(tokens, config.tokens), ceil_div(self._outputs, config.outputs)
         split_steps = ceil_div(self._steps, min(max(self._programs // (across * down), 1), MOST_SPLITS))
         splits = ceil_div(self._steps, split_steps)
-        size = across * down * splits * tiling.tokens * tiling.outputs if splits > 1 else 1
+        size = across * down * splits * config.tokens * config.outputs if splits > 1 else 1
         partials, arrivals = scratch_on(self._device, size)
         y = x.new_empty((tokens, self._outputs))
         self._launch((across, down, splits), x, packed, y, partials, arrivals, tokens, split_steps)

@@ -1,6 +1,6 @@
-"""`LoraProducts` in Triton: one launch for all the joined matrices, for less host time than one cuBLAS call.
+"""`LoraGemms` in Triton: one launch for all the joined matrices, for less host time than one cuBLAS call.
 
-The card's memory is their limit, as it is cuBLAS's.
+The GPU's memory is their limit, as it is cuBLAS's.
 Parts that read the same x run side by side, and share it in the cache.
 """
 
@@ -20,13 +20,13 @@ from triton.language.extra.cuda import gdc_wait
 
 from prep.format.layout import MatrixSpec
 from train.kernels.launch import Launch, ceil_div, multiprocessors
-from train.kernels.linear.torch_path import LoraProducts
-from train.kernels.split_k import MOST_SPLITS, scratch_on, store_sum
+from train.kernels.linear.torch_path import LoraGemms
+from train.kernels.split_k import MOST_SPLITS, reduce_and_store, scratch_on
 
 
 @dataclass(frozen=True)
-class Patch:
-    """The piece of the activations that a program reads at a time."""
+class LoraTileConfig:
+    """The tile of the activations that a program reads at a time."""
 
     tokens: int
     width: int  # at most 128, so that none straddles two parts
@@ -35,13 +35,17 @@ class Patch:
 
 
 # Among six each, on Llama-3-8B's shapes on an H100, these are at or near the quickest from 256 to 4,096 tokens.
-LOWERING, RAISING, GRADIENTS = Patch(64, 64, 4, 4), Patch(64, 64, 4, 1), Patch(64, 64, 4, 4)
-_PROGRAMS_PER_MULTIPROCESSOR = 2  # the depth of x Aᵀ and of dy B is split until there are this many
-_FEWEST_TOKENS_IN_A_SPLIT = 1024  # of dA and dB, which are split only if they leave half the card idle
+SHRINK, EXPAND, GRADIENTS = (
+    LoraTileConfig(64, 64, 4, 4),
+    LoraTileConfig(64, 64, 4, 1),
+    LoraTileConfig(64, 64, 4, 4),
+)
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # split-K in the shrink GEMMs goes on until there are this many
+_FEWEST_TOKENS_IN_A_SPLIT = 1024  # of dA and dB, which are split only if they leave half the GPU idle
 
 
 @triton.jit
-def _product(
+def _gemm_tile(
     left, left_live, left_step, right, right_live, right_step, first, last, depth, DEPTH: tl.constexpr
 ):
     """float32 [M, N] from the pointers [M, 1] and [1, N], each of which moves by its step along the depth.
@@ -67,7 +71,7 @@ def _part_of(row, second_part, third_part):
 
 
 @triton.jit(do_not_specialize=["tokens", "split_steps"])
-def _lower(
+def _lora_shrink(
     wide, factor, out, partials, arrivals, tokens, split_steps, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
@@ -89,16 +93,16 @@ def _lower(
     splits = tl.cdiv(steps, split_steps)  # A shorter part has fewer.
     if split < splits:
         first, last = split * split_steps, tl.minimum((split + 1) * split_steps, steps)
-        total = _product(
+        total = _gemm_tile(
             left, live, 1, right, wanted, LORA_RANK if BACKWARD else 1, first, last, depth, WIDTH
         )
         at = out + token * (PARTS * LORA_RANK) + part * LORA_RANK + inner
-        store_sum(at, live & wanted, total, partials, arrivals, splits, WARPS)
+        reduce_and_store(at, live & wanted, total, partials, arrivals, splits, WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _raise(
-    wide, low, factor, tokens, lora_scale, rows, columns, second_part, third_part,
+def _lora_expand(
+    wide, xa, factor, tokens, lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -119,16 +123,16 @@ def _raise(
         else:
             own = _part_of(first, second_part, third_part) * LORA_RANK + inner
             factor_at = feature * LORA_RANK + inner[:, None]
-        low_at = token * (PARTS * LORA_RANK) + own[None, :]
-        left = tl.load(low + low_at, (token < tokens) & (inner < LORA_RANK)[None, :], other=0.0)
+        xa_at = token * (PARTS * LORA_RANK) + own[None, :]
+        left = tl.load(xa + xa_at, (token < tokens) & (inner < LORA_RANK)[None, :], other=0.0)
         right = tl.load(factor + factor_at, (feature < width) & (inner < LORA_RANK)[:, None], other=0.0)
         total = tl.dot(left, right, total)
     tl.store(at, (before.to(tl.float32) + total * lora_scale).to(wide.dtype.element_ty), live)
 
 
 @triton.jit(do_not_specialize=["tokens", "a_tiles"])
-def _gradients(
-    x, dy, low, d_low, da, db, partials, arrivals, tokens, a_tiles,
+def _lora_gradients(
+    x, dy, xa, dyb, da, db, partials, arrivals, tokens, a_tiles,
     lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
@@ -142,96 +146,94 @@ def _gradients(
     if tile < 0:
         a_row = tl.program_id(0) % PARTS * LORA_RANK + inner
         column = tl.program_id(0) // PARTS * WIDTH + within
-        live, own = column < columns, d_low + a_row
-        total = _product(
+        live, own = column < columns, dyb + a_row
+        total = _gemm_tile(
             x + column, live, columns, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS
         )
         at = da + a_row * columns + column
-        store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
+        reduce_and_store(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
     else:
         row = tile * WIDTH + within
-        live, own = row < rows, low + _part_of(tile * WIDTH, second_part, third_part) * LORA_RANK + inner
-        total = _product(dy + row, live, rows, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS)
+        live, own = row < rows, xa + _part_of(tile * WIDTH, second_part, third_part) * LORA_RANK + inner
+        total = _gemm_tile(dy + row, live, rows, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS)
         at = db + row * LORA_RANK + inner
-        store_sum(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
+        reduce_and_store(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
 
 
-class TritonLoraProducts(LoraProducts):
+class TritonLoraGemms(LoraGemms):
     def __init__(self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device) -> None:
         super().__init__(spec, part_rows)
         parts, padded_rank = len(part_rows), max(triton.next_power_of_2(spec.lora_rank), 16)
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
 
-        def launch(kernel: Any, patch: Patch, **more: Any) -> Launch:
+        def launch(kernel: Any, config: LoraTileConfig, **more: Any) -> Launch:
             return Launch(
                 kernel, rows=spec.rows, columns=spec.columns, second_part=second_part, third_part=third_part,
-                PARTS=parts, LORA_RANK=spec.lora_rank, PADDED_RANK=padded_rank, TOKENS=patch.tokens,
-                WIDTH=patch.width, num_warps=patch.warps, num_stages=patch.stages, **more,
+                PARTS=parts, LORA_RANK=spec.lora_rank, PADDED_RANK=padded_rank, TOKENS=config.tokens,
+                WIDTH=config.width, num_warps=config.warps, num_stages=config.stages, **more,
             )  # fmt: skip
 
         scale, sides = float(spec.lora_scale), (False, True)
-        self._lowerings = [launch(_lower, LOWERING, BACKWARD=side, WARPS=LOWERING.warps) for side in sides]
-        self._raisings = [launch(_raise, RAISING, BACKWARD=side, lora_scale=scale) for side in sides]
-        self._gradients = launch(_gradients, GRADIENTS, lora_scale=scale, WARPS=GRADIENTS.warps)
+        self._shrinks = [launch(_lora_shrink, SHRINK, BACKWARD=side, WARPS=SHRINK.warps) for side in sides]
+        self._expands = [launch(_lora_expand, EXPAND, BACKWARD=side, lora_scale=scale) for side in sides]
+        self._lora_gradients = launch(_lora_gradients, GRADIENTS, lora_scale=scale, WARPS=GRADIENTS.warps)
         self._a_tiles = parts * ceil_div(spec.columns, GRADIENTS.width)
         self._b_tiles = ceil_div(spec.rows, GRADIENTS.width)
         # For x Aᵀ and for dy B: the steps along the depth of all parts together, and of the deepest.
-        steps = [[ceil_div(d, LOWERING.width) for d in each] for each in ([spec.columns] * parts, part_rows)]
+        steps = [[ceil_div(d, SHRINK.width) for d in each] for each in ([spec.columns] * parts, part_rows)]
         self._steps = [(sum(each), max(each)) for each in steps]
         self._multiprocessors = multiprocessors(device)
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * self._multiprocessors
-        self._device, self._parts_count, self._padded_rank = device, parts, padded_rank
+        self._device, self._part_count, self._padded_rank = device, parts, padded_rank
 
     def compile(self, dtype: torch.dtype) -> list[Any]:
         return [
-            *(each.compile(*[dtype] * 3, torch.float32, torch.int32, 1, 1) for each in self._lowerings),
-            *(each.compile(*[dtype] * 3, 1) for each in self._raisings),
-            self._gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1, 1),
+            *(each.compile(*[dtype] * 3, torch.float32, torch.int32, 1, 1) for each in self._shrinks),
+            *(each.compile(*[dtype] * 3, 1) for each in self._expands),
+            self._lora_gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1, 1),
         ]
 
-    def low(self, x: Tensor, a: Tensor) -> Tensor:
-        return self._lower(x, a, False)
+    def xa(self, x: Tensor, a: Tensor) -> Tensor:
+        return self._shrink(x, a, False)
 
-    def d_low(self, dy: Tensor, b: Tensor) -> Tensor:
-        return self._lower(dy, b, True)
+    def dyb(self, dy: Tensor, b: Tensor) -> Tensor:
+        return self._shrink(dy, b, True)
 
-    def add_to_output(self, y: Tensor, low: Tensor, b: Tensor) -> None:
-        self._raise(y, low, b, False)
+    def add_to_output(self, y: Tensor, xa: Tensor, b: Tensor) -> None:
+        self._expand(y, xa, b, False)
 
-    def add_to_input_gradient(self, dx: Tensor, d_low: Tensor, a: Tensor) -> None:
-        self._raise(dx, d_low, a, True)
+    def add_to_input_gradient(self, dx: Tensor, dyb: Tensor, a: Tensor) -> None:
+        self._expand(dx, dyb, a, True)
 
-    def write_gradients(
-        self, x: Tensor, dy: Tensor, low: Tensor, d_low: Tensor, da: Tensor, db: Tensor
-    ) -> None:
-        self._write((x, dy, low, d_low, da, db), self._a_tiles, self._b_tiles)
+    def write_gradients(self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor) -> None:
+        self._write((x, dy, xa, dyb, da, db), self._a_tiles, self._b_tiles)
 
-    def write_da(self, x: Tensor, d_low: Tensor, da: Tensor) -> None:
-        self._write((x, x, d_low, d_low, da, da), self._a_tiles, 0)
+    def write_da(self, x: Tensor, dyb: Tensor, da: Tensor) -> None:
+        self._write((x, x, dyb, dyb, da, da), self._a_tiles, 0)
 
-    def write_db(self, dy: Tensor, low: Tensor, db: Tensor) -> None:
-        self._write((dy, dy, low, low, db, db), 0, self._b_tiles)
+    def write_db(self, dy: Tensor, xa: Tensor, db: Tensor) -> None:
+        self._write((dy, dy, xa, xa, db, db), 0, self._b_tiles)
 
     def _write(self, tensors: Sequence[Tensor], a_tiles: int, b_tiles: int) -> None:
         tokens, tiles = tensors[0].shape[0], a_tiles + b_tiles
         splits = max(min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._multiprocessors // tiles, MOST_SPLITS), 1)
         size = tiles * splits * GRADIENTS.width * self._padded_rank if splits > 1 else 1
-        self._gradients((tiles, splits, 1), *tensors, *scratch_on(self._device, size), tokens, a_tiles)
+        self._lora_gradients((tiles, splits, 1), *tensors, *scratch_on(self._device, size), tokens, a_tiles)
 
-    def _lower(self, wide: Tensor, factor: Tensor, backward: bool) -> Tensor:
+    def _shrink(self, wide: Tensor, factor: Tensor, backward: bool) -> Tensor:
         tokens, (steps, deepest) = wide.shape[0], self._steps[backward]
-        down = ceil_div(tokens, LOWERING.tokens)
+        down = ceil_div(tokens, SHRINK.tokens)
         split_steps = max(ceil_div(down * steps, self._programs), ceil_div(deepest, MOST_SPLITS))
-        tiles, splits = down * self._parts_count, ceil_div(deepest, split_steps)
-        size = tiles * splits * LOWERING.tokens * self._padded_rank if splits > 1 else 1
+        tiles, splits = down * self._part_count, ceil_div(deepest, split_steps)
+        size = tiles * splits * SHRINK.tokens * self._padded_rank if splits > 1 else 1
         partials, arrivals = scratch_on(self._device, size)
-        out = wide.new_empty((tokens, self._low_width))
-        self._lowerings[backward](
+        out = wide.new_empty((tokens, self._xa_width))
+        self._shrinks[backward](
             (tiles, splits, 1), wide, factor, out, partials, arrivals, tokens, split_steps
         )
         return out
 
-    def _raise(self, wide: Tensor, low: Tensor, factor: Tensor, backward: bool) -> None:
+    def _expand(self, wide: Tensor, xa: Tensor, factor: Tensor, backward: bool) -> None:
         tokens, width = wide.shape
-        programs = ceil_div(tokens, RAISING.tokens) * ceil_div(width, RAISING.width)
-        self._raisings[backward]((programs, 1, 1), wide, low, factor, tokens)
+        programs = ceil_div(tokens, EXPAND.tokens) * ceil_div(width, EXPAND.width)
+        self._expands[backward]((programs, 1, 1), wide, xa, factor, tokens)

@@ -12,15 +12,11 @@ from torch import Tensor
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import view_matrix
 from train.kernels.dispatch import require_fp8, triton_reads, triton_runs_on
-from train.kernels.linear.torch_path import LoraProducts, dequantize_portable
+from train.kernels.linear.operands import Held, LoraFactors
+from train.kernels.linear.torch_path import LoraGemms, dequantize_portable
 
 if TYPE_CHECKING:
-    from train.kernels.linear.triton_path import TritonProduct
-
-# Of joined matrices, one above another: A [parts * lora_rank, columns] and B [rows, lora_rank].
-Factors = tuple[Tensor, Tensor]
-# Where a recomputed forward leaves the matrices that it wrote out, for the backward that follows at once.
-Held = dict[object, Tensor]
+    from train.kernels.linear.triton_path import TritonGemms
 
 _MOST_PARTS = 3
 _PART_ALIGNMENT_ROWS = 128  # no tile of a kernel straddles two parts
@@ -53,7 +49,7 @@ def joinable(specs: Sequence[MatrixSpec]) -> bool:
 class Projection:
     """One matrix, or `joinable` ones that read the same input. Activations are contiguous [tokens, width].
 
-    `low` is x Aᵀ and `d_low` is dy B. A method that had to compute one returns it, so none is made twice.
+    `xa` is x Aᵀ and `dyb` is dy B. A method that had to compute one returns it, so none is made twice.
     """
 
     def __init__(
@@ -65,14 +61,14 @@ class Projection:
         self.part_rows = [spec.rows for spec in specs]
         self.spec = replace(specs[0], rows=sum(self.part_rows))
         self._codes_end = self.spec.codes_offset + self.spec.codes_bytes
-        self._triton: TritonProduct | None = None
+        self._triton: TritonGemms | None = None
         if triton_reads(self.spec, device):
             from train.kernels.linear import triton_path
 
-            self._triton = triton_path.TritonProduct(self.spec, self.part_rows, device, dtype, fp8)
-        self.lora = (self._triton and self._triton.lora) or LoraProducts(self.spec, self.part_rows)
+            self._triton = triton_path.TritonGemms(self.spec, self.part_rows, device, dtype, fp8)
+        self.lora = (self._triton and self._triton.lora) or LoraGemms(self.spec, self.part_rows)
 
-    def view_factors(self, lora: Tensor) -> Factors:
+    def view_factors(self, lora: Tensor) -> LoraFactors:
         """Views into a layer's flat `lora`, or into its gradient."""
         spec, start = self.spec, lora.storage_offset()
         a_shape = (len(self.part_rows) * spec.lora_rank, spec.columns)
@@ -82,38 +78,44 @@ class Projection:
         )
 
     def forward(
-        self, x: Tensor, packed: Tensor, factors: Factors | None, held: Held | None = None
+        self, x: Tensor, packed: Tensor, factors: LoraFactors | None, held: Held | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """y and `low`."""
+        """y and `xa`."""
         if factors is None or self._folds(x):
             return self._multiply(x, packed, False, factors, held), None
-        y, low = self._multiply(x, packed, False, None, held), self.lora.low(x, factors[0])
-        self.lora.add_to_output(y, low, factors[1])
-        return y, low
+        y, xa = self._multiply(x, packed, False, None, held), self.lora.xa(x, factors[0])
+        self.lora.add_to_output(y, xa, factors[1])
+        return y, xa
 
     def input_gradient(
-        self, dy: Tensor, packed: Tensor, factors: Factors | None, held: Held | None = None
+        self, dy: Tensor, packed: Tensor, factors: LoraFactors | None, held: Held | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """dx and `d_low`."""
+        """dx and `dyb`."""
         if factors is None or self._folds(dy):
             return self._multiply(dy, packed, True, factors, held), None
-        dx, d_low = self._multiply(dy, packed, True, None, held), self.lora.d_low(dy, factors[1])
-        self.lora.add_to_input_gradient(dx, d_low, factors[0])
-        return dx, d_low
+        dx, dyb = self._multiply(dy, packed, True, None, held), self.lora.dyb(dy, factors[1])
+        self.lora.add_to_input_gradient(dx, dyb, factors[0])
+        return dx, dyb
 
     def factor_gradients(
-        self, x: Tensor, dy: Tensor, factors: Factors, low: Tensor | None, d_low: Tensor | None, out: Factors
+        self,
+        x: Tensor,
+        dy: Tensor,
+        factors: LoraFactors,
+        xa: Tensor | None,
+        dyb: Tensor | None,
+        out: LoraFactors,
     ) -> None:
         """Write dA and dB to `out`."""
-        low = self.lora.low(x, factors[0]) if low is None else low
-        d_low = self.lora.d_low(dy, factors[1]) if d_low is None else d_low
-        self.lora.write_gradients(x, dy, low, d_low, *out)
+        xa = self.lora.xa(x, factors[0]) if xa is None else xa
+        dyb = self.lora.dyb(dy, factors[1]) if dyb is None else dyb
+        self.lora.write_gradients(x, dy, xa, dyb, *out)
 
     def _folds(self, x: Tensor) -> bool:
         return self._triton is not None and self._triton.folds(x.shape[0])
 
     def _multiply(
-        self, x: Tensor, packed: Tensor, backward: bool, factors: Factors | None, held: Held | None
+        self, x: Tensor, packed: Tensor, backward: bool, factors: LoraFactors | None, held: Held | None
     ) -> Tensor:
         # A kernel would read past the end without a word.
         assert packed.nbytes >= self._codes_end, "the layer's `packed` parameter is not gathered"

@@ -1,6 +1,6 @@
-"""The products with one matrix on a card: which kernel serves which token count.
+"""The GEMMs of one matrix on a GPU: which kernel serves which token count.
 
-Every kernel that any token count could need is compiled at the start, so none is compiled in mid-run.
+Every kernel that any token count could need is compiled up front, so none is compiled in mid-run.
 """
 
 from collections.abc import Sequence
@@ -12,40 +12,40 @@ from prep.format.layout import MatrixSpec
 from train.kernels.dispatch import tensor_cores_take
 from train.kernels.launch import compiling_together
 from train.kernels.linear.dequantize import Dequantize
-from train.kernels.linear.fp8 import Fp8Matmul, fits_fp8
-from train.kernels.linear.gemm import FusedMatmul, Tiling
-from train.kernels.linear.lora import TritonLoraProducts
-from train.kernels.linear.projection import Factors, Held
+from train.kernels.linear.fp8 import Fp8Gemm, fits_fp8
+from train.kernels.linear.gemm import GemmTileConfig, LowBitGemm
+from train.kernels.linear.lora import TritonLoraGemms
+from train.kernels.linear.operands import Held, LoraFactors
 
 # Forward's and backward's, each for up to its own `tokens`: from a sweep of 63 on Llama-3-8B's shapes on an
-# H200, among those that fit any card's shared memory. docs/performance.md shows the crossover to cuBLAS.
-TILINGS = (
-    (Tiling(16, 64, 128, 4, 3, 4), Tiling(16, 128, 128, 4, 3, 2)),
-    (Tiling(64, 64, 128, 4, 3, 2), Tiling(64, 128, 64, 4, 3, 2)),
-    (Tiling(128, 64, 64, 4, 3, 3), Tiling(128, 64, 128, 4, 3, 2)),
+# H200, among those that fit any GPU's shared memory. docs/performance.md shows the crossover to cuBLAS.
+TILE_CONFIGS = (
+    (GemmTileConfig(16, 64, 128, 4, 3, 4), GemmTileConfig(16, 128, 128, 4, 3, 2)),
+    (GemmTileConfig(64, 64, 128, 4, 3, 2), GemmTileConfig(64, 128, 64, 4, 3, 2)),
+    (GemmTileConfig(128, 64, 64, 4, 3, 3), GemmTileConfig(128, 64, 128, 4, 3, 2)),
 )
-CROSSOVER_TOKENS = TILINGS[-1][0].tokens
+CROSSOVER_TOKENS = TILE_CONFIGS[-1][0].tokens
 _LARGEST_TILED_RANK = 128  # a tile of wider factors would not fit in shared memory
 
 
-class TritonProduct:
+class TritonGemms:
     def __init__(
         self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device, dtype: torch.dtype, fp8: bool
     ) -> None:
         self._dtype = dtype
         narrow = tensor_cores_take(dtype, device)
         self._fused = [
-            [FusedMatmul(spec, device, pair[backward], backward) for pair in TILINGS if narrow]
+            [LowBitGemm(spec, device, pair[backward], backward) for pair in TILE_CONFIGS if narrow]
             for backward in (False, True)
         ]
         fp8 = fp8 and narrow and fits_fp8(spec)
-        self._fp8 = [Fp8Matmul(spec, device, backward) for backward in (False, True) if fp8]
+        self._fp8 = [Fp8Gemm(spec, device, backward) for backward in (False, True) if fp8]
         self._plain = Dequantize(spec, device)
         tiled = narrow and 0 < spec.lora_rank <= _LARGEST_TILED_RANK
         self._folded = Dequantize(spec, device, part_rows) if tiled and not fp8 else None
-        # Folding costs time for each weight, and LoRA's own products for each activation: about 8 times more.
+        # Folding costs time for each weight, and LoRA's own GEMMs for each activation: about 8 times more.
         self._fold_above = max(spec.weight_count // (8 * (spec.rows + spec.columns)), CROSSOVER_TOKENS)
-        self.lora = TritonLoraProducts(spec, part_rows, device) if tiled else None
+        self.lora = TritonLoraGemms(spec, part_rows, device) if tiled else None
         kernels = (*self._fused[0], *self._fused[1], *self._fp8, self._plain, self._folded, self.lora)
         with compiling_together():
             for kernel in filter(None, kernels):
@@ -56,13 +56,13 @@ class TritonProduct:
         return self._folded is not None and tokens > self._fold_above
 
     def multiply(
-        self, x: Tensor, packed: Tensor, backward: bool, factors: Factors | None, held: Held | None
+        self, x: Tensor, packed: Tensor, backward: bool, factors: LoraFactors | None, held: Held | None
     ) -> Tensor:
         """x Wᵀ, or x W for backward, where W is Q, or Q + sBA given `factors`."""
         tokens = x.shape[0]
         if 0 < tokens <= CROSSOVER_TOKENS:
             for fused in self._fused[backward]:
-                if tokens <= fused.tiling.tokens:
+                if tokens <= fused.config.tokens:
                     return fused(x, packed)
         if self._fp8 and tokens:
             return self._fp8[backward](x, packed)

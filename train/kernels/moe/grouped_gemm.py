@@ -1,4 +1,4 @@
-"""Triton kernels that multiply all the experts in one launch.
+"""Grouped GEMMs: Triton kernels that multiply all the experts in one launch.
 
 The host does not know how many rows an expert has. It launches enough programs for any routing, and each
 finds its expert and its rows in `bounds`. Those that are left over return at once.
@@ -10,7 +10,7 @@ finds its expert and its rows in `bounds`. Those that are left over return at on
 import triton
 import triton.language as tl
 
-from train.kernels.linear.gemm import deal, undo_deal
+from train.kernels.linear.gemm import swizzle, unswizzle
 from train.kernels.linear.unpack import OFFSETS, weight_tile
 
 # This many tiles of rows run side by side, so that they find each other's weights in the cache.
@@ -56,13 +56,13 @@ def _accumulate(
 
 
 @triton.jit
-def dense_product(
-    x, weights, low, factor, bounds, y,
+def dense_grouped_gemm(
+    x, weights, xa, factor, bounds, y,
     EXPERTS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr, LORA_RANK: tl.constexpr, RANK_STEP: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """y = x Wᵀ + low factorᵀ. `factor` is stored the same way round as `weights`."""
+    """y = x Wᵀ + xa factorᵀ. `factor` is stored the same way round as `weights`."""
     expert, first, stop, down = _find_tile(bounds, EXPERTS, SLOTS, TOKENS, (WIDTH + OUTPUTS - 1) // OUTPUTS)
     if first >= stop:
         return
@@ -73,20 +73,20 @@ def dense_product(
     total = _accumulate(total, x, weights, token, stop, output, WIDTH, DEPTH, TRANSPOSED, STEP)
     if LORA_RANK:
         factor += expert * WIDTH * LORA_RANK
-        total = _accumulate(total, low, factor, token, stop, output, WIDTH, LORA_RANK, TRANSPOSED, RANK_STEP)
+        total = _accumulate(total, xa, factor, token, stop, output, WIDTH, LORA_RANK, TRANSPOSED, RANK_STEP)
     tl.store(y + token * WIDTH + output, total.to(y.dtype.element_ty), (token < stop) & (output < WIDTH))
 
 
 @triton.jit(do_not_specialize=OFFSETS)
-def lowbit_product(
-    x, packed, low, factor, bounds, y,
+def lowbit_grouped_gemm(
+    x, packed, xa, factor, bounds, y,
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr,
     EXPERTS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr, LORA_RANK: tl.constexpr, RANK_STEP: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr, WARPS: tl.constexpr,
 ):  # fmt: skip
-    """`dense_product` straight from the codes. As in `matmul`, the weights are the left operand."""
+    """`dense_grouped_gemm` straight from the codes. As in `linear.gemm`, the weights are the left operand."""
     expert, first, stop, down = _find_tile(bounds, EXPERTS, SLOTS, TOKENS, (WIDTH + OUTPUTS - 1) // OUTPUTS)
     if first >= stop:
         return
@@ -100,7 +100,7 @@ def lowbit_product(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
                 expert * rows + along, along < rows, down * (OUTPUTS // 64), BITS, INT8_SCALES, LOOKUP, OUTPUTS // 64,
             )  # fmt: skip
-            weights = deal(weights, WARPS)
+            weights = swizzle(weights, WARPS)
         else:
             weights = weight_tile(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
@@ -117,21 +117,21 @@ def lowbit_product(
         live = inner < LORA_RANK
         if TRANSPOSED:
             at = inner[:, None] * WIDTH + output[None, :]
-            tall = deal(tl.load(factor + at, live[:, None] & (output < WIDTH)[None, :], other=0.0), WARPS)
+            tall = swizzle(tl.load(factor + at, live[:, None] & (output < WIDTH)[None, :], other=0.0), WARPS)
         else:
             at = output[:, None] * LORA_RANK + inner[None, :]
             tall = tl.load(factor + at, (output < WIDTH)[:, None] & live[None, :], other=0.0)
-        lows = tl.load(low + token * LORA_RANK + inner[:, None], (token < stop) & live[:, None], other=0.0)
-        total = tl.dot(tall, lows, total)
+        xas = tl.load(xa + token * LORA_RANK + inner[:, None], (token < stop) & live[:, None], other=0.0)
+        total = tl.dot(tall, xas, total)
 
     result = total.to(y.dtype.element_ty)
     if TRANSPOSED:
-        result = undo_deal(result, WARPS)
+        result = unswizzle(result, WARPS)
     tl.store(y + token * WIDTH + output[:, None], result, (token < stop) & (output < WIDTH)[:, None])
 
 
 @triton.jit
-def outer_product(
+def grouped_weight_gradient(
     left, right, bounds, out,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip

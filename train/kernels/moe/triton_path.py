@@ -1,6 +1,6 @@
-"""The experts' products on a card: which kernel and which tiles serve which number of pairs.
+"""The grouped GEMMs on a GPU: which kernel and which tile config serve which number of pairs.
 
-Every kernel that any number of pairs could need is compiled at the start, so none is compiled in mid-run.
+Every kernel that any number of pairs could need is compiled up front, so none is compiled in mid-run.
 """
 
 from dataclasses import dataclass, replace
@@ -16,12 +16,17 @@ from prep.format.matrix import view_matrix
 from train.kernels.launch import Launch, ceil_div, compiling_together
 from train.kernels.linear.dequantize import MOST_ROWS, Dequantize
 from train.kernels.linear.unpack import matrix_arguments
-from train.kernels.moe.autograd import Addend, Routing
-from train.kernels.moe.grouped_gemm import BAND, dense_product, lowbit_product, outer_product
+from train.kernels.moe.grouped_gemm import (
+    BAND,
+    dense_grouped_gemm,
+    grouped_weight_gradient,
+    lowbit_grouped_gemm,
+)
+from train.kernels.moe.routing import Addend, Routing
 
 
 @dataclass(frozen=True)
-class Tiles:
+class GroupedTileConfig:
     tokens: int
     outputs: int
     depth: int
@@ -29,32 +34,32 @@ class Tiles:
     stages: int
 
 
-# The most pairs per expert, on average, that each tiling of the low-bit kernel serves, forward and backward.
+# The most pairs per expert, on average, that each tile config of the low-bit kernel serves, forward and backward.
 # Chosen on an H100, on 128 experts of 1536 × 2048. At 256 pairs each, forward takes 650 µs this way, and
 # 820 µs to dequantize and then call `torch._grouped_mm`.
 LOWBIT_TILES = (
-    (24, Tiles(32, 64, 128, 4, 3), Tiles(32, 128, 64, 4, 3)),
-    (512, Tiles(128, 128, 64, 4, 3), Tiles(128, 128, 64, 4, 3)),
+    (24, GroupedTileConfig(32, 64, 128, 4, 3), GroupedTileConfig(32, 128, 64, 4, 3)),
+    (512, GroupedTileConfig(128, 128, 64, 4, 3), GroupedTileConfig(128, 128, 64, 4, 3)),
 )
-# Above the last of them the stack is written out first, unless that would take more memory than this.
+# Above the last of them the stack is dequantized first, unless that would take more memory than this.
 LARGEST_DEQUANTIZED_BYTES = 2**31
-DENSE_TILES = Tiles(128, 128, 64, 4, 3)
-NARROW_TILES = Tiles(64, 64, 128, 4, 3)  # for a product that is as wide as LoRA's rank
+DENSE_TILES = GroupedTileConfig(128, 128, 64, 4, 3)
+NARROW_TILES = GroupedTileConfig(64, 64, 128, 4, 3)  # for a GEMM that is as wide as LoRA's rank
 
 
 def _side(size: int, most: int) -> int:
     return min(max(triton.next_power_of_2(size), 16), most)
 
 
-class GroupedMatmul:
-    """x Wᵀ + low factorᵀ at one tiling. W is the low-bit `spec` if one is given, and else a plain tensor."""
+class GroupedGemm:
+    """x Wᵀ + xa factorᵀ at one tile config. W is the low-bit `spec` if one is given, and else a plain tensor."""
 
     def __init__(
         self,
         shape: tuple[int, int, int],
         transposed: bool,
         lora_rank: int,
-        tiles: Tiles,
+        tiles: GroupedTileConfig,
         lowbit: tuple[MatrixSpec, torch.device] | None = None,
     ) -> None:
         self._experts, self._width, depth = shape
@@ -62,7 +67,7 @@ class GroupedMatmul:
         if lowbit:
             reading = {**matrix_arguments(*lowbit), "rows": lowbit[0].rows, "WARPS": tiles.warps}
         self._launch = Launch(
-            lowbit_product if lowbit else dense_product,
+            lowbit_grouped_gemm if lowbit else dense_grouped_gemm,
             **reading,
             EXPERTS=self._experts,
             SLOTS=triton.next_power_of_2(self._experts),
@@ -90,13 +95,19 @@ class GroupedMatmul:
         return y
 
 
-class GroupedOuter:
+class GroupedWeightGradient:
     def __init__(self, experts: int, height: int, width: int) -> None:
         rows, columns = _side(height, 128), _side(width, 128)
         self._shape = (experts, height, width)
         self._grid = (ceil_div(width, columns), ceil_div(height, rows), experts)
         self._launch = Launch(
-            outer_product, HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=columns, TOKENS=64, num_stages=3
+            grouped_weight_gradient,
+            HEIGHT=height,
+            WIDTH=width,
+            ROWS=rows,
+            COLUMNS=columns,
+            TOKENS=64,
+            num_stages=3,
         )
 
     def compile(self, dtype: torch.dtype) -> object:
@@ -108,14 +119,14 @@ class GroupedOuter:
         return out
 
 
-class GroupedProducts:
-    """`Products` for one stack of experts."""
+class GroupedGemms:
+    """`ExpertGemms` for one stack of experts."""
 
     def __init__(self, spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> None:
         assert spec.experts is not None
         self._spec, self._experts, self._device, self._dtype = spec, spec.experts, device, dtype
         self._dense, self._lowbit = cache(self._make_dense), cache(self._make_lowbit)
-        self._outer = cache(lambda height, width: GroupedOuter(self._experts, height, width))
+        self._outer = cache(lambda height, width: GroupedWeightGradient(self._experts, height, width))
         fits = spec.quantized and spec.weight_count * dtype.itemsize <= LARGEST_DEQUANTIZED_BYTES
         self._dequantize = Dequantize(spec, device) if fits and spec.stacked_rows <= MOST_ROWS else None
         with compiling_together():
@@ -145,16 +156,16 @@ class GroupedProducts:
     def outer(self, left: Tensor, right: Tensor, routing: Routing) -> Tensor:
         return self._outer(left.shape[1], right.shape[1])(left, right, routing)
 
-    def _make_dense(self, width: int, depth: int, transposed: bool, lora_rank: int) -> GroupedMatmul:
+    def _make_dense(self, width: int, depth: int, transposed: bool, lora_rank: int) -> GroupedGemm:
         tiles = NARROW_TILES if width <= NARROW_TILES.outputs else DENSE_TILES
         tiles = replace(tiles, outputs=_side(width, tiles.outputs), depth=_side(depth, tiles.depth))
-        return GroupedMatmul((self._experts, width, depth), transposed, lora_rank, tiles)
+        return GroupedGemm((self._experts, width, depth), transposed, lora_rank, tiles)
 
-    def _make_lowbit(self, tier: int, backward: bool, lora_rank: int) -> GroupedMatmul:
+    def _make_lowbit(self, tier: int, backward: bool, lora_rank: int) -> GroupedGemm:
         spec = self._spec
         width, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
         tiles: Any = LOWBIT_TILES[tier][1 + backward]
-        return GroupedMatmul((self._experts, width, depth), backward, lora_rank, tiles, (spec, self._device))
+        return GroupedGemm((self._experts, width, depth), backward, lora_rank, tiles, (spec, self._device))
 
     def _usual_kernels(self) -> list[Any]:
         """Dropout and fully trained weights need a few more, which their first step compiles."""

@@ -15,19 +15,19 @@ from train.kernels.rms_norm import RmsNorm
 from train.kernels.rope import Rotary
 from train.model.attention import Segments, attend_with_backward
 from train.model.fused.probe import HEAD_NORMS, NORMS, OUTPUT, QKV, LayerShape
-from train.model.fused.projections import Flat, Group, Lows
+from train.model.fused.projections import Flat, Group, Shrunk
 from train.model.layer import QuantizedLayer
 
 
 @dataclass(frozen=True)
-class Batch:
+class LayerInputs:
     rows: int
     segments: Segments
     cos: Tensor  # [positions, head_width]
     sin: Tensor
 
     @classmethod
-    def of(cls, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> "Batch":
+    def of(cls, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> "LayerInputs":
         return cls(hidden.shape[0], segments, *(flat_tokens(angle.to(hidden.dtype)) for angle in (cos, sin)))
 
 
@@ -37,7 +37,7 @@ class Attended:
     mixed: Tensor  # attention's output
     attention_gradients: Gradients
     middle: Tensor
-    lows: tuple[Lows, Lows]  # of each group, in order
+    xas: tuple[Shrunk, Shrunk]  # of each group, in order
 
 
 class AttentionHalf:
@@ -63,9 +63,9 @@ class AttentionHalf:
         d_lora = torch.zeros_like(lora) if lora is not None and wants_gradient else None
         return Flat(self._packed, lora, d_lora, {} if holding else None)
 
-    def attend(self, x: Tensor, batch: Batch, flat: Flat) -> tuple[Attended, Tensor]:
+    def attend(self, x: Tensor, batch: LayerInputs, flat: Flat) -> tuple[Attended, Tensor]:
         """From x [tokens, width] as far as norm(middle)."""
-        qkv, qkv_lows = self._qkv.forward(self._norms[0].forward(x, self._gains[0]), flat)
+        qkv, qkv_xas = self._qkv.forward(self._norms[0].forward(x, self._gains[0]), flat)
         parts = list(self._qkv.parts(qkv))
         for index, rotary in enumerate(self._rotaries):
             parts[index] = rotary.forward(parts[index], batch.cos, batch.sin, self._head_gains[index])
@@ -73,23 +73,23 @@ class AttentionHalf:
         mixed, gradients = attend_with_backward(
             parts, batch.rows, shape.head_width, batch.segments, shape.attention_scale
         )
-        (middle,), output_lows = self._output.forward(mixed, flat)
+        (middle,), output_xas = self._output.forward(mixed, flat)
         normed = self._norms[1].add_and_forward(x, middle, self._gains[1])
-        return Attended(qkv, mixed, gradients, middle, (qkv_lows, output_lows)), normed
+        return Attended(qkv, mixed, gradients, middle, (qkv_xas, output_xas)), normed
 
     def attention_backward(
-        self, x: Tensor, d_middle: Tensor, batch: Batch, kept: Attended, flat: Flat
+        self, x: Tensor, d_middle: Tensor, batch: LayerInputs, kept: Attended, flat: Flat
     ) -> Tensor:
-        d_mixed, d_lows = self._output.input_gradient([d_middle], flat)
-        self._output.lora_gradients(kept.mixed, [d_middle], flat, kept.lows[1], d_lows)
+        d_mixed, dybs = self._output.input_gradient([d_middle], flat)
+        self._output.lora_gradients(kept.mixed, [d_middle], flat, kept.xas[1], dybs)
         gradients = kept.attention_gradients(d_mixed)
         parts = self._qkv.parts(kept.qkv)
         for index, rotary in enumerate(self._rotaries):
             rotary.backward(parts[index], batch.cos, batch.sin, self._head_gains[index], gradients[index])
         parts[2].copy_(gradients[2])
-        buffer, d_lows = self._qkv.input_gradient(kept.qkv, flat)
+        buffer, dybs = self._qkv.input_gradient(kept.qkv, flat)
         dx = self._norms[0].backward(x, self._gains[0], buffer, d_middle)
-        self._qkv.lora_gradients(buffer, kept.qkv, flat, kept.lows[0], d_lows)
+        self._qkv.lora_gradients(buffer, kept.qkv, flat, kept.xas[0], dybs)
         return dx
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from train.model.attention import Segments
-from train.model.fused.attention import Attended, AttentionHalf, Batch, flat_tokens
+from train.model.fused.attention import Attended, AttentionHalf, LayerInputs, flat_tokens
 from train.model.fused.mlp import Expanded, Mlp, WideMlp
 from train.model.fused.probe import DOWN, GATE_UP, LayerShape
-from train.model.fused.projections import Flat, Group, Lows
+from train.model.fused.projections import Flat, Group, Shrunk
 from train.model.layer import QuantizedLayer
 
 
@@ -26,9 +26,9 @@ from train.model.layer import QuantizedLayer
 class _Pass:
     """What one call leaves for its backward."""
 
-    batch: Batch
+    batch: LayerInputs
     mlp: Mlp
-    down_lows: Lows = ()  # These are narrow, so they stay even if the rest is recomputed.
+    down_xas: Shrunk = ()  # These are narrow, so they stay even if the rest is recomputed.
     kept: tuple[Attended, Expanded] | None = None
 
 
@@ -42,7 +42,7 @@ class FusedLayer(AttentionHalf):
     def __call__(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
         differentiated = torch.is_grad_enabled()
         trains = differentiated and self._lora is not None and self._lora.requires_grad
-        state = _Pass(Batch.of(hidden, segments, cos, sin), self._training_mlp if trains else self._mlp)
+        state = _Pass(LayerInputs.of(hidden, segments, cos, sin), self._training_mlp if trains else self._mlp)
         return _LayerFunction.apply(
             hidden, self._lora, self, state, differentiated and not self._layer.recompute
         )
@@ -50,21 +50,21 @@ class FusedLayer(AttentionHalf):
     def forward(self, hidden: Tensor, state: _Pass, keep: bool) -> Tensor:
         flat = self.gathered()
         attended, expanded = self._expand(flat_tokens(hidden), state, flat, keep)
-        (update,), state.down_lows = state.mlp.contract(expanded, flat)
+        (update,), state.down_xas = state.mlp.contract(expanded, flat)
         state.kept = (attended, expanded) if keep else None
         return update.view(hidden.shape) + attended.middle.view(hidden.shape)
 
     def backward(self, x: Tensor, dy: Tensor, state: _Pass, flat: Flat) -> Tensor:
         mlp = state.mlp
         # This comes first, so that down's matrix is freed before a recomputation holds the others.
-        buffer, d_lows = mlp.down.input_gradient([dy], flat)
+        buffer, dybs = mlp.down.input_gradient([dy], flat)
         # Backward spoils the activations, so a second one over the same graph recomputes them.
         (attended, expanded), state.kept = state.kept or self._expand(x, state, flat, True), None
-        mlp.swiglu_backward(expanded, buffer, dy, flat, state.down_lows, d_lows)
+        mlp.swiglu_backward(expanded, buffer, dy, flat, state.down_xas, dybs)
         del buffer
-        buffer, d_lows = mlp.gate_up.input_gradient(expanded.gate_up, flat)
+        buffer, dybs = mlp.gate_up.input_gradient(expanded.gate_up, flat)
         d_middle = self._norms[1].backward(attended.middle, self._gains[1], buffer, dy)
-        mlp.finish_gradients(buffer, expanded, flat, d_lows)
+        mlp.finish_gradients(buffer, expanded, flat, dybs)
         del buffer, expanded
         return self.attention_backward(x, d_middle, state.batch, attended, flat)
 

@@ -1,8 +1,8 @@
-"""A layer with Llama's attention half, fused, and a mixture of experts after it.
+"""A layer with Llama's attention half, fused, and an MoE block after it.
 
     output = middle + mlp(norm(middle))
 
-Such a layer does little arithmetic for each token, so the host's time for each operator sets the pace.
+Such a layer does little arithmetic for each token, so it is bound by the host's launch overhead.
 `mlp` is the family's own module under autograd, with its router and any shared experts.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from train.model.attention import Segments
-from train.model.fused.attention import Attended, AttentionHalf, Batch, flat_tokens
+from train.model.fused.attention import Attended, AttentionHalf, LayerInputs, flat_tokens
 from train.model.fused.probe import LayerShape
 from train.model.fused.projections import Flat
 from train.model.layer import QuantizedLayer
@@ -27,13 +27,13 @@ class MoeLayer(AttentionHalf):
         self._mlp_matrices = [m for m in layer.spec.matrices if m.name.startswith(f"{layer.spec.name}.mlp.")]
 
     def __call__(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
-        batch = Batch.of(hidden, segments, cos, sin)
+        batch = LayerInputs.of(hidden, segments, cos, sin)
         keep = torch.is_grad_enabled() and not self._layer.recompute
         middle, normed = _HalfFunction.apply(hidden, self._lora, self, batch, keep)
         return middle + self._layer.run_part(self._mlp, self._mlp_matrices, normed)
 
     def backward(
-        self, x: Tensor, d_middle: Tensor, d_normed: Tensor, batch: Batch, kept: Attended, flat: Flat
+        self, x: Tensor, d_middle: Tensor, d_normed: Tensor, batch: LayerInputs, kept: Attended, flat: Flat
     ) -> Tensor:
         # The kernel overwrites this gradient, which autograd may have given to others too.
         d_middle = self._norms[1].backward(kept.middle, self._gains[1], d_normed.clone(), d_middle)
@@ -43,7 +43,7 @@ class MoeLayer(AttentionHalf):
 class _HalfFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: MoeLayer, batch: Batch, keep: bool
+        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: MoeLayer, batch: LayerInputs, keep: bool
     ) -> tuple[Tensor, Tensor]:
         kept, normed = layer.attend(flat_tokens(hidden), batch, layer.gathered())
         ctx.save_for_backward(hidden)

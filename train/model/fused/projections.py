@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from train.kernels.linear.projection import Factors, Held, Projection, joinable, projection_for
+from train.kernels.linear.operands import Held, LoraFactors
+from train.kernels.linear.projection import Projection, joinable, projection_for
 from train.model.layer import QuantizedLayer
 
 # One tensor for each projection of a group: x Aᵀ or dy B, where a step had to compute it.
-Lows = Sequence[Tensor | None]
+Shrunk = Sequence[Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,18 @@ class Flat:
     lora: Tensor | None
     d_lora: Tensor | None
     held: Held | None
-    _views: dict[Projection, Factors] = field(default_factory=dict)
+    _views: dict[Projection, LoraFactors] = field(default_factory=dict)
 
-    def factors(self, projection: Projection) -> Factors | None:
+    def factors(self, projection: Projection) -> LoraFactors | None:
         if self.lora is not None and projection.spec.lora_rank and projection not in self._views:
             self._views[projection] = projection.view_factors(self.lora)
         return self._views.get(projection)
 
 
 class Group:
-    """One taller product where the matrices are stored alike; else, as with mixed bits, one product each.
+    """One taller GEMM where the matrices are stored alike; else, as with mixed bits, one GEMM each.
 
-    Outputs and their gradients are lists with one contiguous tensor for each product.
+    Outputs and their gradients are lists with one contiguous tensor for each GEMM.
     """
 
     def __init__(self, layer: QuantizedLayer, paths: Sequence[str], device: torch.device) -> None:
@@ -53,32 +54,32 @@ class Group:
         """Each matrix's output, as a view."""
         return outputs if len(outputs) == len(self.widths) else outputs[0].split_with_sizes(self.widths, 1)
 
-    def forward(self, x: Tensor, flat: Flat, with_lows: bool = False) -> tuple[list[Tensor], Lows]:
-        outputs, lows = [], []
+    def forward(self, x: Tensor, flat: Flat, with_xas: bool = False) -> tuple[list[Tensor], Shrunk]:
+        outputs, xas = [], []
         for projection, biased in zip(self.projections, self._biased, strict=True):
             factors = flat.factors(projection)
-            y, low = projection.forward(x, flat.packed, factors, flat.held)
-            if with_lows and factors and low is None:
-                low = projection.lora.low(x, factors[0])
+            y, xa = projection.forward(x, flat.packed, factors, flat.held)
+            if with_xas and factors and xa is None:
+                xa = projection.lora.xa(x, factors[0])
             if biased:
                 y += torch.cat([linear.bias for linear in biased])
             outputs.append(y)
-            lows.append(low)
-        return outputs, lows
+            xas.append(xa)
+        return outputs, xas
 
-    def input_gradient(self, gradients: list[Tensor], flat: Flat) -> tuple[Tensor, Lows]:
-        total, d_lows = None, []
+    def input_gradient(self, gradients: list[Tensor], flat: Flat) -> tuple[Tensor, Shrunk]:
+        total, dybs = None, []
         for projection, dy in zip(self.projections, gradients, strict=True):
-            dx, d_low = projection.input_gradient(dy, flat.packed, flat.factors(projection), flat.held)
+            dx, dyb = projection.input_gradient(dy, flat.packed, flat.factors(projection), flat.held)
             total = dx if total is None else total.add_(dx)
-            d_lows.append(d_low)
+            dybs.append(dyb)
         assert total is not None
-        return total, d_lows
+        return total, dybs
 
     def lora_gradients(
-        self, x: Tensor, gradients: list[Tensor], flat: Flat, lows: Lows, d_lows: Lows
+        self, x: Tensor, gradients: list[Tensor], flat: Flat, xas: Shrunk, dybs: Shrunk
     ) -> None:
         """Write this group's stretch of `flat.d_lora`."""
-        for projection, dy, low, d_low in zip(self.projections, gradients, lows, d_lows, strict=True):
+        for projection, dy, xa, dyb in zip(self.projections, gradients, xas, dybs, strict=True):
             if flat.d_lora is not None and (factors := flat.factors(projection)):
-                projection.factor_gradients(x, dy, factors, low, d_low, projection.view_factors(flat.d_lora))
+                projection.factor_gradients(x, dy, factors, xa, dyb, projection.view_factors(flat.d_lora))

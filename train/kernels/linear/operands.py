@@ -1,0 +1,8 @@
+"""The types that a projection and its two implementations pass between them."""
+
+from torch import Tensor
+
+# Of joined matrices, one above another: A [parts * lora_rank, columns] and B [rows, lora_rank].
+LoraFactors = tuple[Tensor, Tensor]
+# Where a recomputed forward leaves the matrices that it dequantized, for the backward that follows at once.
+Held = dict[object, Tensor]
