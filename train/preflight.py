@@ -19,14 +19,15 @@ from train.zero.config import UserConfig, read_user_config
 if TYPE_CHECKING:
     from train.data.store import TokenizedData
 
-Settings = TypeVar("Settings", bound=ModelSettings, covariant=True)
+Settings_co = TypeVar("Settings_co", bound=ModelSettings, covariant=True)
+Settings = TypeVar("Settings", bound=ModelSettings)
 
 
 @dataclass(frozen=True)
-class Job(Generic[Settings]):
+class Job(Generic[Settings_co]):
     """A command's settings, with the shard folder and the DeepSpeed config that they name, each read once."""
 
-    settings: Settings
+    settings: Settings_co
     folder: ModelFolder
     deepspeed_config: UserConfig | None
 
