@@ -8,15 +8,56 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-# A module may import those that follow it in its chain, and never one before it.
-CHAINS = [
-    ["loftshard", "prep.cli", "prep.commands", "prep.quantize", "prep.hf", "prep.format"],
-    ["loftshard", "train.cli", "train.trainer", "train.zero", "train.model", "train.kernels", "prep"],
+# From the top down: a module imports only from its own layer and those below, inside functions too.
+# It belongs to the longest name that covers it. A new package or top-level module needs a place here.
+LAYERS = [
+    "loftshard",
+    "train.__main__",
+    "train.cli",
+    "train.launcher",
+    "train.export",
+    "train.generate",
+    "train.trainer",
+    "train.run.metrics",
+    "train.evaluate",
+    "train.batching",
+    "train.recompute",
+    "train.load",
+    "train.preflight",
+    "train.run.checkpoint",
+    "train.run",
+    "train.data.untrained_tokens",
+    "train.zero",
+    "train.objectives",
+    "train.model",
+    "train.kernels",
+    "train.optim",
+    "train.settings",
+    "train.data",
+    "prep.__main__",
+    "prep.cli",
+    "prep.commands",
+    "prep.recipe",
+    "prep.quantize",
+    "prep.memory_estimate",
+    "prep.settings",
+    "prep.data",
+    "prep.hf",
+    "prep.cache",
+    "prep.format",
+    "prep.atomic",
+    "prep.chart",
+    "prep.distributed",
+    "prep.options",
+    "prep.console",
+    "prep.errors",
 ]
-FORBIDDEN = {
-    "train": ["prep.quantize", "prep.commands"],
-    "prep": ["train", "deepspeed"],
-    "train.export": ["train.zero"],
+# Below, and still out of reach: training never quantizes, and an export needs no DeepSpeed.
+FORBIDDEN = {"train": ["prep.quantize", "prep.commands"], "train.export": ["train.zero", "train.trainer"]}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("loftshard", "prep", "train")
+    for path in (ROOT / package).rglob("*.py")
 }
 
 
@@ -24,35 +65,47 @@ def within(name, package):
     return name == package or name.startswith(f"{package}.")
 
 
-def all_imports():
-    for path in (
-        path for package in ("loftshard", "prep", "train") for path in (ROOT / package).rglob("*.py")
-    ):
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((module, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
-def test_imports_run_one_way():
-    banned = [(lower, upper) for chain in CHAINS for i, lower in enumerate(chain) for upper in chain[:i]]
-    banned += [(package, other) for package, others in FORBIDDEN.items() for other in others]
-    imports = list(all_imports())
-    assert len(imports) > 100
-    assert [
-        (m, name)
-        for m, name in imports
-        for lower, upper in banned
-        if within(m, lower) and within(name, upper)
-    ] == []
+@pytest.fixture(scope="module")
+def imports():
+    """Every pair of a module and one that it imports, at the top, in a function or only for its types."""
+    found = {(module, name) for module, path in MODULES.items() for name in imported_by(path)}
+    assert ("train.cli", "train.settings") in found
+    return sorted(found)
 
 
-def test_only_train_zero_imports_deepspeed():
-    assert {
-        m for m, name in all_imports() if within(name, "deepspeed") and not within(m, "train.zero")
-    } == set()
+def layer_of(module):
+    return max((layer for layer in LAYERS if within(module, layer)), key=len, default=None)
+
+
+def test_every_module_has_a_layer_and_every_layer_a_module():
+    assert {module for module in MODULES if not layer_of(module)} == {"prep", "train"}
+    assert set(LAYERS) <= MODULES.keys()
+
+
+def test_imports_run_downwards(imports):
+    depth = {module: LAYERS.index(layer_of(module)) for module in MODULES if layer_of(module)}
+    upwards = [(m, name) for m, name in imports if name in depth and depth[name] < depth.get(m, len(LAYERS))]
+    assert upwards == []
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_some_layers_are_out_of_reach(imports, package):
+    names = {name for module, name in imports if within(module, package)}
+    assert [name for name in names for other in FORBIDDEN[package] if within(name, other)] == []
+
+
+def test_only_train_zero_imports_deepspeed(imports):
+    assert {m for m, name in imports if within(name, "deepspeed") and not within(m, "train.zero")} == set()
 
 
 @pytest.mark.parametrize("module", ["prep.cli", "train.cli", "train.launcher.job", "loftshard"])
