@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
+from prep.atomic import work_folder
 from prep.console import note
 from prep.distributed import World, joined_world
 from prep.errors import UserError
-from prep.format.publish import work_folder
 from prep.quantize.driver import quantize_model
 from prep.settings import LoftqSettings, choose_model
 

@@ -1,10 +1,9 @@
 """`prep plan`: predict disk, RAM and GPU memory from a model's config alone, and say what fits."""
 
 import json
-import re
 from typing import Any
 
-from prep.console import note, size_text
+from prep.console import note, parse_size, size_text
 from prep.errors import UserError
 from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
 from prep.memory_estimate import (
@@ -15,19 +14,13 @@ from prep.settings import PlanSettings, choose_model
 
 
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
-    memory_bytes = parse_size(settings.gpu_memory)
+    memory_bytes = parse_size(settings.gpu_memory, binary=True)
+    if not memory_bytes:
+        raise UserError(f"--gpu-memory must be a size such as 24GiB, not {settings.gpu_memory!r}.")
     name, shown = choose_model(settings.model)
     note(f"Model: {shown}")
     plan = predict(_read_shape(name, settings), settings, memory_bytes)
     return json.dumps(plan, indent=1) if as_json else _as_text(plan, settings)
-
-
-def parse_size(text: str) -> int:
-    """Cards are sold in binary units whatever the label says, so GB and a bare number both mean GiB."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([mgt])(?:i?b)?)?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise UserError(f"--gpu-memory must be a size such as 24GiB, not {text!r}.")
-    return int(float(match[1]) * 1024 ** {"m": 2, "g": 3, "t": 4}[match[2] or "g"])
 
 
 def _read_shape(name: str, settings: PlanSettings) -> ModelShape:

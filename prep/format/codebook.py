@@ -53,7 +53,7 @@ def default_codebook(bits: int) -> Codebook:
     return {4: NF4, 8: INT8}.get(bits) or normal_float(bits)
 
 
-# Lloyd's tables for a normal, leant to one side. A searched scale has a sign, so it can point the long
+# Lloyd-Max codebooks for a normal, skewed to one side. A searched scale has a sign, so it can point the long
 # side at its block's largest weight. On held-out activations these gave 10% (3 bits) and 23% (2 bits)
 # less output error than NormalFloat under the same search.
 _SKEWED = {

@@ -1,18 +1,22 @@
-"""Bit packing. Within a byte, earlier codes take the lower bits.
+"""How codes and block scales are encoded.
 
-A row of 3-bit codes is two planes: the low two bits of every code, then the high bit of every code.
-No code then straddles a byte, and a kernel unpacks it with shifts alone.
+Codes are bit-packed: within a byte, earlier codes take the lower bits. A row of 3-bit codes is two planes, the
+low two bits of every code and then the high bit of every code. No code then straddles a byte, and a kernel
+unpacks it with shifts alone.
 
-Compressed scales: a signed byte s for each block and a float32 for each row.
+Block scales are quantized too (QLoRA's double quantization), to an int8 s for each block and a float32 for
+each row:
 
     scale = row_scale * (s * |s|)
 
 The square keeps steps near 2% around a row's largest scale and still resolves blocks a thousand
-times smaller, which a linear byte would round to zero beside an outlier.
+times smaller, which a linear int8 would round to zero beside an outlier.
 """
 
 import torch
 from torch import Tensor
+
+LARGEST_LEVEL = 127  # of an int8 block scale
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -33,9 +37,6 @@ def unpack_codes(packed: Tensor, bits: int) -> Tensor:
         return unpack_codes(packed[..., :low_plane], 2) | (unpack_codes(packed[..., low_plane:], 1) << 2)
     mask = (1 << bits) - 1
     return torch.stack([(packed >> shift) & mask for shift in range(0, 8, bits)], dim=-1).flatten(-2)
-
-
-LARGEST_LEVEL = 127
 
 
 def row_scales_for(largest: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Where each matrix lies in its layer's two flat parameters. docs/format.md draws it.
+"""Where each matrix lies in its layer's two flat parameters, and how a parameter is partitioned over ranks.
 
-ZeRO-3's partition rule: rank r of W holds flat[r*k : (r+1)*k], k = ceil(n / W), padded with zeros.
+Partitions follow ZeRO-3's rule: of n elements, rank r of W holds flat[r*k : (r+1)*k], where k = ceil(n / W),
+padded with zeros. docs/format.md draws the layout.
 """
 
 from collections.abc import Sequence
@@ -111,7 +112,7 @@ class MatrixSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One decoder layer: a flat frozen parameter `packed` and, if any matrix has a rank, a flat `lora`."""
+    """One decoder layer: a flat frozen parameter `packed` and, if any matrix has an adapter, a flat `lora`."""
 
     name: str  # the layer's module path
     matrices: tuple[MatrixSpec, ...]
@@ -130,7 +131,7 @@ class LayerSpec:
 def lay_out(name: str, matrices: Sequence[MatrixSpec]) -> LayerSpec:
     """Give each matrix its offsets.
 
-    Like segments lie side by side: all codes, all block scales, all row scales; all A, then all B.
+    Segments of one kind lie side by side: all codes, all block scales, all row scales; all A, then all B.
     So neighbours such as q, k and v can be read as one taller matrix, with no copy.
     """
     placed = list(matrices)

@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prep.atomic import PARTIAL, atomic_folder, commit, empty_folder, finish_commit
-from prep.atomic import work_folder as work_folder
 from prep.console import size_text
 from prep.errors import FormatError, UserError
 from prep.format.manifest import MANIFEST_NAME, SHARDS, STAGE_ONE, Manifest, read_manifest

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _PIECE_BYTES = 16 * 2**20
-_TENSORS_BEHIND = 6
+_HASH_QUEUE_TENSORS = 6
 
 
 class ModelFolder:
@@ -92,14 +92,14 @@ class ModelFolder:
         """A rank's partitions, in one pass over its file alone. Damage is raised after the last one."""
         file = self.rank_file(process_rank)
         digest = hashlib.sha256(file.header_bytes)
-        # Hashing takes as long as reading, so it runs beside it, a few tensors behind.
+        # Hashing takes as long as reading, so it runs in a thread, a few tensors behind.
         with ThreadPoolExecutor(1) as hasher:
             behind: deque[Future[None]] = deque()
             for name in file.entries:
                 tensor = file.read(name)
                 behind.append(hasher.submit(digest.update, tensor_bytes(tensor)))
                 yield name, tensor
-                if len(behind) > _TENSORS_BEHIND:
+                if len(behind) > _HASH_QUEUE_TENSORS:
                     behind.popleft().result()
         if digest.hexdigest() != self.manifest.file_by_name[file.path.name].sha256:
             raise self._checksum_fault(file.path)

@@ -69,30 +69,30 @@ def write_shards(
             for name in names
         ]
         for entry in entries:
-            _deal(origin.pieces(entry.name), writers, entry.size_bytes, advance)
+            _write_partitions(origin.pieces(entry.name), writers, entry.size_bytes, advance)
     files += [FileSpec(name, WEIGHTS, w.size, w.sha256) for name, w in zip(names, writers, strict=True)]
     manifest = replace(origin.manifest, kind=SHARDS, world_size=world_size, files=tuple(files))
     write_manifest(folder, manifest)
     return manifest
 
 
-def _deal(
+def _write_partitions(
     pieces: Iterable[memoryview],
     writers: list[TensorFileWriter],
-    share: int,
+    partition_bytes: int,
     advance: Callable[[int], object],
 ) -> None:
-    """Give each writer in turn `share` bytes of one parameter, and zeros once it runs out."""
+    """Give each writer in turn `partition_bytes` of one parameter, and zeros once it runs out."""
     position = 0
 
-    def give(piece: memoryview) -> None:
+    def write(piece: memoryview) -> None:
         nonlocal position
         while len(piece):
-            count = min(len(piece), share - position % share)
-            writers[position // share].write(piece[:count])
+            count = min(len(piece), partition_bytes - position % partition_bytes)
+            writers[position // partition_bytes].write(piece[:count])
             piece, position = piece[count:], position + count
 
     for piece in pieces:
-        give(piece)
+        write(piece)
         advance(len(piece))
-    give(memoryview(bytes(share * len(writers) - position)))
+    write(memoryview(bytes(partition_bytes * len(writers) - position)))

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from prep.atomic import work_folder
 from prep.console import note, warn
 from prep.distributed import World
 from prep.errors import FormatError
@@ -23,7 +24,7 @@ from prep.format.manifest import (
     Manifest,
     write_manifest,
 )
-from prep.format.publish import building, check_destination, check_disk_space, work_folder
+from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
 from prep.format.writer import copy_model_files, describe_file, describe_parameter, write_tensors
 from prep.hf.hub import locate

@@ -22,7 +22,10 @@ _GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_
 
 
 def write_model_files(
-    model: TrainedModel, settings: ExportSettings, folder: Path, quantization_config: dict[str, Any] | None
+    model: TrainedModel,
+    settings: ExportSettings,
+    folder: Path,
+    quantization_config: dict[str, Any] | None = None,
 ) -> Any:
     """Write all but the weights, and return the tokenizer, or None if there is none that loads."""
     names = [file.name for file in model.manifest.files_with(MODEL) if file.name != BUFFERS_NAME]
@@ -76,7 +79,7 @@ def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
 
 
 def _replace_chat_template(folder: Path, template: Path) -> None:
-    note(f"The chat template is the run's, {template}.")
+    note(f"Using the chat template that the run was trained with, {template}.")
     (folder / "chat_template.jinja").write_bytes(template.read_bytes())
     (folder / "chat_template.json").unlink(missing_ok=True)
     if (folder / _TOKENIZER_CONFIG_NAME).is_file():

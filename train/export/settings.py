@@ -1,9 +1,9 @@
 """The options of `train export`. This module stays light, so that `--help` is quick."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from prep.console import parse_size
 from prep.errors import UserError
 from prep.options import Group, option, validate
 
@@ -66,7 +66,4 @@ class ExportSettings:
     @property
     def max_shard_bytes(self) -> int:
         """0 for text that is not a size."""
-        size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([KMGT])(I?)B", self.max_shard_size.strip().upper())
-        if not size:
-            return 0
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** ("KMGT".index(size[2]) + 1))
+        return parse_size(self.max_shard_size, binary=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 from prep.format.safetensors_io import TensorEntry, TensorFileWriter, dtype_name, tensor_bytes
@@ -24,6 +25,10 @@ class Piece:
         return sum(entry.size_bytes for entry in self.entries)
 
 
+def total_bytes(pieces: Iterable[Piece]) -> int:
+    return sum(piece.size_bytes for piece in pieces)
+
+
 def write_file(path: Path, pieces: Sequence[Piece], advance: Advance) -> None:
     with TensorFileWriter(path, [entry for piece in pieces for entry in piece.entries]) as writer:
         for piece in pieces:
@@ -33,24 +38,20 @@ def write_file(path: Path, pieces: Sequence[Piece], advance: Advance) -> None:
 
 def write_model(folder: Path, pieces: Sequence[Piece], max_shard_bytes: int, advance: Advance) -> None:
     """Write the weights as transformers does: one file, or several and an index."""
-    files: list[list[Piece]] = []
-    room = -1
-    for piece in pieces:
-        if piece.size_bytes > room:
-            files.append([])
-            room = max_shard_bytes
-        files[-1].append(piece)
-        room -= piece.size_bytes
-    if len(files) == 1:
-        write_file(folder / "model.safetensors", pieces, advance)
-        return
+    by_key = {piece.entries[0].name: piece for piece in pieces}
+    split = split_state_dict_into_shards_factory(
+        by_key,
+        get_storage_size=lambda piece: piece.size_bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_bytes,
+    )
     weight_map: dict[str, str] = {}
-    for number, held in enumerate(files, 1):
-        name = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        write_file(folder / name, held, advance)
-        weight_map |= {entry.name: name for piece in held for entry in piece.entries}
-    index = {"metadata": {"total_size": sum(piece.size_bytes for piece in pieces)}, "weight_map": weight_map}
-    write_json(folder / "model.safetensors.index.json", index)
+    for name, keys in split.filename_to_tensors.items():
+        write_file(folder / name, [by_key[key] for key in keys], advance)
+        weight_map |= {entry.name: name for key in keys for entry in by_key[key].entries}
+    if split.is_sharded:
+        index = {"metadata": {"total_size": total_bytes(pieces)}, "weight_map": weight_map}
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def write_json(path: Path, document: object) -> None:

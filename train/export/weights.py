@@ -16,12 +16,12 @@ from prep.hf.meta_model import build_meta_model, load_config
 from prep.hf.weights import Shapes, all_finite
 from train.run.adapter import TrainedWeights
 
-# Dequantizing takes about 10 bytes of temporaries for each weight, so it goes by bands of rows.
+# Dequantizing takes about 10 bytes of temporaries for each weight, so it works on a band of rows at a time.
 _BAND_WEIGHTS = 2**22
 
 
 class TrainedModel:
-    """Holds no more than the flat parameters of the layer that was last asked for."""
+    """Keeps at most one layer's flat parameters in memory: those of the layer that was last read."""
 
     def __init__(self, shards: ModelFolder, run: Path | None, dtype: str, trust_remote_code: bool) -> None:
         for file in shards.manifest.files_with(MODEL):
@@ -33,7 +33,7 @@ class TrainedModel:
         self.skeleton = build_meta_model(config, trust_remote_code=trust_remote_code)
         self.matrices = {matrix.name: matrix for matrix in self.manifest.matrices}
         self._layer_of = {m.name: layer for layer in self.manifest.layers for m in layer.matrices}
-        self._held: dict[str, Tensor] = {}
+        self._cached: dict[str, Tensor] = {}
         state = self.skeleton.state_dict()
         own = {name: buffer for name, buffer in self.skeleton.named_buffers() if name in state}
         self._buffers = own | shards.buffers()
@@ -56,12 +56,12 @@ class TrainedModel:
         if name in self._buffers:
             return self._buffers[name]
         if name not in self.matrices:
-            return self._finite(self.weights.read(name).to(self.dtype), name)
+            return self._check_finite(self.weights.read(name).to(self.dtype), name)
         spec = self.matrices[name]
         weight = torch.empty(spec.stacked_rows, spec.columns, dtype=self.dtype)
         for rows, band in self._bands(spec, merged):
             weight[rows] = band
-        return as_in_model(self._finite(weight, name).view(spec.shape), spec)
+        return as_in_model(self._check_finite(weight, name).view(spec.shape), spec)
 
     def packed(self, spec: MatrixSpec) -> PackedMatrix:
         return view_matrix(self._flat(self._layer_of[spec.name].packed_name), spec)
@@ -69,7 +69,7 @@ class TrainedModel:
     def lora(self, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
         """A and B, in float32."""
         a, b = view_lora(self._flat(self._layer_of[spec.name].lora_name), spec)
-        return self._finite(a.float(), spec.name), self._finite(b.float(), spec.name)
+        return self._check_finite(a.float(), spec.name), self._check_finite(b.float(), spec.name)
 
     def _bands(self, spec: MatrixSpec, merged: bool) -> Iterator[tuple[slice, Tensor]]:
         """Float32 bands of the stacked rows. None crosses from one expert to the next."""
@@ -89,13 +89,15 @@ class TrainedModel:
                 yield rows, band
 
     def _flat(self, name: str) -> Tensor:
-        if name not in self._held:
+        if name not in self._cached:
             layer = name.rpartition(".")[0]
-            self._held = {key: flat for key, flat in self._held.items() if key.rpartition(".")[0] == layer}
-            self._held[name] = self.weights.read(name)
-        return self._held[name]
+            self._cached = {
+                key: flat for key, flat in self._cached.items() if key.rpartition(".")[0] == layer
+            }
+            self._cached[name] = self.weights.read(name)
+        return self._cached[name]
 
-    def _finite(self, tensor: Tensor, name: str) -> Tensor:
+    def _check_finite(self, tensor: Tensor, name: str) -> Tensor:
         if not all_finite(tensor):
             raise UserError(
                 f"{self.weights.run or self.shards.path} has NaN or infinite values in {name}, so the model "

@@ -1,8 +1,8 @@
-"""`RUN/adapter.safetensors`: the parameters that a run trained, to be laid over the shards it trained on.
+"""`RUN/adapter.safetensors`: the parameters that a run trained, to be loaded on top of its shards.
 
-Each is whole and has the manifest's name and shape: a layer's flat `lora`, an embedding or head that was
-trained in full, or a 16-bit layer's `packed`. It is not a PEFT adapter, because it is right only on its own
-Q: `train export` writes PEFT's form together with that base.
+Each is unsharded and has the manifest's name and shape: a layer's flat `lora`, an embedding or head that was
+trained in full, or a 16-bit layer's `packed`. It is not a PEFT adapter, and works only with the
+quantized base that it was trained on. `train export` writes a PEFT adapter together with that base.
 """
 
 from pathlib import Path
@@ -37,7 +37,7 @@ def check_run_metadata(file: TensorFile, shards: ModelFolder) -> None:
         )
     if file.metadata["model_id"] != shards.manifest.model_id:
         raise UserError(
-            f"{file.path} was trained on another base model than {shards.path}, and is right only on its own. "
+            f"{file.path} was trained on another base model than {shards.path}, and works only with that one. "
             f"{own_shards_remedy(shards.path, file.metadata['model_id'])}."
         )
 
@@ -66,13 +66,13 @@ def open_adapter(run: Path, shards: ModelFolder) -> TensorFile:
     step = int(file.metadata["step"])
     if any(path.stem > f"step-{step:08d}" for path in checkpoints_of(run)):
         warn(
-            f"{file.path} is from step {step}, and the run has gone further since. Finish it with `train --resume`."
+            f"{file.path} is from step {step}, and the run has newer checkpoints. Finish it with `train --resume`."
         )
     return file
 
 
 class TrainedWeights:
-    """A folder's parameters as a run left them; with no run, as `prep` made them."""
+    """The shards' parameters with a run's trained ones in their place. With no run, as `prep` wrote them."""
 
     def __init__(self, shards: ModelFolder, run: Path | None) -> None:
         self.shards, self.run = shards, run

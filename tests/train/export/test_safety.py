@@ -8,8 +8,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub.serialization._base import parse_size_to_int
+from transformers.utils.hub import convert_file_size_to_int
 
+from prep import console
+from prep.console import parse_size
 from prep.errors import UserError
+from prep.options import options_of
 from train.export import command, stream
 from train.export.destination import exporting
 from train.export.settings import ExportSettings
@@ -183,8 +188,8 @@ def test_a_diverged_run_is_refused(format, train, tmp_path):
 
 
 def test_a_run_that_is_saved_again_meanwhile_is_not_mixed(train, tmp_path, monkeypatch):
-    trained, write_model = train(), command.write_model
-    monkeypatch.setattr(command, "write_model", lambda *details: (trained.save(), write_model(*details)))
+    trained, model_card = train(), command.model_card
+    monkeypatch.setattr(command, "model_card", lambda plan: trained.save() or model_card(plan))
     with pytest.raises(UserError, match="saved again"):
         trained.export(tmp_path / "out")
 
@@ -212,9 +217,42 @@ def test_no_more_than_one_layer_and_one_output_tensor_are_alive(format, train, t
     assert most[TrainedWeights] <= 3  # a layer's packed and lora, and a norm
 
 
-@pytest.mark.parametrize(("text", "size"), [("5GB", 5 * 10**9), ("1.5 GiB", 3 * 2**29), ("200mb", 2 * 10**8)])
-def test_sizes_are_read_as_transformers_reads_them(text, size):
-    assert ExportSettings(out="x", max_shard_size=text).max_shard_bytes == size
+def test_sizes_are_read_as_transformers_reads_them():
+    def ours(text):
+        return ExportSettings(out="x", max_shard_size=text).max_shard_bytes
+
+    for text in ("5GB", "200MB", "50KB", "3GiB", "500MiB", "7kib"):
+        assert ours(text) == convert_file_size_to_int(text)
+    for text in (
+        "1.5 GB",
+        "200mb",
+        "2TB",
+    ):  # `save_pretrained` hands its size to the hub, which reads these too
+        assert ours(text) == parse_size_to_int(text)
+    assert ours("1.5 GiB") == 3 * 2**29
+
+
+def test_gpu_memory_is_binary_however_it_is_spelled():
+    assert {parse_size(text, binary=True) for text in ("24", "24g", "24 GB", "24GiB", "24576MB")} == {
+        24 * 2**30
+    }
+    assert [parse_size(text, binary=False) for text in ("24", "24G", "24GB")] == [0, 0, 24 * 10**9]
+
+
+def test_every_choice_of_format_has_a_class():
+    (option,) = (option for option in options_of(ExportSettings) if option.name == "format")
+    assert set(option.choices) == set(command.FORMATS)
+
+
+@pytest.mark.parametrize("format", ["merged", "peft"])
+def test_a_log_gets_the_rate_and_the_time_left(format, family_run, tmp_path, monkeypatch, capsys):
+    trained = family_run("llama")
+    capsys.readouterr()
+    monkeypatch.setattr(console, "_LOG_INTERVAL_SECONDS", 0)
+    trained.export(tmp_path / "out", format=format)
+    lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Exporting:")]
+    assert "B/s" in lines[1] and " left" in lines[1]
+    assert "(100%)" in lines[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Our 4-bit codes and scales in bitsandbytes' NF4 layout. Nothing is quantized again.
+"""`--format bnb`: a PEFT adapter, whose base has our codes in bitsandbytes' NF4 layout. Nothing is requantized.
 
 bitsandbytes cuts the flattened matrix into blocks of 64, each with a float32 `absmax`. Where a row is a
 whole number of blocks, those are our blocks and `absmax` is our scale, sign and all. Only the order within
@@ -7,9 +7,7 @@ a byte differs: there the first code is the high nibble.
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,23 +18,51 @@ from prep.format.layout import MatrixSpec
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
 from prep.hf.weights import bitsandbytes_candidates, bitsandbytes_skips
-from train.export.formats.peft import parameter_targets
+from train.export.formats.peft import PeftFormat, parameter_targets
+from train.export.settings import ExportSettings
 from train.export.stream import Piece
 from train.export.weights import TrainedModel
 
 _BLOCK_SIZE = 64
-_CPU_ROW_MULTIPLE = 32  # on processors with AVX512-BF16, bitsandbytes fails on any other height
+_CPU_ROW_MULTIPLE = 32  # on processors with AVX512-BF16, bitsandbytes fails on any other out_features
 
 
-@dataclass(frozen=True)
-class Nf4Plan:
-    packed: frozenset[str]  # the matrices that bitsandbytes holds
-    left_out: tuple[str, ...]  # a sentence for each reason why others are stored unquantized
-    quantization_config: dict[str, Any]
+class BitsandbytesFormat(PeftFormat):
+    def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
+        reasons, skip_list = _plan(model)
+        packers = {
+            m.name: partial(_nf4_piece, model, m) for m in model.manifest.matrices if not reasons[m.label]
+        }
+        quantization_config = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "load_in_8bit": False,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": False,
+            "bnb_4bit_quant_storage": "uint8",
+            "bnb_4bit_compute_dtype": _dtype_text(model),
+            "llm_int8_skip_modules": skip_list,
+        }
+        super().__init__(model, settings, packers, quantization_config)
+        self.warnings = _warnings(reasons)
+
+    @classmethod
+    def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
+        _require_nf4(shards)
+        super().check(shards, settings)
+
+    def usage(self) -> str:
+        return super().usage() + (
+            "\nDo not call `merge_and_unload`: on a 4-bit base it quantizes the merged weights again, which loses "
+            "accuracy. For a merged model, use `train export --format merged`.\n"
+        )
+
+    def _base_description(self) -> str:
+        return "the 4-bit NF4 weights that it was trained on, in bitsandbytes' format"
 
 
-def require_nf4(shards: ModelFolder) -> None:
-    remedy = "Use --format peft or --format merged, which hold any width."
+def _require_nf4(shards: ModelFolder) -> None:
+    remedy = "Use --format peft or --format merged, which support any bit width."
     quantized = [matrix for matrix in shards.manifest.matrices if matrix.codebook]
     if not quantized:
         raise UserError(f"--format bnb holds 4-bit codes, and {shards.path} is all in 16 bits. {remedy}")
@@ -50,39 +76,30 @@ def require_nf4(shards: ModelFolder) -> None:
             )
 
 
-def plan_nf4(model: TrainedModel) -> Nf4Plan:
+def _plan(model: TrainedModel) -> tuple[dict[str, str | None], list[str]]:
+    """For each matrix's label, why it must be stored unquantized, if it must; and the modules to skip."""
     candidates = bitsandbytes_candidates(model.skeleton)
     as_parameters = parameter_targets(model.manifest)
-    reasons = {m.label: _obstacle(m, candidates, as_parameters) for m in model.manifest.matrices}
+    reasons = {m.label: _why_unquantized(m, candidates, as_parameters) for m in model.manifest.matrices}
     skip_list = [name for name in candidates if reasons.get(name, True)]
     for label, reason in reasons.items():
         if not reason and bitsandbytes_skips(model.skeleton, label, skip_list):
             reasons[label] = "transformers keeps those modules out of bitsandbytes"
+    return reasons, skip_list
+
+
+def _warnings(reasons: dict[str, str | None]) -> list[str]:
     labels_by_reason = defaultdict(list)
     for label, reason in reasons.items():
         if reason:
             labels_by_reason[reason].append(label)
-    return Nf4Plan(
-        frozenset(matrix.name for matrix in model.manifest.matrices if not reasons[matrix.label]),
-        tuple(
-            f"{len(labels)} of {len(reasons)} matrices, such as {labels[0]}, are stored unquantized, "
-            f"because {reason}."
-            for reason, labels in labels_by_reason.items()
-        ),
-        {
-            "quant_method": "bitsandbytes",
-            "load_in_4bit": True,
-            "load_in_8bit": False,
-            "bnb_4bit_quant_type": "nf4",
-            "bnb_4bit_use_double_quant": False,
-            "bnb_4bit_quant_storage": "uint8",
-            "bnb_4bit_compute_dtype": _dtype_text(model),
-            "llm_int8_skip_modules": skip_list,
-        },
-    )
+    return [
+        f"{len(labels)} of {len(reasons)} matrices, such as {labels[0]}, are stored unquantized, because {reason}."
+        for reason, labels in labels_by_reason.items()
+    ]
 
 
-def nf4_piece(model: TrainedModel, matrix: MatrixSpec, key: str) -> Piece:
+def _nf4_piece(model: TrainedModel, matrix: MatrixSpec, key: str) -> Piece:
     state = {
         "quant_type": "nf4",
         "blocksize": _BLOCK_SIZE,
@@ -110,21 +127,19 @@ def _nf4_values(model: TrainedModel, matrix: MatrixSpec, state: bytes) -> list[T
     ]
 
 
-def _obstacle(matrix: MatrixSpec, candidates: list[str], as_parameters: set[str]) -> str | None:
+def _why_unquantized(matrix: MatrixSpec, candidates: list[str], as_parameters: set[str]) -> str | None:
     if not matrix.quantized:
         return "they were left in 16 bits"
     if matrix.experts is not None:
-        return "bitsandbytes has no layer for stacked experts"
+        return "bitsandbytes has no layer for stacked MoE experts"
     if matrix.label not in candidates:
-        return "transformers does not give this model's own linear class to bitsandbytes"
+        return "transformers does not convert this model's custom linear class to bitsandbytes"
     if matrix.name in as_parameters:
-        return "beside stacked experts PEFT adapts them as parameters, which cannot be 4-bit"
+        return "in an MoE model PEFT adapts them through `target_parameters`, which cannot be 4-bit"
     if matrix.block_size != _BLOCK_SIZE or matrix.columns % _BLOCK_SIZE:
-        return f"their rows are not whole blocks of {_BLOCK_SIZE}"
+        return f"their in_features is not a whole number of blocks of {_BLOCK_SIZE}"
     if matrix.rows % _CPU_ROW_MULTIPLE:
-        return (
-            f"their outputs are not a multiple of {_CPU_ROW_MULTIPLE}, which bitsandbytes needs on some CPUs"
-        )
+        return f"their out_features is not a multiple of {_CPU_ROW_MULTIPLE}, which bitsandbytes needs on some CPUs"
     return None
 
 

@@ -1,39 +1,40 @@
-"""A model that stock transformers loads: the merged model, or an adapter's base."""
+"""`--format merged`: an ordinary transformers model, whose matrices are Q + sBA."""
 
-from collections.abc import Collection
-from functools import partial
+from pathlib import Path
 
-from torch import Tensor
-
-from prep.format.safetensors_io import TensorEntry, dtype_name
-from prep.hf.weights import SavedGroup, as_saved, saved_groups
-from train.export.formats.bitsandbytes import nf4_piece
-from train.export.stream import Piece
+from train.export.formats.base import ExportFormat
+from train.export.hf_weights import model_pieces
+from train.export.model_files import write_model_files
+from train.export.settings import ExportSettings
+from train.export.stream import Advance, total_bytes, write_model
 from train.export.weights import TrainedModel
 
+_USAGE = """\
+This is a full model in {dtype}, with the LoRA adapter merged into the dequantized weights.
+To load it, with `DIR` as the path of this folder:
 
-def model_pieces(model: TrainedModel, merged: bool, in_nf4: Collection[str] = ()) -> list[Piece]:
-    """Every weight, under the keys that `save_pretrained` writes. Matrices named `in_nf4` stay packed."""
-    pieces = []
-    for shapes in model.parts():
-        for group in saved_groups(model.skeleton, shapes):
-            members = [group]
-            if group.converted and any(name in in_nf4 for name in group.names):
-                # Packed codes cannot be joined or split, so these keep the model's own names.
-                members = [SavedGroup((name,), {name: shapes[name]}) for name in group.names]
-            for member in members:
-                if member.names[0] in in_nf4:
-                    pieces.append(nf4_piece(model, model.matrices[member.names[0]], *member.keys))
-                else:
-                    pieces.append(_plain_piece(model, member, merged))
-    return pieces
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained("DIR")
+tokenizer = AutoTokenizer.from_pretrained("DIR")
+```
+"""
 
 
-def _plain_piece(model: TrainedModel, group: SavedGroup, merged: bool) -> Piece:
-    dtype = dtype_name(model.dtype_of(group.names[0]))
-    entries = tuple(TensorEntry(key, dtype, shape) for key, shape in group.keys.items())
-    return Piece(entries, partial(_plain_values, model, group, merged))
+class MergedFormat(ExportFormat):
+    library_name = "transformers"
 
+    def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
+        super().__init__(model, settings)
+        self._weights = model_pieces(model, merged=True)
+        self.size_bytes = total_bytes(self._weights)
+        if model.manifest.source.revision:  # The hub accepts only its own ids, never a local path.
+            self.base_model = model.manifest.source.name
 
-def _plain_values(model: TrainedModel, group: SavedGroup, merged: bool) -> list[Tensor]:
-    return as_saved(model.skeleton, group, {name: model.read(name, merged) for name in group.names})
+    def write(self, folder: Path, advance: Advance) -> None:
+        write_model_files(self.model, self.settings, folder)
+        write_model(folder, self._weights, self.settings.max_shard_bytes, advance)
+
+    def usage(self) -> str:
+        return _USAGE.format(dtype=self.settings.dtype)

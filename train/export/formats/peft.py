@@ -1,4 +1,4 @@
-"""A and B as a PEFT adapter."""
+"""`--format peft`: a PEFT adapter, with the dequantized Q that it was trained on as its base model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,12 +8,17 @@ from typing import Any
 
 from torch import Tensor
 
+from prep.console import note
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
 from prep.format.manifest import Manifest
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
-from train.export.stream import Piece
+from train.export.formats.base import ExportFormat
+from train.export.hf_weights import Packers, model_pieces
+from train.export.model_files import place_adapter_tokenizer, write_model_files
+from train.export.settings import ExportSettings
+from train.export.stream import Advance, Piece, total_bytes, write_file, write_json, write_model
 from train.export.weights import TrainedModel
 
 BASE_FOLDER = "base"
@@ -23,13 +28,76 @@ CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
 # transformers 4, and silently adapts the stacks in its place. Shared experts have such names.
 _OLD_EXPERT_NAMES = ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
+_USAGE = f"""\
+This is a PEFT LoRA adapter, with its own base model in `{BASE_FOLDER}/`: {{base}}.
+**Use the adapter only with that base.** It also corrects the base's quantization error, so on the original
+model it loads without complaint and gives wrong results. To load it, with `DIR` as the path of this folder:
 
-def require_adapters(shards: ModelFolder, format: str) -> None:
-    if not any(matrix.lora_rank for matrix in shards.manifest.matrices):
-        raise UserError(
-            f"{shards.path} was prepared with --rank 0, so --format {format} has no adapter to hold. "
-            "Use --format merged."
-        )
+```python
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+model = AutoPeftModelForCausalLM.from_pretrained("DIR")
+tokenizer = AutoTokenizer.from_pretrained("DIR/{BASE_FOLDER}")
+```
+
+`{CONFIG_NAME}` names the base by its absolute path. After moving this folder, set
+`base_model_name_or_path` there to the new path of `{BASE_FOLDER}/`, or load the two yourself:
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("DIR/{BASE_FOLDER}"), "DIR")
+```
+"""
+
+
+class PeftFormat(ExportFormat):
+    """It leaves `base_model` unset, since tools would load the adapter onto the model that it names."""
+
+    library_name = "peft"
+
+    def __init__(
+        self,
+        model: TrainedModel,
+        settings: ExportSettings,
+        packers: Packers | None = None,
+        quantization_config: dict[str, Any] | None = None,
+    ) -> None:
+        """The last two are for a subclass whose base stays quantized."""
+        super().__init__(model, settings)
+        self._base = model_pieces(model, merged=False, packers=packers)
+        self._adapter = _adapter_pieces(model)
+        self._quantization_config = quantization_config
+        self.size_bytes = total_bytes([*self._base, *self._adapter])
+
+    @classmethod
+    def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
+        if not any(matrix.lora_rank for matrix in shards.manifest.matrices):
+            raise UserError(
+                f"{shards.path} was prepared with --rank 0, so there is no adapter for --format "
+                f"{settings.format} to export. Use --format merged."
+            )
+
+    def write(self, folder: Path, advance: Advance) -> None:
+        model, settings = self.model, self.settings
+        assert settings.out is not None
+        final_base = settings.out.resolve() / BASE_FOLDER
+        tokenizer = write_model_files(model, settings, folder / BASE_FOLDER, self._quantization_config)
+        write_json(folder / CONFIG_NAME, _adapter_config(model, final_base))
+        write_file(folder / WEIGHTS_NAME, self._adapter, advance)
+        if tokenizer is not None and not place_adapter_tokenizer(model, tokenizer, folder):
+            note(
+                f"The tokenizer is in {final_base} only: beside the adapter, PEFT would resize the embeddings."
+            )
+        write_model(folder / BASE_FOLDER, self._base, settings.max_shard_bytes, advance)
+
+    def usage(self) -> str:
+        return _USAGE.format(base=self._base_description())
+
+    def _base_description(self) -> str:
+        return f"the quantized weights that it was trained on, dequantized to {self.settings.dtype}"
 
 
 def parameter_targets(manifest: Manifest) -> set[str]:
@@ -43,13 +111,17 @@ def parameter_targets(manifest: Manifest) -> set[str]:
     }
 
 
-def adapter_config(model: TrainedModel, base: Path) -> dict[str, Any]:
-    """Only keys that need stating, so that the file does not depend on the installed PEFT."""
+def _adapter_config(model: TrainedModel, base: Path) -> dict[str, Any]:
+    """Only the keys that are needed, so that the file does not depend on the installed PEFT."""
     parameters = parameter_targets(model.manifest)
     targets = {m.name if m.name in parameters else m.label: m for m in model.manifest.matrices if m.lora_rank}
     modules = [target for target in targets if target not in parameters]
-    lora_rank, rank_pattern = _commonest({target: matrix.lora_rank for target, matrix in targets.items()})
-    alpha, alpha_pattern = _commonest({target: _alpha(matrix) for target, matrix in targets.items()})
+    lora_rank, rank_pattern = _default_and_pattern(
+        {target: matrix.lora_rank for target, matrix in targets.items()}
+    )
+    alpha, alpha_pattern = _default_and_pattern(
+        {target: _alpha(matrix) for target, matrix in targets.items()}
+    )
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -71,7 +143,7 @@ def adapter_config(model: TrainedModel, base: Path) -> dict[str, Any]:
     return config
 
 
-def adapter_pieces(model: TrainedModel) -> list[Piece]:
+def _adapter_pieces(model: TrainedModel) -> list[Piece]:
     pieces = []
     for matrix in model.manifest.matrices:
         if matrix.lora_rank:
@@ -94,7 +166,7 @@ def _factors(model: TrainedModel, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
 
 
 def _wrapper_path(model: TrainedModel, matrix: MatrixSpec) -> str:
-    """PEFT wraps a module once for each adapted parameter, in their order, so the first lies deepest."""
+    """PEFT wraps a module once for each adapted parameter, in their order, so the first is innermost."""
     path = matrix.name.rpartition(".")[0]
     own = [name for name, _ in model.skeleton.get_submodule(path).named_parameters(path, recurse=False)]
     later = own[own.index(matrix.name) + 1 :]
@@ -106,8 +178,8 @@ def _alpha(matrix: MatrixSpec) -> float:
     return int(alpha) if alpha.is_integer() else alpha
 
 
-def _commonest(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
-    """The commonest value, and a PEFT pattern for the others: by the last name, where that decides it."""
+def _default_and_pattern(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
+    """The most common value, and a PEFT pattern for the rest: keyed by leaf name where that is unambiguous."""
     default = Counter(values.values()).most_common(1)[0][0]
     by_leaf = defaultdict(set)
     for target, value in values.items():
@@ -120,7 +192,7 @@ def _commonest(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
 
 
 def _shortened(targets: list[str], everything: list[str]) -> list[str]:
-    """Last names, such as q_proj, where they match nothing but targets; else whole paths."""
+    """Leaf names, such as q_proj, where they match only targets; else full paths."""
     ambiguous = {_leaf(name) for name in set(everything) - set(targets)}
     return sorted({target if _leaf(target) in ambiguous else _leaf(target) for target in targets})
 

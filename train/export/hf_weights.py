@@ -1,0 +1,42 @@
+"""The weights under the keys that `save_pretrained` writes, for a merged model or an adapter's base."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from prep.format.safetensors_io import TensorEntry, dtype_name
+from prep.hf.weights import SavedGroup, as_saved, saved_groups
+from train.export.stream import Piece
+from train.export.weights import TrainedModel
+
+# For each matrix that a format stores in low bits, by name: a function from its saved key to its tensors.
+Packers = Mapping[str, Callable[[str], Piece]]
+
+
+def model_pieces(model: TrainedModel, merged: bool, packers: Packers | None = None) -> list[Piece]:
+    """Every weight. A matrix with no packer is dequantized: to Q + sBA if `merged`, else to Q."""
+    packers = packers or {}
+    pieces = []
+    for shapes in model.parts():
+        for group in saved_groups(model.skeleton, shapes):
+            members = [group]
+            if group.converted and any(name in packers for name in group.names):
+                # Packed codes cannot be joined or split, so these keep the model's own names.
+                members = [SavedGroup((name,), {name: shapes[name]}) for name in group.names]
+            for member in members:
+                if member.names[0] in packers:
+                    pieces.append(packers[member.names[0]](*member.keys))
+                else:
+                    pieces.append(_plain_piece(model, member, merged))
+    return pieces
+
+
+def _plain_piece(model: TrainedModel, group: SavedGroup, merged: bool) -> Piece:
+    dtype = dtype_name(model.dtype_of(group.names[0]))
+    entries = tuple(TensorEntry(key, dtype, shape) for key, shape in group.keys.items())
+    return Piece(entries, partial(_plain_values, model, group, merged))
+
+
+def _plain_values(model: TrainedModel, group: SavedGroup, merged: bool) -> list[Tensor]:
+    return as_saved(model.skeleton, group, {name: model.read(name, merged) for name in group.names})
