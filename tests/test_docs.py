@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from docs.tables import PAGES, figures, with_current_tables
+from docs.tables import PAGES, ROOT, figures, with_current_tables
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -31,3 +31,25 @@ def test_every_link_reaches_a_file_and_its_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], path
+
+
+@each_page
+def test_the_source_paths_that_a_page_names_exist(page):
+    text = page.read_text(encoding="utf-8")
+    paths = re.findall(r"`((?:prep|train|tests|benchmarks|docs)/[\w/.-]*)`", text)
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+def test_the_annotated_tree_is_the_real_one():
+    tree = (
+        (ROOT / "docs" / "architecture.md")
+        .read_text(encoding="utf-8")
+        .split("## The tree")[1]
+        .split("```")[1]
+    )
+    parts, drawn = [], set()
+    for indent, name in re.findall(r"^( *)(\S+)", tree, re.MULTILINE):
+        parts[len(indent) // 2 :] = [name]
+        drawn.add(ROOT.joinpath(*parts))
+    assert not [path for path in drawn if not path.exists()]
+    assert {path.parent for top in ("prep", "train") for path in (ROOT / top).rglob("__init__.py")} <= drawn
