@@ -1,6 +1,7 @@
 """Rules about the code itself: which way imports run, and what `--help` may load."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -102,6 +103,16 @@ def test_imports_run_downwards(imports):
 def test_some_layers_are_out_of_reach(imports, package):
     names = {name for module, name in imports if within(module, package)}
     assert [name for name in names for other in FORBIDDEN[package] if within(name, other)] == []
+
+
+def test_there_is_no_import_cycle(imports):
+    graph = graphlib.TopologicalSorter()
+    for module, name in imports:
+        graph.add(module, name)
+    try:
+        graph.prepare()
+    except graphlib.CycleError as cycle:
+        pytest.fail(" imports ".join(reversed(cycle.args[1])))
 
 
 def test_only_train_zero_imports_deepspeed(imports):
