@@ -11,17 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import chardet
+
 from prep.data.record import MAX_CHARACTERS, Row, too_large
 from prep.errors import UserError
 
-# UTF-32's little-endian byte-order mark (BOM) starts with UTF-16's, so it is tried first.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# chardet gives these names only to a file that has a byte-order mark (BOM).
+_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+# Only Unicode is detected: legacy code pages look too much alike, and a wrong guess would pass in silence.
+_UNICODE = (*_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _HEAD_BYTES = 4096
 # Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
 PIECE_CHARACTERS = 250_000
@@ -80,32 +78,17 @@ def open_text(path: Path, name: str, encoding: str | None) -> Iterator[TextFile]
     try:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            bom, encoding = _detect(stream.read(_HEAD_BYTES), encoding)
-            stream.seek(len(bom))
+            head = stream.read(_HEAD_BYTES)
+            found = chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+            found = (found or "utf-8").lower()  # None is for binary data, which is reported with its line
+            encoding = found if found in _WITH_BOM else encoding or found
+            stream.seek(0)
             with io.TextIOWrapper(stream, encoding=encoding, errors="loftshard.mark") as text:
                 yield TextFile(text, name)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise UserError(f"{name} is a cut or damaged gzip file: {error}. Copy it again.") from None
     except UnicodeError as error:
         raise UserError(f"{name} cannot be read as {encoding}: {error}. Check --encoding.") from None
-
-
-def _detect(head: bytes, given: str | None) -> tuple[bytes, str]:
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return bom, encoding
-    if given:
-        return b"", given
-    # With no BOM, UTF-16 and UTF-32 show by where the zero bytes of ASCII characters fall. A statistical
-    # detector would take some cp1252 files for UTF-16, and swap the byte order of repetitive text.
-    zeros = [head[start::4].count(0) > len(head) / 16 for start in range(4)]
-    patterns = {
-        (False, True, False, True): "utf-16-le",
-        (True, False, True, False): "utf-16-be",
-        (False, True, True, True): "utf-32-le",
-        (True, True, True, False): "utf-32-be",
-    }
-    return b"", patterns.get((zeros[0], zeros[1], zeros[2], zeros[3]), "utf-8")
 
 
 def text_rows(file: TextFile, unit: str) -> Iterator[Row]:
