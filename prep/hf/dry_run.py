@@ -87,4 +87,4 @@ def _is_small_subclass(linear: Any) -> bool:
 
 def _repeat_to(width: int, x: Tensor) -> Tensor:
     # Small, so that attention looks at every token and not only at the one most like its own.
-    return x.index_select(-1, torch.arange(width, device=x.device) % x.shape[-1]) / 4
+    return (x / 4).tile(-(-width // x.shape[-1]))[..., :width].contiguous()

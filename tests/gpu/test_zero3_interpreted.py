@@ -22,11 +22,11 @@ MODELS = {
     "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
     "experts": {"family": "qwen3_moe"},
 }
-SETTINGS = {"steps": 2, "batch_size": 2, "seq_len": 24}
+SETTINGS = {"steps": 2, "batch_size": 2, "seq_len": 16}
 BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}
 # The model, the settings, and whether the fused layer serves them.
 VARIANTS = {
-    "LoRA folded in": ("dense", {"seq_len": 160, "recompute": "1"}, True),
+    "LoRA folded in": ("dense", {"recompute": "1"}, True),
     "badam": ("dense", BADAM, True),
     "SwiGLU with LoRA": ("wide", {"recompute": "1"}, True),
     "dropout": ("dense", {"lora_dropout": 0.3}, False),
@@ -36,14 +36,18 @@ VARIANTS = {
 
 
 def train_variants(world, folder, data, kernels):
+    from train.kernels.linear import projection, triton_path
     from train.model.fused.attention import AttentionHalf
 
     if kernels:
         mend_interpreter()
     else:
         del os.environ["TRITON_INTERPRET"]
-    found = {}
+    found, crossover = {}, triton_path.CROSSOVER_TOKENS
     for name, (model, more, _) in VARIANTS.items():
+        # The interpreter's time goes by the token, so folding starts early rather than on a long sequence.
+        triton_path.CROSSOVER_TOKENS = 0 if name == "LoRA folded in" else crossover
+        projection._shared_projection.cache_clear()
         paths = {"shards": folder / model / "shards", "data": data, "out": folder / f"{name}, {kernels}"}
         stock = AttentionHalf.attention_backward
         with patch.object(AttentionHalf, "attention_backward", autospec=True, side_effect=stock) as fused:
@@ -62,7 +66,7 @@ def test_every_variant_follows_the_pytorch_path_and_stock_peft(device, tmp_path)
             assert column(ours[name][0], key) == pytest.approx(column(plain[name][0], key), rel=1e-4), name
 
     shards, metrics = tmp_path / "dense" / "shards", ours["LoRA folded in"][0]
-    steps = reference.examples_by_step(shards, data, steps=2, seq_len=160, batch_size=2)
+    steps = reference.examples_by_step(shards, data, **SETTINGS)
     losses, norms = reference.train_plainly(reference.peft_model(shards), steps, column(metrics, "lr"))
     assert column(metrics, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(metrics, "grad_norm") == pytest.approx(norms, rel=1e-4)

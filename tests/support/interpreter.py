@@ -55,3 +55,21 @@ def _skip_idle_work(interpreter, replace):
 
     replace(interpreter, "_patch_lang", patch_once)
     replace(interpreter.GridExecutor, "__call__", launch_afresh)
+
+    # It builds and validates a block's type, and a table of NumPy's types, again for every operation.
+    block_type, fields, known = interpreter.tl.block_type, {}, {}
+
+    def build_once(self, element, shape, stock=block_type.__init__):
+        key = (element.name, *map(int, shape))
+        if key not in fields:
+            stock(self, element, shape)
+            fields[key] = vars(self)
+        vars(self).update(fields[key])
+
+    def numpy_type(kind, stock=interpreter._get_np_dtype):
+        if kind.name not in known:
+            known[kind.name] = stock(kind)
+        return known[kind.name]
+
+    replace(block_type, "__init__", build_once)
+    replace(interpreter, "_get_np_dtype", numpy_type)

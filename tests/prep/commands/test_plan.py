@@ -36,6 +36,7 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
     assert not one["training"][0]["fits"]
     for gpus, fits in ((one["fewest_gpus"], True), (one["fewest_gpus"] - 1, False)):
         assert plan(tmp_path, "--gpus", gpus, "--json")["training"][0]["fits"] is fits
+    (tmp_path / "config.json").write_text(json.dumps({**SHAPES["llama-70b"], "num_hidden_layers": 2}))
     assert "does not fit" in plan(tmp_path, "--gpu-memory", "4 GB")
     assert "such as 24GiB" in plan(tmp_path, "--gpu-memory", "lots")
 

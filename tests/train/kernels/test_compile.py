@@ -38,6 +38,8 @@ CPU, BF16 = torch.device("cpu"), torch.bfloat16
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_CORE_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and mma.sync on the others
 BITS = {80: 2, 86: 8, 90: 4, 100: 3, 120: 4}
+# A GEMM takes seconds to compile. sm_86 has the least shared memory, so it gets both directions.
+BACKWARD = {80: [True], 86: [False, True], 90: [False], 100: [False], 120: [True]}
 
 
 class AbsentGpu:
@@ -59,6 +61,9 @@ class AbsentGpu:
 @pytest.fixture
 def architecture(request, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(request.param))
+    # No check reads the machine code or its line table, and optimizing them is most of the time.
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
     return request.param
 
 
@@ -88,26 +93,26 @@ def check(compiled, architecture, tensor_cores=False):
 @on(*SHARED_MEMORY_KIB)
 def test_the_dense_gemms_use_tensor_cores(architecture):
     spec = spec_of(BITS[architecture], lora_rank=128)
-    kernels = [LowBitGemm(spec, CPU, TILE_CONFIGS[-1][backward], backward) for backward in (False, True)]
+    kernels = [LowBitGemm(spec, CPU, TILE_CONFIGS[-1][back], back) for back in BACKWARD[architecture]]
     for kernel in (*kernels, Dequantize(spec, CPU, [spec.rows])):
         check(compiled := kernel.compile(BF16), architecture, tensor_cores=True)
         assert compiled.metadata.launch_pdl == (architecture >= 90)
 
 
-@on(86, 90, 100)
+@on(86, 100, 120)
 def test_the_grouped_gemms_use_tensor_cores(architecture):
     spec, shape = spec_of(BITS[architecture], experts=8), (8, 4096, 4096)
-    _, forward, backward = LOWBIT_TILES[-1]
-    for kernel in (
-        GroupedGemm(shape, False, spec.lora_rank, forward, (spec, CPU)),
-        GroupedGemm(shape, True, spec.lora_rank, backward, (spec, CPU)),
-        GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES),
-        GroupedWeightGradient(*shape),
-    ):
+    _, *tiles = LOWBIT_TILES[-1]
+    kernels = [
+        GroupedGemm(shape, back, spec.lora_rank, tiles[back], (spec, CPU)) for back in BACKWARD[architecture]
+    ]
+    if architecture == 86:
+        kernels += [GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES), GroupedWeightGradient(*shape)]
+    for kernel in kernels:
         check(kernel.compile(BF16), architecture, tensor_cores=True)
 
 
-@on(80, 90)
+@on(86, 90)
 def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     monkeypatch.setattr(
         Launch, "__call__", lambda launch, _, *leading: check(launch.compile(*leading), architecture)
