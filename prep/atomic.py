@@ -6,6 +6,8 @@ one by one, in one of two ways:
 
 - `commit` rolls forward. It suits folders that only we read, as each reader calls `finish_commit` first.
 - `swap_entries` rolls back. It suits folders that other programs read, which would finish no commit.
+
+A folder may have come from anywhere, so nothing is written, moved or deleted through a link that it holds.
 """
 
 import fcntl
@@ -27,6 +29,7 @@ PARTIAL, _COMMITTED, _REPLACED = ".partial", ".complete", ".replaced"
 def atomic_file(path: Path, temporary_folder: Path | None = None) -> Iterator[Path]:
     """Yield a temporary path to write, beside `path` by default. On success it replaces `path`."""
     temporary = (temporary_folder or path.parent) / f".{path.name}{PARTIAL}"
+    temporary.unlink(missing_ok=True)
     try:
         yield temporary
         _sync(temporary)
@@ -50,11 +53,12 @@ def atomic_folder(
     A resumable work folder outlives a failure, and is yielded as it was left. Any other starts empty.
     """
     target, work = out.resolve(), work_folder(out, suffix)
+    if work.is_symlink():
+        work.unlink()
     work.mkdir(parents=True, exist_ok=True)
     with lock(work, busy_message or f"Another process is writing {out}. Wait for it, and run again."):
         try:
-            if not resumable:
-                empty_folder(work)
+            _remove_links(work) if resumable else empty_folder(work)
             yield work
             for path in (*work.rglob("*"), work):
                 _sync(path)
@@ -82,7 +86,7 @@ def commit(work: Path, out: Path) -> None:
     _sync(out)
 
 
-def finish_commit(out: Path, plan: Callable[[Path], tuple[Iterable[str], Iterable[str]]]) -> None:
+def finish_commit(out: Path, plan: Callable[[Path], tuple[Sequence[str], Sequence[str]]]) -> None:
     """Move committed files into `out`, if any are waiting. It can be interrupted and called again.
 
     Given the committed folder, `plan` names the files to delete from `out`, and those to move in, in order.
@@ -90,10 +94,14 @@ def finish_commit(out: Path, plan: Callable[[Path], tuple[Iterable[str], Iterabl
     committed = out / _COMMITTED
     if not committed.is_dir():
         return
+    refuse_links(out, [_COMMITTED])
     with lock(out):
         stale, arriving = plan(committed)
+        folders = {Path(name).parent for name in arriving}
+        refuse_links(out, [*folders, *(_COMMITTED / folder for folder in folders)])
         for name in stale:
-            (out / name).unlink(missing_ok=True)
+            if not _first_link(out, Path(name).parent):
+                (out / name).unlink(missing_ok=True)
         for name in arriving:
             if (committed / name).exists():
                 (out / name).parent.mkdir(parents=True, exist_ok=True)
@@ -152,7 +160,31 @@ def empty_folder(folder: Path, keep: Container[str] = ()) -> None:
     """Delete what a folder holds. The folder itself stays, and with it any lock on it."""
     for entry in folder.iterdir():
         if entry.name not in keep:
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+
+
+def refuse_links(folder: Path, names: Iterable[str | Path]) -> None:
+    """Refuse a folder in which one of these paths, which are about to be written, is or passes through a link."""
+    for name in names:
+        if link := _first_link(folder, Path(name)):
+            raise UserError(
+                f"{link} is a symbolic link, and writing through it could change files outside {folder}. "
+                "Remove the link, or replace it with a copy of what it points to."
+            )
+
+
+def _first_link(folder: Path, relative: Path) -> Path | None:
+    paths = (folder / part for part in (*reversed(relative.parents), relative) if part.parts)
+    return next((path for path in paths if path.is_symlink()), None)
+
+
+def _remove_links(folder: Path) -> None:
+    """We make none in a work folder. Writing to one, hard or symbolic, would change a file elsewhere."""
+    for entry in folder.iterdir():
+        if entry.is_symlink() or (entry.is_file() and entry.stat().st_nlink > 1):
+            entry.unlink()
+        elif entry.is_dir():
+            _remove_links(entry)
 
 
 def _sync(path: Path) -> None:

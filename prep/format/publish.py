@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from prep.atomic import PARTIAL, atomic_folder, commit, empty_folder, finish_commit
+from prep.atomic import PARTIAL, atomic_folder, commit, empty_folder, finish_commit, refuse_links
 from prep.console import size_text
 from prep.errors import FormatError, UserError
 from prep.format.manifest import MANIFEST_NAME, SHARDS, STAGE_ONE, Manifest, read_manifest
@@ -53,6 +53,7 @@ def building(out: Path, kind: str, resumable: bool = False) -> Iterator[Path]:
         yield work
         names = {*read_manifest(work).file_by_name, MANIFEST_NAME}
         check_destination(out, kind)
+        refuse_links(out, {Path(name).parent for name in names})
         old = _our_manifest(out)
         for name in sorted(names - {*old.file_by_name, MANIFEST_NAME} if old else names):
             if (out / name).exists():

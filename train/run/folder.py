@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from prep.atomic import PARTIAL, atomic_file, lock
+from prep.atomic import PARTIAL, atomic_file, lock, refuse_links
 from prep.data.settings import NO_TEMPLATE
 from prep.errors import FormatError, UserError
 from prep.options import options_of, plain_values
@@ -84,6 +84,8 @@ class RunFolder:
         """Refuse to overwrite a run or unrelated files, and to resume with another model or other fixed settings."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Choose a folder for --out.")
+        # A link to a file is replaced, never written through.
+        refuse_links(self.path, (entry.name for entry in self.path.glob("*") if not entry.is_file()))
         record = self._record()
         if not record:
             if others := sorted(path.name for path in self.path.glob("*") if not path.name.endswith(PARTIAL)):
@@ -158,7 +160,7 @@ class RunFolder:
             return {}
         try:
             record = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise FormatError(f"{path} is damaged ({error}). Restore it, or choose another --out.") from None
         if not isinstance(record, dict) or "loftshard_run_version" not in record:
             return {}
