@@ -1,6 +1,7 @@
 """BAdam on 1 and 2 ranks, on LoRA and on full weights, against a plain PyTorch BAdam."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -92,6 +93,9 @@ def watch(world, **settings):
 
 
 def tensor_bytes():
+    # gloo's thread lets go of a collective's tensor after the caller has gone on, and needs the GIL to do so.
+    torch.distributed.barrier()
+    time.sleep(0.02)
     gc.collect()
     tensors = (thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter))
     return sum({(storage := t.untyped_storage()).data_ptr(): storage.nbytes() for t in tensors}.values())
