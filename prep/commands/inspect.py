@@ -8,7 +8,7 @@ from typing import Any
 
 from prep.console import Progress, size_text
 from prep.errors import FormatError
-from prep.format.manifest import FORMAT_VERSION, WEIGHTS, Manifest
+from prep.format.manifest import CARRIED, WEIGHTS, Manifest
 from prep.format.reader import ModelFolder
 
 
@@ -22,7 +22,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
     weights = sum(matrix.weight_count for matrix in matrices)
     return {
         "kind": manifest.kind,
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "model_id": manifest.model_id,
         "source": asdict(manifest.source),
         "settings": manifest.settings,
@@ -33,6 +33,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "lora_parameters": sum(matrix.lora_a_elements + matrix.lora_b_elements for matrix in matrices),
         "other_parameters": sum(parameter.elements for parameter in manifest.ordinary_parameters),
         "weight_files": {file.name: file.size for file in manifest.files_with(WEIGHTS)},
+        "carried_bytes": sum(file.size for file in manifest.files_with(CARRIED)),
         "matrices": [
             {
                 "name": m.label,
@@ -60,6 +61,10 @@ def _as_text(facts: dict[str, Any]) -> str:
         "Left in 16 bits": f"{facts['other_parameters']:,} parameters (embeddings, head, norms and the like)",
         "Weight files": f"{len(sizes)}, {size_text(sum(sizes))} in all, the largest {size_text(max(sizes))}",
     }
+    if facts["source"]["quantization"]:
+        rows["Source"] += f", published in {facts['source']['quantization']}"
+    if facts["carried_bytes"]:
+        rows["Carried"] = f"{size_text(facts['carried_bytes'])} of tensors that only exports use"
     return "\n".join(f"{title:<17}{text}" for title, text in rows.items())
 
 

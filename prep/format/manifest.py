@@ -14,10 +14,15 @@ from prep.format.layout import BIT_WIDTHS, SCALE_FORMATS, LayerSpec, MatrixSpec
 
 MANIFEST_NAME = "manifest.json"
 BUFFERS_NAME = "buffers.safetensors"
+CARRIED_NAME = "carried.safetensors"
 FORMAT_NAME = "loftshard"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
 STAGE_ONE, SHARDS = "stage-one", "shards"
-WEIGHTS, MODEL, REPORT = "weights", "model", "report"
+# A file's role.
+WEIGHTS = "weights"
+MODEL = "model"  # config, tokenizer, processor and buffers
+CARRIED = "carried"  # the source's tensors that training does not use, which only exports read
+REPORT = "report"  # stays in stage one
 
 # The fields that format version 1 stores for each record. Never edit these: `model_id` hashes the matrices,
 # layers and parameters, so one more key would make every stored folder read as damaged. A field that is added
@@ -51,6 +56,7 @@ class SourceIdentity:
     name: str  # the hub id or folder, as the user gave it
     revision: str | None  # the hub's commit
     model_type: str
+    quantization: str | None = None  # the low-precision format that it was published in, such as "FP8"
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class ParameterSpec:
 @dataclass(frozen=True)
 class FileSpec:
     name: str
-    role: str  # WEIGHTS; MODEL for config, tokenizer and buffers; REPORT, which stays in stage one
+    role: str
     size: int
     sha256: str
 
@@ -89,8 +95,26 @@ class Manifest:
     @cached_property
     def model_id(self) -> str:
         """A hash of the weights, config and tokenizer, the same at any world size. Rank files and runs store it."""
-        document = {**_weights_document(self), "files": {f.name: f.sha256 for f in self.files_with(MODEL)}}
+        files = {file.name: file.sha256 for file in self.files_with(MODEL, CARRIED)}
+        document = {**_weights_document(self), "files": files}
         return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version that can hold this folder, so that older releases open all that they can read right."""
+        records = (
+            ([self.source], _V1_SOURCE),
+            (self.files, _V1_FILE),
+            (self.parameters, _V1_PARAMETER),
+            (self.layers, _V1_LAYER),
+            (self.matrices, _V1_MATRIX),
+        )
+        newer = (
+            self.files_with(CARRIED)
+            or any(parameter.dtype != "BF16" for parameter in self.ordinary_parameters)
+            or any(len(_to_json(record, v1)) > len(v1) for kind, v1 in records for record in kind)
+        )
+        return 2 if newer else 1
 
     @property
     def matrices(self) -> list[MatrixSpec]:
@@ -110,8 +134,8 @@ class Manifest:
     def file_by_name(self) -> dict[str, FileSpec]:
         return {file.name: file for file in self.files}
 
-    def files_with(self, role: str) -> list[FileSpec]:
-        return [file for file in self.files if file.role == role]
+    def files_with(self, *roles: str) -> list[FileSpec]:
+        return [file for file in self.files if file.role in roles]
 
 
 def _to_json(record: Any, v1_fields: tuple[str, ...]) -> dict[str, Any]:
@@ -158,7 +182,7 @@ def _weights_document(manifest: Manifest) -> dict[str, Any]:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     document = {
         "format": FORMAT_NAME,
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "kind": manifest.kind,
         "world_size": manifest.world_size,
         "model_id": manifest.model_id,
@@ -180,9 +204,9 @@ def read_manifest(folder: Path) -> Manifest:
     if not isinstance(document, dict) or document.get("format") != FORMAT_NAME:
         raise FormatError(f"{path} is not a loftshard manifest. Give a folder that `prep` wrote.")
     version = document.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in FORMAT_VERSIONS:
         raise FormatError(
-            f"{path} has format version {version}, and this loftshard reads up to version {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this loftshard reads up to version {FORMAT_VERSIONS[-1]}. "
             "Upgrade loftshard."
         )
     try:

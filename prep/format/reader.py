@@ -12,6 +12,7 @@ from prep.errors import FormatError
 from prep.format.layout import partition_range, partition_size, rank_file_name
 from prep.format.manifest import (
     BUFFERS_NAME,
+    CARRIED_NAME,
     MANIFEST_NAME,
     SHARDS,
     STAGE_ONE,
@@ -138,6 +139,13 @@ class ModelFolder:
         self.check_file(self.manifest.file_by_name[BUFFERS_NAME])
         file = TensorFile(self.path / BUFFERS_NAME, self._remedy)
         return {name: file.read(name) for name in file.entries}
+
+    def carried(self) -> TensorFile | None:
+        """The source's tensors that training does not use, under its checkpoint's keys. The file is checked first."""
+        if CARRIED_NAME not in self.manifest.file_by_name:
+            return None
+        self.check_file(self.manifest.file_by_name[CARRIED_NAME])
+        return TensorFile(self.path / CARRIED_NAME, self._remedy)
 
     def _spans(self, parameter: ParameterSpec) -> list[tuple[TensorFile, int]]:
         """The files that hold a parameter, in order, each with its count of bytes."""

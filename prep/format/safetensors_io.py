@@ -26,12 +26,19 @@ DTYPES = {
     "F16": ("float16", 2),
     "F32": ("float32", 4),
     "F64": ("float64", 8),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
     "BOOL": ("bool", 1),
     "U8": ("uint8", 1),
     "I8": ("int8", 1),
     "I16": ("int16", 2),
     "I32": ("int32", 4),
     "I64": ("int64", 8),
+    "U16": ("uint16", 2),
+    "U32": ("uint32", 4),
+    "U64": ("uint64", 8),
+    "C64": ("complex64", 8),
 }
 _HEADER_LIMIT_BYTES = 100_000_000  # the library's own
 
@@ -138,7 +145,7 @@ class TensorFile:
         for name, fields in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             entry = TensorEntry(name, fields["dtype"], tuple(fields["shape"]))
             start, stop = fields["data_offsets"]
-            # A dtype that we do not know, such as FP8, is the caller's to refuse by name.
+            # A dtype that we do not know is the caller's to refuse by name.
             if start != end or (entry.dtype in DTYPES and stop - start != entry.size_bytes):
                 raise ValueError(name)
             self.entries[name], self._starts[name], end = entry, len(self.header_bytes) + start, stop

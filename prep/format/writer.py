@@ -9,9 +9,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prep.format.layout import rank_file_name
-from prep.format.manifest import MODEL, SHARDS, WEIGHTS, FileSpec, Manifest, ParameterSpec, write_manifest
+from prep.format.manifest import (
+    CARRIED,
+    CARRIED_NAME,
+    MODEL,
+    SHARDS,
+    WEIGHTS,
+    FileSpec,
+    Manifest,
+    ParameterSpec,
+    write_manifest,
+)
 from prep.format.reader import ModelFolder, partition_entries
-from prep.format.safetensors_io import TensorEntry, TensorFileWriter, dtype_name, file_sha256, tensor_bytes
+from prep.format.safetensors_io import (
+    TensorEntry,
+    TensorFileWriter,
+    dtype_name,
+    element_bytes,
+    file_sha256,
+    tensor_bytes,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +50,15 @@ def write_tensors(
     return FileSpec(path.name, role, writer.size, writer.sha256)
 
 
+def write_carried(folder: Path, entries: Iterable[TensorEntry], read: Callable[[str], "Tensor"]) -> FileSpec:
+    """Write the tensors that training does not use, holding one at a time."""
+    ordered = sorted(entries, key=lambda entry: -element_bytes(entry.dtype))
+    with TensorFileWriter(folder / CARRIED_NAME, ordered) as writer:
+        for entry in ordered:
+            writer.write(tensor_bytes(read(entry.name)))
+    return FileSpec(CARRIED_NAME, CARRIED, writer.size, writer.sha256)
+
+
 def describe_parameter(name: str, tensor: "Tensor", aliases: tuple[str, ...] = ()) -> ParameterSpec:
     digest = hashlib.sha256(tensor_bytes(tensor)).hexdigest()
     return ParameterSpec(name, tuple(tensor.shape), dtype_name(tensor.dtype), digest, aliases)
@@ -43,23 +69,27 @@ def describe_file(folder: Path, name: str, role: str) -> FileSpec:
 
 
 def copy_model_files(origin: Path, names: Iterable[str], folder: Path) -> list[FileSpec]:
-    """Copy config and tokenizer files, byte for byte."""
+    """Copy config, tokenizer and processor files, byte for byte."""
     copied = []
     for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(origin / name, folder / name)
+        _copy(origin, name, folder)
         copied.append(describe_file(folder, name, MODEL))
     return copied
+
+
+def _copy(origin: Path, name: str, folder: Path) -> None:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(origin / name, folder / name)
 
 
 def write_shards(
     origin: ModelFolder, folder: Path, world_size: int, advance: Callable[[int], object]
 ) -> Manifest:
     """Stream `origin` into one file per rank. Only bytes move, a few megabytes at a time."""
-    model_files = origin.manifest.files_with(MODEL)
-    for file in model_files:
+    files = origin.manifest.files_with(MODEL, CARRIED)
+    for file in files:
         origin.check_file(file)
-    files = copy_model_files(origin.path, (file.name for file in model_files), folder)
+        _copy(origin.path, file.name, folder)
     entries = partition_entries(origin.manifest.parameters, world_size)
     names = [rank_file_name(process_rank, world_size) for process_rank in range(world_size)]
     with ExitStack() as stack:

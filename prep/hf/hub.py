@@ -20,6 +20,8 @@ _MODEL_FILE_PATTERNS = (
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
+    "*processor*.json",
+    "audio_tokenizer_config.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 )
@@ -32,7 +34,9 @@ class Location:
     folder: Path  # holds the model files; from the hub, the weights arrive with `weight_files`
     revision: str | None  # the hub's commit; None for a folder
     listing: tuple[str, ...]  # every file that the model has, fetched or not
-    model_files: tuple[str, ...]  # config, tokenizer and trusted code: what travels with the weights
+    model_files: tuple[
+        str, ...
+    ]  # config, tokenizer, processor and trusted code: what travels with the weights
     hub_error: Exception | None = None  # if the hub gave no listing, so that `listing` is only what is cached
 
     @property

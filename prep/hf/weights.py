@@ -6,8 +6,8 @@ Last comes which layers transformers gives to bitsandbytes.
 """
 
 import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import Conv1D
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -29,9 +28,14 @@ from transformers.core_model_loading import (
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from prep.console import warn
-from prep.errors import FormatError, UserError, first_line
+from prep.errors import UserError
+from prep.hf.stored import damaged, stored_tensors
 
 _FULL_PRECISION = ("BF16", "F16", "F32", "F64")
+# Older releases of transformers saved these constants, which every runtime computes for itself.
+_LEGACY_BUFFER = re.compile(
+    r"(^|\.)(inv_freq|(cos|sin)_cached|position_ids|masked_bias|(attn|attention)\.bias)$"
+)
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -39,29 +43,6 @@ Shapes = dict[str, tuple[int, ...]]
 def all_finite(tensor: Tensor) -> bool:
     # NaN and infinity both reach the extremes, which need no temporary of the tensor's size.
     return not tensor.numel() or all(map(torch.isfinite, tensor.aminmax()))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """With `pread`: a mapped file's pages would count as this process's memory."""
-    try:
-        with safe_open(path, "pt", backend="pread") as file:
-            yield file
-    except SafetensorError as error:
-        raise _damaged(path, f"is cut short, damaged or not safetensors ({first_line(error)})") from error
-    except OSError as error:
-        raise _damaged(path, f"cannot be read ({first_line(error)})") from error
-
-
-def _damaged(path: Path, cause: str) -> FormatError:
-    return FormatError(f"{path} {cause}. Download or copy the model again.")
-
-
-@dataclass(frozen=True)
-class _StoredTensor:
-    path: Path
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
 
 
 @dataclass
@@ -74,23 +55,35 @@ class _Conversion:
 
 
 class Checkpoint:
-    """A source's tensors, under the names and shapes that the model has. No file stays open between reads."""
+    """A source's tensors, under the names and shapes that the model has.
 
-    def __init__(self, model: Any, paths: Iterable[Path], aliases: dict[str, tuple[str, ...]]) -> None:
-        self._stored: dict[str, _StoredTensor] = {}
-        for path in paths:
-            with _opened(path) as file:
-                for key in file.offset_keys():
-                    header = file.get_slice(key)
-                    self._stored[key] = _StoredTensor(path, header.get_dtype(), tuple(header.get_shape()))
+    What training does not use is in `carried`, under the checkpoint's own keys: tensors that the model has no
+    place for, such as an MTP layer's, and those at or below the paths in `unused`, such as a vision tower's.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        paths: Iterable[Path],
+        aliases: dict[str, tuple[str, ...]],
+        unused: Collection[str] = (),
+    ) -> None:
+        self._stored = stored_tensors(paths)
+        self._unused = tuple(f"{path}." for path in unused)
         self._model = model
         self._expected = model.state_dict()
         self._conversions, unexpected = self._match_keys()
         for name, others in aliases.items():
             self._resolve_tie(name, others)
         for name, _ in model.named_parameters():
-            self._check_header(name)
-        self._warn_of_unexpected(unexpected)
+            if not self._is_unused(name):
+                self._check_header(name)
+        self.carried = {
+            key: self._stored[key]
+            for key, name in unexpected.items()
+            if self._is_unused(name) or not _LEGACY_BUFFER.search(key)
+        }
+        self._warn_of_unexpected({k: name for k, name in unexpected.items() if not self._is_unused(name)})
 
     def __contains__(self, name: str) -> bool:
         return name in self._conversions
@@ -106,12 +99,16 @@ class Checkpoint:
         self._check_shape(name, tuple(tensor.shape))
         return tensor
 
+    def _is_unused(self, name: str) -> bool:
+        """A base model's checkpoint has its keys without the prefix."""
+        return any(
+            f"{each}.".startswith(self._unused) for each in (name, f"{self._model.base_model_prefix}.{name}")
+        )
+
     def _read_key(self, key: str) -> Tensor:
-        path = self._stored[key].path
-        with _opened(path) as file:
-            tensor = file.get_tensor(key)
+        tensor = self._stored[key].read()
         if tensor.is_floating_point() and not all_finite(tensor):
-            raise _damaged(path, f"has NaN or infinite weights in {key}")
+            raise damaged(self._stored[key].path, f"has NaN or infinite weights in {key}")
         return tensor
 
     def _convert(self, conversion: _Conversion) -> dict[str, Tensor]:
@@ -140,7 +137,7 @@ class Checkpoint:
             name, pattern = rename_source_key(key, renamings, converters, prefix, self._expected)
             if name not in self._expected and key in self._expected:
                 name, pattern = key, None
-            if name not in self._expected:
+            if name not in self._expected or self._is_unused(name):
                 unexpected[key] = name
                 continue
             conversion = conversions.setdefault(name, _Conversion(name, converter_of.get(pattern)))
@@ -157,7 +154,7 @@ class Checkpoint:
         if keys := [key for key, name in unexpected.items() if name in report.unexpected_keys]:
             warn(
                 f"config.json has no place for {len(keys):,} of the checkpoint's tensors, such as {keys[0]}, "
-                "so the model is built without them. Check that the config belongs to these weights."
+                "so they are not trained, only copied to exports. Check that the config belongs to these weights."
             )
 
     def _resolve_tie(self, name: str, others: tuple[str, ...]) -> None:

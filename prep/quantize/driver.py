@@ -26,7 +26,14 @@ from prep.format.manifest import (
 )
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
-from prep.format.writer import copy_model_files, describe_file, describe_parameter, write_tensors
+from prep.format.safetensors_io import TensorEntry
+from prep.format.writer import (
+    copy_model_files,
+    describe_file,
+    describe_parameter,
+    write_carried,
+    write_tensors,
+)
 from prep.hf.hub import locate
 from prep.hf.source import SourceModel
 from prep.quantize.calibration.samples import PROBE_TOKENS, calibration_windows
@@ -58,8 +65,8 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     if not location.has_tokenizer and world.is_main:
         also = " Calibration uses random tokens alone." if tokens else ""
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
-    if world.is_main and not (out / MANIFEST_NAME).exists():  # early, since the fingerprint is slow
-        _check_space(source, layers, settings, bool(mixed))
+    if world.is_main and not (out / MANIFEST_NAME).exists():  # early, before the weights are downloaded
+        _check_space(source, layers, settings, bool(mixed), carried=[])
     identity = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
     if world.from_main(lambda: _is_up_to_date(out, identity)):
         return
@@ -70,7 +77,7 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     with ExitStack() as stack:
 
         def open_work_folder() -> Path:
-            _check_space(source, layers, settings, bool(mixed))
+            _check_space(source, layers, settings, bool(mixed), _carried_entries(source))
             work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
             ResumeState(work).claim(identity)
             return work
@@ -92,7 +99,11 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
 
 
 def _check_space(
-    source: SourceModel, layers: Sequence[LayerSpec], settings: LoftqSettings, mixed: bool
+    source: SourceModel,
+    layers: Sequence[LayerSpec],
+    settings: LoftqSettings,
+    mixed: bool,
+    carried: Sequence[TensorEntry],
 ) -> None:
     packed = sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers)
     weights = sum(spec.weight_count for layer in layers for spec in layer.matrices)
@@ -102,7 +113,12 @@ def _check_space(
     ordinary = 2 * (sum(parameter.numel() for parameter in source.meta_model.parameters()) - weights)
     files = sum((source.location.folder / name).stat().st_size for name in source.location.model_files)
     written = sum(path.stat().st_size for path in work_folder(settings.out).rglob("*") if path.is_file())
+    files += sum(entry.size_bytes for entry in carried)
     check_disk_space(settings.out, packed + ordinary + files - written)
+
+
+def _carried_entries(source: SourceModel) -> list[TensorEntry]:
+    return [TensorEntry(key, stored.dtype, stored.shape) for key, stored in source.checkpoint.carried.items()]
 
 
 def _is_up_to_date(out: Path, identity: str) -> bool:
@@ -152,6 +168,8 @@ def _finish_folder(
         name: source.checkpoint.read(name) for name in source.structure.buffers if name in source.checkpoint
     }:
         files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
+    if carried := _carried_entries(source):
+        files.append(write_carried(work, carried, lambda key: source.checkpoint.carried[key].read()))
     recorded = {**recorded_settings(job.settings), "fingerprint": identity}
     manifest = Manifest(STAGE_ONE, None, source.identity, recorded, tuple(layers), tuple(parameters), ())
     report = build_report(manifest, [errors for record in records for errors in record.errors], sensitivities)

@@ -67,6 +67,11 @@ def fingerprint(
         "files": {name: file_sha256(location.folder / name) for name in location.model_files},
         "tokens": [ids.tolist() for ids in tokens],
     }
+    if checkpoint.carried:
+        document["carried"] = {
+            key: hashlib.sha256(tensor_bytes(stored.read())).hexdigest()
+            for key, stored in checkpoint.carried.items()
+        }
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 

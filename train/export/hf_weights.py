@@ -29,7 +29,15 @@ def model_pieces(model: TrainedModel, merged: bool, packers: Packers | None = No
                     pieces.append(packers[member.names[0]](*member.keys))
                 else:
                     pieces.append(_plain_piece(model, member, merged))
-    return pieces
+    return [*pieces, *carried_pieces(model)]
+
+
+def carried_pieces(model: TrainedModel) -> list[Piece]:
+    """The source's tensors that training did not use, such as a vision tower's, bit for bit."""
+    file = model.shards.carried()
+    if file is None:
+        return []
+    return [Piece((entry,), partial(map, file.read, [key])) for key, entry in file.entries.items()]
 
 
 def _plain_piece(model: TrainedModel, group: SavedGroup, merged: bool) -> Piece:
