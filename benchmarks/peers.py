@@ -1,91 +1,169 @@
 """The other stacks in the step benchmark, each loaded and set up as its own documentation advises.
 
-All train bf16 rank-64 adapters on NF4 weights with fused AdamW, and clip the gradients, as we do.
+All train adapters on every linear layer, over NF4 weights, with fused AdamW, and clip the gradients, as we do.
 """
 
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch import Tensor, nn
 
-from benchmarks.step_cases import WARM_UP_STEPS, Case, Contender, summary
+from benchmarks.step_cases import Case, Contender, Referee, summary, warm_up_depth
 
-LORA_RANK = 64
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-# Switches recomputation on or off; and takes one step on a batch of token ids, returning the loss.
-Stack = tuple[Callable[[bool], None], Callable[[torch.Tensor], torch.Tensor]]
+
+@dataclass(frozen=True)
+class Stack:
+    model: Any
+    recompute: Callable[[bool], None]
+    step: Callable[[Tensor], Tensor]  # one optimizer step on a batch of token ids; returns the loss
 
 
-def write_checkpoint(folder: Path, shape: dict[str, Any]) -> None:
-    """A random bf16 checkpoint, for the peers to quantize as they load it."""
-    from concurrent.futures import ThreadPoolExecutor
-    from functools import cache
+# From a checkpoint, the longest row, and the LoRA settings by PEFT's names.
+Loader = Callable[[Path, int, dict[str, Any]], Stack]
 
-    from prep.format.safetensors_io import TensorEntry, tensor_bytes
-    from tests.support.random_shards import WEIGHT_SIZE, random_normal, write_model_files
 
-    folder.mkdir(parents=True)
-    generator = torch.Generator().manual_seed(0)
-    values = cache(lambda size: random_normal(size, WEIGHT_SIZE, generator) + (len(size) == 1))
-    tensors = {
-        name: values(tuple(p.shape)) for name, p in write_model_files(folder, shape).named_parameters()
-    }
-    files = {f"model-{index}.safetensors": list(tensors)[index::4] for index in range(4)}
+class RandomCheckpoint:
+    """A bf16 checkpoint for the peers to quantize as they load it.
 
-    def write(file: str) -> None:
-        header, end = {}, 0
-        for entry in (TensorEntry(name, "BF16", tuple(tensors[name].shape)) for name in files[file]):
-            span = [end, end := end + entry.size_bytes]
-            header[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": span}
-        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    Its file has a header and a hole. transformers gets this object in the file's place, and each tensor is drawn
+    on the GPU as it is read.
+    """
+
+    def __init__(self, folder: Path, shape: dict[str, Any]) -> None:
+        from tests.support.random_shards import write_model_files
+
+        folder.mkdir()
+        self.meta_model = write_model_files(folder, shape)
+        stored = self.meta_model.state_dict()
+        named = (*self.meta_model.named_parameters(), *self.meta_model.named_buffers())
+        self._tensors = {name: tensor for name, tensor in named if name in stored}
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for name, tensor in self._tensors.items():
+            span = [end, end := end + 2 * math.prod(tensor.shape)]
+            header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": span}
+        text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
-        with (folder / file).open("wb") as out:  # safetensors' own writer refuses tensors that share memory
-            out.writelines(
-                [len(text).to_bytes(8, "little"), text, *(tensor_bytes(tensors[n]) for n in files[file])]
-            )
+        with (folder / "model.safetensors").open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(file.tell() + end)
 
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(write, files))
-    index = {"metadata": {}, "weight_map": {name: file for file, names in files.items() for name in names}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def get_slice(self, name: str) -> "_RandomSlice":
+        return _RandomSlice(name, self._tensors[name])
+
+    def __enter__(self) -> "RandomCheckpoint":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        pass
 
 
-def measure(contender: Contender, work: Path) -> Iterator[dict[str, Any] | None]:
-    """Yields None once imported and again once warm, and then each case's result."""
+@dataclass(frozen=True)
+class _RandomSlice:
+    name: str
+    like: Tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self.like.shape)
+
+    def get_dtype(self) -> str:
+        return "BF16"
+
+    def __getitem__(self, index: Any) -> Tensor:
+        from tests.support.random_shards import random_ordinary
+
+        if not self.like.is_meta:  # a buffer
+            return self.like[index]
+        generator = torch.Generator(_DEVICE).manual_seed(0)
+        return random_ordinary(self.name, tuple(self.like.shape), generator)[index].clone()
+
+
+def measure(contender: Contender, referee: Referee) -> None:
     os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", HF_HUB_OFFLINE="1")
     load = _import_unsloth() if contender.stack == "unsloth" else _import_peft(contender.stack)
-    yield None
-    folder = contender.model_folder(work)
-    vocabulary = json.loads((folder / "config.json").read_text())["vocab_size"]
-    recompute, step = load(folder, max(case.length for case in contender.cases))
+    folder = Path("checkpoint").resolve()
+    checkpoint = RandomCheckpoint(folder, contender.config)
+    config, layers = checkpoint.meta_model.config, _layers(checkpoint.meta_model)
+    linears = {name.rpartition(".")[2] for name, m in layers.named_modules() if isinstance(m, nn.Linear)}
+    lora = {
+        "r": contender.lora_rank,
+        "lora_alpha": contender.lora_rank,
+        "lora_dropout": contender.options.get("lora_dropout", 0),
+        "target_modules": sorted(linears),
+    }
+    with patch("transformers.modeling_utils.safe_open", lambda *_, **__: checkpoint):
+        stack = load(folder, max(case.length for case in contender.cases), lora)
+    # A GPU multiplies zeros faster than real values.
+    assert stack.model.get_input_embeddings().weight[3:9].any() or contender.stack.startswith("peft-zero3")
 
     def run(case: Case, steps: int) -> tuple[list[float], float]:
-        recompute(case.recompute == "all")
+        stack.recompute(case.recompute == "all")
         speeds, loss = [], 0.0
-        for tokens in torch.randint(3, vocabulary, (steps, case.rows, case.length), device=_DEVICE):
+        for tokens in torch.randint(3, config.vocab_size, (steps, case.rows, case.length), device=_DEVICE):
             began = time.perf_counter()
-            loss = step(tokens).item()  # waits for the optimizer too, since that is on the same stream
+            loss = stack.step(tokens).item()  # waits for the optimizer too, since that is on the same stream
             speeds.append(tokens.numel() / (time.perf_counter() - began))
         return speeds, loss
 
+    if contender.stack.startswith("peft-zero3"):
+        referee.wait_for_turn()
+    else:
+        with _only_first(_layers(stack.model), warm_up_depth(config)):
+            for case in contender.cases:
+                run(case, 2)  # Unsloth compiles here.
+            torch.cuda.empty_cache()
+            referee.wait_for_turn()
     for case in contender.cases:
-        # Unsloth compiles here. Without recomputation, PEFT would not fit beside the others.
-        if case.recompute == "all" or contender.stack == "unsloth":
-            run(case, 2 if contender.stack == "unsloth" else 1)
-    torch.cuda.empty_cache()
-    yield None
-    for case in contender.cases:
+        run(case, 1)
         if _DEVICE == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        speeds, loss = run(case, WARM_UP_STEPS + contender.steps)
-        yield summary(case, speeds, torch.cuda.max_memory_allocated() if _DEVICE == "cuda" else 0, loss)
+        speeds, loss = run(case, contender.steps)
+        peak = torch.cuda.max_memory_allocated() if _DEVICE == "cuda" else 0
+        referee.report(summary(case, speeds, peak, loss))
+
+
+def _layers(model: Any) -> nn.ModuleList:
+    return max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=len)
+
+
+@contextmanager
+def _only_first(layers: nn.ModuleList, depth: int) -> Iterator[None]:
+    """Take the later layers out, and lend their weights' memory to the other contenders.
+
+    All layers of a kind hold the same bytes, so each weight comes back as a copy of an earlier layer's.
+    """
+
+    def frozen(modules: list[nn.Module]) -> Iterator[tuple[tuple[str, int], torch.UntypedStorage]]:
+        for module in modules:
+            for name, parameter in module.named_parameters():
+                if not parameter.requires_grad and parameter.ndim > 1:
+                    yield (name, parameter.untyped_storage().nbytes()), parameter.untyped_storage()
+
+    later, kept = list(layers)[depth:], dict(frozen(list(layers)[:depth]))
+    lent = [(storage, kept[kind]) for kind, storage in frozen(later) if kind in kept]
+    del layers[depth:]
+    for storage, _ in lent:
+        storage.resize_(0)
+    torch.cuda.empty_cache()
+    yield
+    for storage, twin in lent:
+        storage.resize_(twin.nbytes()).copy_(twin)
+    layers.extend(later)
 
 
 def _adamw(model: Any) -> torch.optim.AdamW:
@@ -94,10 +172,10 @@ def _adamw(model: Any) -> torch.optim.AdamW:
     )
 
 
-def _plain_step(model: Any, autocast: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def _plain_step(model: Any, autocast: bool) -> Callable[[Tensor], Tensor]:
     optimizer = _adamw(model)
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
+    def step(tokens: Tensor) -> Tensor:
         with torch.autocast(_DEVICE, torch.bfloat16, enabled=autocast):
             loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
@@ -109,49 +187,46 @@ def _plain_step(model: Any, autocast: bool) -> Callable[[torch.Tensor], torch.Te
     return step
 
 
-def _import_unsloth() -> Callable[[Path, int], Stack]:
+def _import_unsloth() -> Loader:
     from unsloth import FastLanguageModel
 
-    def load(folder: Path, length: int) -> Stack:
+    def load(folder: Path, length: int, lora: dict[str, Any]) -> Stack:
         model, _ = FastLanguageModel.from_pretrained(
             str(folder), max_seq_length=length, load_in_4bit=True, dtype=torch.bfloat16
         )
         # Its default, "unsloth", also moves the saved inputs to the host, which saves memory and costs time.
-        model = FastLanguageModel.get_peft_model(
-            model, r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=PROJECTIONS, lora_dropout=0,
-            use_gradient_checkpointing=True,
-        )  # fmt: skip
+        model = FastLanguageModel.get_peft_model(model, **lora, use_gradient_checkpointing=True)
 
         def recompute(on: bool) -> None:
             model.for_training(use_gradient_checkpointing=on)
             model.train()
 
-        return recompute, _plain_step(model, autocast=True)
+        return Stack(model, recompute, _plain_step(model, autocast=True))
 
     return load
 
 
-def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
+def _import_peft(stack: str) -> Loader:
     from peft import LoraConfig, get_peft_model
-    from transformers import BitsAndBytesConfig, LlamaForCausalLM
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     from prep.distributed import World
     from train.zero.init import import_deepspeed, join_world
 
     import_deepspeed()
-    if stack != "peft-zero3-default" and _DEVICE == "cuda":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-        apply_liger_kernel_to_llama()
-
-    def load(folder: Path, _: int) -> Stack:
+    def load(folder: Path, _: int, lora: dict[str, Any]) -> Stack:
         if stack != "peft":
             join_world(World())
+        if stack != "peft-zero3-default" and _DEVICE == "cuda":
+            from liger_kernel.transformers.monkey_patch import _apply_liger_kernel
+
+            _apply_liger_kernel(json.loads((folder / "config.json").read_text())["model_type"])
         quantization = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16,
             bnb_4bit_quant_storage=torch.bfloat16, bnb_4bit_use_double_quant=stack == "peft-zero3-default",
         )  # fmt: skip
-        base = LlamaForCausalLM.from_pretrained(
+        base = AutoModelForCausalLM.from_pretrained(
             folder,
             quantization_config=quantization,
             dtype=torch.bfloat16,
@@ -159,8 +234,7 @@ def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
             use_cache=False,
         )
         base.enable_input_require_grads()
-        adapters = LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=PROJECTIONS)
-        model = get_peft_model(base, adapters, autocast_adapter_dtype=False).train()
+        model = get_peft_model(base, LoraConfig(**lora), autocast_adapter_dtype=False).train()
 
         def recompute(on: bool) -> None:
             if on:
@@ -168,14 +242,13 @@ def _import_peft(stack: str) -> Callable[[Path, int], Stack]:
             else:
                 base.gradient_checkpointing_disable()
 
-        return recompute, _plain_step(model, False) if stack == "peft" else _zero3_step(
-            model, stack == "peft-zero3"
-        )
+        step = _plain_step(model, False) if stack == "peft" else _zero3_step(model, stack == "peft-zero3")
+        return Stack(model, recompute, step)
 
     return load
 
 
-def _zero3_step(model: Any, tuned: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def _zero3_step(model: Any, tuned: bool) -> Callable[[Tensor], Tensor]:
     import deepspeed
 
     # Tuned, every adapter stays gathered, which spares ZeRO-3 most of its work for each parameter.
@@ -187,7 +260,7 @@ def _zero3_step(model: Any, tuned: bool) -> Callable[[torch.Tensor], torch.Tenso
         model=model, optimizer=_adamw(model), config={**config, "zero_optimization": zero}
     )[0]
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
+    def step(tokens: Tensor) -> Tensor:
         loss = engine(input_ids=tokens, labels=tokens).loss
         engine.backward(loss)
         engine.step()

@@ -1,124 +1,137 @@
-"""Time a training step of ours beside Unsloth and PEFT + bitsandbytes, on a random model of Llama-3-8B's shape.
+"""Time a training step of ours beside Unsloth and PEFT + bitsandbytes, on random models of real shapes.
 
-    python -m benchmarks.step --out step.json
+    python -m benchmarks.step --out step.json gemma3-4b gemma3-4b,unsloth llama-8b,1x512:none,lora_dropout=0.05
 
-It needs one 80 GB GPU, 35 GB of disk, and `pip install unsloth bitsandbytes liger-kernel`. Each stack runs
-in a process of its own. They load side by side, and are then timed one at a time while the others wait.
+A contender is a shape of tests/support/random_shards.py, followed by any of these, with commas between:
+
+    a stack     ours (the default), unsloth, peft, peft-zero3, peft-zero3-default
+    cases       ROWSxLENGTH:RECOMPUTE[:examplesLENGTH][:profile]; by default 2x2048:all,2x2048:none:profile
+    options     a setting of `train` (compute=fp8, offload=true), bits=3, lora_rank=16, timed_steps=8,
+                config.num_hidden_layers=4, or an environment variable in capitals
+
+It needs one 80 GB GPU and, for the peers, `pip install unsloth bitsandbytes liger-kernel`. Weights are drawn on the
+GPU. Each contender has a process of its own. They compile side by side, on a few layers each, and then take turns.
+During a turn the others are suspended, except that the peers go on compiling while ours is timed.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import replace
-from multiprocessing.connection import Connection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from benchmarks.step_cases import Case, Contender, environment
+from benchmarks.step_cases import STACKS, Contender, environment
 
-ALL, NONE = Case(2, 2048, "all"), Case(2, 2048, "none")
-SHORT = (Case(1, 512, "all"), Case(1, 512, "none"))
-PROFILED, PACKED = replace(NONE, profile=True), replace(NONE, example_length=400)
-# The members of a wave are on the GPU together. Unsloth compiles for a long time in each of its two
-# modes, so each has a process.
-WAVES = (
-    (
-        Contender("ours", "ours", (ALL, *SHORT, PACKED, PROFILED)),
-        Contender("ours, fp8", "ours", (ALL, PROFILED), compute="fp8"),
-        Contender("Unsloth", "unsloth", (NONE, SHORT[1])),
-        Contender("Unsloth", "unsloth", (ALL, SHORT[0])),
-        Contender("ours, offload", "ours", (ALL, Case(1, 2048, "all")), steps=3, offload=True),
-    ),
-    (
-        Contender("ours, 2 bits", "ours", (ALL, NONE), steps=4, bits=2),
-        Contender("ours, 3 bits", "ours", (ALL, NONE), steps=4, bits=3),
-        Contender("PEFT + bitsandbytes + ZeRO-3, tuned", "peft-zero3", (ALL,), steps=3),
-        Contender("PEFT + bitsandbytes + ZeRO-3, as usual", "peft-zero3-default", (ALL,), steps=3),
-        Contender("PEFT + bitsandbytes", "peft", (ALL, NONE), steps=4),
-    ),
-)
 _SPAWN = multiprocessing.get_context("spawn")
+_READY, _DONE = "ready", "done"
 
 
-class Worker:
-    """A contender in its own process, which does nothing between `go` and the next `go`."""
+@dataclass(frozen=True)
+class _PipeReferee:
+    pipe: Connection
 
-    def __init__(self, contender: Contender, work: Path, stack: ExitStack) -> None:
-        self.contender, self.failure = contender, ""
-        self._pipe, theirs = _SPAWN.Pipe()
-        self.process = _SPAWN.Process(target=_work, args=(contender, work, theirs), daemon=True)
-        self.process.start()
-        theirs.close()
-        stack.callback(self.end)
+    def wait_for_turn(self) -> None:
+        self.pipe.send(_READY)
+        self.pipe.recv()
 
-    def go(self) -> None:
-        if not self.failure:
-            self._pipe.send(None)
-
-    def wait(self) -> dict[str, Any] | None:
-        try:
-            message = self.failure or self._pipe.recv()
-        except EOFError:
-            message = "The process died."
-        if isinstance(message, str):
-            self.failure = message
-            return None
-        return message
-
-    def end(self) -> None:
-        self.process.kill()
-        self.process.join()
+    def report(self, row: dict[str, Any]) -> None:
+        self.pipe.send(row)
 
 
-def _work(contender: Contender, work: Path, pipe: Connection) -> None:
+def _work(contender: Contender, work: Path, log: Path, pipe: Connection) -> None:
+    with log.open("a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    os.setpgrp()  # so that its compilers are suspended and ended with it
     os.chdir(tempfile.mkdtemp(dir=work))  # for the runs and caches that a stack leaves behind
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="4")
-    os.dup2(2, 1)
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="2")
+    os.environ.update({key: str(value) for key, value in contender.options.items() if key.isupper()})
     try:
         if contender.stack == "ours":
             from benchmarks.step_ours import measure
         else:
+            os.nice(10)
             from benchmarks.peers import measure
-        for message in measure(contender, work):
-            pipe.send(message)
-            pipe.recv()
+        measure(contender, _PipeReferee(pipe))
+        pipe.send(_DONE)
     except Exception:
-        pipe.send(traceback.format_exc())
+        pipe.send({"failure": traceback.format_exc()})
 
 
-def _write_model(contender: Contender, work: Path, shape_name: str, changes: dict[str, Any]) -> None:
-    from benchmarks.peers import LORA_RANK, write_checkpoint
-    from tests.support.random_shards import SHAPES, write_random_shards
+class Worker:
+    """A contender in its own process."""
 
-    folder, shape = contender.model_folder(work), SHAPES[shape_name] | changes
-    if contender.stack == "ours":
-        write_random_shards(folder, shape, contender.bits, LORA_RANK)
-    else:
-        write_checkpoint(folder, shape)
+    def __init__(self, contender: Contender, work: Path, log: Path, stack: ExitStack) -> None:
+        self.contender, self.is_peer = contender, contender.stack != "ours"
+        self.ready_after: float | None = None  # seconds
+        self.pipe, theirs = _SPAWN.Pipe()
+        self._process = _SPAWN.Process(target=_work, args=(contender, work, log, theirs))
+        self._began = time.monotonic()
+        self._process.start()
+        theirs.close()
+        stack.callback(self.end)
+
+    def receive(self, seconds: float) -> Any:
+        try:
+            message = self.pipe.recv() if self.pipe.poll(seconds) else {"failure": "It ran out of time."}
+        except (EOFError, ConnectionError):
+            message = {"failure": "The process died."}
+        if message == _READY:
+            self.ready_after = round(time.monotonic() - self._began, 1)
+        return message
+
+    def signal(self, number: int) -> None:
+        if self._process.is_alive():
+            with suppress(ProcessLookupError):  # It has no group yet.
+                os.killpg(self._process.pid or 0, number)
+
+    def end(self) -> None:
+        self.signal(signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
 
 
-def time_wave(workers: Sequence[Worker]) -> Iterator[dict[str, Any]]:
-    for worker in workers:
-        worker.go()
-    for worker in workers:
-        worker.wait()
-    for worker in workers:
-        for _ in worker.contender.cases:
-            worker.go()
-            if result := worker.wait():
-                yield {"stack": worker.contender.name, **result}
-        worker.end()
-        if worker.failure:
-            yield {"stack": worker.contender.name, "failure": worker.failure}
+def take_turns(
+    workers: list[Worker], options: argparse.Namespace, record: Callable[[Worker, dict[str, Any]], None]
+) -> None:
+    """Time each worker once it is ready, ours first. One that fails or hangs loses only its own cases."""
+    while workers:
+        ready = sorted((w for w in workers if w.ready_after is not None), key=lambda w: w.is_peer)
+        warming = {worker.pipe: worker for worker in workers if worker not in ready}
+        arrived = wait(list(warming), 0 if ready else options.patience)
+        for worker in [w for pipe, w in warming.items() if pipe in arrived or not (arrived or ready)]:
+            if (message := worker.receive(0)) != _READY:
+                record(worker, message)
+                workers.remove(worker)
+                worker.end()
+        if arrived or not ready:
+            continue
+        timed = ready[0]
+        workers.remove(timed)
+        suspended = [w for w in warming.values() if timed.is_peer or options.alone or not w.is_peer]
+        for worker in suspended:
+            worker.signal(signal.SIGSTOP)
+        with suppress(ConnectionError):
+            timed.pipe.send(None)
+        while (message := timed.receive(options.patience)) != _DONE:
+            record(timed, message | {"peers_compiling": len(warming) - len(suspended)})
+            if "failure" in message:
+                break
+        timed.end()
+        for worker in suspended:
+            worker.signal(signal.SIGCONT)
 
 
 def time_launch(work: Path, name: str) -> dict[str, float]:
@@ -127,7 +140,7 @@ def time_launch(work: Path, name: str) -> dict[str, float]:
         work / f"launch-{name}",
         {"Data:": "data_read", " per epoch)": "loaded", "Training: 1/": "first_step"},
     )
-    flags = ["--shards", work / "shards-4", "--data", work / "launch.jsonl", "--out", run, "--steps", 100]
+    flags = ["--shards", work / "shards", "--data", work / "launch.jsonl", "--out", run, "--steps", 100]
     command = [sys.executable, "-m", "train", *map(str, flags), "--seq-len", "2048", "--batch-size", "2"]
     times, said, began = {}, [], time.perf_counter()
     kernels = {"TRITON_CACHE_DIR": str(work / "triton")}  # empty at the first launch
@@ -143,53 +156,83 @@ def time_launch(work: Path, name: str) -> dict[str, float]:
     raise RuntimeError(f"`train` ended before its first step:\n{''.join(said)}")
 
 
-def _write_launch_data(work: Path) -> None:
+def _write_launch_files(work: Path) -> None:
     from benchmarks.step_ours import write_data
+    from tests.support.random_shards import SHAPES, write_random_shards
 
     write_data(work / "launch.jsonl", 2048)
+    write_random_shards(work / "shards", SHAPES["llama-8b"])
 
 
-def run(options: argparse.Namespace, work: Path, stack: ExitStack) -> None:
+def _line(contender: Contender, row: dict[str, Any]) -> str:
+    label = " ".join([contender.shape, contender.stack, *(f"{k}={v}" for k, v in contender.options.items())])
+    if "failure" in row:
+        return f"{label} failed: {row['failure'][-600:]}"
+    if "tokens_per_second" not in row:
+        return f"{label} | {row['case']}: {row.get('launches')} launches, {row.get('busy_ms')}"
+    planned = f" (planned {row['planned_bytes'] / 2**30:.1f})" if row.get("planned_bytes") else ""
+    speed = "{tokens_per_second:,} tokens/s ({slowest:,} to {fastest:,})".format(**row)
+    return f"{label} | {row['case']}: {speed}, {row['peak_memory_bytes'] / 2**30:.1f} GiB{planned}"
+
+
+def run(contenders: Sequence[Contender], options: argparse.Namespace, work: Path, stack: ExitStack) -> None:
     os.environ["LOFTSHARD_CACHE"] = str(work / "tokens")
-    waves = [[c for c in wave if not options.only or c.name in options.only] for wave in WAVES]
-    models = {contender.model_folder(work): contender for wave in waves for contender in wave}
-    workers = [[Worker(contender, work, stack) for contender in wave] for wave in waves]
-    with ProcessPoolExecutor(len(models) + 2, _SPAWN) as pool:
-        jobs = [pool.submit(_write_model, c, work, options.shape, options.config) for c in models.values()]
-        jobs.append(pool.submit(_write_launch_data, work))
-        report = {**pool.submit(environment).result(), "shape": options.shape, "changes": options.config}
-        for job in jobs:
-            job.result()
-    for worker in (worker for wave in workers for worker in wave):
-        worker.wait()
+    log = options.out.with_suffix(".log")
+    workers = [Worker(contender, work, log, stack) for contender in contenders]
+    with ProcessPoolExecutor(2, _SPAWN) as pool:
+        launch_files = pool.submit(_write_launch_files, work) if options.launch else None
+        report: dict[str, Any] = {**pool.submit(environment).result(), "steps": []}
+        rows: dict[tuple[Worker, str | None], dict[str, Any]] = {}
+        crowded_out: list[Contender] = []
+        began = time.monotonic()
 
-    def record(section: str, row: dict[str, Any]) -> None:
-        report.setdefault(section, []).append(row)
-        options.out.write_text(json.dumps(report, indent=1) + "\n")
-        print({key: value for key, value in row.items() if not isinstance(value, dict)}, flush=True)
+        def save() -> None:
+            options.out.write_text(json.dumps(report | {"steps": list(rows.values())}, indent=1) + "\n")
 
-    if not options.no_launch and (work / "shards-4").exists():
-        for caches in ("cold", "warm"):
-            record("launch_seconds", {"caches": caches, **time_launch(work, caches)})
-    for wave in workers:
-        for row in time_wave(wave):
-            record("steps", row)
-    if any("failure" in row for row in report["steps"]):
-        raise SystemExit(f"Some stacks failed. {options.out} has their errors.")
+        def record(worker: Worker, row: dict[str, Any]) -> None:
+            contender = worker.contender
+            print(f"{time.monotonic() - began:4.0f} s  {_line(contender, row)}", flush=True)
+            left = tuple(case for case in contender.cases if (worker, case.name) not in rows)
+            if "out of memory" in row.get("failure", "") and left and worker in workers and workers[1:]:
+                crowded_out.append(replace(contender, cases=left))
+                return
+            who = {"shape": contender.shape, "stack": STACKS[contender.stack], "options": contender.options}
+            rows.setdefault((worker, row.get("case")), who).update(row, ready_seconds=worker.ready_after)
+            save()
+
+        take_turns(list(workers), options, record)
+        for contender in crowded_out:
+            take_turns([Worker(contender, work, log, stack)], options, record)
+        if launch_files:
+            launch_files.result()
+            report["launch_seconds"] = [{"caches": c, **time_launch(work, c)} for c in ("cold", "warm")]
+            print(report["launch_seconds"], flush=True)
+            save()
+    if any("failure" in row for row in rows.values()):
+        raise SystemExit(f"Some contenders failed. {options.out} has their errors.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--out", type=Path, default=Path("step.json"))
-    parser.add_argument("--only", action="append", choices=sorted({c.name for wave in WAVES for c in wave}))
-    parser.add_argument("--no-launch", action="store_true", help="do not time the launch of `train`")
-    parser.add_argument("--shape", default="llama-8b", help="one of benchmarks.random_shards' shapes")
-    parser.add_argument("--config", type=json.loads, default={}, help="changes to the shape, as JSON")
+    parser.add_argument("contenders", nargs="+")
+    parser.add_argument(
+        "--out", type=Path, default=Path("step.json"), help="the stacks' output goes beside it"
+    )
+    parser.add_argument(
+        "--launch", action="store_true", help="also time `train`'s launch on 8B shards on disk"
+    )
+    parser.add_argument("--alone", action="store_true", help="suspend the peers too while ours is timed")
+    parser.add_argument("--patience", type=float, default=600, help="seconds of silence that count as a hang")
     options = parser.parse_args()
+    try:
+        contenders = [Contender.parse(text) for text in options.contenders]
+    except ValueError as error:
+        parser.error(str(error))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers are ended
     with tempfile.TemporaryDirectory(prefix="loftshard-step-") as work, ExitStack() as stack:
-        run(options, Path(work), stack)
+        run(contenders, options, Path(work), stack)
 
 
 if __name__ == "__main__":

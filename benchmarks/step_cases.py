@@ -1,11 +1,12 @@
 """What the step benchmark measures, and how one measurement is written down. Nothing heavy is imported."""
 
+import json
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 WARM_UP_STEPS = 3
 _PACKAGES = (
@@ -17,16 +18,33 @@ _PACKAGES = (
     "bitsandbytes",
     "unsloth",
     "liger-kernel",
+    "fla-core",
 )
+STACKS = {
+    "ours": "ours",
+    "unsloth": "Unsloth",
+    "peft": "PEFT + bitsandbytes",
+    "peft-zero3": "PEFT + bitsandbytes + ZeRO-3, tuned",
+    "peft-zero3-default": "PEFT + bitsandbytes + ZeRO-3, as usual",
+}
+_CASE = re.compile(r"(\d+)x(\d+):(all|none|auto)(?::examples(\d+))?(:profile)?")
+_USUAL_CASES = ("2x2048:all", "2x2048:none:profile")
 
 
 @dataclass(frozen=True)
 class Case:
     rows: int
     length: int
-    recompute: str  # "all" or "none"
+    recompute: str  # "all", "none" or, for our stack only, "auto"
     example_length: int | None = None  # rows are packed from examples of about this length
     profile: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        if not (found := _CASE.fullmatch(text)):
+            raise ValueError(f"{text!r} is not a stack, an option or a case such as 2x2048:all")
+        rows, length, recompute, examples, profile = found.groups()
+        return cls(int(rows), int(length), recompute, int(examples) if examples else None, bool(profile))
 
     @property
     def name(self) -> str:
@@ -36,16 +54,59 @@ class Case:
 
 @dataclass(frozen=True)
 class Contender:
-    name: str
-    stack: str  # "ours", "unsloth", "peft", "peft-zero3" or "peft-zero3-default"
+    shape: str
+    stack: str
     cases: tuple[Case, ...]
-    steps: int = 8
-    bits: int = 4
-    compute: str = "auto"
-    offload: bool = False
+    options: dict[str, Any]
 
-    def model_folder(self, work: Path) -> Path:
-        return work / (f"shards-{self.bits}" if self.stack == "ours" else "checkpoint")
+    @classmethod
+    def parse(cls, text: str) -> "Contender":
+        shape, *words = text.split(",")
+        stack = next((word for word in words if word in STACKS), "ours")
+        pairs = (word.split("=", 1) for word in words if "=" in word)
+        cases = [word for word in words if word != stack and "=" not in word] or _USUAL_CASES
+        return cls(shape, stack, tuple(map(Case.parse, cases)), {key: _value(value) for key, value in pairs})
+
+    @property
+    def config(self) -> dict[str, Any]:
+        from tests.support.random_shards import SHAPES
+
+        changes = {
+            key.removeprefix("config."): value
+            for key, value in self.options.items()
+            if key.startswith("config.")
+        }
+        return SHAPES[self.shape] | changes
+
+    @property
+    def lora_rank(self) -> int:
+        return self.options.get("lora_rank", 16 if any("experts" in key for key in self.config) else 64)
+
+    @property
+    def steps(self) -> int:
+        return WARM_UP_STEPS + self.options.get("timed_steps", 8)
+
+
+class Referee(Protocol):
+    """What a contender's process is given, to take its turn on the GPU and to report."""
+
+    def wait_for_turn(self) -> None: ...
+
+    def report(self, row: dict[str, Any]) -> None:
+        """Rows of the same `case` are merged."""
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def warm_up_depth(config: Any) -> int:
+    """How many of a model's first layers it takes to compile all that the whole model needs."""
+    kinds = getattr(config, "layer_types", None) or [None]
+    return min(max(2, *(kinds.index(kind) + 1 for kind in kinds)), config.num_hidden_layers)
 
 
 def summary(case: Case, tokens_per_second: Sequence[float], peak_bytes: int, loss: float) -> dict[str, Any]:

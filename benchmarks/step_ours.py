@@ -1,22 +1,27 @@
 """Our side of the step benchmark: `train`'s own steps and logging, timed as it times them for `metrics.jsonl`."""
 
+import cProfile
+import gc
 import json
 import random
 import string
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import count
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from transformers import AutoConfig
 
-from benchmarks.step_cases import WARM_UP_STEPS, Case, Contender, summary
+from benchmarks.step_cases import Case, Contender, Referee, summary, warm_up_depth
 from prep.distributed import World
+from prep.memory_estimate import ModelShape, predict
+from prep.settings import PlanSettings
+from tests.support.random_shards import DrawnShard
 from train.data.sampler import Sampler
 from train.preflight import Job, open_job
 from train.run.folder import RunFolder
@@ -27,9 +32,10 @@ from train.zero.config import gathered_bytes
 from train.zero.init import join_world
 
 _PROFILED_STEPS = 2
+_LISTED = 40
 # A kernel belongs to the first kind that has a word in its name.
 _KINDS = {
-    "attention": ("flash", "sdpa", "fmha", "cudnn"),
+    "attention": ("flash", "sdpa", "fmha", "cudnn", "_attention_"),
     "products": ("nvjet", "gemm", "cutlass", "cublas"),
     "SwiGLU's backward, with three LoRA gradients": ("_swiglu_lora",),
     "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients"),
@@ -54,43 +60,102 @@ def write_data(path: Path, length: int, example_length: int | None = None) -> st
     return str(path)
 
 
-def measure(contender: Contender, work: Path) -> Iterator[dict[str, Any] | None]:
-    """Yields None once imported and again once warm, and then each case's result."""
-    yield None
+def measure(contender: Contender, referee: Referee) -> None:
     world = join_world(World())
-    numbers = count()
-
-    def job_for(case: Case) -> Job[TrainSettings]:
-        data = write_data(Path(f"data-{next(numbers)}.jsonl").resolve(), case.length, case.example_length)
-        settings = TrainSettings(
-            shards=contender.model_folder(work), data=data, seq_len=case.length, batch_size=case.rows,
-            micro_batch_size=case.rows, recompute=case.recompute, compute=contender.compute,
-            offload=contender.offload, steps=1000, lr=2e-4,
-        )  # fmt: skip
-        return open_job(settings)
-
-    job = job_for(replace(contender.cases[0], recompute="all"))
-    trainer = Trainer(job, world, *job.tokenize())
-    _run(trainer, 2)
-    _forget_peak()
-    yield None
-    packed, unpacked = gathered_bytes(job.folder.manifest)
+    config = AutoConfig.for_model(**contender.config)
+    _warm_up(contender, world, warm_up_depth(config))
+    left_over = torch.cuda.memory_allocated() if world.device.type == "cuda" else 0
+    shard = _shard(contender, world, config.num_hidden_layers)
+    shard.before_loading = referee.wait_for_turn
+    samplers = {case: _sampler(contender, shard, case) for case in contender.cases}
+    planned = {case: _planned_bytes(contender, shard, case) for case in contender.cases}
+    trainer = _trainer(contender, shard, world)
+    packed, unpacked = gathered_bytes(shard.manifest)
     for case in contender.cases:
+        _switch(trainer, case, samplers[case])
+        _run(trainer, 1)  # The first step of all also sets up the optimizer.
         _forget_peak()
-        # The model is loaded once, and each case brings its own batches and activation checkpointing.
-        trainer.model.recompute_first(len(trainer.model.layers) if case.recompute == "all" else 0)
-        trainer.sampler = Sampler(
-            job_for(case).tokenize()[0], seq_len=case.length, batch_size=case.rows, micro_batch_size=case.rows,
-            packing=True, seed=0, process_rank=0, world_size=1,
-        )  # fmt: skip
-        assert case.example_length or trainer.sampler.step(0).token_count == case.rows * case.length
-        steps = _run(trainer, WARM_UP_STEPS + contender.steps)
+        steps = _run(trainer, contender.steps)
         speeds = [step.tokens_per_second for step in steps]
-        result = summary(case, speeds, steps[-1].peak_memory_bytes, steps[-1].loss)
-        result |= {"gathered_bytes": packed, "gathered_bytes_at_16_bits": unpacked}
-        if case.profile and world.device.type == "cuda":
-            result |= _profile(trainer)
-        yield result
+        referee.report(
+            summary(case, speeds, steps[-1].peak_memory_bytes, steps[-1].loss)
+            | {
+                "lora_rank": contender.lora_rank,
+                "planned_bytes": planned[case],
+                "recomputed_layers": sum(layer.recompute for layer in trainer.model.layers),
+                "left_over_bytes": left_over,  # by the warm-up; the peak includes them
+                "gathered_bytes": packed,
+                "gathered_bytes_at_16_bits": unpacked,
+                "paths": trainer.model.paths.text(),
+            }
+        )
+    for case in contender.cases:  # Last, because the profiler leaves launches slower.
+        if case.profile:
+            _switch(trainer, case, samplers[case])
+            referee.report({"case": case.name, **_profile(trainer)})
+
+
+def _warm_up(contender: Contender, world: World, depth: int) -> None:
+    """Compile every kernel on a few layers, which take little of the GPU that other contenders share."""
+    shard = _shard(contender, world, depth, "shallow")
+    trainer = _trainer(contender, shard, world)
+    for case in contender.cases:
+        _switch(trainer, case, _sampler(contender, shard, case))
+        _run(trainer, 2)
+    trainer.close()
+    for parameter in trainer.partitions.parameters.values():  # DeepSpeed's hooks may outlive the model.
+        parameter.ds_tensor.data = parameter.data = parameter.new_empty(0)
+    del trainer
+    gc.unfreeze()
+    gc.collect()
+    _forget_peak()
+
+
+def _shard(contender: Contender, world: World, depth: int, name: str = "whole") -> DrawnShard:
+    shape, bits = contender.config | {"num_hidden_layers": depth}, contender.options.get("bits", 4)
+    return DrawnShard(Path(name).resolve(), shape, bits, contender.lora_rank, world.device)
+
+
+def _job(contender: Contender, shard: DrawnShard, case: Case) -> Job[TrainSettings]:
+    path = Path(f"data-{case.length}-{case.example_length}.jsonl").resolve()
+    given = {key: value for key, value in contender.options.items() if hasattr(TrainSettings, key)}
+    settings = TrainSettings(
+        shards=shard.path, data=write_data(path, case.length, case.example_length), seq_len=case.length,
+        batch_size=case.rows, micro_batch_size=case.rows, recompute=case.recompute, steps=1000, lr=2e-4, **given,
+    )  # fmt: skip
+    return replace(open_job(settings), folder=shard)
+
+
+def _trainer(contender: Contender, shard: DrawnShard, world: World) -> Trainer:
+    """The model is loaded once, and each case brings its own batches and activation checkpointing."""
+    chooses = next((case for case in contender.cases if case.recompute == "auto"), contender.cases[0])
+    job = _job(contender, shard, chooses)
+    return Trainer(job, world, *job.tokenize())
+
+
+def _sampler(contender: Contender, shard: DrawnShard, case: Case) -> Sampler:
+    sampler = Sampler(
+        _job(contender, shard, case).tokenize()[0], seq_len=case.length, batch_size=case.rows,
+        micro_batch_size=case.rows, packing=True, seed=0, process_rank=0, world_size=1,
+    )  # fmt: skip
+    assert case.example_length or sampler.step(0).token_count == case.rows * case.length
+    return sampler
+
+
+def _switch(trainer: Trainer, case: Case, sampler: Sampler) -> None:
+    counts = {"all": len(trainer.model.layers), "none": 0, "auto": trainer.info.recomputed_layers}
+    trainer.model.recompute_first(counts[case.recompute])
+    trainer.sampler = sampler
+
+
+def _planned_bytes(contender: Contender, shard: DrawnShard, case: Case) -> int | None:
+    """What `prep plan` predicts."""
+    manifest, config = shard.manifest, AutoConfig.from_pretrained(shard.path)
+    shape = ModelShape.of(manifest.layers, sum(p.elements for p in manifest.ordinary_parameters), config)
+    settings = PlanSettings(seq_len=case.length, batch_size=case.rows, micro_batch_size=case.rows)
+    flags = "--offload" if contender.options.get("offload") else ""
+    (way,) = (way for way in predict(shape, settings, 2**40)["training"] if way["flags"] == flags)
+    return way.get(f"gpu_bytes_{case.recompute}_recomputed")
 
 
 def _forget_peak() -> None:
@@ -112,8 +177,29 @@ def _run(trainer: Trainer, steps: int) -> list[StepMetrics]:
 
 
 def _profile(trainer: Trainer) -> dict[str, Any]:
-    """The milliseconds that a step keeps the GPU busy, by kind and for the costliest kernels."""
     _run(trainer, 1)
+    return _host_profile(trainer) | (_gpu_profile(trainer) if trainer.world.device.type == "cuda" else {})
+
+
+def _host_profile(trainer: Trainer) -> dict[str, Any]:
+    """The functions in which Python spends the most of one step, with their callees and without."""
+    with cProfile.Profile() as profiler:
+        trainer.step()
+    entries = profiler.getstats()
+
+    def costliest(seconds: str) -> dict[str, float]:
+        found = {}
+        for entry in sorted(entries, key=attrgetter(seconds), reverse=True)[:_LISTED]:
+            code = entry.code
+            name = code if isinstance(code, str) else f"{Path(code.co_filename).name}: {code.co_qualname}"
+            found[f"{entry.callcount} x {name}"] = round(1000 * getattr(entry, seconds), 1)
+        return found
+
+    return {"host_own_ms": costliest("inlinetime"), "host_total_ms": costliest("totaltime")}
+
+
+def _gpu_profile(trainer: Trainer) -> dict[str, Any]:
+    """The milliseconds that a step keeps the GPU busy, by kind and for the costliest kernels."""
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(_PROFILED_STEPS):
@@ -121,13 +207,15 @@ def _profile(trainer: Trainer) -> dict[str, Any]:
             torch.cuda.synchronize()
     by_kind: dict[str, float] = dict.fromkeys(_KINDS, 0.0)
     by_kernel: Counter[str] = Counter()
+    launches = 0
     for event in profiler.key_averages():
-        microseconds = event.self_device_time_total // _PROFILED_STEPS
-        by_kind[next(k for k, words in _KINDS.items() if any(word in event.key for word in words))] += (
-            microseconds
-        )
-        by_kernel[f"{event.count // _PROFILED_STEPS} x {event.key[:100]}"] += microseconds
+        if microseconds := event.self_device_time_total // _PROFILED_STEPS:
+            kind = next(kind for kind, words in _KINDS.items() if any(word in event.key for word in words))
+            by_kind[kind] += microseconds
+            by_kernel[f"{event.count // _PROFILED_STEPS} x {event.key[:140]}"] += microseconds
+            launches += event.count // _PROFILED_STEPS
     return {
+        "launches": launches,
         "busy_ms": {kind: round(time / 1000, 1) for kind, time in by_kind.items()},
-        "kernels_ms": {name: round(time / 1000, 2) for name, time in by_kernel.most_common(30)},
+        "kernels_ms": {name: round(time / 1000, 2) for name, time in by_kernel.most_common(_LISTED)},
     }

@@ -1,6 +1,7 @@
 """Random weights in the shapes of real models, with no quantization run. The benchmarks use them too."""
 
 import math
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -13,9 +14,18 @@ from torch import Tensor
 from prep.format.codebook import default_codebook
 from prep.format.codes import LARGEST_LEVEL
 from prep.format.layout import LayerSpec, MatrixSpec, lay_out, rank_file_name
-from prep.format.manifest import MODEL, SHARDS, WEIGHTS, FileSpec, Manifest, SourceIdentity, write_manifest
+from prep.format.manifest import (
+    MODEL,
+    SHARDS,
+    WEIGHTS,
+    FileSpec,
+    Manifest,
+    ParameterSpec,
+    SourceIdentity,
+    write_manifest,
+)
 from prep.format.matrix import view_lora, view_matrix
-from prep.format.reader import partition_entries
+from prep.format.reader import ModelFolder, partition_entries
 from prep.format.safetensors_io import TensorFileWriter, tensor_bytes
 from prep.format.writer import describe_file, describe_parameter
 
@@ -34,6 +44,23 @@ SHAPES = {
         "qwen3_moe", 2048, 6144, 48, 32, num_key_value_heads=4, head_dim=128, vocab_size=151936,
         num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
     ),
+    "gpt-oss-20b": _shape(
+        "gpt_oss", 2880, 2880, 24, 64, head_dim=64, vocab_size=201088, sliding_window=128,
+        num_local_experts=32, num_experts_per_tok=4, max_position_embeddings=131072,
+    ),
+    "gemma3-4b": _shape(
+        "gemma3_text", 2560, 10240, 34, 8, num_key_value_heads=4, head_dim=256, vocab_size=262208,
+        sliding_window=1024,
+    ),
+    "gemma4-12b": _shape(
+        "gemma4_text", 3840, 15360, 48, 16, head_dim=256, vocab_size=262144, sliding_window=1024,
+        global_head_dim=512, num_global_key_value_heads=1, attention_k_eq_v=True,
+        hidden_size_per_layer_input=0, final_logit_softcapping=30.0,
+    ),
+    "phi4-14b": _shape("phi3", 5120, 17920, 40, 40, num_key_value_heads=10, vocab_size=100352),
+    # Unsloth publishes Phi-4 with its joined projections split, as a Llama.
+    "phi4-14b-as-llama": _shape("llama", 5120, 17920, 40, 40, num_key_value_heads=10, vocab_size=100352),
+    "qwen3.5-9b": _shape("qwen3_5_text", 4096, 12288, 32, 16, num_key_value_heads=4, vocab_size=248320),
     "tiny": _shape("llama", 256, 512, 2, 4, num_key_value_heads=2, vocab_size=512),
 }  # fmt: skip
 WEIGHT_SIZE = 0.02
@@ -43,13 +70,14 @@ _POOL_ELEMENTS = 2**22 + 1  # odd, so that the rows cut from its repeats differ
 def random_normal(shape: tuple[int, ...], size: float, generator: torch.Generator) -> Tensor:
     """bf16. A large tensor repeats a few million draws, which is many times quicker than drawing it all."""
     count = math.prod(shape)
-    pool = (torch.randn(min(count, _POOL_ELEMENTS), generator=generator) * size).bfloat16()
+    pool = torch.randn(min(count, _POOL_ELEMENTS), generator=generator, device=generator.device)
+    pool = (pool * size).bfloat16()
     return pool.repeat(-(-count // len(pool)))[:count].view(shape)
 
 
 def random_packed(layer: LayerSpec, generator: torch.Generator) -> Tensor:
     """A layer's `packed`: any codes, and scales of either sign that give weights of about `WEIGHT_SIZE`."""
-    packed = torch.empty(layer.packed_bytes // 8, dtype=torch.int64).random_(
+    packed = torch.empty(layer.packed_bytes // 8, dtype=torch.int64, device=generator.device).random_(
         -(2**63), None, generator=generator
     )
     for spec in layer.matrices:
@@ -68,11 +96,21 @@ def random_packed(layer: LayerSpec, generator: torch.Generator) -> Tensor:
 
 def random_lora(layer: LayerSpec, generator: torch.Generator) -> Tensor:
     """A layer's `lora`, with a product BA about a tenth the size of the weights, as LoftQ's is."""
-    lora = torch.zeros(layer.lora_elements)
+    lora = torch.zeros(layer.lora_elements, device=generator.device)
     for spec in layer.matrices:
         for factor in view_lora(lora, spec) if spec.lora_rank else ():
             factor.normal_(std=(WEIGHT_SIZE / 10 / spec.lora_rank**0.5) ** 0.5, generator=generator)
     return lora
+
+
+def random_ordinary(name: str, size: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    if _is_gain(name, size):
+        return torch.ones(size, dtype=torch.bfloat16, device=generator.device)
+    return random_normal(size, WEIGHT_SIZE, generator)
+
+
+def _is_gain(name: str, size: tuple[int, ...]) -> bool:
+    return len(size) == 1 and name.endswith("weight")
 
 
 def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
@@ -99,51 +137,82 @@ def write_random_shards(
     folder: Path, shape: dict[str, Any], bits: int = 4, lora_rank: int = 64, world_size: int = 1
 ) -> Path:
     """`shape` is a transformers config's values, with its `model_type`. `folder` must not exist."""
+    manifest = _write_description(folder, shape, bits, lora_rank, world_size)
+    tensors = dict(_random_parameters(manifest, torch.Generator().manual_seed(0)))
+    described = cache(lambda tensor: describe_parameter("", tensor).sha256)
+    parameters = tuple(replace(p, sha256=described(tensors[p.name])) for p in manifest.parameters)
+    manifest = replace(manifest, parameters=parameters)
+    with ThreadPoolExecutor() as threads:
+        files = threads.map(
+            lambda r: _write_rank_file(folder, manifest, tensors, r, world_size), range(world_size)
+        )
+    write_manifest(folder, replace(manifest, files=(*manifest.files, *files)))
+    return folder
+
+
+class DrawnShard(ModelFolder):
+    """One rank's shard, whose weights are drawn on `device` as they are loaded, and never written to disk."""
+
+    def __init__(
+        self, folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, device: torch.device
+    ) -> None:
+        manifest = _write_description(folder, shape, bits, lora_rank, 1)
+        absent = FileSpec(rank_file_name(0, 1), WEIGHTS, 0, "")
+        write_manifest(folder, replace(manifest, files=(*manifest.files, absent)))
+        super().__init__(folder)
+        self._device = device
+        self.before_loading: Callable[[], object] = lambda: None
+
+    def partitions(self, process_rank: int) -> Iterator[tuple[str, Tensor]]:
+        self.before_loading()
+        for name, tensor in _random_parameters(self.manifest, torch.Generator(self._device).manual_seed(0)):
+            yield name, tensor.flatten().clone()
+
+
+def _write_description(
+    folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, world_size: int
+) -> Manifest:
+    """Write the config and the tokenizer. The manifest has no rank files yet, and no parameter's checksum."""
     from prep.hf.structure import read_structure
 
     folder.mkdir(parents=True)
     meta_model = write_model_files(folder, shape)
     files = [describe_file(folder, path.name, MODEL) for path in sorted(folder.iterdir())]
-    structure, generator = read_structure(meta_model), torch.Generator().manual_seed(0)
+    structure = read_structure(meta_model)
     codebook = default_codebook(bits) if bits < 16 else None
-
-    @cache
-    def flat_parameters(layer: LayerSpec) -> tuple[Tensor, Tensor]:
-        return random_packed(layer, generator), random_lora(layer, generator)
-
-    @cache
-    def ordinary(size: tuple[int, ...], is_gain: bool) -> Tensor:
-        return (
-            torch.ones(size, dtype=torch.bfloat16) if is_gain else random_normal(size, WEIGHT_SIZE, generator)
-        )
-
-    layers, tensors = [], {}
+    layers, parameters = [], []
     for site in structure.layers:
         specs = [
             MatrixSpec(m.name, m.rows, m.columns, bits, codebook, lora_rank, 1.0, m.experts, m.transposed)
             for m in site.matrices
         ]
         layers.append(layer := lay_out(site.name, specs))
-        packed, lora = flat_parameters(lay_out("", [replace(spec, name="") for spec in specs]))
-        tensors |= {layer.packed_name: packed} | ({layer.lora_name: lora} if lora_rank else {})
+        parameters.append(ParameterSpec(layer.packed_name, (layer.packed_bytes // 2,), "BF16", ""))
+        if lora_rank:
+            parameters.append(ParameterSpec(layer.lora_name, (layer.lora_elements,), "F32", ""))
     for name in (*structure.outer, *(name for site in structure.layers for name in site.ordinary)):
         size = tuple(meta_model.get_parameter(name).shape)
-        tensors[name] = ordinary(size, len(size) == 1 and name.endswith("weight"))
-
-    described = cache(lambda tensor: describe_parameter("", tensor))
-    parameters = tuple(
-        replace(described(tensor), name=name, aliases=structure.aliases.get(name, ()))
-        for name, tensor in tensors.items()
-    )
+        parameters.append(ParameterSpec(name, size, "BF16", "", structure.aliases.get(name, ())))
     source = SourceIdentity("random", None, shape["model_type"])
     settings = {"bits": bits, "rank": lora_rank}
-    manifest = Manifest(SHARDS, world_size, source, settings, tuple(layers), parameters, tuple(files))
-    with ThreadPoolExecutor() as threads:
-        files += threads.map(
-            lambda r: _write_rank_file(folder, manifest, tensors, r, world_size), range(world_size)
-        )
-    write_manifest(folder, replace(manifest, files=tuple(files)))
-    return folder
+    return Manifest(SHARDS, world_size, source, settings, tuple(layers), tuple(parameters), tuple(files))
+
+
+def _random_parameters(manifest: Manifest, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:
+    """Parameters that are laid out alike share one tensor."""
+    drawn: dict[Hashable, Any] = {}
+    for layer in manifest.layers:
+        unnamed = lay_out("", [replace(spec, name="") for spec in layer.matrices])
+        if unnamed not in drawn:
+            drawn[unnamed] = random_packed(unnamed, generator), random_lora(unnamed, generator)
+        yield layer.packed_name, drawn[unnamed][0]
+        if layer.lora_elements:
+            yield layer.lora_name, drawn[unnamed][1]
+    for parameter in manifest.ordinary_parameters:
+        kind = parameter.shape, _is_gain(parameter.name, parameter.shape)
+        if kind not in drawn:
+            drawn[kind] = random_ordinary(parameter.name, parameter.shape, generator)
+        yield parameter.name, drawn[kind]
 
 
 def _write_rank_file(
