@@ -6,6 +6,7 @@ import torch
 
 from prep.console import note
 from prep.distributed import World
+from prep.hf.text_config import TextConfig
 from prep.memory_estimate import default_micro_batch_size
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
@@ -27,7 +28,7 @@ class Batching:
     def choose(cls, settings: ModelSettings, partitions: Partitions) -> "Batching":
         """Every rank calls this. No engine may be running."""
         world = partitions.world
-        packing = settings.packing and _packing_is_safe(partitions)
+        packing = settings.packing and _packing_is_safe(partitions, settings.seq_len)
         return cls(world, settings.seq_len, micro_batch_size(settings, world), packing)
 
     def shuffled(self, data: TokenizedData, batch_size: int, seed: int) -> Sampler:
@@ -56,7 +57,7 @@ def micro_batch_size(settings: ModelSettings, world: World) -> int:
     return settings.micro_batch_size or default
 
 
-def _packing_is_safe(partitions: Partitions) -> bool:
+def _packing_is_safe(partitions: Partitions, seq_len: int) -> bool:
     """Run the model once, to see that nothing leaks from one packed example into the next."""
     model, world = partitions.model, partitions.world
     # An engine of its own, so that this pass is not in the trace by which ZeRO-3 prefetches in training.
@@ -66,6 +67,10 @@ def _packing_is_safe(partitions: Partitions) -> bool:
         vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
         reason = probe_isolation(lambda batch: forward(batch, states_only=True), vocab_size)
     engine.close()
+    chunk = TextConfig.of(model.config).attention_chunk_size
+    if chunk and chunk < seq_len:
+        reason = f"it attends within chunks of {chunk:,} tokens, which it counts from the start of a row"
+    reason = model.leak or reason
     leaks = world.sum(reason is not None)[0] > 0
     if leaks and world.is_main:
         reason = reason or "another rank saw one example affect the next"

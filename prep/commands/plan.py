@@ -37,16 +37,12 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     wide_layers = round(len(sites) * (settings.bits - lower) / max(upper - lower, 1))
     layers = []
     for index, site in enumerate(sites):
-        details: dict[str, Any] = {
-            "bits": upper if index < wide_layers else lower,
-            "lora_rank": settings.rank,
-        }
-        layers.append(
-            lay_out(
-                site.name,
-                [MatrixSpec(**vars(m), **details, codebook=None, lora_scale=1) for m in site.matrices],
-            )
-        )
+        bits = upper if index < wide_layers else lower
+        matrices = [
+            MatrixSpec(m.name, m.rows, m.columns, bits, None, m.lora_rank(settings.rank), 1, m.experts)
+            for m in site.matrices
+        ]
+        layers.append(lay_out(site.name, matrices))
     ordinary = [*source.structure.outer, *(name for site in sites for name in site.ordinary)]
     elements = sum(source.meta_model.get_parameter(name).numel() for name in ordinary)
     return ModelShape.of(tuple(layers), elements, source.config)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_MAPPING
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from prep.hf.meta_model import model_class
+from prep.hf.mixers import kernels_of
 from prep.hf.text_config import TextConfig
 
 __all__ = ["attention_implementation", "has_plain_attention", "sdpa_attention_forward", "sdpa_mask"]
@@ -18,14 +20,19 @@ def attention_implementation(config: Any) -> str | None:
 
 def has_plain_attention(config: Any) -> bool:
     """Whether the family takes a registered attention function, and its masks are only causal or sliding."""
-    family = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    text = TextConfig.of(config)
+    text, family = TextConfig.of(config), model_class(config)
+    if text.config is not config:  # A wrapper's own flags allow for masks over images.
+        family = MODEL_MAPPING.get(type(text.config), family)
     return bool(
         family is not None
-        and family._supports_attention_backend
+        # Hybrids take one too, but lack the flag, which also promises that they pass every keyword on.
+        and (
+            family._supports_attention_backend
+            or (kernels_of(family) and family._can_set_attn_implementation())
+        )
         and family._supports_flash_attn  # so it never reads the mask itself
         and (family._supports_sdpa or text.attention_softcap is not None)  # so it has no attention sinks
-        and not getattr(text.config, "attention_chunk_size", None)
-        and not getattr(text.config, "use_bidirectional_attention", False)
+        and not text.attention_chunk_size
+        and getattr(text.config, "use_bidirectional_attention", None) in (None, False, "vision")
         and not getattr(text.config, "reorder_and_upcast_attn", False)
     )

@@ -9,23 +9,40 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from torch import nn
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
     __version__,
 )
 from transformers.integrations import deepspeed as zero3_integration
 
 from prep.errors import UserError
+from prep.hf.mixers import find_mixers, route_kernels
+from prep.hf.moe import adopt_dense_experts
+from prep.hf.text_config import TextConfig
+from prep.hf.towers import is_multimodal, remove_towers
 
-SUPPORTED = "loftshard supports decoder-only text models, dense or MoE."
+SUPPORTED = "loftshard supports decoder-only language models: dense, MoE or hybrid, with or without towers."
+_PLACEHOLDER = (
+    0.25  # until the weights arrive. With zeros, a dry run would show nothing of what a mixer does.
+)
+# Those that build a multimodal model whole come first. transformers lists some audio models as sequence-to-sequence.
+_MULTIMODAL_CLASSES = (
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForCausalLM,
+)
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    """The model's config. Anything but a decoder-only text model is refused by name."""
+    """The model's config. Anything but a decoder-only language model is refused by name."""
     stored = json.loads((folder / "config.json").read_bytes())
     model_type = stored.get("model_type")
     if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING) and not (
@@ -47,48 +64,66 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     if kind := _unsupported_kind(config):
         raise UserError(f"The model type {model_type!r} is {kind}. {SUPPORTED}")
     # Fine-tuned models are often saved with these changed, which would change what every forward returns.
-    config.return_dict = True
-    for name in ("output_router_logits", "output_hidden_states", "output_attentions"):
-        if getattr(config, name, False):
-            setattr(config, name, False)
+    for section in (config, TextConfig.of(config).config):
+        section.return_dict = True
+        for name in ("output_router_logits", "output_hidden_states", "output_attentions"):
+            if getattr(section, name, False):
+                setattr(section, name, False)
     return config
 
 
 def _unsupported_kind(config: Any) -> str | None:
-    if getattr(config, "is_encoder_decoder", False):
+    if any(
+        getattr(section, "is_encoder_decoder", False)
+        for section in (config, getattr(config, "text_config", None))
+    ):
         return "an encoder-decoder"
-    for tower in ("vision", "audio"):
-        if any(tower in name for name in config.sub_configs) or hasattr(config, f"{tower}_config"):
-            return f"a model with {'a' if tower == 'vision' else 'an'} {tower} tower"
-    if "text_config" in config.sub_configs:
-        return "a multimodal model"
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return "an encoder"
-    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
-        return "not a causal language model"
-    return None
+    return None if auto_class(config) else "not a causal language model"
+
+
+def auto_class(config: Any) -> Any:
+    """The `AutoModelFor...` that builds this model whole, if there is one."""
+    own_code = getattr(config, "auto_map", None) or {}
+    classes: Any = _MULTIMODAL_CLASSES if is_multimodal(config) else (AutoModelForCausalLM,)
+    return next((c for c in classes if type(config) in c._model_mapping or c.__name__ in own_code), None)
+
+
+def model_class(config: Any) -> Any:
+    """transformers' class for this model; None for one that brings its own code."""
+    return auto_class(config)._model_mapping.get(type(config), None)
 
 
 def build_meta_model(
     config: Any, dtype: torch.dtype = torch.bfloat16, trust_remote_code: bool = False, **details: Any
 ) -> Any:
-    """The model with its parameters on the meta device. `details` go to `from_config`.
+    """The model with its parameters on the meta device, and without its towers. `details` go to `from_config`.
 
     Buffers are real and on the CPU: those that no checkpoint holds, such as RoPE's frequencies,
     could not be filled in later.
     """
     try:
         with _without_zero3_init(), init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(
+            model = auto_class(config).from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
             )
+    except ImportError as error:
+        advice = " ".join(str(error).split())
+        raise UserError(f"The model type {config.model_type!r} needs another package: {advice}") from error
     except Exception as error:
         raise UserError(
             f"transformers {__version__} cannot build the model type {config.model_type!r} from its config "
             f"({type(error).__name__}: {error}). Check config.json, or upgrade transformers."
         ) from error
     model.tie_weights()  # moving a parameter to meta copies it, which unties it
+    for module in model.modules():
+        adopt_dense_experts(module, TextConfig.of(config).experts_per_token)
+    for mixer in find_mixers(model):
+        route_kernels(mixer)
+    if is_multimodal(config):
+        remove_towers(model.eval())
+    model.required_buffers = []  # parameters that became buffers, which a checkpoint must still hold
     _constants_to_buffers(model)
     return model.requires_grad_(False).eval()
 
@@ -106,11 +141,24 @@ def _without_zero3_init() -> Iterator[None]:
 
 
 def _constants_to_buffers(model: Any) -> None:
-    """Parameters are stored in bf16 and buffers as they are. A router's bias would not survive the rounding."""
+    """Parameters are stored in bf16 and buffers as they are. Some would not survive the rounding."""
     exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    mixers = find_mixers(model)
+    in_mixers = {module for mixer in mixers for module in mixer.modules()}
     for name, parameter in list(model.named_parameters()):
-        if not parameter.requires_grad and any(part in name for part in exact):
-            path, _, attribute = name.rpartition(".")
-            module = model.get_submodule(path)
-            delattr(module, attribute)
-            module.register_buffer(attribute, torch.zeros(parameter.shape, dtype=torch.float32, device="cpu"))
+        path, _, attribute = name.rpartition(".")
+        module, dtype = model.get_submodule(path), torch.float32
+        listed, linear = any(part in name for part in exact), isinstance(module, nn.Linear)
+        if listed and not parameter.requires_grad:  # a router's load-balancing bias
+            value = 0.0
+        elif listed and mixers and not linear:
+            value = _PLACEHOLDER
+        elif module in in_mixers and not linear and (parameter.ndim == 1 or isinstance(module, nn.Conv1d)):
+            # A mixer's own rates are used in float32. Its convolution and norms are used as the activations are.
+            value, dtype = _PLACEHOLDER, dtype if module in mixers else parameter.dtype
+        else:
+            continue
+        delattr(module, attribute)
+        module.register_buffer(attribute, torch.full(parameter.shape, value, dtype=dtype, device="cpu"))
+        if value:
+            model.required_buffers.append(name)

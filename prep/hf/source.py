@@ -3,10 +3,12 @@
 from functools import cached_property
 from pathlib import Path
 
+from prep.errors import UserError
 from prep.format.manifest import SourceIdentity
 from prep.hf.hub import Location, weight_files
 from prep.hf.meta_model import build_meta_model, load_config
 from prep.hf.structure import read_structure
+from prep.hf.towers import tower_paths
 from prep.hf.weights import Checkpoint
 
 
@@ -26,4 +28,11 @@ class SourceModel:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.meta_model, self.weight_files, self.structure.aliases)
+        model = self.meta_model
+        checkpoint = Checkpoint(model, self.weight_files, self.structure.aliases, tower_paths(model))
+        if missing := [name for name in model.required_buffers if name not in checkpoint]:
+            raise UserError(
+                f"The checkpoint has no tensor for {missing[0]}. It is incomplete, or not the model that "
+                "config.json describes. Download or copy the model again."
+            )
+        return checkpoint

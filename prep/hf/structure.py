@@ -12,8 +12,10 @@ from prep.console import warn
 from prep.errors import UserError
 from prep.hf.dry_run import TOKENS, counting_calls, dry_run
 from prep.hf.meta_model import SUPPORTED
+from prep.hf.mixers import find_mixers
 from prep.hf.moe import holds_experts
 from prep.hf.text_config import TextConfig
+from prep.hf.towers import Tower
 
 # Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
 # a part of the model that was not understood.
@@ -29,10 +31,15 @@ class MatrixSite:
     columns: int
     experts: int | None = None
     transposed: bool = False
+    in_mixer: bool = False
 
     @property
     def label(self) -> str:
         return self.name.removesuffix(".weight")
+
+    def lora_rank(self, wanted: int) -> int:
+        """A mixer's gates have one output for each head, which may be fewer than the rank of the other adapters."""
+        return min(wanted, self.rows, self.columns) if self.in_mixer else wanted
 
 
 @dataclass(frozen=True)
@@ -61,14 +68,18 @@ def read_structure(model: Any) -> ModelStructure:
         names_by_parameter.setdefault(id(parameter), []).append(name)
     aliases = {names[0]: tuple(names[1:]) for names in names_by_parameter.values() if names[1:]}
     stack_name, stack = _layer_stack(model)
-    layers = tuple(_read_layer(model, f"{stack_name}.{index}") for index in range(len(stack)))
+    layers = tuple(
+        _read_layer(model, f"{stack_name}.{index}")
+        for index, layer in enumerate(stack)
+        if not isinstance(layer, Tower)  # such as a layer that attends to an image
+    )
     for name, others in aliases.items():
         if any(tied.startswith(f"{stack_name}.") for tied in (name, *others)):
             raise _refusal(model, f"shares weights between its layers ({name} and {others[0]})")
     outer = tuple(name for name, _ in model.named_parameters() if not name.startswith(f"{stack_name}."))
     text = TextConfig.of(model.config)
     if not text.has_attention_heads:
-        raise _refusal(model, "has recurrent or state-space layers, and no attention heads")
+        raise _refusal(model, "has only recurrent or state-space layers, and no attention heads")
     _check_weights(model, layers)
     _check_forward(model, layers)
     stored = model.state_dict().keys()
@@ -118,11 +129,10 @@ def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:
 def _read_layer(model: Any, layer_name: str) -> LayerSite:
     layer = model.get_submodule(layer_name)
     routers = _routers(layer)
+    in_mixers = {module for mixer in find_mixers(layer) for module in mixer.modules()}
     matrices = []
     for path, module in layer.named_modules(prefix=layer_name):
         own = dict(module.named_parameters(recurse=False))
-        if isinstance(module, nn.Conv1d) or "A_log" in own:
-            raise _refusal(model, f"has state-space or convolution layers ({path})")
         if module in routers:
             continue
         if isinstance(module, nn.Linear):
@@ -130,7 +140,11 @@ def _read_layer(model: Any, layer_name: str) -> LayerSite:
                 raise _refusal(
                     model, f"has a {type(module).__name__} that is not a plain matrix multiplication ({path})"
                 )
-            matrices.append(MatrixSite(f"{path}.weight", module.out_features, module.in_features))
+            matrices.append(
+                MatrixSite(
+                    f"{path}.weight", module.out_features, module.in_features, in_mixer=module in in_mixers
+                )
+            )
         elif isinstance(module, Conv1D):
             columns, rows = module.weight.shape
             matrices.append(MatrixSite(f"{path}.weight", rows, columns, transposed=True))

@@ -39,6 +39,10 @@ class TextConfig:
         return getattr(self.config, "attn_logit_softcapping", None)
 
     @property
+    def attention_chunk_size(self) -> int | None:
+        return getattr(self.config, "attention_chunk_size", None)
+
+    @property
     def activation(self) -> str | None:
         return getattr(self.config, "hidden_act", None)
 

@@ -62,6 +62,8 @@ def _require_match(pattern: str, sites: Sequence[MatrixSite], origin: str) -> No
 
 
 def _spec(site: MatrixSite, bits: int, lora_rank: int, settings: LoftqSettings) -> MatrixSpec:
+    lora_scale = settings.alpha / lora_rank if settings.alpha and lora_rank else 1.0
+    lora_rank = site.lora_rank(lora_rank)
     if lora_rank > min(site.rows, site.columns):
         raise UserError(
             f"A rank of {lora_rank} is larger than {site.label}, which is {site.rows} × {site.columns}. "
@@ -75,7 +77,7 @@ def _spec(site: MatrixSite, bits: int, lora_rank: int, settings: LoftqSettings) 
         bits=bits,
         codebook=choose_codebook(bits) if bits < 16 else None,
         lora_rank=lora_rank,
-        lora_scale=settings.alpha / lora_rank if settings.alpha and lora_rank else 1.0,
+        lora_scale=lora_scale,
         experts=site.experts,
         transposed=site.transposed,
         scale_format=settings.scales,

@@ -1,8 +1,15 @@
 """Tiny random models of real families, saved as transformers saves them."""
 
+from copy import deepcopy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 VOCAB_SIZE = 260
 
@@ -86,6 +93,109 @@ OTHER_FAMILIES = {
     "phimoe": {**_EXPERTS, "num_local_experts": 4},
 }
 
+_DELTA = {
+    **_LLAMA_LIKE,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,  # so its gates are narrower than any adapter
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_DELTA_MOE = {**_DELTA, **_SHARING, "num_experts": 4, "shared_expert_intermediate_size": 72}
+
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA_MOE,
+    "nemotron_h": {
+        **{key: value for key, value in _SHARING.items() if key != "num_hidden_layers"},
+        "layers_block_type": ["mamba", "attention", "moe", "mlp"],
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 72,
+    },
+    "falcon_h1": {
+        **_LLAMA_LIKE,
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+    },
+    "lfm2": {
+        **_LLAMA_LIKE,
+        "layer_types": ["conv", "full_attention"],
+        "conv_bias": True,
+        "block_multiple_of": 8,
+    },
+    "jamba": {
+        **_LLAMA_LIKE,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 1,
+        "use_mamba_kernels": False,
+    },
+}
+
+IMAGE_TOKEN = VOCAB_SIZE - 1
+_VIT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SQUARE = {**_VIT, "image_size": 8, "patch_size": 4}
+_QWEN_VIT = {"hidden_size": 32, "intermediate_size": 64, "depth": 1, "num_heads": 2, "out_hidden_size": 80}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 3, 3]}
+_ONE_OF_EACH = {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+
+# The text config, the vision config, and what else the wrapper needs.
+MULTIMODAL = {
+    "qwen3_5": (_DELTA, _QWEN_VIT, {}),
+    "qwen3_5_moe": (_DELTA_MOE, _QWEN_VIT, {}),
+    "qwen2_5_vl": ({**_LLAMA_LIKE, "rope_parameters": _MROPE}, _QWEN_VIT, {}),
+    "gemma3": ({**_LLAMA_LIKE, **_ONE_OF_EACH}, _SQUARE, {"mm_tokens_per_image": 4}),
+    "gemma4": (
+        {
+            **_LLAMA_LIKE,
+            **_ONE_OF_EACH,
+            "global_head_dim": 32,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+            "hidden_size_per_layer_input": 8,
+            "use_bidirectional_attention": "vision",
+            "final_logit_softcapping": 2.0,
+        },
+        {**_VIT, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+        {},
+    ),
+    "mistral3": ({**_LLAMA_LIKE, "model_type": "mistral"}, {**_SQUARE, "model_type": "pixtral"}, {}),
+    "llama4": (
+        {**_EXPERTS, "num_local_experts": 4, "intermediate_size_mlp": 136, "head_dim": 16},
+        {**_SQUARE, "vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
+        {},
+    ),
+    "idefics3": ({**_LLAMA_LIKE, "model_type": "llama"}, _SQUARE, {"pad_token_id": 0}),
+    "mllama": (
+        {**_LLAMA_LIKE, "num_hidden_layers": 3, "cross_attention_layers": [1]},
+        {
+            **_SQUARE,
+            "num_global_layers": 1,
+            "attention_heads": 2,
+            "vision_output_dim": 64,
+            "intermediate_layers_indices": [0],
+        },
+        {},
+    ),
+}
+
+
+def auto_model(config):
+    """The class with which users load such a model."""
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def load_stock(folder, **details):
+    return auto_model(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **details)
+
 
 def tiny_tokenizer():
     """One token for each byte, after <pad>, <s>, </s> and <unk>."""
@@ -101,16 +211,29 @@ def tiny_tokenizer():
 def tiny_model(family="llama", seed=0, dtype=torch.bfloat16, **overrides):
     """Biases and norms are random too, so that a test notices one that is dropped."""
     special = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    shape = (FAMILIES | OTHER_FAMILIES).get(family, _LLAMA_LIKE)
-    config = AutoConfig.for_model(family, **{**special, **shape, **overrides})
+    if family in MULTIMODAL:
+        text, vision, own = deepcopy(MULTIMODAL[family])
+        if "out_hidden_size" in vision:
+            vision["out_hidden_size"] = (text | overrides)["hidden_size"]
+        values = {
+            "text_config": special | text | overrides,
+            "vision_config": vision,
+            "image_token_id": IMAGE_TOKEN,
+            **own,
+        }
+    else:
+        values = special | (FAMILIES | OTHER_FAMILIES | HYBRIDS).get(family, _LLAMA_LIKE) | overrides
+    config = AutoConfig.for_model(family, **values)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = auto_model(config).from_config(config, dtype=dtype)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # a slow decay, so that a state which leaks is seen
+                parameter.uniform_(-3, 0)
+            elif parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
             else:
-                parameter.normal_(std=0.08)
+                parameter.normal_(std=0.5 if ".conv" in name and parameter.ndim == 3 else 0.08)
             parameter.copy_(parameter.to(dtype))  # some families keep a few in float32
     return model.eval()
 

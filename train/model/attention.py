@@ -60,6 +60,10 @@ class RecordingSegments(Segments):
 _current: ContextVar[Segments | None] = ContextVar("segments", default=None)
 
 
+def current_segments() -> Segments | None:
+    return _current.get()
+
+
 @contextmanager
 def segmented(segments: Segments | None) -> Iterator[None]:
     token = _current.set(segments)

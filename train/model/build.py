@@ -19,7 +19,9 @@ from train.model.attention import SEGMENTED, RecordingSegments, segmented
 from train.model.causal_lm import QuantizedCausalLM
 from train.model.fused.select import LayerCall, fuse
 from train.model.head import swap_head
+from train.model.isolation import probe_mixers
 from train.model.layer import LowBitLinear, QuantizedLayer
+from train.model.mixers import pass_segments, segment_mixers
 from train.model.moe import swap_experts
 from train.model.options import ModelOptions
 from train.model.paths import ComputePath, ComputePaths
@@ -30,6 +32,8 @@ def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     folder.check_file(folder.manifest.file_by_name["config.json"])
     config = load_config(folder.path, options.trust_remote_code)
     causal_lm, attention, calls = _build_stock(config, folder, options)
+    segment_mixers(causal_lm, options)
+    leak = probe_mixers(causal_lm)
     head = swap_head(causal_lm)
     layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
     layer_paths = tuple(fuse(layer, calls.get(layer.spec.name)) for layer in layers)
@@ -38,7 +42,7 @@ def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
     _place_buffers(causal_lm, folder, options)
     _check_parameters(causal_lm, folder)
-    return QuantizedCausalLM(causal_lm, layers, options, paths).eval()
+    return QuantizedCausalLM(causal_lm, layers, options, paths, leak).eval()
 
 
 def assign(model: QuantizedCausalLM, folder: ModelFolder, name: str, parameter: nn.Parameter) -> None:
@@ -123,6 +127,7 @@ def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> Quant
             causal_lm.set_submodule(matrix.label, LowBitLinear(layer, matrix, stock.bias))
     swap_experts(causal_lm, layer)
     layer.install()
+    pass_segments(layer)
     return layer
 
 

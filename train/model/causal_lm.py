@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from prep.hf.attention import attention_implementation
+from prep.hf.mixers import find_mixers
+from prep.hf.towers import model_body
 from train.data.batch import MicroBatch
 from train.model.attention import SEGMENTED, Segments, segmented
 from train.model.head import Head
@@ -19,12 +21,20 @@ from train.model.paths import ComputePaths
 
 class QuantizedCausalLM(nn.Module):
     def __init__(
-        self, causal_lm: Any, layers: list[QuantizedLayer], options: ModelOptions, paths: ComputePaths
+        self,
+        causal_lm: Any,
+        layers: list[QuantizedLayer],
+        options: ModelOptions,
+        paths: ComputePaths,
+        leak: str | None = None,
     ) -> None:
         super().__init__()
         self.causal_lm = causal_lm  # the transformers model; its parameters have the manifest's names
         self.layers, self.options, self.paths = layers, options, paths
         self.takes_segments = attention_implementation(causal_lm.config) == SEGMENTED
+        self.has_mixers = bool(find_mixers(causal_lm))
+        self.leak = leak  # why sequence packing is unsafe, where building the model has shown that
+        self._body = (model_body(causal_lm),)  # in a tuple, or it would be registered a second time
         self._takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
 
     @property
@@ -78,8 +88,9 @@ class QuantizedCausalLM(nn.Module):
         if self._takes_positions:
             inputs["position_ids"] = batch.position_ids
         # With neither a mask nor a cache, transformers' own attention tells examples apart by their positions.
-        if self.takes_segments:
+        if self.takes_segments or self.has_mixers:
             segments = Segments.of(batch.cu_seqlens, self.options.device)
+        if self.takes_segments:
             # Given a mask, it does not search the positions, which would be a host sync.
             inputs["attention_mask"] = torch.ones_like(
                 batch.input_ids, dtype=torch.bool, device=self.options.device
@@ -92,7 +103,7 @@ class QuantizedCausalLM(nn.Module):
         self, inputs: dict[str, Tensor], segments: Segments | None, as_logits: bool = False
     ) -> Tensor:
         """The final states [rows, length, width]; or the logits, if asked for or if the head cannot be chunked."""
-        module = self.causal_lm.get_decoder() if self._chunks_head(as_logits) else self.causal_lm
+        module = self._body[0] if self._chunks_head(as_logits) else self.causal_lm
         inputs = {name: self._on_device(tensor) for name, tensor in inputs.items()}
         with segmented(segments):
             return module(**inputs, use_cache=False)[0]

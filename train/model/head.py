@@ -18,6 +18,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from prep.hf.dry_run import replaced_forward
 from prep.hf.structure import multiplies_plainly
+from prep.hf.towers import model_body
 from train.kernels.dispatch import triton_runs_on
 from train.model.paths import ComputePath, raised
 
@@ -211,7 +212,7 @@ def probe_logit_transform(causal_lm: Any) -> LogitTransform | str:
 
     No weights are needed. A string is the reason why the family's own forward must be used instead.
     """
-    decoder, head = causal_lm.get_decoder(), causal_lm.get_output_embeddings()
+    decoder, head = model_body(causal_lm), causal_lm.get_output_embeddings()
     if decoder is causal_lm or decoder is head:  # some families call their head `decoder`
         return "the model has no decoder that runs without its head"
     hidden = torch.linspace(1, 2, head.in_features).view(1, 1, -1)

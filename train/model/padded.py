@@ -34,7 +34,7 @@ def _segments(
     right_padded = attention_mask is None or (
         attention_mask.ndim == 2 and bool((attention_mask.long().diff(dim=1) <= 0).all())
     )
-    if not model.takes_segments or not right_padded:
+    if not (model.takes_segments or model.has_mixers) or not right_padded:
         return None
     starts = torch.zeros(input_ids.shape, dtype=torch.bool)
     starts[:, 0] = True

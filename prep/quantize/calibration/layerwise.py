@@ -64,7 +64,7 @@ class LayerwiseModel:
         self._layers = [self._model.get_submodule(site.name) for site in source.structure.layers]
         for name, buffer in list(self._model.named_buffers()):
             stored = name in source.structure.buffers and name in source.checkpoint
-            self._assign(name, (source.checkpoint.read(name) if stored else buffer).to(device))
+            self._assign(name, (source.checkpoint.read(name) if stored else buffer).to(device, buffer.dtype))
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         for name in source.structure.outer:
             owner = self.module(name)
@@ -142,7 +142,8 @@ class LayerwiseModel:
     def _load_rows(self, name: str, embedding: nn.Embedding, used: Tensor) -> None:
         rows = self._source.checkpoint.read(name)[used].to(self.device, self.dtype)
         embedding.weight, embedding.padding_idx = nn.Parameter(rows, requires_grad=False), None
-        position = partial(torch.searchsorted, used.to(self.device))
+        # A multimodal wrapper also looks up tokens that no text has, and discards them. Any row serves for those.
+        position = partial(torch.searchsorted, used[:-1].to(self.device))
         embedding.register_forward_pre_hook(lambda _, args: (position(args[0]), *args[1:]))
 
 

@@ -2,21 +2,21 @@
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING
 
 from prep.errors import UserError
 from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
 from tests.support.matrices import error
-from tests.support.models import FAMILIES, OTHER_FAMILIES, VOCAB_SIZE
+from tests.support.models import FAMILIES, HYBRIDS, MULTIMODAL, OTHER_FAMILIES, VOCAB_SIZE, load_stock
 from tests.support.reference import mean_loss
 from train.data.batch import collate
 from train.model.attention import SEGMENTED
 from train.model.fused.probe import LayerShape, probe_moe_layer
 from train.model.isolation import probe_isolation
 
-# Their masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
-LEAKING = {"bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon", "gpt_oss"}
-STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj"}
+# Their scans, masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
+LEAKING = {"jamba", "bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon", "gpt_oss"}
+STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj", "llama4", "mllama"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
 # These have something of their own that only some versions of transformers know.
 RARE = {
@@ -28,7 +28,10 @@ RARE = {
 
 def isolates(model):
     with torch.no_grad():
-        return probe_isolation(lambda batch: model(batch, states_only=True), VOCAB_SIZE) is None
+        return (
+            probe_isolation(lambda batch: model(batch, states_only=True), VOCAB_SIZE) is None
+            and not model.leak
+        )
 
 
 def batch_of(*rows):
@@ -42,7 +45,7 @@ def packed_loss(model, packing=True):
 
 def stock_loss(source, folder):
     """Of `from_pretrained` with Q + sBA for its matrices; and the flat factors that the loss depends on."""
-    model = AutoModelForCausalLM.from_pretrained(
+    model = load_stock(
         source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).requires_grad_(False)
     factors, weights = {}, {}
@@ -60,14 +63,14 @@ def stock_loss(source, folder):
     return mean_loss(forward, [(ids, ids) for ids in EXAMPLES]), factors
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES, *RARE])
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHER_FAMILIES, *HYBRIDS, *MULTIMODAL, *RARE])
 def test_packed_loss_and_gradients_equal_the_stock_models(whole, tmp_path, family):
     if family not in CONFIG_MAPPING:
         pytest.skip("this version of transformers lacks the family")
     model, folder = whole(family, bits=4, **RARE.get(family, {}))
     packing = isolates(model)
     assert packing or family in LEAKING
-    assert model.config._attn_implementation == SEGMENTED or family in STOCK_ATTENTION
+    assert model.takes_segments or family in STOCK_ATTENTION
     expected, factors = stock_loss(tmp_path / "source", folder)
     expected.backward()
     for recomputed in (0, 2):
@@ -111,7 +114,7 @@ def test_changing_one_example_leaves_its_neighbour_alone(whole, family):
     assert error(states[0][:own], states[1][:own]) > 0.1
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "qwen3_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "qwen3_moe", "gpt_oss", "deepseek_v3", *HYBRIDS])
 def test_bf16_stays_near_float32(whole, tmp_path, family):
     model, folder = whole(family, bits=4, dtype=torch.bfloat16)
     loss = packed_loss(model, isolates(model))
