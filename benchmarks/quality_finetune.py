@@ -1,4 +1,5 @@
-"""Held-out GSM8K loss after fine-tuning from each init, at each of several learning rates.
+"""Held-out GSM8K loss after fine-tuning from each init, at each of several learning rates: on the weights
+that it was trained on (Q + BA), and on the original ones (W + BA − B₀A₀), as `train export --base original` gives.
 
     python -m benchmarks.quality_finetune --gsm8k data/gsm8k --out finetune.json
 
@@ -37,7 +38,10 @@ from prep.console import Progress
 DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
 WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
 PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits
-TARGET_SHARE = 0.6
+BELOW_4_BITS = {"gsm8k-3": 3, "gsm8k-2": 2}  # calibrated on GSM8K, and trained at --low-rates
+BASES = {"loss_by_rate": "Q + BA", "loss_by_rate_on_original": "W + ΔW"}  # by their keys in --out
+ON_Q, ON_ORIGINAL = BASES
+TARGET_SHARES = {"gsm8k": 0.85, "synthetic": 0.75}  # of the gap, on the original weights
 
 # By init, rate and draw. A rate of 0 stands for the init itself.
 Losses = dict[str, dict[float, list[float]]]
@@ -61,9 +65,9 @@ class ManyRuns(nn.Module):
 
 def fine_tune(
     model: Any, inits: Mapping[str, Init], rates: Sequence[float], train: Tensor, held_out: Tensor
-) -> Losses:
-    """The held-out losses after training on `train` [steps, draws, length]."""
-    model, first = copy.deepcopy(model), next(iter(inits.values()))
+) -> dict[str, Losses]:
+    """For each base, the held-out losses after training on `train` [steps, draws, length]."""
+    original, model, first = model, copy.deepcopy(model), next(iter(inits.values()))
     for parameter in model.parameters():  # RoPE's buffers stay in float32.
         parameter.data = parameter.data.to(DTYPE)
     slots = []
@@ -98,42 +102,80 @@ def fine_tune(
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-    with torch.no_grad():
+
+    @torch.no_grad()
+    def held_out_losses() -> Losses:
         after = torch.stack([losses(window) for window in held_out]).mean(0).tolist()
-    return {name: dict(zip(rates, row, strict=True)) for name, row in zip(inits, after, strict=True)}
+        return {name: dict(zip(rates, row, strict=True)) for name, row in zip(inits, after, strict=True)}
+
+    on_q = held_out_losses()
+    for name in first:
+        for base, (_, a, b) in zip(
+            model.get_submodule(name).bases, (i[name] for i in inits.values()), strict=True
+        ):
+            base.copy_(original.get_submodule(name).weight - b @ a)
+    return {ON_Q: on_q, ON_ORIGINAL: held_out_losses()}
 
 
-def print_table(results: Losses) -> None:
-    """The means, and the share of the gap: of the means, then of each draw at the same rates."""
-    rates = sorted({rate for losses in results.values() for rate in losses})
-    best = {name: torch.tensor(min(losses.values(), key=mean)) for name, losses in results.items()}
-    print("| Init | Before |", *(f"{rate:g} |" for rate in rates[1:]), "Gap closed |")
-    print("|---" * (len(rates) + 2) + "|")
-    for name, losses in results.items():
-        share = ""
-        if WORST in best and IDEAL in best:
-            closed, gap = best[WORST] - best[name], best[WORST] - best[IDEAL]
-            share = f"{closed.mean() / gap.mean():.0%} ({', '.join(f'{each:.0%}' for each in closed / gap)})"
-        print(f"| {name} |", *(f"{mean(losses[r]):.4f} |" if r in losses else "|" for r in rates), share, "|")
+def best_of(losses: Losses) -> dict[str, Tensor]:
+    """Each init's draws at the rate with the least mean."""
+    return {name: torch.tensor(min(by_rate.values(), key=mean)) for name, by_rate in losses.items()}
 
 
-def earlier_results(path: Path, setting: str) -> Losses:
-    if not path.exists():
-        return {}
-    stored = json.loads(path.read_text())
+def print_tables(results: Mapping[str, Losses]) -> None:
+    """The means, and the share of the gap: of the means, then of each draw at the same rates.
+
+    Both tables measure against one gap, which starts at QLoRA as it is used: on Q.
+    """
+    ends, verdicts = best_of(results[ON_Q]), []
+    for base, title in BASES.items():
+        rates = sorted({rate for losses in results[base].values() for rate in losses})
+        print(f"\n| {title} | Before |", *(f"{rate:g} |" for rate in rates[1:]), "Gap closed |")
+        print("|---" * (len(rates) + 2) + "|")
+        for name, best in best_of(results[base]).items():
+            losses, share = results[base][name], ""
+            if WORST in ends and IDEAL in ends:
+                closed, gap = ends[WORST] - best, ends[WORST] - ends[IDEAL]
+                whole = closed.mean() / gap.mean()
+                share = f"{whole:.0%} ({', '.join(f'{each:.0%}' for each in closed / gap)})"
+                if base == ON_ORIGINAL and name in TARGET_SHARES:
+                    verdicts.append(
+                        (f"{name} closes {TARGET_SHARES[name]:.0%}", whole >= TARGET_SHARES[name])
+                    )
+                if base == ON_ORIGINAL and BELOW_4_BITS.get(name) == 3:
+                    verdicts.append((f"3 bits beat {WORST}'s 4", closed.mean() > 0))
+            print(
+                f"| {name} |",
+                *(f"{mean(losses[r]):.4f} |" if r in losses else "|" for r in rates),
+                share,
+                "|",
+            )
+    for target, met in verdicts:
+        print(f"Target on the original weights, {target}: {'met' if met else 'MISSED'}")
+
+
+def earlier_results(path: Path, setting: str) -> dict[str, Losses]:
+    stored = json.loads(path.read_text()) if path.exists() else {"setting": setting}
     if stored["setting"] != setting:
         sys.exit(
             f"{path} holds results for {stored['setting']}, and this is {setting}. Choose another --out."
         )
-    return {name: {float(r): loss for r, loss in row.items()} for name, row in stored["loss_by_rate"].items()}
+    return {
+        base: {
+            name: {float(r): loss for r, loss in row.items()} for name, row in stored.get(base, {}).items()
+        }
+        for base in BASES
+    }
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--steps", type=int, default=120, help="each of one window")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 3e-3, 4e-3])
+    parser.add_argument("--low-rates", type=float, nargs="+", default=[1e-4, 3e-4, 6e-4, 1e-3])
     parser.add_argument("--draws", type=int, default=3)
-    parser.add_argument("--inits", "--starts", nargs="+", choices=PEERS + OURS, default=PEERS + OURS)
+    every_init = (*PEERS, *OURS, *BELOW_4_BITS)
+    parser.add_argument("--inits", "--starts", nargs="+", choices=every_init, default=every_init)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     setting = (
@@ -146,22 +188,28 @@ def main() -> None:
     train = train.unflatten(0, (options.steps, options.draws))
     held_out = windows_of(gsm8k_text(options.gsm8k / "test.jsonl"), tokenizer, options.windows)
     peers = peer_inits(model, options.rank) if set(PEERS) & set(options.inits) else {}
-    inits = {name: peers.get(name) or prepared(options, 4, name) for name in options.inits}
+    inits = {
+        name: peers.get(name) or prepared(options, BELOW_4_BITS.get(name, 4), name.partition("-")[0])
+        for name in options.inits
+    }
 
-    for rates, windows in (([0.0], train[:0, :1]), (options.rates, train)):
-        turns = [(inits, rates)]
-        if DEVICE.type == "cpu":
-            turns = [({name: init}, [rate]) for name, init in inits.items() for rate in rates]
-        for chosen, own in turns:
-            if any(rate not in results.get(name, ()) for name in chosen for rate in own):
-                for name, losses in fine_tune(model, chosen, own, windows, held_out).items():
-                    results.setdefault(name, {}).update(losses)
-                options.out.write_text(
-                    json.dumps({"setting": setting, "loss_by_rate": results}, indent=1) + "\n"
-                )
+    low = [name for name in inits if name in BELOW_4_BITS]
+    turns = [
+        (list(inits), [0.0]),
+        ([name for name in inits if name not in low], options.rates),
+        (low, options.low_rates),
+    ]
+    if DEVICE.type == "cpu":
+        turns = [([name], [rate]) for names, rates in turns for name in names for rate in rates]
+    for names, rates in turns:
+        if any(rate not in results[ON_ORIGINAL].get(name, ()) for name in names for rate in rates):
+            windows = train if any(rates) else train[:0, :1]
+            for base, new in fine_tune(model, {n: inits[n] for n in names}, rates, windows, held_out).items():
+                for name, losses in new.items():
+                    results[base].setdefault(name, {}).update(losses)
+            options.out.write_text(json.dumps({"setting": setting, **results}, indent=1) + "\n")
     print(setting)
-    print_table(results)
-    print(f"Target: {TARGET_SHARE:.0%} of the gap from {WORST} to {IDEAL}, each at its best rate.")
+    print_tables(results)
 
 
 if __name__ == "__main__":

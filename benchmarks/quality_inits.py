@@ -80,15 +80,24 @@ def read_init(path: Path) -> Init:
     return init
 
 
+def linear_layers(model: Any) -> dict[str, torch.nn.Linear]:
+    return {
+        n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m is not model.lm_head
+    }
+
+
+def nf4_rounded(weight: Tensor) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    return dequantize_4bit(*quantize_4bit(weight, quant_type="nf4"))
+
+
 def peer_inits(model: Any, lora_rank: int) -> dict[str, Init]:
     """16-bit LoRA, QLoRA through bitsandbytes, and PEFT's LoftQ with one iteration."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
     from peft.utils.loftq_utils import loftq_init
 
     torch.manual_seed(0)
-    linears = {
-        n: m for n, m in model.named_modules() if isinstance(m, torch.nn.Linear) and m is not model.lm_head
-    }
+    linears = linear_layers(model)
     fresh = {
         name: (
             torch.nn.Linear(linear.in_features, lora_rank, device=DEVICE).weight.detach(),
@@ -102,7 +111,7 @@ def peer_inits(model: Any, lora_rank: int) -> dict[str, Init]:
 
     return {
         "16-bit LoRA": with_fresh(torch.clone),
-        "QLoRA": with_fresh(lambda weight: dequantize_4bit(*quantize_4bit(weight, quant_type="nf4"))),
+        "QLoRA": with_fresh(nf4_rounded),
         "PEFT LoftQ": {
             name: loftq_init(linear.weight.data, 4, lora_rank) for name, linear in linears.items()
         },
