@@ -9,7 +9,8 @@ So each block is rounded under several scales at once, and every row keeps the o
 """
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -39,6 +40,14 @@ _FREE_DIRECTION_DAMPING = (
 _STRIDE = 8  # columns between GEMMs, which are far quicker than feeding back one column at a time
 
 
+@dataclass(frozen=True)
+class ScaleSearch:
+    """What differs between formats: which scales to try for a block, and which can be stored."""
+
+    trials: Callable[[Tensor, Tensor], Tensor]  # its extremes [batch, rows, 1] -> [batch, rows, trials]
+    as_stored: Callable[[Tensor], Tensor]  # the nearest scales that the format holds, in float32
+
+
 def gptq(
     weight: Tensor, spec: MatrixSpec, hessian: Hessian, free: Tensor | None = None, outliers: int = 0
 ) -> Quantized:
@@ -47,13 +56,31 @@ def gptq(
     Up to `outliers` outlier channels count for less than they do in the Hessian.
     """
     assert spec.codebook is not None
-    size, table = spec.block_size, lookup_table(spec.codebook, weight.device)
-    solve_block, _ = _block_solver(weight.device)
-    order, factor = _factorize(hessian, free, spec, outliers)
     row_scales = None
     if spec.scale_format == "int8":
         row_scales = row_scales_for(_HEADROOM * torch.linalg.vector_norm(weight, float("inf"), dim=-1))
     candidates = torch.tensor(_CANDIDATES[spec.bits], device=weight.device)
+    search = ScaleSearch(
+        lambda low, high: torch.where(high > -low, high, low) * candidates,
+        partial(as_stored, row_scales=row_scales),
+    )
+    codes, scales = gptq_codes(weight, spec, hessian, search, free, outliers)
+    return from_codes(codes, scales, row_scales, lookup_table(spec.codebook, weight.device), spec)
+
+
+def gptq_codes(
+    weight: Tensor,
+    spec: MatrixSpec,
+    hessian: Hessian,
+    search: ScaleSearch,
+    free: Tensor | None = None,
+    outliers: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """uint8 codes [batch, rows, padded columns] and float32 scales [batch, rows, blocks], not yet packed."""
+    assert spec.codebook is not None
+    size, table = spec.block_size, lookup_table(spec.codebook, weight.device)
+    solve_block, _ = _block_solver(weight.device)
+    order, factor = _factorize(hessian, free, spec, outliers)
 
     # [batch, columns, rows] in the order of rounding. A finished block's weights give way to its errors.
     work = _padded(weight, spec).mT.gather(1, order.unsqueeze(-1).expand(-1, -1, weight.shape[1]))
@@ -65,20 +92,19 @@ def gptq(
         carried = factor[:, done, block].mT @ work[:, done]
         target = work[:, block] + torch.linalg.solve_triangular(own, carried, upper=True)
         low, high = target.aminmax(dim=1)
-        trials = as_stored(torch.where(high > -low, high, low).unsqueeze(-1) * candidates, row_scales)
+        trials = search.as_stored(search.trials(low.unsqueeze(-1), high.unsqueeze(-1)))
         levels = _best_trial(*solve_block(target, own, trials.mT.contiguous(), table))
         # With the codes fixed, the best scale follows by least squares.
         reached = own @ levels
         best = (reached * (own @ target)).sum(1) / reached.square().sum(1).clamp(min=1e-30)
-        scale = as_stored(best.unsqueeze(-1), row_scales)
+        scale = search.as_stored(best.unsqueeze(-1))
         work[:, block].addcmul_(levels, scale.mT, value=-1)
         codes[:, block], scales[..., number : number + 1] = table.codes(levels), scale
     del work, factor
 
     places = order.argsort(-1)
     codes = codes.gather(1, places.unsqueeze(-1).expand_as(codes)).mT.contiguous()
-    scales = scales.gather(2, (places[:, None, ::size] // size).expand_as(scales))
-    return from_codes(codes, scales, row_scales, table, spec)
+    return codes, scales.gather(2, (places[:, None, ::size] // size).expand_as(scales))
 
 
 def gptq_block_torch(
