@@ -53,8 +53,12 @@ LAYERS = [
     "prep.console",
     "prep.errors",
 ]
-# Below, and still out of reach: training never quantizes, and an export needs no DeepSpeed.
-FORBIDDEN = {"train": ["prep.quantize", "prep.commands"], "train.export": ["train.zero", "train.trainer"]}
+# Below, and still out of reach: training never quantizes, and an export, which may, needs no DeepSpeed.
+# A module follows the entry with the longest name that covers it.
+FORBIDDEN = {
+    "train": ["prep.quantize", "prep.commands"],
+    "train.export": ["prep.commands", "train.zero", "train.trainer"],
+}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("loftshard", "prep", "train")
@@ -101,7 +105,8 @@ def test_imports_run_downwards(imports):
 
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_some_layers_are_out_of_reach(imports, package):
-    names = {name for module, name in imports if within(module, package)}
+    inner = [other for other in FORBIDDEN if other != package and within(other, package)]
+    names = {name for m, name in imports if within(m, package) and not any(within(m, i) for i in inner)}
     assert [name for name in names for other in FORBIDDEN[package] if within(name, other)] == []
 
 

@@ -1,5 +1,6 @@
 """`train export`: plan every tensor, check the disk space, then stream the tensors to disk."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 from prep.console import Progress, note, size_text, warn
@@ -8,16 +9,24 @@ from prep.format.manifest import MODEL
 from prep.format.publish import check_disk_space
 from prep.format.reader import ModelFolder
 from train.export.destination import check_export_folder, exporting
+from train.export.formats.adapter import PlainAdapterFormat
 from train.export.formats.base import ExportFormat
 from train.export.formats.bitsandbytes import BitsandbytesFormat
+from train.export.formats.compressed_tensors import CompressedTensorsFormat
 from train.export.formats.merged import MergedFormat
 from train.export.formats.peft import PeftFormat
 from train.export.model_card import model_card
-from train.export.settings import BNB, MERGED, PEFT, ExportSettings
+from train.export.settings import BNB, COMPRESSED_TENSORS, MERGED, PEFT, ExportSettings
+from train.export.source import original_weights
 from train.export.weights import TrainedModel
 from train.run.adapter import ADAPTER_NAME
 
-FORMATS: dict[str, type[ExportFormat]] = {MERGED: MergedFormat, PEFT: PeftFormat, BNB: BitsandbytesFormat}
+FORMATS: dict[str, type[ExportFormat]] = {
+    MERGED: MergedFormat,
+    PEFT: PeftFormat,
+    BNB: BitsandbytesFormat,
+    COMPRESSED_TENSORS: CompressedTensorsFormat,
+}
 
 
 @explain_os_errors()
@@ -25,6 +34,8 @@ def export(settings: ExportSettings) -> Path:
     """Write `settings.out`, and return it."""
     out, format_class = settings.out, FORMATS[settings.format]
     assert out is not None
+    if settings.format == PEFT and settings.on_original:
+        format_class = PlainAdapterFormat
     shards = ModelFolder(settings.shards)
     check_export_folder(out)
     format_class.check(shards, settings)
@@ -33,7 +44,10 @@ def export(settings: ExportSettings) -> Path:
     plan = format_class(model, settings)
 
     # The tokenizer may be written twice.
-    check_disk_space(out, plan.size_bytes + 2 * sum(file.size for file in shards.manifest.files_with(MODEL)))
+    files = 2 * sum(file.size for file in shards.manifest.files_with(MODEL))
+    check_disk_space(out, plan.size_bytes + files + (plan.low_bit.size_bytes if plan.low_bit else 0))
+    if settings.on_original and plan.reads_base:
+        model.original = original_weights(model, settings)
     state = (
         f"{settings.run} at step {model.weights.step}" if settings.run else "the untrained model (no --run)"
     )
@@ -41,8 +55,11 @@ def export(settings: ExportSettings) -> Path:
     for warning in plan.warnings:
         warn(warning)
 
-    with exporting(out) as work, Progress("Exporting", plan.size_bytes, "B") as progress:
-        plan.write(work, progress.update)
+    with exporting(out) as work, ExitStack() as stack:
+        if plan.low_bit:
+            stack.enter_context(plan.low_bit.quantized(work))
+        with Progress("Exporting", plan.size_bytes, "B") as progress:
+            plan.write(work, progress.update)
         (work / "README.md").write_text(model_card(plan), encoding="utf-8")
         if _run_version(settings.run) != run_version:
             raise UserError(f"{settings.run} was saved again during the export. Export it again.")

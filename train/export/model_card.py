@@ -8,6 +8,7 @@ from typing import Any
 from prep.console import warn
 from prep.data.settings import NO_TEMPLATE
 from train.export.formats.base import ExportFormat
+from train.export.settings import ORIGINAL
 from train.run.adapter import SETTINGS_NAME
 
 
@@ -22,8 +23,11 @@ def model_card(plan: ExportFormat) -> str:
         "bits": widths,
         "steps trained": model.weights.step,
         "format": settings.format,
+        "base": ORIGINAL if settings.on_original else None,
         "model_id": model.manifest.model_id,
     }
+    if plan.low_bit:
+        remarks.insert(0, plan.low_bit.report())
     trained_with = _run_settings(run / SETTINGS_NAME) if run else {}
     if trained_with.get("chat_template") == NO_TEMPLATE:
         remarks.append("This model was trained without a chat template: give it prompts as plain text.")

@@ -18,7 +18,7 @@ from train.export.stream import write_json
 from train.export.weights import TrainedModel
 from train.run.folder import CHAT_TEMPLATE_NAME
 
-_GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
+GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
 
 
 def write_model_files(
@@ -32,12 +32,12 @@ def write_model_files(
     copy_model_files(model.shards.path, names, folder)
     if settings.run and (settings.run / CHAT_TEMPLATE_NAME).is_file():
         _replace_chat_template(folder, settings.run / CHAT_TEMPLATE_NAME)
-    if _GENERATION_NAME not in names:
+    if GENERATION_NAME not in names:
         generation = GenerationConfig.from_model_config(model.skeleton.config)
-        (folder / _GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
+        (folder / GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
     tokenizer = _tokenizer(folder, names, settings)
     if settings.run and tokenizer is not None:
-        _add_stop_tokens(folder / _GENERATION_NAME, tokenizer)
+        _add_stop_tokens(folder / GENERATION_NAME, tokenizer)
     _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
     return tokenizer
 
@@ -68,7 +68,7 @@ def _edit_config(
 
 def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
     # Given only a config, transformers may build an empty tokenizer and say nothing.
-    if all(name in ("config.json", _GENERATION_NAME) or name.endswith(".py") for name in names):
+    if all(name in ("config.json", GENERATION_NAME) or name.endswith(".py") for name in names):
         warn(f"{settings.shards} has no tokenizer, so the export has none.")
         return None
     try:

@@ -6,8 +6,11 @@ from pathlib import Path
 from prep.console import parse_size
 from prep.errors import UserError
 from prep.options import Group, option, validate
+from prep.settings import NO_CALIBRATION
 
-MERGED, PEFT, BNB = "merged", "peft", "bnb"
+MERGED, PEFT, BNB, GGUF, COMPRESSED_TENSORS = "merged", "peft", "bnb", "gguf", "compressed-tensors"
+QUANTIZED, ORIGINAL = "quantized", "original"
+BF16, DEFAULT_QUANT = "bf16", "iq4_nl"
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,11 @@ class ExportSettings:
     )
     format: str = option(
         MERGED,
-        "merged: an ordinary transformers model, with the adapter merged into the dequantized weights. "
-        "peft: a PEFT adapter and its dequantized base model. bnb: a PEFT adapter and its 4-bit base "
-        "model for bitsandbytes.",
+        "merged: an ordinary transformers model. peft: a PEFT adapter. bnb: a PEFT adapter and its 4-bit "
+        "base model for bitsandbytes. gguf: one file for llama.cpp and Ollama. compressed-tensors: a 4-bit "
+        "model (W4A16) for vLLM.",
         group=Group.OUTPUT,
-        choices=(MERGED, PEFT, BNB),
+        choices=(MERGED, PEFT, BNB, GGUF, COMPRESSED_TENSORS),
     )
     out: Path | None = option(
         None, "Folder to write the export to. Required.", group=Group.OUTPUT, metavar="DIR"
@@ -53,6 +56,39 @@ class ExportSettings:
         "Allow the custom modeling and tokenizer code that comes with the model to run.",
         group=Group.MODEL,
     )
+    base: str | None = option(
+        None,
+        "The weights to put the run's result on. original (recommended): the source model's own. quantized: "
+        "those that it was trained on. Default: quantized for merged, peft and bnb; original for the others.",
+        group=Group.OUTPUT,
+        choices=(QUANTIZED, ORIGINAL),
+    )
+    model: str | None = option(
+        None,
+        "Where the source model is, for --base original, if it has moved. Default: where `prep loftq` "
+        "found it.",
+        group=Group.MODEL,
+        metavar="ID_OR_DIR",
+    )
+    quant: str | None = option(
+        None,
+        f"The type of the matrices in a GGUF file. Default: {DEFAULT_QUANT}.",
+        group=Group.OUTPUT,
+        choices=(BF16, "q8_0", DEFAULT_QUANT, "q4_0"),
+    )
+    calibration: str | None = option(
+        None,
+        "Calibration data for gguf and compressed-tensors: a file or dataset as for `train --data`, or "
+        "`synthetic` for built-in text. Default: the run's training data.",
+        group=Group.CALIBRATION,
+        metavar="FILE|synthetic",
+    )
+    calibration_tokens: int | None = option(
+        None,
+        "Number of calibration tokens. Default: as in `prep loftq`.",
+        group=Group.CALIBRATION,
+        minimum=1,
+    )
 
     def __post_init__(self) -> None:
         validate(self)
@@ -62,6 +98,53 @@ class ExportSettings:
             raise UserError(
                 f"--max-shard-size must be a size such as 5GB or 500MiB, not {self.max_shard_size!r}."
             )
+        self._check_base()
+        self._check_quantization()
+
+    def _check_base(self) -> None:
+        if self.format == BNB and self.base == ORIGINAL:
+            raise UserError(
+                "--format bnb holds the codes that the run was trained on, so it has no --base original. Use "
+                "--format peft for an adapter on the original model, or compressed-tensors for 4 bits."
+            )
+        if self.quantizes and self.base == QUANTIZED:
+            raise UserError(
+                f"With --base quantized, --format {self.format} would quantize the quantized weights again, "
+                "and add the two errors. Leave --base out."
+            )
+        if self.model is not None and not self.on_original:
+            raise UserError(
+                "--model says where the original weights are. Add --base original, or leave it out."
+            )
+
+    def _check_quantization(self) -> None:
+        if self.quant and self.format != GGUF:
+            raise UserError(
+                "--quant chooses the type of a GGUF file. Add --format gguf, or leave --quant out."
+            )
+        if not self.quantizes and (self.calibration is not None or self.calibration_tokens):
+            raise UserError(
+                "This export quantizes nothing, so leave out --calibration and --calibration-tokens. They are "
+                "for --format compressed-tensors, and for gguf below 16 bits."
+            )
+        if self.calibration in ("", NO_CALIBRATION):
+            raise UserError(
+                "An export is always quantized with calibration, because plain rounding undoes much of a "
+                "fine-tune. Give --calibration a data file or `synthetic`, or leave it out for the run's data."
+            )
+
+    @property
+    def on_original(self) -> bool:
+        """Whether the export is W + ΔW, and not Q + sBA."""
+        return self.base == ORIGINAL if self.base else self.format in (GGUF, COMPRESSED_TENSORS)
+
+    @property
+    def gguf_quant(self) -> str:
+        return self.quant or DEFAULT_QUANT
+
+    @property
+    def quantizes(self) -> bool:
+        return self.format == COMPRESSED_TENSORS or (self.format == GGUF and self.gguf_quant != BF16)
 
     @property
     def max_shard_bytes(self) -> int:

@@ -1,4 +1,8 @@
-"""The trained model, read one tensor at a time under the names and shapes that transformers gives it."""
+"""The trained model, read one tensor at a time under the names and shapes that transformers gives it.
+
+Training starts from Q + sB₀A₀, which stands for the source's W, and ends at Q + sBA. What it added is
+ΔW = s(BA − B₀A₀), so the result can be had on either base: as Q + sBA, or as W + ΔW.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +17,7 @@ from prep.format.manifest import MODEL
 from prep.format.matrix import PackedMatrix, as_in_model, dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
 from prep.hf.meta_model import build_meta_model, load_config
-from prep.hf.weights import Shapes, all_finite
+from prep.hf.weights import Checkpoint, Shapes, all_finite
 from train.run.adapter import TrainedWeights
 
 # Dequantizing takes about 10 bytes of temporaries for each weight, so it works on a band of rows at a time.
@@ -33,7 +37,8 @@ class TrainedModel:
         self.skeleton = build_meta_model(config, trust_remote_code=trust_remote_code)
         self.matrices = {matrix.name: matrix for matrix in self.manifest.matrices}
         self._layer_of = {m.name: layer for layer in self.manifest.layers for m in layer.matrices}
-        self._cached: dict[str, Tensor] = {}
+        self.original: Checkpoint | None = None  # the source's weights, once they are the base
+        self._cached: dict[tuple[str, bool], Tensor] = {}
         state = self.skeleton.state_dict()
         own = {name: buffer for name, buffer in self.skeleton.named_buffers() if name in state}
         self._buffers = own | shards.buffers()
@@ -51,51 +56,77 @@ class TrainedModel:
     def dtype_of(self, name: str) -> torch.dtype:
         return self._buffers[name].dtype if name in self._buffers else self.dtype
 
-    def read(self, name: str, merged: bool) -> Tensor:
-        """A parameter or buffer. A matrix is Q + sBA if `merged`, else Q: float32 values, rounded once."""
+    def read(self, name: str, merged: bool, dtype: torch.dtype | None = None) -> Tensor:
+        """A parameter or buffer. A matrix is its base, with the run's result if `merged`: rounded only once."""
+        dtype = dtype or self.dtype
         if name in self._buffers:
             return self._buffers[name]
         if name not in self.matrices:
-            return self._check_finite(self.weights.read(name).to(self.dtype), name)
+            original = self._original(name, self.manifest.parameter_by_name[name].name)
+            return self._check_finite(
+                (self.weights.read(name) if original is None else original).to(dtype), name
+            )
         spec = self.matrices[name]
-        weight = torch.empty(spec.stacked_rows, spec.columns, dtype=self.dtype)
+        weight = torch.empty(spec.stacked_rows, spec.columns, dtype=dtype)
         for rows, band in self._bands(spec, merged):
             weight[rows] = band
         return as_in_model(self._check_finite(weight, name).view(spec.shape), spec)
 
-    def packed(self, spec: MatrixSpec) -> PackedMatrix:
-        return view_matrix(self._flat(self._layer_of[spec.name].packed_name), spec)
+    def packed(self, spec: MatrixSpec, initial: bool = False) -> PackedMatrix:
+        return view_matrix(self._flat(self._layer_of[spec.name].packed_name, initial), spec)
 
-    def lora(self, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
-        """A and B, in float32."""
-        a, b = view_lora(self._flat(self._layer_of[spec.name].lora_name), spec)
+    def dequantized(self, spec: MatrixSpec, rows: slice, initial: bool = False) -> Tensor:
+        """Some of Q's stacked rows, in float32."""
+        pieces = vars(self.packed(spec, initial)).values()
+        stored = PackedMatrix(*(None if piece is None else piece[rows] for piece in pieces))  # type: ignore[arg-type]
+        return dequantize(stored, replace(spec, rows=rows.stop - rows.start, experts=None))
+
+    def lora(self, spec: MatrixSpec, initial: bool = False) -> tuple[Tensor, Tensor]:
+        """A and B, or if `initial` A₀ and B₀, in float32."""
+        a, b = view_lora(self._flat(self._layer_of[spec.name].lora_name, initial), spec)
         return self._check_finite(a.float(), spec.name), self._check_finite(b.float(), spec.name)
+
+    def update(self, spec: MatrixSpec) -> tuple[Tensor, Tensor]:
+        """An A and a B of twice the LoRA rank, for which sBA is ΔW.
+
+        BA and B₀A₀ nearly cancel, so the factors are subtracted first: BA − B₀A₀ = (B − B₀)A + B₀(A − A₀).
+        """
+        (a, b), (a0, b0) = self.lora(spec), self.lora(spec, initial=True)
+        return torch.cat([a, a - a0], dim=-2), torch.cat([b - b0, b0], dim=-1)
+
+    def _original(self, name: str, stored_in: str) -> Tensor | None:
+        """The source's tensor, if that is the base and the run did not train all of it."""
+        if self.original is None or stored_in in self.weights.trained:
+            return None
+        return self.original.read(name)
 
     def _bands(self, spec: MatrixSpec, merged: bool) -> Iterator[tuple[slice, Tensor]]:
         """Float32 bands of the stacked rows. None crosses from one expert to the next."""
-        pieces = vars(self.packed(spec)).values()
-        factors = self.lora(spec) if merged and spec.lora_rank else None
+        original = self._original(spec.name, self._layer_of[spec.name].packed_name)
+        factors = None
+        if merged and spec.lora_rank:
+            factors = self.lora(spec) if original is None else self.update(spec)
         height = max(1, _BAND_WEIGHTS // spec.padded_columns)
         for expert in range(spec.experts or 1):
-            first, end = expert * spec.rows, (expert + 1) * spec.rows
-            for start in range(first, end, height):
-                rows = slice(start, min(start + height, end))
-                stored = PackedMatrix(*(None if piece is None else piece[rows] for piece in pieces))  # type: ignore[arg-type]
-                band = dequantize(stored, replace(spec, rows=rows.stop - start, experts=None))
+            for start in range(0, spec.rows, height):
+                own = slice(start, min(start + height, spec.rows))
+                rows = slice(expert * spec.rows + own.start, expert * spec.rows + own.stop)
+                if original is None:
+                    band = self.dequantized(spec, rows)
+                else:
+                    band = as_in_model(original[expert] if spec.experts else original, spec)[own].float()
                 if factors:
-                    a = factors[0].view(-1, spec.lora_rank, spec.columns)[expert]
-                    b = factors[1].view(-1, spec.lora_rank)[rows]
-                    band = torch.addmm(band, b, a, alpha=spec.lora_scale)
+                    a, b = (factor[expert] if spec.experts else factor for factor in factors)
+                    band = torch.addmm(band, b[own], a, alpha=spec.lora_scale)
                 yield rows, band
 
-    def _flat(self, name: str) -> Tensor:
-        if name not in self._cached:
+    def _flat(self, name: str, initial: bool) -> Tensor:
+        key = name, initial or name not in self.weights.trained
+        if key not in self._cached:
             layer = name.rpartition(".")[0]
-            self._cached = {
-                key: flat for key, flat in self._cached.items() if key.rpartition(".")[0] == layer
-            }
-            self._cached[name] = self.weights.read(name)
-        return self._cached[name]
+            self._cached = {k: flat for k, flat in self._cached.items() if k[0].rpartition(".")[0] == layer}
+            self._cached[key] = self.shards.read(name) if initial else self.weights.read(name)
+        return self._cached[key]
 
     def _check_finite(self, tensor: Tensor, name: str) -> Tensor:
         if not all_finite(tensor):

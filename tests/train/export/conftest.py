@@ -61,21 +61,36 @@ class Trained:
                 weights[spec.name] = weight.mT if spec.transposed else weight
         return weights
 
+    def weights_on_original(self):
+        """The source's parameters plus all that training changed, in float64."""
+        source = AutoModelForCausalLM.from_pretrained(self.folder / "source", dtype=torch.float32)
+        after, before = self.weights(), self.weights(trained=False)
+        return {
+            name: p.detach().double() + after[name] - before[name] for name, p in source.named_parameters()
+        }
+
     @functools.cached_property
     def logits(self):
+        return self.logits_of(self.weights())
+
+    @functools.cached_property
+    def logits_on_original(self):
+        return self.logits_of(self.weights_on_original())
+
+    def logits_of(self, weights):
         model = AutoModelForCausalLM.from_pretrained(self.folder / "source", dtype=torch.float32)
-        weights = self.weights()
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 parameter.copy_(weights[name])
-            return model(TOKENS).logits
+            return model(self.tokens).logits
 
-    def error_of(self, model):
+    def error_of(self, model, on_original=False):
         """How far a model's logits are from the right ones, relative to their size."""
         # With gradients on, bitsandbytes keeps off its CPU fast path, which rounds the scales to bf16.
         model.enable_input_require_grads()
         logits = model(TOKENS).logits.detach().float()
-        return float((logits - self.logits).norm() / self.logits.norm())
+        expected = self.logits_on_original if on_original else self.logits
+        return float((logits - expected).norm() / expected.norm())
 
 
 def train_randomly(folder, family="llama", world_size=2, also=(), **settings):

@@ -1,11 +1,13 @@
 """What `train export` needs from a format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from prep.format.reader import ModelFolder
+from train.export.low_bit import LowBitModel
 from train.export.settings import ExportSettings
 from train.export.stream import Advance
 from train.export.weights import TrainedModel
@@ -18,6 +20,8 @@ class ExportFormat(ABC):
     size_bytes: int  # of all tensors, which is also what `write` reports to `advance`
     warnings: Sequence[str] = ()  # printed before the work, and repeated in the model card
     base_model: str | None = None  # the hub id for the card's `base_model`, where naming one is safe
+    low_bit: LowBitModel | None = None  # matrices to quantize for serving, which is done before `write`
+    reads_base: ClassVar[bool] = True  # whether it needs the weights that `--base` names
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         self.model, self.settings = model, settings
@@ -33,3 +37,15 @@ class ExportFormat(ABC):
     @abstractmethod
     def usage(self) -> str:
         """Markdown for the model card: what the export is, and how to load it."""
+
+
+def unquantized_warnings(reasons: Mapping[str, str | None]) -> list[str]:
+    """From every matrix's label, with the reason why a low-bit format stores it unquantized, if it does."""
+    labels_by_reason = defaultdict(list)
+    for label, reason in reasons.items():
+        if reason:
+            labels_by_reason[reason].append(label)
+    return [
+        f"{len(labels)} of {len(reasons)} matrices, such as {labels[0]}, are stored unquantized, because {reason}."
+        for reason, labels in labels_by_reason.items()
+    ]

@@ -6,7 +6,6 @@ a byte differs: there the first code is the high nibble.
 """
 
 import json
-from collections import defaultdict
 from functools import partial
 
 import torch
@@ -18,6 +17,7 @@ from prep.format.layout import MatrixSpec
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
 from prep.hf.weights import bitsandbytes_candidates, bitsandbytes_skips
+from train.export.formats.base import unquantized_warnings
 from train.export.formats.peft import PeftFormat, parameter_targets
 from train.export.settings import ExportSettings
 from train.export.stream import Piece
@@ -44,7 +44,7 @@ class BitsandbytesFormat(PeftFormat):
             "llm_int8_skip_modules": skip_list,
         }
         super().__init__(model, settings, packers, quantization_config)
-        self.warnings = _warnings(reasons)
+        self.warnings = unquantized_warnings(reasons)
 
     @classmethod
     def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
@@ -86,17 +86,6 @@ def _plan(model: TrainedModel) -> tuple[dict[str, str | None], list[str]]:
         if not reason and bitsandbytes_skips(model.skeleton, label, skip_list):
             reasons[label] = "transformers keeps those modules out of bitsandbytes"
     return reasons, skip_list
-
-
-def _warnings(reasons: dict[str, str | None]) -> list[str]:
-    labels_by_reason = defaultdict(list)
-    for label, reason in reasons.items():
-        if reason:
-            labels_by_reason[reason].append(label)
-    return [
-        f"{len(labels)} of {len(reasons)} matrices, such as {labels[0]}, are stored unquantized, because {reason}."
-        for reason, labels in labels_by_reason.items()
-    ]
 
 
 def _nf4_piece(model: TrainedModel, matrix: MatrixSpec, key: str) -> Piece:

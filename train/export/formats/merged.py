@@ -1,4 +1,4 @@
-"""`--format merged`: an ordinary transformers model, whose matrices are Q + sBA."""
+"""`--format merged`: an ordinary transformers model, whose matrices are W + ΔW or Q + sBA."""
 
 from pathlib import Path
 
@@ -6,11 +6,12 @@ from train.export.formats.base import ExportFormat
 from train.export.hf_weights import model_pieces
 from train.export.model_files import write_model_files
 from train.export.settings import ExportSettings
+from train.export.source import hub_id
 from train.export.stream import Advance, total_bytes, write_model
 from train.export.weights import TrainedModel
 
 _USAGE = """\
-This is a full model in {dtype}, with the LoRA adapter merged into the dequantized weights.
+This is a full model in {dtype}, with {contents}.
 To load it, with `DIR` as the path of this folder:
 
 ```python
@@ -19,6 +20,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 model = AutoModelForCausalLM.from_pretrained("DIR")
 tokenizer = AutoTokenizer.from_pretrained("DIR")
 ```
+
+**Do not quantize it by plain rounding**, as `load_in_4bit` and `llama-quantize` do: that can undo much of the
+fine-tuning. For a low-bit model, use `train export --format gguf` or `--format compressed-tensors`, which calibrate.
 """
 
 
@@ -29,12 +33,14 @@ class MergedFormat(ExportFormat):
         super().__init__(model, settings)
         self._weights = model_pieces(model, merged=True)
         self.size_bytes = total_bytes(self._weights)
-        if model.manifest.source.revision:  # The hub accepts only its own ids, never a local path.
-            self.base_model = model.manifest.source.name
+        self.base_model = hub_id(model.manifest)
 
     def write(self, folder: Path, advance: Advance) -> None:
         write_model_files(self.model, self.settings, folder)
         write_model(folder, self._weights, self.settings.max_shard_bytes, advance)
 
     def usage(self) -> str:
-        return _USAGE.format(dtype=self.settings.dtype)
+        contents = "the LoRA adapter merged into the dequantized weights"
+        if self.settings.on_original:
+            contents = "what training added merged into the source model's own weights"
+        return _USAGE.format(dtype=self.settings.dtype, contents=contents)

@@ -1,7 +1,7 @@
 """`--format peft`: a PEFT adapter, with the dequantized Q that it was trained on as its base model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,9 @@ from train.export.weights import TrainedModel
 
 BASE_FOLDER = "base"
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."
+
+Factors = Callable[[MatrixSpec], tuple[Tensor, Tensor]]  # a matrix's A and B, in float32
 
 # In a model with stacked experts, PEFT 0.21 takes a target module of one of these names for an expert of
 # transformers 4, and silently adapts the stacks in its place. Shared experts have such names.
@@ -68,7 +71,7 @@ class PeftFormat(ExportFormat):
         """The last two are for a subclass whose base stays quantized."""
         super().__init__(model, settings)
         self._base = model_pieces(model, merged=False, packers=packers)
-        self._adapter = _adapter_pieces(model)
+        self._adapter = adapter_pieces(model, adapted_matrices(model), model.lora)
         self._quantization_config = quantization_config
         self.size_bytes = total_bytes([*self._base, *self._adapter])
 
@@ -85,7 +88,7 @@ class PeftFormat(ExportFormat):
         assert settings.out is not None
         final_base = settings.out.resolve() / BASE_FOLDER
         tokenizer = write_model_files(model, settings, folder / BASE_FOLDER, self._quantization_config)
-        write_json(folder / CONFIG_NAME, _adapter_config(model, final_base))
+        write_json(folder / CONFIG_NAME, adapter_config(model, adapted_matrices(model), str(final_base)))
         write_file(folder / WEIGHTS_NAME, self._adapter, advance)
         if tokenizer is not None and not place_adapter_tokenizer(model, tokenizer, folder):
             note(
@@ -111,10 +114,14 @@ def parameter_targets(manifest: Manifest) -> set[str]:
     }
 
 
-def _adapter_config(model: TrainedModel, base: Path) -> dict[str, Any]:
+def adapted_matrices(model: TrainedModel) -> list[MatrixSpec]:
+    return [matrix for matrix in model.manifest.matrices if matrix.lora_rank]
+
+
+def adapter_config(model: TrainedModel, matrices: Sequence[MatrixSpec], base: str) -> dict[str, Any]:
     """Only the keys that are needed, so that the file does not depend on the installed PEFT."""
     parameters = parameter_targets(model.manifest)
-    targets = {m.name if m.name in parameters else m.label: m for m in model.manifest.matrices if m.lora_rank}
+    targets = {m.name if m.name in parameters else m.label: m for m in matrices}
     modules = [target for target in targets if target not in parameters]
     lora_rank, rank_pattern = _default_and_pattern(
         {target: matrix.lora_rank for target, matrix in targets.items()}
@@ -125,7 +132,7 @@ def _adapter_config(model: TrainedModel, base: Path) -> dict[str, Any]:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(base),
+        "base_model_name_or_path": base,
         "inference_mode": True,
         "init_lora_weights": True,  # with "loftq", PEFT would quantize the base again as it loads
         "r": lora_rank,
@@ -143,22 +150,21 @@ def _adapter_config(model: TrainedModel, base: Path) -> dict[str, Any]:
     return config
 
 
-def _adapter_pieces(model: TrainedModel) -> list[Piece]:
+def adapter_pieces(model: TrainedModel, matrices: Sequence[MatrixSpec], factors: Factors) -> list[Piece]:
     pieces = []
-    for matrix in model.manifest.matrices:
-        if matrix.lora_rank:
-            prefix = f"base_model.model.{_wrapper_path(model, matrix)}"
-            width = (matrix.experts or 1) * matrix.lora_rank
-            entries = (
-                TensorEntry(f"{prefix}.lora_A.weight", "F32", (width, matrix.columns)),
-                TensorEntry(f"{prefix}.lora_B.weight", "F32", (matrix.rows, width)),
-            )
-            pieces.append(Piece(entries, partial(_factors, model, matrix)))
+    for matrix in matrices:
+        prefix = f"{KEY_PREFIX}{_wrapper_path(model, matrix)}"
+        width = (matrix.experts or 1) * matrix.lora_rank
+        entries = (
+            TensorEntry(f"{prefix}.lora_A.weight", "F32", (width, matrix.columns)),
+            TensorEntry(f"{prefix}.lora_B.weight", "F32", (matrix.rows, width)),
+        )
+        pieces.append(Piece(entries, partial(_flattened, factors, matrix)))
     return pieces
 
 
-def _factors(model: TrainedModel, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
-    a, b = model.lora(matrix)
+def _flattened(factors: Factors, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
+    a, b = factors(matrix)
     if matrix.experts is None:
         return a, b
     # PEFT flattens A as [experts, lora_rank, columns], but B as [rows, lora_rank, experts].

@@ -1,0 +1,170 @@
+"""`--format peft --base original`: ΔW as an ordinary adapter for the source model, with one rank and a scale of 1."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from prep.console import note
+from prep.errors import UserError
+from prep.format.layout import MatrixSpec
+from prep.format.reader import ModelFolder
+from prep.format.safetensors_io import TensorEntry, dtype_name
+from train.export.formats.base import ExportFormat
+from train.export.formats.peft import (
+    CONFIG_NAME,
+    KEY_PREFIX,
+    WEIGHTS_NAME,
+    PeftFormat,
+    adapted_matrices,
+    adapter_config,
+    adapter_pieces,
+)
+from train.export.model_files import GENERATION_NAME, place_adapter_tokenizer, write_model_files
+from train.export.settings import ExportSettings
+from train.export.source import find_source, is_hub_id, original_weights
+from train.export.stream import Advance, Piece, total_bytes, write_file, write_json
+from train.export.weights import TrainedModel
+
+_TOKENIZER_FOLDER = "tokenizer"
+_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that its `max_lora_rank` may have
+
+_USAGE = """\
+This is a PEFT LoRA adapter for `{base}`: what training added, for that model's own, unquantized weights.
+To load it, with `DIR` as the path of this folder:
+
+```python
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer, GenerationConfig
+
+model = AutoPeftModelForCausalLM.from_pretrained("DIR")
+model.generation_config = GenerationConfig.from_pretrained("DIR")  # the stop tokens that it was trained with
+tokenizer = AutoTokenizer.from_pretrained("{tokenizer}")
+```
+
+{serving}
+"""
+
+
+class PlainAdapterFormat(ExportFormat):
+    library_name = "peft"
+    reads_base = False
+
+    def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
+        super().__init__(model, settings)
+        self._whole = _saved_whole(model)
+        self._base, self._revision = self._find_base()
+        if self._revision or (settings.model and is_hub_id(self._base)):
+            self.base_model = self._base
+        self._lora_rank = max(_rank_of_update(matrix) for matrix in adapted_matrices(model))
+        self._matrices = [
+            replace(m, lora_rank=self._lora_rank, lora_scale=1.0) for m in adapted_matrices(model)
+        ]
+        self._pieces = adapter_pieces(model, self._matrices, self._factors)
+        self._pieces += [self._whole_piece(name) for name in self._whole]
+        self._tokenizer_path = "DIR"
+        self.size_bytes = total_bytes(self._pieces)
+
+    @classmethod
+    def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
+        PeftFormat.check(shards, settings)
+
+    def write(self, folder: Path, advance: Advance) -> None:
+        config = adapter_config(self.model, self._matrices, self._base) | {"revision": self._revision}
+        if self._whole:
+            config["modules_to_save"] = [name.rpartition(".")[0] for name in self._whole]
+            if any(self.model.manifest.parameter_by_name[name].aliases for name in self._whole):
+                config["ensure_weight_tying"] = True
+        write_json(folder / CONFIG_NAME, config)
+        self._write_tokenizer(folder)
+        write_file(folder / WEIGHTS_NAME, self._pieces, advance)
+        note(self._serving())
+
+    def usage(self) -> str:
+        return _USAGE.format(base=self._base, tokenizer=self._tokenizer_path, serving=self._serving())
+
+    def _find_base(self) -> tuple[str, str | None]:
+        """The weights are not needed. A folder that the user points to is still checked."""
+        model, settings = self.model, self.settings
+        found = find_source(model, settings)
+        if found is None:
+            self.warnings = [
+                f"The source folder {model.manifest.source.name} was not found, so {CONFIG_NAME} names it as it was "
+                "typed. Set `base_model_name_or_path` there, or export with --model."
+            ]
+            return model.manifest.source.name, None
+        if settings.model is not None and not is_hub_id(found[0]):
+            original_weights(model, settings)
+        elif settings.model is not None and not found[1]:
+            self.warnings = [f"{found[0]} was not downloaded, so it was not checked to be the source model."]
+        return found
+
+    def _factors(self, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
+        trained = self.model.matrices[matrix.name]
+        a, b = self.model.update(trained)
+        return _refactored(a, trained.lora_scale * b, matrix.lora_rank)
+
+    def _whole_piece(self, name: str) -> Piece:
+        shape = self.model.manifest.parameter_by_name[name].shape
+        entry = TensorEntry(KEY_PREFIX + name, dtype_name(self.model.dtype), shape)
+        return Piece((entry,), partial(map, partial(self.model.read, merged=True), [name]))
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        """A config.json beside the adapter would make it look like a whole model."""
+        apart = folder / _TOKENIZER_FOLDER
+        tokenizer = write_model_files(self.model, self.settings, apart)
+        shutil.copyfile(apart / GENERATION_NAME, folder / GENERATION_NAME)
+        if tokenizer is None or place_adapter_tokenizer(self.model, tokenizer, folder):
+            shutil.rmtree(apart)
+        else:
+            self._tokenizer_path = f"DIR/{_TOKENIZER_FOLDER}"
+            note(
+                f"The tokenizer is in {_TOKENIZER_FOLDER}/: beside the adapter, PEFT would resize the embeddings."
+            )
+
+    def _serving(self) -> str:
+        enough = [size for size in _VLLM_RANKS if size >= self._lora_rank]
+        if enough and not self._whole:
+            return (
+                f"The adapter's rank is {self._lora_rank}. vLLM needs `--enable-lora --max-lora-rank {enough[0]}` "
+                "(`max_lora_rank` in Python)."
+            )
+        obstacle = "whole embeddings or a head" if self._whole else f"a rank above {_VLLM_RANKS[-1]}"
+        return (
+            f"The adapter's rank is {self._lora_rank}. vLLM loads no adapter with {obstacle}, at any "
+            "`max_lora_rank`: for it, export `--format merged --base original`."
+        )
+
+
+def _saved_whole(model: TrainedModel) -> list[str]:
+    """The embeddings and the head, where they are not the source's, under every name that they have."""
+    manifest, trained = model.manifest, model.weights.trained
+    if any(layer.packed_name in trained for layer in manifest.layers):
+        raise UserError(
+            f"{model.weights.run} trained whole matrices, which no adapter can hold. Use --format merged."
+        )
+    changed = (parameter for parameter in manifest.ordinary_parameters if parameter.name in trained)
+    return [name for parameter in changed for name in (parameter.name, *parameter.aliases)]
+
+
+def _rank_of_update(matrix: MatrixSpec) -> int:
+    """A 16-bit matrix starts as ordinary LoRA does, from B₀ = 0."""
+    return min(matrix.lora_rank * (2 if matrix.quantized else 1), matrix.rows, matrix.columns)
+
+
+def _refactored(a: Tensor, b: Tensor, lora_rank: int) -> tuple[Tensor, Tensor]:
+    """The same product BA from its SVD, padded with zeros to `lora_rank`. Leading dimensions are a batch.
+
+    No two directions of these factors cancel, so rounding them to bf16 errs only in proportion to BA itself.
+    """
+    left, left_core = torch.linalg.qr(b.double())
+    right, right_core = torch.linalg.qr(a.double().mT)
+    u, singular_values, vh = torch.linalg.svd(left_core @ right_core.mT, full_matrices=False)
+    roots = singular_values.sqrt().unsqueeze(-1)
+    extra = lora_rank - roots.shape[-2]  # If negative, it drops directions that are zero.
+    a, b = (roots * vh @ right.mT).float(), (left @ u * roots.mT).float()
+    return pad(a, (0, 0, 0, extra)), pad(b, (0, extra))
