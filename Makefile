@@ -10,6 +10,9 @@ PYTHON ?= python3
 PIPELINE ?= default
 OUT := out
 BIN := .venv/bin
+# The GGUF tests need llama.cpp, from conda-forge. With no program to install it, they skip, or fail if CI=true.
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+LLAMA_CPP := 9222
 PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo prepare test test-main test-interpreter lint docs install
@@ -28,7 +31,7 @@ prepare: install
 test: .venv/.dev
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-main lint test-interpreter
 
-test-main: .venv/.dev
+test-main: .venv/.dev $(if $(CONDA),.venv/.llama.cpp-$(LLAMA_CPP))
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The kernels' tests on the CPU. Triton's interpreter has to be chosen before Triton is imported.
@@ -56,3 +59,9 @@ install: .venv/.installed
 	$(BIN)/pip show --quiet triton 2>/dev/null || $(PIP) 'triton==3.9.0; sys_platform == "linux"'
 	$(PIP) --editable '.[dev]'
 	touch $@
+
+# If this fails, as on a platform with no such build, the tests say that llama.cpp is missing.
+.venv/.llama.cpp-$(LLAMA_CPP): | .venv/.installed
+	rm -rf .venv/llama.cpp .venv/.llama.cpp-*
+	-"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.venv/llama.cpp" --override-channels --channel conda-forge \
+		'llama.cpp=$(LLAMA_CPP)=cpu*' && touch $@

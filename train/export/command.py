@@ -13,10 +13,11 @@ from train.export.formats.adapter import PlainAdapterFormat
 from train.export.formats.base import ExportFormat
 from train.export.formats.bitsandbytes import BitsandbytesFormat
 from train.export.formats.compressed_tensors import CompressedTensorsFormat
+from train.export.formats.gguf.format import GgufFormat
 from train.export.formats.merged import MergedFormat
 from train.export.formats.peft import PeftFormat
 from train.export.model_card import model_card
-from train.export.settings import BNB, COMPRESSED_TENSORS, MERGED, PEFT, ExportSettings
+from train.export.settings import BNB, COMPRESSED_TENSORS, GGUF, MERGED, PEFT, ExportSettings
 from train.export.source import original_weights
 from train.export.weights import TrainedModel
 from train.run.adapter import ADAPTER_NAME
@@ -25,6 +26,7 @@ FORMATS: dict[str, type[ExportFormat]] = {
     MERGED: MergedFormat,
     PEFT: PeftFormat,
     BNB: BitsandbytesFormat,
+    GGUF: GgufFormat,
     COMPRESSED_TENSORS: CompressedTensorsFormat,
 }
 

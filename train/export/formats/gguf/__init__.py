@@ -1,0 +1,1 @@
+"""`--format gguf`: one file for llama.cpp and Ollama. Start at format.py."""
