@@ -96,6 +96,13 @@ class LoftqSettings(RecordSettings):
         minimum=0,
         maximum=2**63 - 1,
     )
+    add_tokens: tuple[str, ...] = option(
+        (),
+        "A token to add to the vocabulary. Repeat the flag for more. Its embedding and head rows start as the "
+        "mean of those of the pieces that it was split into; train them with --train-embeddings --train-head.",
+        group=Group.MODEL,
+        metavar="TOKEN",
+    )
     revision: str | None = option(
         None, "Branch, tag or commit of the model on the Hugging Face Hub.", group=Group.MODEL
     )
@@ -115,6 +122,10 @@ class LoftqSettings(RecordSettings):
             raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
         if self.alpha is not None and not 1e-3 <= self.alpha <= 1e6:  # B is stored divided by it.
             raise UserError(f"--alpha must be from 0.001 to 1,000,000, not {self.alpha:g}.")
+        if not all(token.strip() for token in self.add_tokens):
+            raise UserError(
+                "--add-tokens has an empty token. Give the token's text, in quotes for the shell."
+            )
         if not self.calibration:
             raise UserError("--calibration is empty. Give a data file, `synthetic` or `none`.")
 

@@ -51,6 +51,7 @@ LAYERS = [
     "prep.distributed",
     "prep.options",
     "prep.console",
+    "prep.download_errors",
     "prep.errors",
 ]
 # Below, and still out of reach: training never quantizes, and an export, which may, needs no DeepSpeed.

@@ -18,6 +18,7 @@ CARRIED_NAME = "carried.safetensors"
 FORMAT_NAME = "loftshard"
 FORMAT_VERSIONS = (1, 2)
 STAGE_ONE, SHARDS = "stage-one", "shards"
+ADDED_TOKENS = "added_tokens"  # a key of `settings`
 # A file's role.
 WEIGHTS = "weights"
 MODEL = "model"  # config, tokenizer, processor and buffers
@@ -115,6 +116,11 @@ class Manifest:
             or any(len(_to_json(record, v1)) > len(v1) for kind, v1 in records for record in kind)
         )
         return 2 if newer else 1
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        """The id of each token that `--add-tokens` added to the source's."""
+        return self.settings.get(ADDED_TOKENS, {})
 
     @property
     def matrices(self) -> list[MatrixSpec]:

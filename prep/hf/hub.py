@@ -1,6 +1,7 @@
 """Find a model's files, in a folder or on the Hugging Face hub. The weights are fetched last."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,7 +10,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from prep.download_errors import why_download_failed
 from prep.errors import UserError, first_line
+from prep.hf.stored.quantization_config import USE_THE_ORIGINAL, read_quantization
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_PATTERNS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
@@ -26,6 +29,9 @@ _MODEL_FILE_PATTERNS = (
     "additional_chat_templates/*.jinja",
 )
 _PICKLE_PATTERNS = ("pytorch_model*.bin", "*.pt", "*.pth", "*.ckpt")
+_OTHER_TASK = re.compile(
+    r"For.*(Classification|QuestionAnswering|MultipleChoice|Reward|Regression|Retrieval|Embedding)"
+)
 
 
 @dataclass(frozen=True)
@@ -43,9 +49,12 @@ class Location:
     def has_tokenizer(self) -> bool:
         return bool(_matching(self.model_files, _TOKENIZER_PATTERNS))
 
+    def read_config(self) -> dict[str, Any]:
+        return _read_json(self.folder / "config.json")
+
 
 def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Location:
-    """Fetch all but the weights, and refuse a model that is not full precision."""
+    """Fetch all but the weights, and refuse what is no whole causal LM, or is quantized beyond decoding."""
     patterns = (*_MODEL_FILE_PATTERNS, "*.py") if trust_remote_code else _MODEL_FILE_PATTERNS
     folder = Path(name).expanduser()
     if name and folder.is_dir():
@@ -106,22 +115,28 @@ def _weight_names(location: Location) -> list[str]:
 
 def _refuse_derived_models(location: Location) -> None:
     name, listing = location.name, location.listing
-    original = "Give --model the original 16- or 32-bit weights"
     if "manifest.json" in listing and any(file.startswith(("rank-", "layer-")) for file in listing):
         raise UserError(
-            f"{name} is already quantized by loftshard. {original}, or reshard it with `prep pack`."
+            f"{name} is already quantized by loftshard. {USE_THE_ORIGINAL}, or reshard it with `prep pack`."
         )
     if "config.json" not in listing:
         if "adapter_config.json" in listing:
             raise UserError(f"{name} is a PEFT adapter, not a model. Merge it into its base first.")
         if _matching(listing, ("*.gguf",)):
-            raise UserError(f"{name} is in GGUF, which is already quantized. {original}.")
+            raise UserError(f"{name} is in GGUF, which is already quantized. {USE_THE_ORIGINAL}.")
         raise UserError(f"{name} has no config.json. Give --model a model saved by transformers.")
-    config = _read_json(location.folder / "config.json")
-    if scheme := config.get("quantization_config") or config.get("quantization"):
-        method = scheme.get("quant_method", "its config says so") if isinstance(scheme, dict) else scheme
+    if "adapter_config.json" in listing:
         raise UserError(
-            f"{name} is already quantized ({method}), and LoftQ needs the weights that it approximates. {original}."
+            f"{name} holds a PEFT adapter (adapter_config.json), which transformers would apply and `prep` would "
+            "not. To keep the adapter, merge it with PEFT's `merge_and_unload` and save the result to a new folder. "
+            "To use the weights without it, give --model a folder that has no adapter_* files."
+        )
+    config = location.read_config()
+    read_quantization(config, name)
+    if task := next(filter(_OTHER_TASK.search, map(str, config.get("architectures") or ())), None):
+        raise UserError(
+            f"{name} is a {task}, not a causal language model: its head does not predict tokens. "
+            "Give --model the language model that it was made from."
         )
 
 
@@ -148,37 +163,28 @@ def _fetch_model_files(
 def _fetch(location: Location, names: list[str]) -> list[Path]:
     paths = [location.folder / name for name in names]
     if location.revision and not all(path.is_file() for path in paths):
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
         # Only a download of weights deserves a bar, and only on a terminal.
         shown = sys.stderr.isatty() and any(name.endswith(".safetensors") for name in names)
         with _explain_hub_errors(location.name), nullcontext() if shown else disable_progress_bars():
             snapshot_download(location.name, revision=location.revision, allow_patterns=names)
+            # With the hub out of reach, some versions return a partial snapshot and say nothing.
+            for name in (name for name, path in zip(names, paths, strict=True) if not path.is_file()):
+                hf_hub_download(location.name, name, revision=location.revision)
     return paths
 
 
 @contextmanager
 def _explain_hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
-    except errors.GatedRepoError as error:
-        raise UserError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise UserError(f"{name} has no such revision. Check --revision.") from error
     except Exception as error:
-        if isinstance(error, OSError) and error.errno and error.filename:
-            raise  # a fault of the local disk
-        raise UserError(
-            f"The model {name} was not found: it is not a folder here, and the Hugging Face hub did not give it "
-            f"({first_line(error)}). Check the name and the network; for a private or gated model, run "
-            "`hf auth login`."
-        ) from error
+        why = (
+            why_download_failed(error, name) or f"{first_line(error)}. Run again, which resumes the download."
+        )
+        raise UserError(f"The model {name} is no folder here, and cannot be downloaded: {why}") from error
 
 
 def _listing(folder: Path) -> tuple[str, ...]:

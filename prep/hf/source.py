@@ -1,12 +1,18 @@
-"""A full-precision model, opened for reading one tensor at a time."""
+"""A published model, opened for reading one tensor at a time."""
 
+import json
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from prep.errors import UserError
-from prep.format.manifest import SourceIdentity
+from prep.format.manifest import MODEL, FileSpec, SourceIdentity
+from prep.format.writer import copy_model_files, describe_file
+from prep.hf.added_tokens import AddedTokens, add_tokens, set_vocab_size, with_vocab_size
 from prep.hf.hub import Location, weight_files
 from prep.hf.meta_model import build_meta_model, load_config
+from prep.hf.stored.quantization_config import remove_quantization
 from prep.hf.structure import read_structure
 from prep.hf.towers import tower_paths
 from prep.hf.weights import Checkpoint
@@ -21,6 +27,16 @@ class SourceModel:
         self.meta_model = build_meta_model(self.config, trust_remote_code=trust_remote_code)
         self.structure = read_structure(self.meta_model)
         self.identity = SourceIdentity(location.name, location.revision, self.config.model_type)
+        self.added: AddedTokens | None = None
+        self._published, self._trust_remote_code = self.meta_model, trust_remote_code
+
+    def add_tokens(self, tokenizer: Any, tokens: Sequence[str]) -> None:
+        """From here on, this is the model with those tokens. Call it before `checkpoint` is used."""
+        self.added = add_tokens(tokenizer, tokens, self.config)
+        if self.added and self.added.size != self.added.old_size:
+            self.config = with_vocab_size(self.config, self.added.size)
+            self.meta_model = build_meta_model(self.config, trust_remote_code=self._trust_remote_code)
+            self.structure = read_structure(self.meta_model)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -28,11 +44,37 @@ class SourceModel:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        model = self.meta_model
+        model = self._published
         checkpoint = Checkpoint(model, self.weight_files, self.structure.aliases, tower_paths(model))
         if missing := [name for name in model.required_buffers if name not in checkpoint]:
             raise UserError(
                 f"The checkpoint has no tensor for {missing[0]}. It is incomplete, or not the model that "
                 "config.json describes. Download or copy the model again."
             )
+        if self.added:
+            checkpoint.add_rows(self.added, self._token_tables())
         return checkpoint
+
+    def write_model_files(self, folder: Path) -> list[FileSpec]:
+        """Config, tokenizer and processor: byte for byte, but for decoded weights and added tokens."""
+        names = set(self.location.model_files)
+        if self.added:
+            names.discard("tekken.json")  # It cannot hold them, and some runtimes would prefer it.
+        copy_model_files(self.location.folder, names, folder)
+        config = self.location.read_config()
+        remove_quantization(config)
+        if self.added:
+            set_vocab_size(config, self._published.config, self.added.size)
+            saved = map(Path, self.added.tokenizer.save_pretrained(folder))
+            names |= {path.relative_to(folder).as_posix() for path in saved if path.is_file()}
+        if config != self.location.read_config():
+            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        return [describe_file(folder, name, MODEL) for name in sorted(names)]
+
+    def _token_tables(self) -> set[str]:
+        """The tensors that have a row for each token: those that would grow with the vocabulary."""
+        larger = with_vocab_size(self.config, self.structure.text.vocab_size + 1)
+        probe = build_meta_model(larger, trust_remote_code=self._trust_remote_code).state_dict()
+        return {
+            name for name, tensor in self._published.state_dict().items() if tensor.shape != probe[name].shape
+        }

@@ -7,7 +7,7 @@ Last comes which layers transformers gives to bitsandbytes.
 
 import copy
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -29,13 +29,18 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from prep.console import warn
 from prep.errors import UserError
-from prep.hf.stored import damaged, stored_tensors
+from prep.hf.added_tokens import AddedTokens
+from prep.hf.stored.experts import stack_experts
+from prep.hf.stored.files import damaged, stored_tensors
+from prep.hf.stored.low_precision import LEFTOVER_SCALE, decoded
+from prep.hf.stored.quantization_config import USE_THE_ORIGINAL, read_quantization
 
 _FULL_PRECISION = ("BF16", "F16", "F32", "F64")
 # Older releases of transformers saved these constants, which every runtime computes for itself.
 _LEGACY_BUFFER = re.compile(
     r"(^|\.)(inv_freq|(cos|sin)_cached|position_ids|masked_bias|(attn|attention)\.bias)$"
 )
+_TASK_HEADS = ("score", "classifier", "qa_outputs")
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -68,11 +73,19 @@ class Checkpoint:
         aliases: dict[str, tuple[str, ...]],
         unused: Collection[str] = (),
     ) -> None:
-        self._stored = stored_tensors(paths)
+        scheme = read_quantization(model.config.to_dict(), "The model")
+        self._stored = decoded(stored_tensors(paths), scheme)
+        formats = sorted({tensor.decoded_from for tensor in self._stored.values() if tensor.decoded_from})
+        self.quantization = " and ".join(formats) or None  # what its low-precision weights were decoded from
         self._unused = tuple(f"{path}." for path in unused)
         self._model = model
+        self._extensions: dict[str, Callable[[Tensor], Tensor]] = {}
         self._expected = model.state_dict()
         self._conversions, unexpected = self._match_keys()
+        _refuse_other_parts(key for key, name in unexpected.items() if not self._is_unused(name))
+        self._stack_loose_experts(unexpected)
+        if scheme or self.quantization:
+            unexpected = {key: name for key, name in unexpected.items() if not LEFTOVER_SCALE.search(key)}
         for name, others in aliases.items():
             self._resolve_tie(name, others)
         for name, _ in model.named_parameters():
@@ -97,7 +110,12 @@ class Checkpoint:
             else self._convert(conversion)[name]
         )
         self._check_shape(name, tuple(tensor.shape))
-        return tensor
+        return self._extensions[name](tensor) if name in self._extensions else tensor
+
+    def add_rows(self, added: AddedTokens, tables: Iterable[str]) -> None:
+        """From here on, those tables are read with the added tokens' rows."""
+        self._extensions = dict.fromkeys(tables, added.extended)
+        self.carried = {key: added.extended_copy(stored) for key, stored in self.carried.items()}
 
     def _is_unused(self, name: str) -> bool:
         """A base model's checkpoint has its keys without the prefix."""
@@ -147,6 +165,15 @@ class Checkpoint:
                 conversions[name.replace(targets[0], target)] = conversion
         return conversions, unexpected
 
+    def _stack_loose_experts(self, unexpected: dict[str, str]) -> None:
+        key_of = {name: key for key, name in unexpected.items()}
+        loose = {name: self._stored[key] for name, key in key_of.items()}
+        for name, (stack, parts) in stack_experts(self._model, loose).items():
+            if name not in self:
+                self._stored[name], self._conversions[name] = stack, _Conversion(name, None, [(name, None)])
+                for part in parts:
+                    del unexpected[key_of[part]]
+
     def _warn_of_unexpected(self, unexpected: dict[str, str]) -> None:
         """Such as the last layers, if the config counts too few. transformers knows the harmless ones."""
         report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(unexpected.values()))
@@ -171,15 +198,15 @@ class Checkpoint:
         if name not in self:
             raise UserError(
                 f"The checkpoint has no tensor for {name}. It is incomplete, already quantized, or not the model "
-                "that config.json describes. Give --model a whole 16- or 32-bit causal language model."
+                "that config.json describes. Give --model a whole causal language model, with its head."
             )
         conversion = self._conversions[name]
         for key, _ in conversion.keys:
             entry = self._stored[key]
             if entry.dtype not in _FULL_PRECISION:
                 raise UserError(
-                    f"The model is already quantized: {key} is stored as {entry.dtype}. "
-                    "Give --model the original 16- or 32-bit weights."
+                    f"The model is already quantized: {key} is stored as {entry.dtype}, with no scales that "
+                    f"loftshard can decode. {USE_THE_ORIGINAL}."
                 )
             if conversion.converter is None:
                 self._check_shape(name, entry.shape)
@@ -190,6 +217,21 @@ class Checkpoint:
             raise UserError(
                 f"{name} has the shape {list(shape)} in the checkpoint, but config.json gives {list(expected)}. "
                 "Use the config that belongs to these weights, and weights that are not yet quantized."
+            )
+
+
+def _refuse_other_parts(unexpected: Iterable[str]) -> None:
+    """Tensors that show the checkpoint to be something other than a causal LM, whatever its config says."""
+    for key in unexpected:
+        if key.partition(".")[0] in _TASK_HEADS:
+            raise UserError(
+                f"The checkpoint is a classifier or a reward model, not a causal language model: it has the head "
+                f"{key}. Give --model the language model that it was made from."
+            )
+        if ".base_layer." in key:
+            raise UserError(
+                f"The checkpoint was saved with a PEFT adapter still in its layers ({key}). Merge it with PEFT's "
+                "`merge_and_unload`, save the result, and give --model that."
             )
 
 

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor
 
 from prep.atomic import work_folder
 from prep.console import note, warn
+from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.distributed import World
-from prep.errors import FormatError
+from prep.errors import FormatError, UserError
 from prep.format.layout import LayerSpec
 from prep.format.manifest import (
+    ADDED_TOKENS,
     BUFFERS_NAME,
     MANIFEST_NAME,
     MODEL,
@@ -28,7 +31,6 @@ from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
 from prep.format.writer import (
-    copy_model_files,
     describe_file,
     describe_parameter,
     write_carried,
@@ -55,6 +57,8 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     world.from_main(lambda: check_destination(out, STAGE_ONE))
     location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
     source = SourceModel(location, settings.trust_remote_code)
+    if settings.add_tokens:
+        _add_tokens(source, settings, world)
     layers = plan_layers(source.structure, settings)
     mixed = mixed_precision_matrices(source.structure, settings)
     quantizes = any(spec.quantized for layer in layers for spec in layer.matrices)
@@ -70,6 +74,11 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     identity = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
     if world.from_main(lambda: _is_up_to_date(out, identity)):
         return
+    if world.is_main and source.checkpoint.quantization:
+        note(
+            f"{location.name} is published in {source.checkpoint.quantization}. Its weights are decoded to bf16, "
+            "and those are what the quantization approximates."
+        )
 
     if calibrated and (reason := triton_failure(world.device)):
         warn(f"GPTQ runs in PyTorch, which is slower, because Triton cannot be used: {reason}")
@@ -96,6 +105,20 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     for line in lines:
         note(line)
     world.gather(None)
+
+
+def _add_tokens(source: SourceModel, settings: LoftqSettings, world: World) -> None:
+    if not source.location.has_tokenizer:
+        raise UserError(
+            f"{source.location.name} has no tokenizer to add tokens to. Put the model's tokenizer files in its folder."
+        )
+    source.add_tokens(load_tokenizer(source.location.folder, settings.trust_remote_code), settings.add_tokens)
+    if world.is_main and (added := source.added):
+        listed = ", ".join(f"{token!r} (id {index})" for token, index in islice(added.ids.items(), 8))
+        note(
+            f"Adding {len(added.ids):,} token(s), for {added.size:,} embeddings in all: {listed}"
+            f"{' and others' if len(added.ids) > 8 else ''}. Train their rows with --train-embeddings --train-head."
+        )
 
 
 def _check_space(
@@ -156,7 +179,7 @@ def _finish_folder(
     """Add all that is not a layer, with the manifest last. Returns what to tell the user."""
     source, work = job.source, state.folder
     records = [state.record(index) for index in range(len(layers))]
-    files = copy_model_files(source.location.folder, source.location.model_files, work)
+    files = source.write_model_files(work)
     files += [record.file for record in records]
     parameters = [parameter for record in records for parameter in record.parameters]
     for index, name in enumerate(source.structure.outer):
@@ -171,7 +194,10 @@ def _finish_folder(
     if carried := _carried_entries(source):
         files.append(write_carried(work, carried, lambda key: source.checkpoint.carried[key].read()))
     recorded = {**recorded_settings(job.settings), "fingerprint": identity}
-    manifest = Manifest(STAGE_ONE, None, source.identity, recorded, tuple(layers), tuple(parameters), ())
+    if source.added:
+        recorded[ADDED_TOKENS] = dict(source.added.ids)
+    origin = replace(source.identity, quantization=source.checkpoint.quantization)
+    manifest = Manifest(STAGE_ONE, None, origin, recorded, tuple(layers), tuple(parameters), ())
     report = build_report(manifest, [errors for record in records for errors in record.errors], sensitivities)
     for name, text in (
         (JSON_NAME, json.dumps(report, indent=1) + "\n"),

@@ -104,6 +104,13 @@ class TokenizedData:
             seen.update(np.flatnonzero(np.bincount(ids[supervised])).tolist())
         return sorted(seen)
 
+    def ids_among(self, wanted: Iterable[int]) -> list[int]:
+        """Those of `wanted` that occur, as labels or not, in order."""
+        absent = candidates = np.array(sorted(wanted), dtype=np.int64)
+        for ids, _ in self._scan() if len(absent) else ():
+            absent = absent[~np.isin(absent, ids)]
+        return np.setdiff1d(candidates, absent).tolist()
+
     def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, self.counts.tokens, _SCAN_TOKENS):
             yield self._read(start, min(_SCAN_TOKENS, self.counts.tokens - start))

@@ -32,11 +32,21 @@ def warn_of_untrained_tokens(partitions: Partitions, data: TokenizedData) -> Non
     head = name_of[id(model.causal_lm.get_output_embeddings().weight)]
     tables = {head: ("head row", "--train-head"), embedding: ("embedding", "--train-embeddings")}
     supervised = data.supervised_token_ids() if world.is_main else []
+    added = set(partitions.folder.manifest.added_tokens.values())
     for name, (kind, flag) in tables.items():
         if name in model.options.trained:
             continue
+        # An embedding matters wherever its token occurs, and a head row where the token must be predicted.
+        used = data.ids_among(added) if name == embedding and world.is_main else sorted(added & {*supervised})
+        if used:
+            warn(
+                f"The data uses {len(used):,} token(s) from --add-tokens, whose {kind} has never been trained: "
+                f"{_names(partitions, used)}. LoRA cannot change such rows. Pass {flag}."
+            )
         sketch = sketch_rows(partitions, name)
-        if supervised and (found := untrained_rows(sketch, supervised)):
+        if (own := [token for token in supervised if token not in added]) and (
+            found := untrained_rows(sketch, own)
+        ):
             warn(
                 f"The {kind} looks untrained for {len(found):,} supervised token(s): {_names(partitions, found)}. "
                 f"LoRA alone cannot teach the model such tokens. Pass {flag}, or start from a model that knows them."

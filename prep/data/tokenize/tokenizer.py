@@ -14,8 +14,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
+        # Or merely installing mistral-common would swap in a tokenizer with no template and no offsets.
         return AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=trust_remote_code
+            folder, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False
         )
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
         raise UserError(

@@ -32,8 +32,8 @@ def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[T
     length = min(max(512, min(budget // 32, 2048)), positions, max(budget, 2))
     count, probes = -(-budget // length), -(-min(PROBE_TOKENS, budget) // length)
 
-    tokenizer = None
-    if source.location.has_tokenizer:
+    tokenizer = source.added.tokenizer if source.added else None
+    if tokenizer is None and source.location.has_tokenizer:
         tokenizer = load_tokenizer(source.location.folder, settings.trust_remote_code)
     opening = Encoder(tokenizer, settings).opening[: length - 1] if tokenizer else []
     wanted = (count + probes) * (length - len(opening))

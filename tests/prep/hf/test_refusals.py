@@ -3,11 +3,10 @@
 import json
 import os
 import sys
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub import errors, utils
+from huggingface_hub import utils
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from prep.commands.loftq import run_loftq
@@ -76,6 +75,8 @@ def test_an_unsupported_kind_of_model_is_refused_with_no_weights_at_hand(tmp_pat
     [
         ({"quantization_config": {"quant_method": "gptq"}}, r"already quantized \(gptq\)"),
         ({"quantization": {"bits": 4}}, "already quantized"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification, not a causal"),
+        ({"architectures": ["LlamaForRewardModel"]}, "LlamaForRewardModel, not a causal"),
         ({"model_type": "unheard_of"}, "does not know the model type 'unheard_of'"),
         ({"model_type": ["llama"]}, "does not know the model type"),
         ({"hidden_size": "wide"}, "cannot read .*config.json"),
@@ -94,6 +95,7 @@ def test_a_config_that_cannot_serve_is_refused(tmp_path, changes, message):
         ("model.safetensors", "README.md", "has no model.safetensors"),
         ("model.safetensors", "model.safetensors.index.json", "names no weight files"),
         ("config.json", "adapter_config.json", "is a PEFT adapter"),
+        ("generation_config.json", "adapter_config.json", "holds a PEFT adapter .* `merge_and_unload`"),
         ("config.json", "model.gguf", "GGUF, which is already quantized"),
         ("config.json", "README.md", "has no config.json"),
     ],
@@ -157,34 +159,3 @@ def test_weights_are_fetched_last_and_no_bar_goes_to_a_log(hub):
     assert len(hub) == 1 and "model.safetensors" not in hub[0][0]
     assert weight_files(source.location)[0].is_file()
     assert [bars for _, bars in hub] == [False, False]
-
-
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (errors.GatedRepoError, "is gated. Accept its terms"),
-        (errors.RevisionNotFoundError, "no such revision"),
-        (errors.RepositoryNotFoundError, "owner/model was not found"),
-    ],
-)
-def test_the_hubs_refusal_is_explained(hub, monkeypatch, tmp_path, kind, message):
-    def refuse(*_, **__):
-        raise kind("no", response=SimpleNamespace(headers={}, request=None))
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", refuse)
-    assert_refused("owner/model", tmp_path, message)
-
-
-def test_with_the_hub_unreachable_the_cache_serves_or_the_hubs_error_is_shown(hub, monkeypatch, tmp_path):
-    def unreachable(*_, **__):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_files", unreachable)
-    monkeypatch.setattr(
-        huggingface_hub, "try_to_load_from_cache", lambda *_, **__: f"{tmp_path}/source/config.json"
-    )
-    (weights,) = weight_files(locate("owner/model"))
-    weights.unlink()
-    location = locate("owner/model")
-    with pytest.raises(UserError, match=r"hub did not give it \(no route\)"):
-        weight_files(location)

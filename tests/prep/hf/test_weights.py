@@ -111,8 +111,13 @@ def with_one(value):
         (lambda t: t | {KEY: t[KEY].to(torch.int8)}, f"already quantized: {KEY} is stored as I8"),
         (lambda t: t | {KEY: t[KEY].to(torch.float8_e4m3fn)}, "already quantized"),
         (lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"] + 1}, "tie_word_embeddings"),
+        (lambda t: t | {"score.weight": t[KEY]}, "is a classifier .* score.weight"),
+        (
+            lambda t: {k.replace("q_proj.", "q_proj.base_layer."): v for k, v in t.items()},
+            "PEFT adapter still",
+        ),
     ],
-    ids=["NaN", "infinity", "missing", "shape", "int8", "fp8", "false tie"],
+    ids=["NaN", "infinity", "missing", "shape", "int8", "fp8", "false tie", "classifier", "unmerged"],
 )
 def test_a_bad_tensor_is_named(tmp_path, change, message):
     with pytest.raises(UserError, match=message):

@@ -19,6 +19,7 @@ class StoredTensor:
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    decoded_from: str | None = None  # its low-precision format on disk, such as "FP8"
 
 
 def stored_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:

@@ -1,0 +1,69 @@
+"""`--add-tokens`: the tokenizer, the config and every table agree, and the model is otherwise as it was."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from prep.errors import UserError
+from prep.format.reader import ModelFolder
+from tests.support.models import VOCAB_SIZE, load_stock, save_tiny_model, tiny_tokenizer
+from tests.support.stage_one import prepare
+from train.export.command import export
+from train.export.settings import ExportSettings
+
+TOKENS = ("<|tide|>", "a,b é")
+
+
+@pytest.mark.parametrize(
+    ("family", "details", "size"),
+    [
+        ("llama", {}, 262),  # tied
+        ("phi", {}, 262),  # with a bias in its head
+        ("qwen2", {"vocab_size": 320}, 320),  # with spare rows
+        ("gemma4", {}, 262),  # with a nested config and a second table
+    ],
+)
+def test_an_export_has_the_tokens_and_their_rows(tmp_path, family, details, size):
+    source = save_tiny_model(tmp_path / "source", family, **details)
+    out = prepare(source, tmp_path / "loftq", bits=16, add_tokens=TOKENS)
+    merged = export(ExportSettings(shards=out, format="merged", out=tmp_path / "merged"))
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+    ids = ModelFolder(out).manifest.added_tokens
+    assert list(ids) == list(TOKENS) and min(ids.values()) == len(AutoTokenizer.from_pretrained(source))
+    assert tokenizer("".join(TOKENS), add_special_tokens=False).input_ids == list(ids.values())
+    assert tokenizer.decode(list(ids.values()), skip_special_tokens=True) == "".join(TOKENS)
+
+    before, (after, report) = load_stock(source), load_stock(merged, output_loading_info=True)
+    assert not any(report.values()) and after.config.get_text_config().vocab_size == size
+    old_tokenizer = AutoTokenizer.from_pretrained(source)
+    for name, old in before.named_parameters():
+        new = after.get_parameter(name)
+        if len(old) != before.config.get_text_config().vocab_size:
+            assert torch.equal(new, old), name
+            continue
+        assert torch.equal(new[:VOCAB_SIZE], old[:VOCAB_SIZE])
+        for token, index in ids.items():
+            pieces = old_tokenizer(token, add_special_tokens=False).input_ids
+            torch.testing.assert_close(new[index], old[pieces].mean(0))
+    assert after(torch.tensor([list(ids.values())])).logits.isfinite().all()
+
+
+def test_an_aligned_table_stays_aligned_and_an_mtp_layers_copy_grows_too(tmp_path):
+    source = save_tiny_model(tmp_path / "source", vocab_size=320)
+    extra = {"mtp.embed_tokens.weight": torch.ones(320, 80)}
+    save_file(load_file(source / "model.safetensors") | extra, source / "model.safetensors")
+    tokens = [f"<{number}>" for number in range(61)]
+    folder = ModelFolder(prepare(source, tmp_path / "loftq", add_tokens=tokens))
+    assert folder.read("model.embed_tokens.weight").shape == (384, 80)
+    assert torch.equal(folder.carried().read("mtp.embed_tokens.weight"), torch.ones(384, 80))
+
+
+def test_a_known_token_changes_nothing_and_an_empty_one_is_refused(tmp_path, capsys):
+    source = save_tiny_model(tmp_path / "source")
+    known = prepare(source, tmp_path / "known", bits=16, add_tokens=["a", tiny_tokenizer().eos_token])
+    assert capsys.readouterr().err.count("in the vocabulary already") == 2
+    plain = prepare(source, tmp_path / "plain", bits=16)
+    assert ModelFolder(known).manifest.model_id == ModelFolder(plain).manifest.model_id
+    with pytest.raises(UserError, match="empty token"):
+        prepare(source, tmp_path / "empty", add_tokens=[" "])
