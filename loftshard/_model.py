@@ -110,8 +110,9 @@ def load_model(
     offload: bool = False,
     trust_remote_code: bool = False,
 ) -> ShardedModel:
-    """Load this rank's file. Every rank calls this; it joins the process group if the program has not.
+    """Load this rank's partitions, from shards of any world size.
 
+    Every rank calls this; it joins the process group if the program has not.
     The arguments mean what `train`'s flags do. `run` lays a saved adapter over the shards.
     """
     settings = TrainSettings(
@@ -125,7 +126,6 @@ def load_model(
     )
     world = world_from_environment() or World()
     job = open_job(settings)
-    job.folder.require_world_size(world.world_size)
     adapter_run = None if run is None else user_path(run)
     loaded = load_partitioned(job, join_world(world), run=adapter_run, accumulates=True)
     partitions, config = loaded.partitions, loaded.zero_config

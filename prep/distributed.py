@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from prep.errors import UserError, explain_os_errors
+from prep.errors import UserError, explain_os_errors, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -44,6 +44,7 @@ class World:
     launch_folder: Path | None = None
     device_name: str = "cpu"
     ranks_per_device: int = 1
+    backend: str = "gloo"
 
     @cached_property
     def device(self) -> "torch.device":
@@ -58,43 +59,66 @@ class World:
 
     @property
     def shares_accelerator(self) -> bool:
-        return self.ranks_per_device > 1 and self.device.type != "cpu"
+        """Whether any two ranks of a training job share a GPU. NCCL refuses that, so they all use gloo."""
+        return self.backend == "gloo" and self.world_size > 1 and self.device.type != "cpu"
 
-    def on_device(self, name: str, device_count: int) -> "World":
-        """This rank on the named device, one of `device_count` that the machine's ranks share."""
-        return replace(self, device_name=name, ranks_per_device=-(-self.local_world_size // device_count))
-
-    def init_process_group(self, backend: str, timeout: timedelta) -> None:
-        """Join the other ranks. On one machine, nothing of ours listens beyond loopback."""
+    def open_store(self, timeout: timedelta) -> Any:
+        """The key-value store in which the ranks meet. With a loopback address, it listens on nothing else."""
         import torch.distributed as dist
 
-        dist.init_process_group(
-            backend,
-            store=self._open_store(timeout),
-            rank=self.process_rank,
-            world_size=self.world_size,
-            timeout=timeout,
-            device_id=None if backend == "gloo" else self.device,
-        )
-
-    def _open_store(self, timeout: timedelta) -> Any:
-        """None leaves the rendezvous to torch, which reads MASTER_ADDR and MASTER_PORT."""
-        import torch.distributed as dist
-
-        local = os.environ.get("MASTER_ADDR") in _LOOPBACK
-        if local or self.local_world_size == self.world_size:
-            for name, value in loopback_variables().items():
-                os.environ.setdefault(name, value)
+        store: dist.Store
         if self.launch_folder:
-            return dist.FileStore(str(self.launch_folder / "store"), self.world_size)
-        if self.world_size == 1:
-            return dist.HashStore()
-        if not local or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun's own server
-            return None
+            store = dist.FileStore(str(self.launch_folder / "store"), self.world_size)
+        elif self.world_size == 1:
+            store = dist.HashStore()
+        else:
+            try:
+                store = self._open_tcp_store(timeout)
+            except (dist.DistError, OSError) as error:
+                raise UserError(
+                    f"The {self.world_size} ranks could not meet at {os.environ['MASTER_ADDR']}:"
+                    f"{os.environ['MASTER_PORT']} ({first_line(error)}). Start them all, with a MASTER_ADDR at "
+                    "which every machine reaches rank 0's, and a MASTER_PORT that is free there."
+                ) from error
+        # torchrun keeps its store when it restarts the ranks.
+        return dist.PrefixStore(f"loftshard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+    def _open_tcp_store(self, timeout: timedelta) -> Any:
+        import torch.distributed as dist
+
+        by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if by_torchrun or os.environ["MASTER_ADDR"] not in _LOOPBACK:
+            return next(dist.rendezvous("env://", self.process_rank, self.world_size, timeout=timeout))[0]
         # Left to itself, torch's server listens on every interface, whatever the address.
         host, port = _LOOPBACK[0], int(os.environ["MASTER_PORT"])
         listener = socket.create_server((host, port)).detach() if self.is_main else None
         return dist.TCPStore(host, port, self.world_size, self.is_main, timeout, master_listen_fd=listener)
+
+    def exchange(self, store: Any, key: str, value: Any) -> list[Any]:
+        """Every rank's JSON value, through the store, for what must be known before there is a process group."""
+        store.set(f"{key}/{self.process_rank}", json.dumps(value))
+        return [json.loads(text) for text in store.multi_get([f"{key}/{r}" for r in range(self.world_size)])]
+
+    def init_process_group(self, store: Any, timeout: timedelta) -> None:
+        """Join the other ranks. On one machine, nothing of ours listens beyond loopback."""
+        import torch.distributed as dist
+
+        store.set_timeout(timeout)
+        # The first of several machines may well be given `localhost` as the address.
+        on_one_machine = len(set(self.exchange(store, "host", socket.gethostname()))) == 1
+        if on_one_machine and (
+            os.environ.get("MASTER_ADDR") in _LOOPBACK or self.local_world_size == self.world_size
+        ):
+            for name, value in loopback_variables().items():
+                os.environ.setdefault(name, value)
+        dist.init_process_group(
+            self.backend,
+            store=store,
+            rank=self.process_rank,
+            world_size=self.world_size,
+            timeout=timeout,
+            device_id=None if self.backend == "gloo" else self.device,
+        )
 
     def sum(self, *values: "torch.Tensor | float") -> list[float]:
         """Each value summed over the ranks, in one all-reduce. The host waits for the device here."""
@@ -205,11 +229,12 @@ def joined_world() -> Iterator[World]:
     if accelerator is not None and accelerator.type != "mps":  # MPS has no float64.
         count = torch.accelerator.device_count()
         torch.accelerator.set_device_index(world.local_rank % count)
-        world = world.on_device(f"{accelerator.type}:{world.local_rank % count}", count)
+        world = replace(world, device_name=f"{accelerator.type}:{world.local_rank % count}")
     if world.world_size == 1 or dist.is_initialized():
         yield world
         return
-    world.init_process_group("gloo", timedelta(days=7))  # A rank may wait hours while another quantizes.
+    timeout = timedelta(days=7)  # A rank may wait hours while another quantizes.
+    world.init_process_group(world.open_store(timeout), timeout)
     try:
         yield world
     finally:

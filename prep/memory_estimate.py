@@ -14,6 +14,8 @@ from prep.settings import PlanSettings
 
 _PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
 _MOST_GPUS = 1024
+# Gathered layers that the host has released and the GPU has yet to run take at most this, or one layer.
+RELEASED_LIMIT_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
         )
         dequantized += width * max(dense) // 4
     gathered = 2 * copies * max(layer_bytes)
+    if work.world_size > 1:
+        gathered += max(min(RELEASED_LIMIT_BYTES, sum(layer_bytes)), *layer_bytes)
     layer = gathered + dequantized + max(kept) * (2 if recomputed else 1) + 2 * width * work.largest_trained
     update = 8 * work.largest_trained // work.world_size - activations
     return Footprint(weights, optimizer, activations, max(head + gathered // 2, layer, update))

@@ -20,6 +20,8 @@ from prep.errors import UserError, explain_os_errors
 Settings = TypeVar("Settings")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_LARGEST_INT = 2**63 - 1
+
 
 class Group(enum.Enum):
     """The headings of `--help` and of docs/commands.md, in the order in which they appear."""
@@ -110,6 +112,14 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def _checked(spec: Option, value: Any) -> Any:
+    if (
+        type(value) is int and abs(value) > _LARGEST_INT
+    ):  # Arithmetic on it would overflow a float or a tensor.
+        raise UserError(f"{spec.flag} is out of range: it has more than 18 digits. Check it.")
+    if (
+        type(value) is int and spec.metavar == "LAYERS"
+    ):  # A number or a word, and TOML needs no quotes for it.
+        value = str(value)
     convertible = {float: int, Path: str, str: Path}.get(spec.kind)
     if convertible and isinstance(value, convertible) and not isinstance(value, bool):
         value = spec.kind(value)
@@ -211,8 +221,10 @@ def read_toml(path: Path) -> dict[str, Any]:
             return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except ValueError as error:
         raise UserError(f"{path} is not valid UTF-8 TOML: {error}. Fix it and run again.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a settings file. Check the file.") from None
 
 
 def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:

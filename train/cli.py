@@ -34,7 +34,8 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result a
 def main(context: click.Context, config: Path | None, **values: Any) -> None:
     """Fine-tune the shards that `prep pack` wrote, under DeepSpeed ZeRO-3.
 
-    No launcher is needed on one machine: `train` starts one process per shard file. For example:
+    No launcher is needed on one machine: `train` starts one process per shard file, or --world-size of them.
+    For example:
 
     \b
       train --shards out/ --data train.jsonl --out runs/first
@@ -63,10 +64,10 @@ def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
 
     Prints counts, lengths, and the first example with its supervised tokens marked.
     """
-    from prep.format.reader import ModelFolder
+    from prep.format.hub import open_folder
     from train.data.show import show_data
 
-    show_data(file, ModelFolder(user_path(shards)).path, DataSettings(**values), as_json)
+    show_data(file, open_folder(user_path(shards)).path, DataSettings(**values), as_json)
 
 
 @main.command("eval")

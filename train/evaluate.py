@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from prep.console import Progress, note
 from prep.distributed import World
+from prep.errors import UserError
 from train.batching import Batching
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
@@ -15,6 +16,7 @@ from train.objectives.sft import SFT
 from train.preflight import Job
 from train.settings import EvalSettings
 from train.zero.engine import Engine
+from train.zero.loading import ShardLoader
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,22 @@ def evaluate(
     return Evaluation(mean, math.exp(min(mean, 700)), tokens)
 
 
-def run_evaluation(job: Job[EvalSettings], world: World, data: TokenizedData) -> Evaluation:
+def run_evaluation(
+    job: Job[EvalSettings], world: World, data: TokenizedData, loader: ShardLoader | None = None
+) -> Evaluation:
     """`train eval`, on one rank."""
     if world.is_main:
         note(data.description("Data"))
-    loaded = load_partitioned(job, world, run=job.settings.run, data=[data])
+    loaded = load_partitioned(job, world, run=job.settings.run, data=[data], loader=loader)
     sampler = Batching.choose(job.settings, loaded.partitions).in_order(data)
     engine = Engine(loaded.partitions, loaded.zero_config)
     evaluation = evaluate(engine, SFT(), sampler, sampler.steps_per_epoch)
     assert evaluation is not None
+    if not math.isfinite(evaluation.loss):
+        remedy = (
+            "The run has diverged: train it again with a lower --lr"
+            if job.settings.run
+            else "Try --compute fp32"
+        )
+        raise UserError(f"The loss on {job.settings.data} is not finite ({evaluation.loss}). {remedy}.")
     return evaluation

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, TextStreamer
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
-from prep.format.reader import ModelFolder
+from prep.format.hub import open_folder
 from prep.hf.text_config import TextConfig
 from train.load import load_whole
 from train.run.folder import with_run_template
@@ -23,7 +23,7 @@ _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its 
 
 def generate_answer(settings: GenerateSettings) -> None:
     """Write the answer to stdout as it comes."""
-    folder = ModelFolder(settings.shards)
+    folder = open_folder(settings.shards)
     tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
     encoder = Encoder(
         tokenizer, replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))

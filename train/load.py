@@ -2,13 +2,14 @@
 
 1. Open the run's adapter, if there is one.
 2. Build the model on the meta device, and check the data and the DeepSpeed config against it.
-3. Load the shards' weights, and lay the adapter over them.
+3. Wait for the shards' weights, which have been loading meanwhile, and lay the adapter over them.
 
 `load_partitioned` makes the weights ZeRO-3 partitions. `load_whole` keeps them whole in one process, and does not
 import DeepSpeed.
 """
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ from prep.errors import UserError
 from prep.format.manifest import Manifest
 from prep.format.reader import ModelFolder
 from prep.hf.text_config import TextConfig
+from prep.options import plain_values
 from train.data.store import TokenizedData
 from train.model.build import assemble, assemble_whole
 from train.model.causal_lm import QuantizedCausalLM
@@ -29,11 +31,20 @@ from train.model.options import ModelOptions, model_options
 from train.optim import BlockPlan, make_blocks, trains_full_weights
 from train.preflight import Job
 from train.run.adapter import TrainedWeights, open_adapter
+from train.run.folder import FIXED_SETTINGS
 from train.settings import ModelSettings, TrainSettings
 from train.zero.config import for_shared_accelerator, merged, zero_config
+from train.zero.loading import ShardLoader
 
 if TYPE_CHECKING:
     from train.zero.partitions import Partitions
+
+# Ranks that differ in one of these would compute different things, or hang.
+_SHARED_SETTINGS = (
+    *FIXED_SETTINGS,
+    *("steps", "epochs", "micro_batch_size", "compute", "lr", "schedule", "warmup_steps", "weight_decay"),
+    *("max_grad_norm", "lora_dropout", "eval_every", "eval_sequences", "save_every", "resume"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,16 +61,30 @@ def load_partitioned(
     run: Path | None = None,
     data: Sequence[TokenizedData] = (),
     accumulates: bool = False,
+    loader: ShardLoader | None = None,
 ) -> PartitionedModel:
-    """Load this rank's shard. Every rank calls this; only rank 0 needs to see `run`.
+    """Load this rank's partitions. Every rank calls this; only rank 0 needs to see `run`.
 
-    `data` is checked against the model before any weight is read. `accumulates` says whether a step has
-    several micro-batches.
+    `data` is checked against the model without waiting for the weights. `accumulates` says whether a step has
+    several micro-batches. `loader` is one that the caller has started early.
     """
+    with closing(loader or ShardLoader(job.folder, world, job.settings.offload)) as reading:
+        return _load_partitioned(job, world, run, data, accumulates, reading)
+
+
+def _load_partitioned(
+    job: Job[ModelSettings],
+    world: World,
+    run: Path | None,
+    data: Sequence[TokenizedData],
+    accumulates: bool,
+    loader: ShardLoader,
+) -> PartitionedModel:
     from train.run.checkpoint import load_values, shared_entries
     from train.zero.partitions import Partitions
 
     settings, folder = job.settings, job.folder
+    _check_ranks_agree(job, world, data)
     with world.sync_errors():
         adapter = open_adapter(run, folder) if run and world.is_main else None
     entries = shared_entries(world, adapter)
@@ -74,7 +99,7 @@ def load_partitioned(
         if reason := model.paths.head.reason:
             warn(f"This model's logits are computed all at once, which takes more memory: {reason}.")
     with world.sync_errors():
-        partitions = Partitions(model, folder, world, settings.offload)
+        partitions = Partitions(model, folder, world, loader.partitions(), settings.offload)
     load_values(partitions, adapter, entries)
     if isinstance(settings, TrainSettings):
         mark_trained_on(folder.manifest.model_id)
@@ -87,6 +112,25 @@ def load_whole(
     """Load every shard onto one device. The weights stay quantized."""
     weights = TrainedWeights(folder, run)
     return assemble_whole(folder, _options(settings, device, weights.trained), weights.read)
+
+
+def _check_ranks_agree(job: Job[ModelSettings], world: World, data: Sequence[TokenizedData]) -> None:
+    """On several machines, each has its own command line and its own copy of the files."""
+    values = plain_values(job.settings)
+    own = {
+        "model_id": job.folder.manifest.model_id,
+        "data_fingerprint": [tokenized.fingerprint for tokenized in data[:1]],
+        "--eval-data": [tokenized.fingerprint for tokenized in data[1:]],
+        "--deepspeed-config": job.deepspeed_config and job.deepspeed_config.values,
+        **{"--" + name.replace("_", "-"): values.get(name) for name in _SHARED_SETTINGS},
+    }
+    main = world.broadcast_json(own)
+    with world.sync_errors():
+        if different := [name for name in own if own[name] != main[name]]:
+            raise UserError(
+                f"Rank {world.process_rank} has a different {different[0]} from rank 0. "
+                "Give every machine the same shards, data and flags."
+            )
 
 
 def _options(settings: ModelSettings, device: torch.device, trained: frozenset[str]) -> ModelOptions:

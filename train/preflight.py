@@ -1,18 +1,22 @@
 """Resolve a job's settings and check them, before any rank starts and without importing torch."""
 
 import importlib.util
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prep.data.locate import locate_data
+from prep.distributed import World, world_from_environment
 from prep.errors import UserError, import_extra
+from prep.format.hub import open_folder
+from prep.format.layout import overlapping_ranks
+from prep.format.manifest import MODEL
 from prep.format.reader import ModelFolder
 from prep.options import read_toml, table_values, user_path
 from train.data.settings import SAMPLE_PATH
 from train.optim import trains_full_weights
-from train.run.folder import RunFolder, default_run_path
+from train.run.folder import RunFolder, latest_run_path
 from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
 from train.zero.config import UserConfig, read_user_config
 
@@ -22,6 +26,13 @@ if TYPE_CHECKING:
 Settings_co = TypeVar("Settings_co", bound=ModelSettings, covariant=True)
 Settings = TypeVar("Settings", bound=ModelSettings)
 
+# What transformers loads as part of a tokenizer, if a folder has it.
+_TOKENIZER_FILES = (
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
+)
+
 
 @dataclass(frozen=True)
 class Job(Generic[Settings_co]):
@@ -30,6 +41,11 @@ class Job(Generic[Settings_co]):
     settings: Settings_co
     folder: ModelFolder
     deepspeed_config: UserConfig | None
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks that `train` starts, unless another launcher has started it."""
+        return self.settings.world_size or self.folder.world_size
 
     def tokenize(self) -> list["TokenizedData"]:
         """The data and then, if there is any, the held-out data."""
@@ -44,9 +60,13 @@ def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None)
     if settings_file:
         from_file = table_values(TrainSettings, read_toml(user_path(settings_file)), str(settings_file))
     values = _layered(from_file, typed)
-    out = user_path(values.get("out") or default_run_path(latest=bool(values.get("resume"))))
+    out = TrainSettings(out=values.get("out") or None).out  # With none, the trainer claims a folder.
     if values.get("resume"):
-        values = _layered(RunFolder(out).saved_settings(), values)
+        out = out or latest_run_path()
+        saved = RunFolder(out).saved_settings()
+        if world_from_environment():  # The launcher decides, whatever the run was started with.
+            saved.pop("world_size", None)
+        values = _layered(saved, values)
     return TrainSettings(**{**values, "out": out})
 
 
@@ -58,7 +78,7 @@ def _layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, An
 
 def open_job(settings: Settings) -> Job[Settings]:
     """Read the manifest and the DeepSpeed config, and fill in the default learning rate for these shards."""
-    folder = ModelFolder(settings.shards)
+    folder = open_folder(settings.shards)
     if isinstance(settings, TrainSettings) and settings.lr is None:
         default = DEFAULT_FULL_LR if trains_full_weights(folder.manifest) else DEFAULT_LORA_LR
         settings = replace(settings, lr=default)
@@ -66,20 +86,28 @@ def open_job(settings: Settings) -> Job[Settings]:
     return Job(settings, folder, read_user_config(path) if path else None)
 
 
-def check_job(job: Job[ModelSettings], process_ranks: Iterable[int] | None = None) -> None:
-    """Check the headers of these ranks' shards (by default, all), the data's paths, and the options."""
+def check_job(job: Job[ModelSettings], world: World | None = None) -> None:
+    """Check the data's paths, the options, and the headers of the files that one rank (by default, any) reads."""
     settings, folder = job.settings, job.folder
-    process_ranks = range(folder.world_size) if process_ranks is None else tuple(process_ranks)
-    for process_rank in process_ranks:
-        folder.rank_file(process_rank)
+    stored_world_size = folder.world_size
+    if world and settings.world_size not in (None, world.world_size):
+        raise UserError(
+            f"--world-size is {settings.world_size}, but the launcher has started {world.world_size} rank(s). "
+            "Leave --world-size out."
+        )
     if isinstance(settings, EvalSettings) and not settings.data:
         raise UserError("`train eval` needs --data FILE, the data to evaluate on.")
     for source in _data_sources(settings):
         locate_data(source)
     if isinstance(settings, TrainSettings):
         _check_training(settings, folder)
-        if 0 in process_ranks:
-            RunFolder(run_path(settings)).check_usable(settings, folder.manifest.model_id)
+        if settings.out and (world is None or world.is_main):
+            RunFolder(settings.out).check_usable(settings, folder.manifest.model_id)
+    # Last, since it downloads shards that are on the hub.
+    sizes = {parameter.elements for parameter in folder.manifest.parameters}
+    reader = world or World()
+    for stored_rank in overlapping_ranks(sizes, reader.process_rank, reader.world_size, stored_world_size):
+        folder.rank_file(stored_rank)
 
 
 def _data_sources(settings: ModelSettings) -> list[str]:
@@ -93,6 +121,7 @@ def _data_sources(settings: ModelSettings) -> list[str]:
 
 def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
     manifest = folder.manifest
+    _check_model_files(folder)
     has_lora = any(layer.lora_elements for layer in manifest.layers)
     full = trains_full_weights(manifest)
     if not (has_lora or full or settings.train_embeddings or settings.train_head):
@@ -115,11 +144,33 @@ def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
         raise UserError(
             f"--recompute is {settings.recompute}, but the model has {layers} layers. Use --recompute all."
         )
+    if settings.keep_gathered and settings.keep_gathered.isdecimal() and int(settings.keep_gathered):
+        if full:
+            raise UserError(
+                f"--keep-gathered keeps frozen weights, and {folder.path} trains all. Leave it out."
+            )
+        if int(settings.keep_gathered) > layers:
+            raise UserError(
+                f"--keep-gathered is {settings.keep_gathered}, but the model has {layers} layers. Lower it."
+            )
     if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
         import_extra("tensorboard", "tensorboard", "--tensorboard")
-    if run_path(settings).resolve() == folder.path.resolve():
+    if settings.out and settings.out.resolve() == folder.path.resolve():
         raise UserError(f"--out is the shard folder {folder.path}. Choose another, such as runs/NAME.")
 
 
-def run_path(settings: TrainSettings) -> Path:
-    return settings.out or default_run_path(latest=settings.resume)
+def _check_model_files(folder: ModelFolder) -> None:
+    """An export holds the manifest's files, so training with an edited or added one would make it differ."""
+    remedy = (
+        "To train with another chat template, keep it outside the folder and pass --chat-template FILE. For any "
+        "other change, make it in the source model and run `prep` again."
+    )
+    for file in folder.manifest.files_with(MODEL):
+        for fault in folder.faults([file]):
+            raise UserError(f"{fault} {remedy}" if (folder.path / file.name).exists() else str(fault))
+    for path in sorted(path for pattern in _TOKENIZER_FILES for path in folder.path.glob(pattern)):
+        if path.relative_to(folder.path).as_posix() not in folder.manifest.file_by_name:
+            raise UserError(
+                f"{path} was added after `prep pack`, so training would use it and an export would lack it. "
+                f"Move it out. {remedy}"
+            )

@@ -1,14 +1,15 @@
-"""Activation checkpointing: choose how many layers to recompute in backward, from this rank's free memory."""
+"""Spend this rank's free memory: first on keeping activations, then on keeping frozen weights gathered."""
 
 import resource
 import sys
+from itertools import accumulate
 
 import psutil
 
 from prep.distributed import World
 from prep.hf.attention import attention_implementation
 from prep.hf.text_config import TextConfig
-from prep.memory_estimate import ModelShape, Workload, layers_to_recompute
+from prep.memory_estimate import ModelShape, Workload, footprint, layers_to_recompute, usable_bytes
 from train.optim import BlockPlan
 from train.settings import TrainSettings
 from train.zero.init import accelerator
@@ -26,10 +27,55 @@ def choose_recomputed(
     settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
 ) -> int:
     """The number of layers that --recompute comes to. `auto` takes the fewest with which a step fits."""
-    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
-    every = len(manifest.layers)
+    every = len(partitions.model.layers)
     if settings.recompute != "auto":
         return int({"all": every, "none": 0}.get(settings.recompute, settings.recompute))
+    if not _is_estimated(partitions):
+        return every
+    shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
+    count = layers_to_recompute(shape, work, _memory_for_this_rank(partitions.world))
+    return every if count is None else count
+
+
+def choose_kept_gathered(
+    settings: TrainSettings,
+    partitions: Partitions,
+    plan: BlockPlan,
+    micro_batch_size: int,
+    accumulates: bool,
+    recomputed: int,
+) -> list[str]:
+    """The parameters that --keep-gathered comes to, the same on every rank. Every rank calls this.
+
+    `auto` takes what fits beside the step: the first layers' weights and, after all of them, the embeddings and head.
+    """
+    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
+    wanted = settings.keep_gathered or ("none" if settings.offload or world.device.type == "cpu" else "auto")
+    names = [layer.packed_name for layer in manifest.layers if layer.packed_name not in model.options.trained]
+    count = int(wanted) if wanted.isdecimal() else 0
+    if wanted == "auto" and _is_estimated(partitions):
+        in_layers = tuple(f"{layer.name}." for layer in manifest.layers)
+        tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
+        names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
+        shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
+        spare = usable_bytes(_memory_for_this_rank(world)) - footprint(shape, work, recomputed).total
+        sizes = (partitions.parameters[name].ds_tensor.nbytes * world.world_size for name in names)
+        count = sum(total <= spare for total in accumulate(sizes))
+    # Ranks that kept different parameters would make different collective calls.
+    counts = world.sum(*(count * (r == world.process_rank) for r in range(world.world_size)))
+    return names[: int(min(counts))] if partitions.gathers else []
+
+
+def _is_estimated(partitions: Partitions) -> bool:
+    """The estimate does not cover attention that materializes its score matrix."""
+    config = partitions.model.config
+    return attention_implementation(config) != "eager" and not TextConfig.of(config).attention_softcap
+
+
+def _workload(
+    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
+) -> tuple[ModelShape, Workload]:
+    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
     ordinary_elements = sum(parameter.elements for parameter in manifest.ordinary_parameters)
     shape = ModelShape.of(manifest.layers, ordinary_elements, model.config)
     sizes = {name: manifest.parameter_by_name[name].elements for name in plan.names}
@@ -43,11 +89,7 @@ def choose_recomputed(
         value_bytes=model.options.dtype.itemsize,
         fused=all(layer.fused for layer in model.layers) and not settings.lora_dropout,
     )
-    # The estimate does not cover attention that materializes its score matrix, so that recomputes all.
-    if attention_implementation(model.config) == "eager" or TextConfig.of(model.config).attention_softcap:
-        return every
-    count = layers_to_recompute(shape, work, _memory_for_this_rank(world))
-    return every if count is None else count
+    return shape, work
 
 
 def _memory_for_this_rank(world: World) -> int:

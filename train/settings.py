@@ -16,7 +16,26 @@ class ModelSettings(DataSettings):
     """What every job over the shards' ranks needs."""
 
     shards: Path = option(
-        Path("out"), "The shard folder that `prep pack` wrote.", group=Group.MODEL, metavar="DIR"
+        Path("out"),
+        "The shard folder that `prep pack` wrote, or hf:OWNER/NAME[@REVISION] for one on the Hugging Face hub.",
+        group=Group.MODEL,
+        metavar="DIR",
+    )
+    world_size: int | None = option(
+        None,
+        "Number of ranks to start, one per GPU. The shards may be packed for any number. Default: the number "
+        "of shard files, or the WORLD_SIZE of torchrun or another launcher.",
+        group=Group.HARDWARE,
+        minimum=1,
+        metavar="N",
+    )
+    timeout: float = option(
+        1800.0,
+        "End the job, and name the rank, if one does not respond or keeps the others waiting for this long.",
+        group=Group.HARDWARE,
+        minimum=1,
+        maximum=10**7,
+        metavar="SECONDS",
     )
     micro_batch_size: int | None = option(
         None,
@@ -117,7 +136,11 @@ class TrainSettings(ModelSettings):
         None, "Number of optimizer steps, instead of --epochs.", group=Group.BATCHES, minimum=1
     )
     epochs: float | None = option(
-        None, "Number of passes over the data; may be fractional. Default: 1.", group=Group.BATCHES, minimum=0
+        None,
+        "Number of passes over the data; may be fractional. Default: 1.",
+        group=Group.BATCHES,
+        minimum=0,
+        maximum=10**9,
     )
     batch_size: int = option(
         8,
@@ -203,6 +226,14 @@ class TrainSettings(ModelSettings):
         group=Group.PERFORMANCE,
         metavar="LAYERS",
     )
+    keep_gathered: str | None = option(
+        None,
+        "How many layers keep their frozen weights whole on every GPU, so that they are not all-gathered again: "
+        "none, a number, or auto for as many as spare memory holds. The result is the same. Default: auto on "
+        "GPUs, none on CPU or with --offload.",
+        group=Group.PERFORMANCE,
+        metavar="LAYERS",
+    )
     save_every: int = option(
         100, "Steps between checkpoints. 0 saves only at the end.", group=Group.OUTPUT, minimum=0, metavar="K"
     )
@@ -229,11 +260,19 @@ class TrainSettings(ModelSettings):
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
         if self.epochs == 0:
             raise UserError("--epochs must be more than 0.")
-        if self.recompute not in ("auto", "all", "none") and not self.recompute.isdecimal():
+        if self.recompute not in ("auto", "all", "none") and not _is_count(self.recompute):
             raise UserError(
                 f"--recompute must be auto, all, none or a number of layers, not {self.recompute!r}."
+            )
+        if self.keep_gathered not in (None, "auto", "none") and not _is_count(self.keep_gathered or ""):
+            raise UserError(
+                f"--keep-gathered must be auto, none or a number of layers, not {self.keep_gathered!r}."
             )
         for name in ("switch_every", "block_order", "layers_per_block"):
             if self.optimizer != "badam" and getattr(self, name) != getattr(TrainSettings, name):
                 flag = "--" + name.replace("_", "-")
                 raise UserError(f"{flag} belongs to BAdam. Add --optimizer badam, or leave {flag} out.")
+
+
+def _is_count(text: str) -> bool:
+    return text.isdecimal() and len(text) < 10

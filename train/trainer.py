@@ -8,6 +8,8 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -16,8 +18,8 @@ from prep.console import note, quoted, size_text, warn
 from prep.data.tokenize.tokenizer import given_template
 from prep.distributed import World
 from prep.errors import UserError
+from prep.format.layout import round_up
 from prep.memory_estimate import split_batch
-from prep.options import plain_values
 from train.batching import Batching, micro_batch_size
 from train.data.batch import Step
 from train.data.sampler import Sampler
@@ -28,23 +30,18 @@ from train.load import load_partitioned
 from train.objectives.protocol import Objective
 from train.objectives.sft import SFT
 from train.optim import Schedule
-from train.preflight import Job, run_path
-from train.recompute import choose_recomputed, peak_memory_bytes
+from train.preflight import Job
+from train.recompute import choose_kept_gathered, choose_recomputed, peak_memory_bytes
 from train.run.checkpoint import resume, save_adapter, save_checkpoint
-from train.run.folder import CHAT_TEMPLATE_NAME, FIXED_SETTINGS, RunFolder
+from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path
 from train.run.info import RunInfo
 from train.run.metrics import NullLogger, RunLogger, StepMetrics
 from train.settings import TrainSettings
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
+from train.zero.loading import ShardLoader
 
 _DEFAULT_WARMUP_RATIO = 0.03
-# Ranks that differ in one of these would compute different things, or hang.
-_SHARED_SETTINGS = (
-    *FIXED_SETTINGS,
-    *("steps", "epochs", "micro_batch_size", "compute", "lr", "schedule", "warmup_steps", "weight_decay"),
-    *("max_grad_norm", "lora_dropout", "eval_every", "eval_sequences", "save_every", "resume"),
-)
 
 
 class Trainer:
@@ -59,12 +56,11 @@ class Trainer:
         world: World,
         data: TokenizedData,
         eval_data: TokenizedData | None = None,
+        loader: ShardLoader | None = None,
     ) -> None:
         settings, manifest = job.settings, job.folder.manifest
         self.settings, self.world = settings, world
-        self.run = RunFolder(run_path(settings))
         self.objective: Objective = SFT()
-        _check_ranks_agree(job, world, data, eval_data)
         if world.is_main:
             note(data.description("Data"))
             if eval_data is not None:
@@ -74,12 +70,14 @@ class Trainer:
             settings.batch_size, micro_batch_size(settings, world), world.world_size
         )
         all_data = [data] if eval_data is None else [data, eval_data]
-        loaded = load_partitioned(job, world, data=all_data, accumulates=accumulates)
+        loaded = load_partitioned(job, world, data=all_data, accumulates=accumulates, loader=loader)
         self.partitions, self.model = loaded.partitions, loaded.partitions.model
         warn_of_untrained_tokens(self.partitions, data)
         batching = Batching.choose(settings, self.partitions)
         recomputed = choose_recomputed(settings, self.partitions, loaded.plan, rows, accumulates)
         self.model.train().recompute_first(recomputed)
+        kept = choose_kept_gathered(settings, self.partitions, loaded.plan, rows, accumulates, recomputed)
+        self.partitions.keep_gathered(kept)
 
         self.sampler = batching.shuffled(data, settings.batch_size, settings.seed)
         self._eval_batches = None if eval_data is None else _eval_batches(settings, batching, eval_data)
@@ -87,6 +85,7 @@ class Trainer:
         self.optimizer = BlockOptimizer(
             self.partitions, loaded.zero_config, loaded.plan, settings.weight_decay
         )
+        passes = len(self.sampler.step(0).micro_batches)
         self.info = RunInfo(
             model_id=manifest.model_id,
             data_fingerprint=data.fingerprint,
@@ -97,19 +96,26 @@ class Trainer:
             packing=batching.packing,
             dtype=str(self.model.options.dtype).removeprefix("torch."),
             recomputed_layers=recomputed,
-            gathered_bytes_per_step=gathered_bytes(manifest)[0] * len(self.sampler.step(0).micro_batches),
+            kept_gathered_layers=sum(layer.packed_name in kept for layer in manifest.layers),
+            gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
             paths=self.model.paths.as_json(),
         )
         if world.is_main:
-            self._print_summary()
+            self._print_summary(passes)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
         self._stopping = False
         self._timed_from = time.perf_counter()
+
+    @property
+    def run(self) -> RunFolder:
+        assert self.settings.out, "`train` chooses the default folder"
+        return RunFolder(self.settings.out)
 
     def step(self, batch: Step | None = None, interrupted: Callable[[], bool] = lambda: False) -> StepMetrics:
         """Take the next optimizer step, on the sampler's batch unless one is given."""
         index, world = self.global_step, self.world
         self.global_step += 1
+        gathered_before = self.partitions.gathered_bytes
         batch, lr = batch or self.sampler.step(index), self.schedule.lr(index)
         if self.settings.lora_dropout:
             torch.manual_seed(hash((self.settings.seed, index, world.process_rank)) % 2**63)
@@ -128,12 +134,15 @@ class Trainer:
         # The GPU is still updating the weights, so a step is timed from the end of the one before.
         began, self._timed_from = self._timed_from, time.perf_counter()
         speed = batch.token_count / (self._timed_from - began)
+        gathered = self.partitions.gathered_bytes - gathered_before
         return StepMetrics(
-            self.global_step, loss / normalizer, lr, grad_norm, speed, peak_memory_bytes(world)
+            self.global_step, loss / normalizer, lr, grad_norm, speed, peak_memory_bytes(world), gathered
         )
 
     def train(self, interrupted: Callable[[], bool] = lambda: False) -> bool:
         """Train to the last step or until a rank is `interrupted`, and save. Returns whether the run is done."""
+        if self.settings.out is None:
+            self._claim_default_folder()
         with ExitStack() as stack:
             self._loop(self._open_run(stack), interrupted)
             save_adapter(self.partitions, self.run.path, self.global_step)
@@ -155,7 +164,10 @@ class Trainer:
         while self.global_step < total and not self._stopping:
             metrics = self.step(interrupted=interrupted)
             if not (math.isfinite(metrics.loss) and math.isfinite(metrics.grad_norm)):
-                self._fail_diverged(metrics)
+                self._fail_diverged(
+                    f"The loss or its gradient is not finite at step {metrics.step} (loss {metrics.loss:.4g})",
+                    metrics.step - 1,
+                )
             logger.step(metrics)
             step, last = metrics.step, metrics.step == total
             # An old checkpoint is deleted only once a step has shown that the newest one is good.
@@ -163,10 +175,21 @@ class Trainer:
                 self._prune_checkpoints()
             if (last or _is_due(step, settings.eval_every)) and not self._stopping:
                 self._evaluate(logger, interrupted)
+            if last or self._stopping:
+                self._check_last_update()
             if last or self._stopping or _is_due(step, settings.save_every):
                 logger.flush()
                 save_checkpoint(self.optimizer, self.run, step)
                 self._timed_from = time.perf_counter()
+
+    def _claim_default_folder(self) -> None:
+        """Only now, so that a job that fails to load leaves no folder behind."""
+        out = None
+        with self.world.sync_errors():
+            if self.world.is_main:
+                out = str(claim_run_path())
+                note(f"The run's folder is {out}.")
+        self.settings = replace(self.settings, out=Path(self.world.broadcast_json(out)))
 
     def _open_run(self, stack: ExitStack) -> NullLogger:
         """Lock the run folder, resume if asked to, and write the settings. Returns this rank's logger."""
@@ -200,34 +223,50 @@ class Trainer:
         with self.model.without_fp8():
             evaluation = evaluate(engine, self.objective, *self._eval_batches, interrupted)
         if evaluation:
+            if not math.isfinite(evaluation.loss):
+                self._fail_diverged(
+                    f"The held-out loss is not finite after step {self.global_step}", self.global_step
+                )
             logger.evaluation(self.global_step, evaluation)
         self._timed_from = time.perf_counter()
+
+    def _check_last_update(self) -> None:
+        """No later step will show whether the weights that are about to be saved still work."""
+        index = self.global_step - 1
+        batch = self.sampler.step(index).micro_batches[0]
+        with self.optimizer.engine_for(index).evaluating() as forward:
+            (loss,) = self.world.sum(self.objective.loss(forward(batch), batch))
+        if not math.isfinite(loss):
+            self._fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
 
     def _prune_checkpoints(self) -> None:
         if self.world.is_main:
             self.run.keep_newest(self.settings.keep_checkpoints)
 
-    def _fail_diverged(self, metrics: StepMetrics) -> NoReturn:
+    def _fail_diverged(self, finding: str, steps_taken: int) -> NoReturn:
+        """The weights after `steps_taken` steps are the ones that failed."""
         with self.world.sync_errors():
             if self.world.is_main:
-                self.run.set_aside_diverged(metrics.step - 1)
+                self.run.set_aside_diverged(steps_taken)
         raise UserError(
-            f"The loss or its gradient is not finite at step {metrics.step} (loss {metrics.loss:.4g}), so the run "
-            "stops. The checkpoints before it are kept: continue with --resume and a lower --lr."
+            f"{finding}, so the run stops. The checkpoints before it are kept: continue with --resume and a "
+            "lower --lr."
         )
 
-    def _print_summary(self) -> None:
+    def _print_summary(self, passes: int) -> None:
         info, plan, manifest = self.info, self.optimizer.plan, self.partitions.folder.manifest
         trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
-        quantized, in_16_bits = gathered_bytes(manifest)
+        in_16_bits = gathered_bytes(manifest)[1] * passes
+        kept = f"{info.kept_gathered_layers} layers stay gathered. " if info.kept_gathered_layers else ""
         note(
             f"{info.total_steps:,} steps ({self.sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
             f"{self.world.device.type} rank(s) in {info.dtype}, with {trainable:,} trainable parameters.\n"
             f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers. "
-            f"A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
-            f"{quantized / in_16_bits:.2f}× as much as in 16 bits."
+            f"{kept}A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
+            f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
         )
         note(self.model.paths.text())
+        _warn_of_idle_ranks(self.settings.batch_size, info.world_size)
         if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
             warn(
                 f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "
@@ -241,6 +280,16 @@ class Trainer:
             note(f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {out}")
         else:
             note(f"Done. Next: train export --shards {shards} --run {out} --format merged --out DIR")
+
+
+def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:
+    full = round_up(batch_size, world_size)
+    if batch_size != full:
+        when = "" if batch_size < world_size else " for part of each step"
+        warn(
+            f"--batch-size {batch_size} counts the sequences of all ranks together, so it leaves "
+            f"{full - batch_size} of the {world_size} idle{when}. Use a multiple of {world_size}, such as {full}."
+        )
 
 
 def _is_due(step: int, every: int) -> bool:
@@ -260,24 +309,3 @@ def _eval_batches(settings: TrainSettings, batching: Batching, data: TokenizedDa
         return batching.shuffled(data, settings.eval_sequences, seed=0), 1
     sampler = batching.in_order(data)
     return sampler, sampler.steps_per_epoch
-
-
-def _check_ranks_agree(
-    job: Job[TrainSettings], world: World, data: TokenizedData, eval_data: TokenizedData | None
-) -> None:
-    """On several machines, each has its own command line and its own copy of the files."""
-    values = plain_values(job.settings)
-    own = {
-        "model_id": job.folder.manifest.model_id,
-        "data_fingerprint": data.fingerprint,
-        "--eval-data": eval_data and eval_data.fingerprint,
-        "--deepspeed-config": job.deepspeed_config and job.deepspeed_config.values,
-        **{"--" + name.replace("_", "-"): values[name] for name in _SHARED_SETTINGS},
-    }
-    main = world.broadcast_json(own)
-    with world.sync_errors():
-        if different := [name for name in own if own[name] != main[name]]:
-            raise UserError(
-                f"Rank {world.process_rank} has a different {different[0]} from rank 0. "
-                "Give every machine the same shards, data and flags."
-            )

@@ -4,7 +4,7 @@ Partitions follow ZeRO-3's rule: of n elements, rank r of W holds flat[r*k : (r+
 padded with zeros. docs/format.md draws the layout.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from prep.format.codebook import Codebook
@@ -157,6 +157,18 @@ def partition_range(elements: int, process_rank: int, world_size: int) -> range:
     """The elements that a rank holds, without its padding."""
     size = partition_size(elements, world_size)
     return range(min(process_rank * size, elements), min((process_rank + 1) * size, elements))
+
+
+def overlapping_ranks(
+    parameter_sizes: Iterable[int], process_rank: int, world_size: int, stored_world_size: int
+) -> list[int]:
+    """The ranks of shards for `stored_world_size` whose files hold part of a rank's partitions; at least one."""
+    found: set[int] = set()
+    for elements in parameter_sizes:
+        if own := partition_range(elements, process_rank, world_size):
+            size = partition_size(elements, stored_world_size)
+            found.update(range(own[0] // size, own[-1] // size + 1))
+    return sorted(found) or [process_rank % stored_world_size]
 
 
 def rank_file_name(process_rank: int, world_size: int) -> str:

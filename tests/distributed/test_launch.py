@@ -102,11 +102,11 @@ def test_damage_that_only_one_rank_can_see_stops_all_with_one_message(job, tmp_p
     assert not (tmp_path / "runs").exists()
 
 
-def test_a_wrong_world_size_says_how_to_reshard(job, tmp_path):
-    variables = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with started("train", "--shards", job[0], cwd=tmp_path, env={**os.environ, **variables}) as process:
+def test_a_world_size_that_is_not_the_launchers_is_refused(job, tmp_path):
+    variables = {"RANK": "0", "WORLD_SIZE": "1"}
+    with forked("train", "--shards", job[0], "--world-size", 2, cwd=tmp_path, variables=variables) as process:
         _, errors = process.communicate(timeout=60)
-    assert process.returncode == 1 and f"prep pack --from {job[0]} --world-size 3" in errors
+    assert process.returncode == 1 and "Leave --world-size out" in errors
 
 
 def machine_folder(tmp_path, shards, node):

@@ -14,6 +14,8 @@ VARIANTS = {
     "kept": {},
     "recomputed": {"recompute": "all"},
     "trained head": {"train_head": True},
+    "one gathered": {"keep_gathered": "1"},
+    "all gathered": {"keep_gathered": "auto", "recompute": "all"},
 }
 
 
@@ -24,11 +26,13 @@ def count_gathers(world, shards, data):
     for name, more in VARIANTS.items():
         settings = {"steps": 9, "batch_size": 2 * MICRO_BATCHES, "seq_len": 16, "compute": "bf16", **more}
         trainer = runs.trainer(world, shards=shards, data=data, out=shards.parent / "run", **settings)
-        trainer.step()  # which gives ZeRO-3 its trace
+        first = trainer.step()  # which gives ZeRO-3 its trace
         with patch("deepspeed.comm.allgather_fn", wraps=stock) as gather:
-            trainer.step()
+            second = trainer.step()
         moved = sum(call.args[0].nbytes for call in gather.call_args_list)
-        found[name] = moved, trainer.info.gathered_bytes_per_step
+        assert second.gathered_bytes == moved
+        results = [(step.loss, step.grad_norm) for step in (first, second, trainer.step(), trainer.step())]
+        found[name] = moved, trainer.info.gathered_bytes_per_step, results
         trainer.close()
     return found
 
@@ -47,6 +51,17 @@ def traffic(tmp_path_factory):
 @pytest.mark.parametrize(("variant", "tables"), [("kept", 2), ("recomputed", 2), ("trained head", 3)])
 def test_a_step_gathers_what_it_reports_and_a_frozen_head_only_once(traffic, variant, tables):
     manifest, found = traffic
-    moved, reported = found[variant]
+    moved, reported, _ = found[variant]
     table = 2 * manifest.parameter_by_name["lm_head.weight"].elements
     assert moved == reported + MICRO_BATCHES * tables * table
+
+
+def test_layers_that_stay_gathered_do_not_travel_and_change_nothing(traffic):
+    manifest, found = traffic
+    plain, one, every = (found[name] for name in ("kept", "one gathered", "all gathered"))
+    saved = MICRO_BATCHES * 2 * manifest.layers[0].packed_bytes
+    assert plain[1] - one[1] == saved and plain[0] - one[0] >= saved
+    # Only the adapters are left. ZeRO-3 may hold some of those from forward to backward.
+    adapters = MICRO_BATCHES * 2 * sum(layer.lora_elements for layer in manifest.layers)
+    assert adapters <= every[0] <= every[1] == 2 * adapters
+    assert one[2] == plain[2] and every[2] == found["recomputed"][2]

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
@@ -74,7 +75,11 @@ class _PopenWithoutExec(subprocess.Popen):
 
     def __init__(self, command, **details):
         def instead_of_exec():
-            os.closerange(3, 4096)  # as exec would, which is what Popen waits for
+            # As exec would, which is what Popen waits for. multiprocessing still uses its tracker's pipe, and
+            # would close whatever had taken that number.
+            tracker = resource_tracker.getfd()
+            os.closerange(3, tracker)
+            os.closerange(tracker + 1, 4096)
             _become(command, details.get("env") or {})
 
         super().__init__(command, **details, preexec_fn=instead_of_exec if _is_python(command[0]) else None)

@@ -12,13 +12,15 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
-def start_ranks(world_size, folder, function, *args, on_gpu=False):
-    """Start `function(world, *args)` on each rank. It must be a module-level function."""
+def start_ranks(world_size, folder, function, *args, on_gpu=False, variables_of=lambda _: {}):
+    """Start `function(world, *args)`, a module-level function, on each rank with `variables_of(rank)` set."""
     environment = {name: os.environ[name] for name in ("LOFTSHARD_CACHE",) if name in os.environ}
-    context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT  # whose preload hides the cards
+    context = multiprocessing.get_context("spawn") if on_gpu else _CONTEXT  # whose preload hides the GPUs
     processes = [
         context.Process(
-            target=_rank, args=(r, world_size, Path(folder), environment, function, args), daemon=True
+            target=_rank,
+            args=(r, world_size, Path(folder), environment | variables_of(r), function, args),
+            daemon=True,
         )
         for r in range(world_size)
     ]
@@ -27,10 +29,10 @@ def start_ranks(world_size, folder, function, *args, on_gpu=False):
     return processes
 
 
-def run_ranks(world_size, function, *args, timeout=400, on_gpu=False):
+def run_ranks(world_size, function, *args, timeout=400, **details):
     """Each rank's return value. A rank's exception fails the test with its traceback, and so does a hang."""
     with tempfile.TemporaryDirectory() as folder:
-        processes = start_ranks(world_size, folder, function, *args, on_gpu=on_gpu)
+        processes = start_ranks(world_size, folder, function, *args, **details)
         deadline = time.monotonic() + timeout
         while (
             None in (codes := [p.exitcode for p in processes])

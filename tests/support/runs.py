@@ -25,7 +25,7 @@ def trainer(world, **values):
     settings = TrainSettings(**{"seq_len": 64, "batch_size": 5, "lr": 3e-3, "recompute": "none", **values})
     with world.sync_errors():
         job = open_job(settings)
-        check_job(job, [world.process_rank])
+        check_job(job, world)
     return Trainer(job, world, *job.tokenize())
 
 
@@ -40,7 +40,7 @@ def train(world, stop_after=None, **values):
 
 def evaluate(world, **values):
     job = open_job(EvalSettings(**{"seq_len": 64, **values}))
-    check_job(job, [world.process_rank])
+    check_job(job, world)
     return run_evaluation(job, world, *job.tokenize())
 
 

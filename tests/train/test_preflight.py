@@ -53,6 +53,13 @@ def refusal(tmp_path, monkeypatch):
         ("shards", "--batch-size 0", "at least 1"),
         ("shards", "--recompute some", "--recompute"),
         ("shards", "--recompute 3", "2 layers"),
+        ("shards", "--recompute " + "9" * 5000, "--recompute"),
+        ("shards", "--batch-size " + "9" * 400, "out of range"),
+        ("shards", "--epochs 1e308", "at most"),
+        ("shards", "--keep-gathered some", "--keep-gathered"),
+        ("shards", "--keep-gathered 3", "2 layers"),
+        ("full/shards", "--keep-gathered 1", "frozen"),
+        ("shards", "--world-size 1000", "on one machine"),
         ("shards", "--switch-every 5", "--optimizer badam"),
         ("shards", "--optimizer badam --layers-per-block 3", "2 layers"),
         ("shards", "--data missing.jsonl", "missing.jsonl"),
@@ -61,6 +68,7 @@ def refusal(tmp_path, monkeypatch):
         ("full/shards", "--lora-dropout 0.1", "needs LoRA"),
         ("full/shards", "--compute fp8", "16 bits"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_options_that_cannot_work_are_named(made, refusal, shards, flags, words):
     assert words in refusal("--shards", made / shards, *flags.split())
@@ -72,6 +80,20 @@ def test_a_bad_rank_file_is_named(made, refusal, tmp_path, damage):
     words = DAMAGE[damage](shards / RANK_FILE, made / "no-lora" / "shards")
     message = refusal("--shards", shards)
     assert RANK_FILE in message and words in message
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "added_tokens.json", "tokenizer_config.json"])
+def test_a_tokenizer_file_that_an_export_would_lack_is_refused(made, refusal, tmp_path, name):
+    shards = shutil.copytree(made / "shards", tmp_path / "shards")
+    (shards / name).write_text("{}")
+    message = refusal("--shards", shards)
+    assert name in message and "--chat-template" in message
+
+
+@pytest.mark.parametrize(("flag", "opening"), [("--deepspeed-config", '{"a":'), ("--config", "a={")])
+def test_a_file_that_is_nested_absurdly_is_named(made, refusal, tmp_path, flag, opening):
+    (tmp_path / "deep").write_text(opening * 5000 + "}" * 5000)
+    assert "nested too deeply" in refusal("--shards", made / "shards", flag, "deep")
 
 
 def test_a_strangers_folder_is_not_taken_for_a_run(made, refusal, tmp_path):

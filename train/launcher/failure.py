@@ -10,7 +10,7 @@ from prep.errors import UserError
 
 MEMORY_REMEDY = (
     "These help: --recompute all, a smaller --micro-batch-size or --seq-len, --offload, --optimizer badam, "
-    "or more ranks (`prep pack --world-size N`). `prep plan` says what fits."
+    "or more ranks (--world-size N). `prep plan` says what fits."
 )
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from prep.console import note
 from prep.distributed import world_from_environment
-from train.launcher.spawn import launch
+from train.launcher.spawn import check_world_size, launch
+from train.launcher.stopping import ignoring_lost_output
 from train.launcher.worker import run_rank
 from train.preflight import check_job, open_job
 from train.settings import ModelSettings, TrainSettings
@@ -14,11 +15,13 @@ def run_job(settings: ModelSettings) -> Any:
     """Returns the run folder, or an evaluation's fields. Under another launcher, only rank 0 gets a result."""
     world = world_from_environment()
     is_main = world is None or world.is_main
-    if world is None:
-        job = open_job(settings)
-        check_job(job)
-    if is_main and isinstance(settings, TrainSettings):
-        data = settings.data or "the packaged sample (give --data for your own)"
-        note(f"Training {settings.shards} on {data}, into {settings.out}.")
-    result = run_rank(settings, world) if world else launch(settings, job.folder.world_size)
+    with ignoring_lost_output():
+        if world is None:
+            job = open_job(settings)
+            check_world_size(job.world_size)
+            check_job(job)
+        if is_main and isinstance(settings, TrainSettings):
+            data = settings.data or "the packaged sample (give --data for your own)"
+            note(f"Training {settings.shards} on {data}{f', into {settings.out}' if settings.out else ''}.")
+        result = run_rank(settings, world) if world else launch(settings, job.world_size)
     return result if is_main else None

@@ -18,13 +18,21 @@ from prep.distributed import LAUNCH_FOLDER_VARIABLE, loopback_variables
 from prep.errors import UserError
 from prep.options import plain_values
 from train.launcher.failure import Failure, Priority, failure_from_exit
+from train.launcher.stopping import STOPPED, stop_signals
 from train.settings import ModelSettings
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-STOPPED = 128 + signal.SIGTERM  # the status of a rank that was asked to stop, and did
 JOB_NAME, RESULT_NAME = "job.json", "result.json"
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1.0  # for the other ranks to write their own failure reports
+_MOST_RANKS = 128  # more than any machine has GPUs
+
+
+def check_world_size(world_size: int) -> None:
+    if world_size > _MOST_RANKS:
+        raise UserError(
+            f"This would start {world_size:,} ranks on one machine. Set --world-size to its number of GPUs, or "
+            "start `train` on each machine with torchrun or Slurm."
+        )
 
 
 def launch(settings: ModelSettings, world_size: int) -> Any:
@@ -105,7 +113,7 @@ def _forwarding_signals(ranks: list[subprocess.Popen[bytes]]) -> Iterator[list[i
         for process in ranks:
             process.send_signal(signal.SIGKILL if insists else signal.SIGTERM)
 
-    handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handled = stop_signals() if threading.current_thread() is threading.main_thread() else []
     previous = {number: signal.signal(number, forward) for number in handled}
     try:
         yield received

@@ -2,49 +2,26 @@
 
 import json
 import os
-import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from prep.console import note
 from prep.distributed import World, world_from_environment
 from prep.errors import UserError, explain_os_errors
-from prep.format.manifest import MANIFEST_NAME
-from prep.format.reader import ModelFolder
-from train.launcher.failure import Interrupted, failure_from_exception
-from train.launcher.spawn import JOB_NAME, RESULT_NAME, STOP_SIGNALS, STOPPED, failure_path
+from train.launcher.failure import Failure, Interrupted, Priority, failure_from_exception
+from train.launcher.spawn import JOB_NAME, RESULT_NAME, failure_path
+from train.launcher.stopping import STOPPED, StopRequest, ignoring_lost_output
+from train.launcher.watchdog import Watchdog
 from train.preflight import Job, check_job, open_job
 from train.run.folder import with_run_template
 from train.settings import EvalSettings, ModelSettings, TrainSettings
 
-if TYPE_CHECKING:
-    from train.data.store import TokenizedData
-
 _NOTIFY_TIMEOUT = timedelta(minutes=1)
-
-
-class StopRequest:
-    """SIGTERM or Ctrl-C. Until `defer` is called there is nothing to save, and it ends the rank at once."""
-
-    def __init__(self) -> None:
-        self._received = self._deferred = False
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._receive)
-
-    def __call__(self) -> bool:
-        return self._received
-
-    def defer(self) -> None:
-        self._deferred = True
-
-    def _receive(self, *_: Any) -> None:
-        first, self._received = not self._received, True
-        if first and not self._deferred:
-            raise Interrupted
 
 
 def run_rank(settings: ModelSettings, world: World) -> Any:
@@ -55,66 +32,80 @@ def run_rank(settings: ModelSettings, world: World) -> Any:
     except Interrupted:
         _exit(STOPPED)
     except Exception as error:
-        failure = failure_from_exception(error, world.process_rank)
-        if world.launch_folder:
-            with suppress(OSError):
-                failure_path(world.launch_folder, world.process_rank).write_text(json.dumps(asdict(failure)))
-                _exit(1)
-        note(f"Error: {failure.message}")
-        _exit(1)
+        _fail(failure_from_exception(error, world.process_rank), world)
 
 
 def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
-    if isinstance(settings, EvalSettings):
-        settings = replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
-    job, data = _read_inputs(settings, world)
+    """The imports are late and in this order, so that the weights load while the slow ones run."""
+    with _notifying_peers(world):
+        if isinstance(settings, EvalSettings):
+            template = with_run_template(settings.run, settings.chat_template)
+            settings = replace(settings, chat_template=template)
+        job = open_job(settings)
+        if not world.launch_folder:  # Our own launcher has checked the job for all its ranks.
+            check_job(job, world)
 
-    from train.zero.init import join_world, leave_world
+    from train.zero.init import COLLECTIVE_TIMEOUT, choose_device, join_world, leave_world
+    from train.zero.loading import ShardLoader
 
-    world = join_world(world)
+    world, timeout = choose_device(world), timedelta(seconds=settings.timeout)
+    loader = ShardLoader(job.folder, world, settings.offload)
+    store = world.open_store(timeout)
+    watchdog = Watchdog(
+        world, store, settings.timeout, lambda message: _fail(Failure(Priority.USER_ERROR, message), world)
+    )
+    with _notifying_peers(world, store):
+        data = job.tokenize()  # before the process group, in which a wait for a large file would time out
+    # The watchdog names the rank, so it must come before the collectives' own timeout.
+    world = join_world(world, store, max(2 * timeout, COLLECTIVE_TIMEOUT))
     with world.sync_errors():
-        pass  # This meets `_notify_peers` on a rank whose inputs were bad.
+        pass  # This meets `_notifying_peers` on a rank whose inputs were bad.
 
     from train.evaluate import run_evaluation
     from train.trainer import Trainer
 
     result: Any
     if isinstance(settings, EvalSettings):
-        result = asdict(run_evaluation(job, world, data[0]))
+        result = asdict(run_evaluation(cast(Job[EvalSettings], job), world, data[0], loader))
     else:
-        trainer = Trainer(job, world, *data)
+        held_out = data[1] if len(data) > 1 else None
+        trainer = Trainer(cast(Job[TrainSettings], job), world, data[0], held_out, loader)
         stop.defer()
-        result = str(job.settings.out) if trainer.train(stop) else None
+        result = str(trainer.run.path) if trainer.train(stop) else None
+    world.barrier()
+    watchdog.close()
     leave_world(world)
     if result is None:
         raise Interrupted
     return result
 
 
-def _read_inputs(settings: ModelSettings, world: World) -> tuple[Job[Any], list["TokenizedData"]]:
-    """Runs before the rendezvous, so that no collective times out while a large file is tokenized."""
-    if (settings.shards / MANIFEST_NAME).is_file():  # Every rank sees this mistake, so none needs notifying.
-        ModelFolder(settings.shards).require_world_size(world.world_size)
+@contextmanager
+def _notifying_peers(world: World, store: Any = None) -> Iterator[None]:
+    """Under another launcher, ranks on other machines would wait for one with bad inputs until they timed out."""
     try:
         with explain_os_errors():
-            job = open_job(settings)
-            if not world.launch_folder:  # Our own launcher has checked the job for all its ranks.
-                check_job(job, [world.process_rank])
-            return job, job.tokenize()
+            yield
     except UserError as error:
         if world.launch_folder or world.world_size == 1:
             raise
         note(f"Error: {error}")
-        _notify_peers(error, world)
+
+        from train.zero.init import join_world
+
+        with suppress(Exception), join_world(world, store, _NOTIFY_TIMEOUT).sync_errors():
+            raise
         _exit(1)
 
 
-def _notify_peers(error: UserError, world: World) -> None:
-    """Under another launcher, ranks on other machines would wait for this one until they timed out."""
-    from train.zero.init import join_world
-
-    with suppress(Exception), join_world(world, _NOTIFY_TIMEOUT).sync_errors():
-        raise error
+def _fail(failure: Failure, world: World) -> NoReturn:
+    if world.launch_folder:
+        with suppress(OSError):
+            failure_path(world.launch_folder, world.process_rank).write_text(json.dumps(asdict(failure)))
+            _exit(1)
+    # Not with `note`, whose lock a main thread that is stuck may hold.
+    print(f"Error: {failure.message}", file=sys.stderr)
+    _exit(1)
 
 
 def _exit(status: int) -> NoReturn:
@@ -136,10 +127,11 @@ def main() -> None:
     assert world and world.launch_folder
     job = json.loads((world.launch_folder / JOB_NAME).read_text())
     settings_class = {kind.__name__: kind for kind in (TrainSettings, EvalSettings)}[job["kind"]]
-    result = run_rank(settings_class(**job["settings"]), world)
-    if world.is_main:
-        (world.launch_folder / RESULT_NAME).write_text(json.dumps(result))
-    _exit(0)
+    with ignoring_lost_output():
+        result = run_rank(settings_class(**job["settings"]), world)
+        if world.is_main:
+            (world.launch_folder / RESULT_NAME).write_text(json.dumps(result))
+        _exit(0)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from prep.atomic import PARTIAL, atomic_file, lock, refuse_links
 from prep.data.settings import NO_TEMPLATE
 from prep.errors import FormatError, UserError
+from prep.format.hub import HUB_PREFIX
 from prep.options import options_of, plain_values
 from train.run.adapter import (
     ADAPTER_NAME,
@@ -40,13 +41,31 @@ FIXED_SETTINGS = (
     "layers_per_block",
 )
 _PATH_SETTINGS = ("shards", "data", "eval_data", "chat_template", "deepspeed_config")
+_RUNS = Path("runs")
 
 
-def default_run_path(latest: bool) -> Path:
-    """The next free `runs/run-NNN`, or the latest one."""
-    matches = (re.fullmatch(r"run-(\d+)", path.name) for path in Path("runs").glob("run-*"))
-    last = max((int(match[1]) for match in matches if match), default=0)
-    return Path("runs") / f"run-{max(last, 1) if latest else last + 1:03d}"
+def latest_run_path() -> Path:
+    return _numbered_run(max(_last_run_number(), 1))
+
+
+def claim_run_path() -> Path:
+    """Make the next free `runs/run-NNN`. Of two jobs that try for one, `mkdir` gives it to only one."""
+    _RUNS.mkdir(exist_ok=True)
+    number = _last_run_number()
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            _numbered_run(number).mkdir()
+            return _numbered_run(number)
+
+
+def _numbered_run(number: int) -> Path:
+    return _RUNS / f"run-{number:03d}"
+
+
+def _last_run_number() -> int:
+    matches = (re.fullmatch(r"run-(\d+)", path.name) for path in _RUNS.glob("run-*"))
+    return max((int(match[1]) for match in matches if match), default=0)
 
 
 class RunFolder:
@@ -171,7 +190,7 @@ class RunFolder:
 
 def _resolve_from(directory: Path, name: str | None) -> str | None:
     """A name that is no path in `directory`, such as a hub dataset's, is kept. A folder may end in `:SPLIT`."""
-    if not name or name == NO_TEMPLATE or directory == Path.cwd():
+    if not name or name == NO_TEMPLATE or name.startswith(HUB_PREFIX) or directory == Path.cwd():
         return name
     found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))
     return str(directory / name) if found else name

@@ -17,5 +17,6 @@ class RunInfo:
     packing: bool
     dtype: str
     recomputed_layers: int
-    gathered_bytes_per_step: int
+    kept_gathered_layers: int
+    gathered_bytes_per_step: int  # of the layers, at most
     paths: dict[str, Any]  # `ComputePaths.as_json()`: which implementation each part runs, and why

@@ -20,6 +20,7 @@ class StepMetrics:
     grad_norm: float
     tokens_per_second: float
     peak_memory_bytes: int
+    gathered_bytes: int  # the size of all that the step all-gathered
 
 
 class NullLogger:
@@ -73,7 +74,7 @@ class RunLogger(NullLogger):
 
     def _log(self, name: str, section: str, row: dict[str, Any]) -> None:
         with (self._run.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(row, allow_nan=False) + "\n")
         self._losses[name][row["step"]] = row["loss"]
         for key in row.keys() - {"step"} if self._board else ():
             self._board.add_scalar(f"{section}/{key}", row[key], row["step"])

@@ -1,7 +1,7 @@
 """The ZeRO-3 config, sized from the manifest, with a user's own JSON merged in."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -97,10 +97,10 @@ def for_shared_accelerator(config: dict[str, Any], largest_gradient: int) -> dic
     return merged(config, {"zero_optimization": {**safe, "stage3_prefetch_bucket_size": 0}})
 
 
-def gathered_bytes(manifest: Manifest) -> tuple[int, int]:
-    """Bytes of the layers that a micro-batch all-gathers, forward and backward; and the same at 16 bits."""
+def gathered_bytes(manifest: Manifest, kept: Container[str] = ()) -> tuple[int, int]:
+    """Bytes of the layers that a micro-batch all-gathers, forward and backward; and of plain ZeRO-3 at 16 bits."""
     lora = sum(layer.lora_elements for layer in manifest.layers)
-    packed = sum(layer.packed_bytes for layer in manifest.layers)
+    packed = sum(layer.packed_bytes for layer in manifest.layers if layer.packed_name not in kept)
     return 2 * (packed + 2 * lora), 4 * (sum(matrix.weight_count for matrix in manifest.matrices) + lora)
 
 
@@ -121,13 +121,16 @@ def refuse_unsafe(config: dict[str, Any], where: str) -> None:
 def read_user_config(path: Path) -> UserConfig:
     try:
         config = json.loads(path.read_text(encoding="utf-8-sig"))
+        if isinstance(config, dict):
+            config = dict(_without_auto(config))
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check --deepspeed-config.") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}. Fix it and run again.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a DeepSpeed config. Check the file.") from None
     if not isinstance(config, dict):
         raise UserError(f"{path} must hold one JSON object, as DeepSpeed's configs do.")
-    config = dict(_without_auto(config))
     refuse_unsafe(config, str(path))
     for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.cpu_offload"):
         if _is_on(_lookup(config, key)):

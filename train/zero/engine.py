@@ -3,6 +3,7 @@
 An engine trains a fixed set of parameters. AdamW needs only one; BAdam makes a new one for each block.
 """
 
+import atexit
 import gc
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from prep.errors import UserError
+from prep.memory_estimate import RELEASED_LIMIT_BYTES
 from train.data.batch import MicroBatch
 from train.objectives.protocol import Objective
 from train.optim import BlockPlan
@@ -22,6 +24,9 @@ from train.zero.partitions import Partitions
 
 deepspeed = import_deepspeed()
 patches.skip_compiler_import()
+atexit.register(
+    gc.unfreeze
+)  # `BlockOptimizer` freezes, after which Triton would report its own objects as leaked.
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -47,6 +52,10 @@ class Engine:
                 model=partitions.model, optimizer=self._adam, config=config
             )[0]
         patches.trim_host_work(self.deepspeed)
+        if partitions.world.world_size > 1:
+            patches.count_gathers(self.deepspeed, partitions.count_gathered)
+        if partitions.world.device.type != "cpu" and partitions.gathers:
+            patches.limit_released_memory(self.deepspeed, RELEASED_LIMIT_BYTES)
         partitions.restore_masters()
 
     def forward_backward(

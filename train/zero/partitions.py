@@ -1,4 +1,4 @@
-"""Load a rank's shard file as its ZeRO-3 partitions, with no full tensor and no collective."""
+"""Hand what a rank has read from the shards to ZeRO-3 as its partitions, with no full tensor and no collective."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,29 +13,33 @@ from train.model.build import assign, keep_lora_init
 from train.model.causal_lm import QuantizedCausalLM
 from train.zero.config import refuse_unsafe
 from train.zero.init import accelerator, import_deepspeed
+from train.zero.loading import SMALLEST_OFFLOADED_ELEMENTS
+from train.zero.patches import keep_gathered
 
 deepspeed = import_deepspeed()
-
-# Below this size an offloaded parameter would save nothing and cost a transfer.
-_SMALLEST_OFFLOADED_ELEMENTS = 2**12
 
 
 class Partitions:
     """This rank's share of every parameter of `model`, by the manifest's names."""
 
     def __init__(
-        self, model: QuantizedCausalLM, folder: ModelFolder, world: World, offload: bool = False
+        self,
+        model: QuantizedCausalLM,
+        folder: ModelFolder,
+        world: World,
+        stored: Iterable[tuple[str, Tensor]],
+        offload: bool = False,
     ) -> None:
-        folder.require_world_size(world.world_size)
         self.model, self.folder, self.world = model, folder, world
         self.parameters: dict[str, Any] = {}
         self._offload = offload and world.device.type != "cpu"
+        self.gathered_bytes = 0  # all-gathered so far, counted whole
         # Host copies in fp32 of trained bf16 parameters, for as long as no engine has their master weights.
         self._exact: dict[str, Tensor] = {}
         # Entering `Init` would allocate, cast and broadcast each parameter. It is only asked to
         # give ours the methods of a ZeRO-3 parameter.
         self._converter = deepspeed.zero.Init(enabled=True, mem_efficient_linear=False)
-        for name, partition in folder.partitions(world.process_rank):
+        for name, partition in stored:
             self._keep_exact(name, partition, model.working_dtype(name, partition.dtype))
             self.parameters[name] = self._adopt(name, partition)
             assign(model, folder, name, self.parameters[name])
@@ -60,7 +64,7 @@ class Partitions:
         return parameter
 
     def _placed(self, partition: Tensor, training: bool) -> Tensor:
-        if self._offload and not training and len(partition) >= _SMALLEST_OFFLOADED_ELEMENTS:
+        if self._offload and not training and len(partition) >= SMALLEST_OFFLOADED_ELEMENTS:
             return partition if partition.is_pinned() else accelerator().pin_memory(partition.cpu())
         return partition.to(self.world.device)
 
@@ -68,6 +72,19 @@ class Partitions:
         self._exact.pop(name, None)
         if name in self.model.options.trained and value.element_size() > working.itemsize:
             self._exact[name] = value.cpu()
+
+    @property
+    def gathers(self) -> bool:
+        """On one rank, unless it is offloaded, a partition is the parameter itself."""
+        return self.world.world_size > 1 or self._offload
+
+    def count_gathered(self, size_bytes: int) -> None:
+        self.gathered_bytes += size_bytes
+
+    def keep_gathered(self, names: Iterable[str]) -> None:
+        """These frozen parameters stay whole from their first use until an evaluation. No engine may be running."""
+        for name in names:
+            keep_gathered(self.parameters[name])
 
     def train_only(self, names: Iterable[str]) -> None:
         """Freeze all but these. No engine may be running."""

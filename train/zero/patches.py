@@ -1,6 +1,6 @@
 """Every patch of DeepSpeed. `tests/train/zero/test_internals.py` fails when DeepSpeed moves what one relies on.
 
-None changes what ZeRO-3 all-gathers or reduces. Most remove host work: as shipped, its hooks walk a module's
+None changes what ZeRO-3 computes. Most remove host work: as shipped, its hooks walk a module's
 tree at every fetch and release, format debug lines that nobody prints, and free and all-gather the frozen norms
 again at every step, which together take longer than a short step on the GPU.
 
@@ -9,6 +9,7 @@ DeepSpeed is imported inside the functions, because `train.zero.init` must set i
 
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -81,6 +82,50 @@ def trim_host_work(engine: Any) -> None:
             forward.__signature__ = inspect.signature(forward)
     if hasattr(engine.optimizer, "parameter_offload"):  # An engine that only runs forward takes no steps.
         _keep_frozen_vectors(engine.optimizer)
+
+
+def limit_released_memory(engine: Any, limit_bytes: int) -> None:
+    """Make the host wait for the GPU before it all-gathers far ahead.
+
+    A layer that the host has released stays in memory until the GPU has run it. ZeRO-3's own limit counts events
+    on the all-gather stream, which does not wait for compute, so on a fast link such layers pile up. Here they
+    take at most `limit_bytes`, or one module if that is larger: so the GPU always has work queued.
+    """
+    from deepspeed import get_accelerator
+    from deepspeed.utils import z3_leaf_module
+
+    coordinator = _coordinator(engine)
+    stock = coordinator.release_sub_module
+    queued: deque[tuple[Any, int]] = deque()
+
+    def release(module: nn.Module, forward: bool = False) -> None:
+        parameters = _parameters_of(module, recurse=z3_leaf_module(module))
+        before = _gathered_bytes(parameters)
+        stock(module, forward)
+        if before and (freed := before - _gathered_bytes(parameters)):
+            queued.append((get_accelerator().current_stream().record_event(), freed))
+            while len(queued) > 1 and sum(size for _, size in queued) > limit_bytes:
+                queued.popleft()[0].synchronize()
+
+    coordinator.release_sub_module = release
+
+
+def count_gathers(engine: Any, count: Callable[[int], object]) -> None:
+    """Call `count` with the size in bytes of each all-gather that ZeRO-3's hooks start."""
+    coordinator = _coordinator(engine)
+    stock = coordinator._PartitionedParameterCoordinator__all_gather_params
+
+    def gather(parameters: Iterable[Any], forward: bool) -> None:
+        missing = (p for p in parameters if p.ds_status.name == "NOT_AVAILABLE")
+        count(sum(p.ds_numel_aligned * p.element_size() for p in missing))
+        stock(parameters, forward)
+
+    coordinator._PartitionedParameterCoordinator__all_gather_params = gather
+
+
+def keep_gathered(parameter: Any) -> None:
+    """ZeRO-3's hooks never release what they take for another module's parameter, even before they have a trace."""
+    parameter.is_external_param = True
 
 
 def remove_backward_functions(model: nn.Module) -> None:
@@ -174,12 +219,23 @@ def _on_cuda_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
 
 
 def _keep_frozen_vectors(optimizer: Any) -> None:
-    """A step frees every parameter, in case it changes, and then all-gathers the small ones again."""
+    """A step frees every parameter, in case it changes, and then all-gathers the small and the kept ones again."""
     kept = {parameter for parameter in optimizer.persistent_parameters if not parameter.requires_grad}
+    kept |= {p for p in optimizer.module.parameters() if p.is_external_param and not p.requires_grad}
     optimizer.persistent_parameters = [p for p in optimizer.persistent_parameters if p not in kept]
-    others = [parameter for parameter in optimizer.module.parameters() if parameter not in kept]
+    others = [p for p in optimizer.module.parameters() if p not in kept]
     coordinator = optimizer.parameter_offload.get_param_coordinator()
     optimizer._partition_all_parameters = lambda: coordinator.release_and_reset_all(others)
+
+
+def _coordinator(engine: Any) -> Any:
+    """An engine that only runs forward has the offload manager in place of an optimizer."""
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
+
+
+def _gathered_bytes(parameters: Iterable[nn.Parameter]) -> int:
+    """A parameter that is not gathered is empty."""
+    return sum(parameter.nbytes for parameter in parameters)
 
 
 def _parameters_of(module: Any, recurse: bool = False) -> Iterable[nn.Parameter]:

@@ -37,6 +37,9 @@ READ = [
     (STAGE3, "independent_gradient_partition_epilogue", "self.reduce_and_partition_stream.synchronize()"),
     (STAGE3, "", "get_accelerator().current_stream()"),
     (STAGE3, "", "get_accelerator().stream"),
+    (OFFLOAD, "post_sub_module_forward_function", "param_coordinator.release_sub_module"),
+    (COORDINATOR, "release_sub_module", "param.is_external_param"),
+    (COORDINATOR, "_fetch_sub_module_impl", "self.__all_gather_params"),
 ]
 # File, and an attribute that it must set, because we look for it and carry on if it is absent.
 WRITTEN = [
@@ -52,6 +55,8 @@ SIGNATURES = [
     (COORDINATOR, "iter_params", ["module", "recurse"]),
     ("runtime/zero/utils", "defragment", ["tensors"]),
     (STAGE3, "_get_norm_groups", ["self"]),
+    (COORDINATOR, "release_sub_module", ["self", "submodule", "forward"]),
+    (COORDINATOR, "__all_gather_params", ["self", "params", "forward"]),
     (STAGE3, "_partition_all_parameters", ["self"]),
     (STAGE3, "__reduce_and_partition_ipg_grads", ["self", "communication_data_type"]),
     (COORDINATOR, "wait_for_external_allgather_dependencies", ["self", "events"]),
@@ -98,6 +103,7 @@ def test_deepspeed_keeps_the_signatures_that_we_assume(file, function, parameter
 def test_every_patch_is_listed_here():
     nodes = list(ast.walk(ast.parse(PATCHES.read_text())))
     assigned = {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+    assigned = {name.removeprefix("_PartitionedParameterCoordinator") for name in assigned}
     replaced = {
         n.args[1].value for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "_replaced"
     }
