@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from prep.hf.attention import attention_implementation
 from prep.hf.mixers import find_mixers
+from prep.hf.rope import rotate_examples_apart
 from prep.hf.towers import model_body
 from train.data.batch import MicroBatch
 from train.model.attention import SEGMENTED, Segments, segmented
@@ -29,6 +30,7 @@ class QuantizedCausalLM(nn.Module):
         leak: str | None = None,
     ) -> None:
         super().__init__()
+        rotate_examples_apart(causal_lm)
         self.causal_lm = causal_lm  # the transformers model; its parameters have the manifest's names
         self.layers, self.options, self.paths = layers, options, paths
         self.takes_segments = attention_implementation(causal_lm.config) == SEGMENTED
