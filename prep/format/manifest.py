@@ -18,7 +18,7 @@ CARRIED_NAME = "carried.safetensors"
 FORMAT_NAME = "loftshard"
 FORMAT_VERSIONS = (1, 2)
 STAGE_ONE, SHARDS = "stage-one", "shards"
-ADDED_TOKENS = "added_tokens"  # a key of `settings`
+ADDED_TOKENS, SOURCE_VOCAB_SIZE = "added_tokens", "source_vocab_size"  # in `settings`, after --add-tokens
 # A file's role.
 WEIGHTS = "weights"
 MODEL = "model"  # config, tokenizer, processor and buffers

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from prep.console import warn
 from prep.errors import UserError
+from prep.hf.meta_model import build_meta_model
 from prep.hf.stored.files import StoredTensor
 from prep.hf.text_config import TextConfig
 
@@ -79,6 +80,13 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str], config: Any) -> AddedToken
         for token, old in pieces.items()
     }
     return AddedTokens(tokenizer, ids, usable, min(known, old_size), old_size, size)
+
+
+def token_tables(model: Any, trust_remote_code: bool) -> set[str]:
+    """The tensors of a meta model that have a row for each token: those that would grow with the vocabulary."""
+    larger = with_vocab_size(model.config, TextConfig.of(model.config).vocab_size + 1)
+    probe = build_meta_model(larger, trust_remote_code=trust_remote_code).state_dict()
+    return {name for name, tensor in model.state_dict().items() if tensor.shape != probe[name].shape}
 
 
 def with_vocab_size(config: Any, size: int) -> Any:

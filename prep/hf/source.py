@@ -9,7 +9,7 @@ from typing import Any
 from prep.errors import UserError
 from prep.format.manifest import MODEL, FileSpec, SourceIdentity
 from prep.format.writer import copy_model_files, describe_file
-from prep.hf.added_tokens import AddedTokens, add_tokens, set_vocab_size, with_vocab_size
+from prep.hf.added_tokens import AddedTokens, add_tokens, set_vocab_size, token_tables, with_vocab_size
 from prep.hf.hub import Location, weight_files
 from prep.hf.meta_model import build_meta_model, load_config
 from prep.hf.stored.quantization_config import remove_quantization
@@ -52,7 +52,7 @@ class SourceModel:
                 "config.json describes. Download or copy the model again."
             )
         if self.added:
-            checkpoint.add_rows(self.added, self._token_tables())
+            checkpoint.add_rows(self.added, token_tables(model, self._trust_remote_code))
         return checkpoint
 
     def write_model_files(self, folder: Path) -> list[FileSpec]:
@@ -70,11 +70,3 @@ class SourceModel:
         if config != self.location.read_config():
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         return [describe_file(folder, name, MODEL) for name in sorted(names)]
-
-    def _token_tables(self) -> set[str]:
-        """The tensors that have a row for each token: those that would grow with the vocabulary."""
-        larger = with_vocab_size(self.config, self.structure.text.vocab_size + 1)
-        probe = build_meta_model(larger, trust_remote_code=self._trust_remote_code).state_dict()
-        return {
-            name for name, tensor in self._published.state_dict().items() if tensor.shape != probe[name].shape
-        }

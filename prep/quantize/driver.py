@@ -23,6 +23,7 @@ from prep.format.manifest import (
     MANIFEST_NAME,
     MODEL,
     REPORT,
+    SOURCE_VOCAB_SIZE,
     STAGE_ONE,
     Manifest,
     write_manifest,
@@ -195,7 +196,7 @@ def _finish_folder(
         files.append(write_carried(work, carried, lambda key: source.checkpoint.carried[key].read()))
     recorded = {**recorded_settings(job.settings), "fingerprint": identity}
     if source.added:
-        recorded[ADDED_TOKENS] = dict(source.added.ids)
+        recorded |= {ADDED_TOKENS: dict(source.added.ids), SOURCE_VOCAB_SIZE: source.added.old_size}
     origin = replace(source.identity, quantization=source.checkpoint.quantization)
     manifest = Manifest(STAGE_ONE, None, origin, recorded, tuple(layers), tuple(parameters), ())
     report = build_report(manifest, [errors for record in records for errors in record.errors], sensitivities)

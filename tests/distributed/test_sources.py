@@ -71,6 +71,10 @@ def test_a_low_precision_source_resumes_and_exports_as_a_plain_model(job, kind):
     )
     model, report = AutoModelForCausalLM.from_pretrained(merged, output_loading_info=True)
     assert not any(report.values())
+    export(
+        ExportSettings(shards=shards, run=root / kind / "run", base="original", out=root / kind / "original")
+    )
+    assert f"| published in | `{kind}` |" in (root / kind / "original/README.md").read_text()
     (examples,) = reference.examples_by_step(shards, data, 1, batch_size=12, packing=False)
     with torch.no_grad():
         assert reference.mean_loss(model, examples).item() == pytest.approx(result.loss, rel=1e-4)

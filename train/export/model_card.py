@@ -20,6 +20,7 @@ def model_card(plan: ExportFormat) -> str:
         "source": source.name,
         "revision": source.revision,
         "model_type": source.model_type,
+        "published in": source.quantization,
         "bits": widths,
         "steps trained": model.weights.step,
         "format": settings.format,

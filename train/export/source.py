@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from prep.console import Progress
+from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
 from prep.format.manifest import Manifest
@@ -64,6 +65,9 @@ def original_weights(model: TrainedModel, settings: ExportSettings) -> Checkpoin
             "export needs its weights: give --model its new path, or its Hugging Face id."
         )
     source = SourceModel(locate(*found, settings.trust_remote_code), settings.trust_remote_code)
+    if manifest.added_tokens:
+        tokenizer = load_tokenizer(source.location.folder, settings.trust_remote_code)
+        source.add_tokens(tokenizer, list(manifest.added_tokens))
     if difference := _other_shape(model, source) or _other_weights(model, source.checkpoint):
         revision = f" at revision {manifest.source.revision}" if manifest.source.revision else ""
         raise UserError(

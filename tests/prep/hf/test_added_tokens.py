@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -57,6 +58,20 @@ def test_an_aligned_table_stays_aligned_and_an_mtp_layers_copy_grows_too(tmp_pat
     folder = ModelFolder(prepare(source, tmp_path / "loftq", add_tokens=tokens))
     assert folder.read("model.embed_tokens.weight").shape == (384, 80)
     assert torch.equal(folder.carried().read("mtp.embed_tokens.weight"), torch.ones(384, 80))
+
+
+@pytest.mark.parametrize(("family", "rows", "count"), [("llama", 320, 61), ("phi", 260, 2), ("phi", 320, 2)])
+def test_exports_on_the_original_weights_have_the_rows_too(tmp_path, family, rows, count):
+    source = save_tiny_model(tmp_path / "source", family, vocab_size=rows)
+    out = prepare(source, tmp_path / "loftq", calibration="none", add_tokens=[f"<{n}>" for n in range(count)])
+    merged, adapter = (
+        export(ExportSettings(shards=out, format=kind, base="original", out=tmp_path / kind))
+        for kind in ("merged", "peft")
+    )
+    ids = torch.tensor([[5, VOCAB_SIZE, VOCAB_SIZE + count - 1]])
+    logits = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)(ids).logits
+    expected = load_stock(merged, dtype=torch.float32)(ids).logits
+    torch.testing.assert_close(logits[..., : VOCAB_SIZE + count], expected[..., : VOCAB_SIZE + count])
 
 
 def test_a_known_token_changes_nothing_and_an_empty_one_is_refused(tmp_path, capsys):

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,8 +11,10 @@ from torch.nn.functional import pad
 from prep.console import note
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
+from prep.format.manifest import SOURCE_VOCAB_SIZE
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry, dtype_name
+from prep.hf.added_tokens import token_tables
 from train.export.formats.base import ExportFormat
 from train.export.formats.peft import (
     CONFIG_NAME,
@@ -56,7 +57,7 @@ class PlainAdapterFormat(ExportFormat):
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         super().__init__(model, settings)
-        self._whole = _saved_whole(model)
+        self._whole = _saved_whole(model, settings)
         self._base, self._revision = self._find_base()
         if self._revision or (settings.model and is_hub_id(self._base)):
             self.base_model = self._base
@@ -76,7 +77,7 @@ class PlainAdapterFormat(ExportFormat):
     def write(self, folder: Path, advance: Advance) -> None:
         config = adapter_config(self.model, self._matrices, self._base) | {"revision": self._revision}
         if self._whole:
-            config["modules_to_save"] = [name.rpartition(".")[0] for name in self._whole]
+            config["modules_to_save"] = list(dict.fromkeys(name.rpartition(".")[0] for name in self._whole))
             if any(self.model.manifest.parameter_by_name[name].aliases for name in self._whole):
                 config["ensure_weight_tying"] = True
         write_json(folder / CONFIG_NAME, config)
@@ -109,9 +110,16 @@ class PlainAdapterFormat(ExportFormat):
         return _refactored(a, trained.lora_scale * b, matrix.lora_rank)
 
     def _whole_piece(self, name: str) -> Piece:
-        shape = self.model.manifest.parameter_by_name[name].shape
-        entry = TensorEntry(KEY_PREFIX + name, dtype_name(self.model.dtype), shape)
-        return Piece((entry,), partial(map, partial(self.model.read, merged=True), [name]))
+        manifest = self.model.manifest
+        rows, *rest = manifest.parameter_by_name[name].shape
+        if (
+            manifest.added_tokens
+        ):  # AutoPeftModel grows the base's tables to the tokenizer's size, with no padding.
+            rows = min(
+                rows, max(manifest.settings[SOURCE_VOCAB_SIZE], max(manifest.added_tokens.values()) + 1)
+            )
+        entry = TensorEntry(KEY_PREFIX + name, dtype_name(self.model.dtype), (rows, *rest))
+        return Piece((entry,), lambda: [self.model.read(name, merged=True)[:rows]])
 
     def _write_tokenizer(self, folder: Path) -> None:
         """A config.json beside the adapter would make it look like a whole model."""
@@ -140,14 +148,15 @@ class PlainAdapterFormat(ExportFormat):
         )
 
 
-def _saved_whole(model: TrainedModel) -> list[str]:
+def _saved_whole(model: TrainedModel, settings: ExportSettings) -> list[str]:
     """The embeddings and the head, where they are not the source's, under every name that they have."""
     manifest, trained = model.manifest, model.weights.trained
     if any(layer.packed_name in trained for layer in manifest.layers):
         raise UserError(
             f"{model.weights.run} trained whole matrices, which no adapter can hold. Use --format merged."
         )
-    changed = (parameter for parameter in manifest.ordinary_parameters if parameter.name in trained)
+    extended = token_tables(model.skeleton, settings.trust_remote_code) if manifest.added_tokens else ()
+    changed = (p for p in manifest.ordinary_parameters if p.name in trained or p.name in extended)
     return [name for parameter in changed for name in (parameter.name, *parameter.aliases)]
 
 
