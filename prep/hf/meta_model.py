@@ -26,7 +26,7 @@ from prep.errors import UserError
 from prep.hf.mixers import find_mixers, route_kernels
 from prep.hf.moe import adopt_dense_experts
 from prep.hf.text_config import TextConfig
-from prep.hf.towers import is_multimodal, remove_towers
+from prep.hf.towers import is_multimodal, remove_towers, towers_optional
 
 SUPPORTED = "loftshard supports decoder-only language models: dense, MoE or hybrid, with or without towers."
 _PLACEHOLDER = (
@@ -103,14 +103,13 @@ def build_meta_model(
     Buffers are real and on the CPU: those that no checkpoint holds, such as RoPE's frequencies,
     could not be filled in later.
     """
+    if "attn_implementation" in details and "text_config" in config.sub_configs:  # A tower may not take it.
+        details["attn_implementation"] = dict.fromkeys(("", "text_config"), details["attn_implementation"])
     try:
-        with _without_zero3_init(), init_empty_weights(include_buffers=False):
+        with _without_zero3_init(), init_empty_weights(include_buffers=False), towers_optional(config):
             model = auto_class(config).from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
             )
-    except ImportError as error:
-        advice = " ".join(str(error).split())
-        raise UserError(f"The model type {config.model_type!r} needs another package: {advice}") from error
     except Exception as error:
         raise UserError(
             f"transformers {__version__} cannot build the model type {config.model_type!r} from its config "

@@ -20,6 +20,7 @@ from prep.hf.towers import Tower
 # Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
 # a part of the model that was not understood.
 _MOST_LEFT_OVER = 0.25
+_GATE_RATIO = 32  # A matrix with this many inputs for each output is a gate, with an output for each head.
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,15 @@ class MatrixSite:
     columns: int
     experts: int | None = None
     transposed: bool = False
-    in_mixer: bool = False
+    may_be_narrow: bool = False
 
     @property
     def label(self) -> str:
         return self.name.removesuffix(".weight")
 
     def lora_rank(self, wanted: int) -> int:
-        """A mixer's gates have one output for each head, which may be fewer than the rank of the other adapters."""
-        return min(wanted, self.rows, self.columns) if self.in_mixer else wanted
+        """A gate with one output for each head may be narrower than the other adapters' rank. It takes what fits."""
+        return min(wanted, self.rows, self.columns) if self.may_be_narrow else wanted
 
 
 @dataclass(frozen=True)
@@ -140,11 +141,9 @@ def _read_layer(model: Any, layer_name: str) -> LayerSite:
                 raise _refusal(
                     model, f"has a {type(module).__name__} that is not a plain matrix multiplication ({path})"
                 )
-            matrices.append(
-                MatrixSite(
-                    f"{path}.weight", module.out_features, module.in_features, in_mixer=module in in_mixers
-                )
-            )
+            rows, columns = module.out_features, module.in_features
+            narrow = module in in_mixers or rows * _GATE_RATIO <= columns
+            matrices.append(MatrixSite(f"{path}.weight", rows, columns, may_be_narrow=narrow))
         elif isinstance(module, Conv1D):
             columns, rows = module.weight.shape
             matrices.append(MatrixSite(f"{path}.weight", rows, columns, transposed=True))

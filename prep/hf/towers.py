@@ -1,9 +1,12 @@
 """A multimodal model as a language model: its own class and names, with stubs for the parts that text never reaches."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 from torch import nn
+from transformers import AutoModel, PreTrainedModel
 
 from prep.errors import UserError
 from prep.hf.dry_run import counting_calls, dry_run
@@ -19,6 +22,23 @@ def is_multimodal(config: Any) -> bool:
         name == "text_config" or (name.endswith("_config") and ("vision" in name or "audio" in name))
         for name in names
     )
+
+
+@contextmanager
+def towers_optional(config: Any) -> Iterator[None]:
+    """While the model is built, a tower that needs a missing package, such as timm, is a stub from the start."""
+    stock = AutoModel.from_config
+
+    def from_config(section: Any, **details: Any) -> nn.Module:
+        try:
+            return stock(section, **details)
+        except ImportError:
+            if type(section) is type(config.get_text_config(decoder=True)):
+                raise
+            return Tower()
+
+    with patch.object(AutoModel, "from_config", from_config) if is_multimodal(config) else nullcontext():
+        yield
 
 
 def remove_towers(model: Any) -> None:
@@ -48,13 +68,14 @@ def model_body(model: Any) -> nn.Module:
     """
     if is_multimodal(model.config) and not _holds(model.base_model, model.get_output_embeddings()):
         return model.base_model
-    return _language_model(model) if is_multimodal(model.config) else model.get_decoder()
+    return _language_model(model)
 
 
 def _language_model(model: Any) -> nn.Module:
+    """transformers' `get_decoder`, which in some families stops at a model that still has its head."""
     decoder = model.get_decoder()
-    has_head = _holds(decoder, model.get_output_embeddings()) and hasattr(decoder, "get_decoder")
-    return decoder.get_decoder() if has_head else decoder
+    inner = [child for child in decoder.children() if isinstance(child, PreTrainedModel)]
+    return inner[0] if len(inner) == 1 and _holds(decoder, model.get_output_embeddings()) else decoder
 
 
 def _unused(

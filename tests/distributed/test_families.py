@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from prep.format.matrix import view_lora
 from prep.format.reader import ModelFolder
 from tests.support import reference, runs
+from tests.support.models import load_stock
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.data.cache import tokenize
@@ -29,7 +29,12 @@ NAMES = [
     "qwen2_moe",  # a shared expert
     "deepseek_v3",  # dense and MoE layers in one model
     "gpt_oss",  # transposed experts with biases, and attention sinks
+    "qwen3_5",  # a tower, and gated delta layers
+    "falcon_h1",  # Mamba-2 beside attention
+    "lfm2",  # short convolutions
+    "gemma4",  # a wrapper that embeds the tokens itself
 ]
+RESUMED = ["qwen3_5", "falcon_h1"]
 PAIRS = 6
 IDS = torch.randint(3, 260, (1, 20), generator=torch.Generator().manual_seed(0))
 
@@ -82,6 +87,11 @@ def every_family(world, root, data):
             found[folder] = one_step(world, folder, data)
         except Exception:  # on both ranks alike, so one family's fault does not hide the others' results
             found[folder] = traceback.format_exc()
+    for folder in (root / family / "4" for family in RESUMED):
+        values = {"shards": folder / "shards", "data": data, "steps": 2, "batch_size": 2}
+        runs.train(world, out=folder / "straight", **values)
+        runs.train(world, out=folder / "resumed", stop_after=1, **values)
+        runs.train(world, out=folder / "resumed", resume=True, **values)
     return found
 
 
@@ -108,7 +118,7 @@ def trained(tmp_path_factory):
 
 
 def load(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = load_stock(folder, dtype=torch.float32, attn_implementation="eager")
     return model.requires_grad_(False)
 
 
@@ -150,8 +160,15 @@ def test_one_step_moves_every_adapter_that_received_tokens(trained, family):
     for layer in shards.manifest.layers:
         change = adapter[layer.lora_name] - shards.read(layer.lora_name)
         for matrix in layer.matrices:
-            assert (matrix.bits, matrix.lora_rank) == (4, 4)
+            assert (matrix.bits, matrix.lora_rank) == (4, min(4, matrix.rows))
             expected = run.reached[matrix.name.rpartition(".")[0]] if matrix.experts else {0}
             for factor in view_lora(change, matrix):
                 moved = factor.reshape(matrix.experts or 1, -1).any(1).nonzero().flatten().tolist()
                 assert moved and set(moved) == expected, matrix.name
+
+
+@pytest.mark.parametrize("family", RESUMED)
+def test_a_resumed_run_ends_as_one_that_never_stopped(trained, family):
+    folder = trained(family, 4).folder
+    straight, resumed = (load_file(folder / name / "adapter.safetensors") for name in ("straight", "resumed"))
+    torch.testing.assert_close(resumed, straight, atol=0, rtol=0)

@@ -58,7 +58,7 @@ def prepared(request, tmp_path_factory):
     return request.param, source, ModelFolder(shards), load_stock(merged, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("format", ["merged"])
+@pytest.mark.parametrize("format", ["merged", "peft", "bnb"])
 @torch.no_grad()
 def test_an_export_is_the_whole_model_and_sees_an_image(prepared, tmp_path, format):
     family, source, shards, merged = prepared

@@ -16,6 +16,7 @@ from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
+from prep.hf.towers import tower_paths
 from prep.hf.weights import bitsandbytes_candidates, bitsandbytes_skips
 from train.export.formats.base import unquantized_warnings
 from train.export.formats.peft import PeftFormat, parameter_targets
@@ -82,6 +83,8 @@ def _plan(model: TrainedModel) -> tuple[dict[str, str | None], list[str]]:
     as_parameters = parameter_targets(model.manifest)
     reasons = {m.label: _why_unquantized(m, candidates, as_parameters) for m in model.manifest.matrices}
     skip_list = [name for name in candidates if reasons.get(name, True)]
+    # An entry also matches as a prefix, so layer 1 would take layers 10 to 19 with it.
+    skip_list += [rf"{path}\." if path[-1].isdigit() else path for path in tower_paths(model.skeleton)]
     for label, reason in reasons.items():
         if not reason and bitsandbytes_skips(model.skeleton, label, skip_list):
             reasons[label] = "transformers keeps those modules out of bitsandbytes"

@@ -16,6 +16,7 @@ from prep.errors import UserError
 from prep.format.codes import pack_codes
 from prep.format.layout import MatrixSpec
 from prep.format.safetensors_io import TensorEntry, dtype_name
+from prep.hf.towers import tower_paths
 from prep.hf.weights import SavedGroup, as_saved, saved_groups
 from prep.quantize.grid import W4A16
 from train.export.formats.base import ExportFormat, unquantized_warnings
@@ -139,7 +140,8 @@ class CompressedTensorsFormat(ExportFormat):
         }
         entries = (entry for piece in self._weights for entry in piece.entries)
         keys |= {entry.name for entry in entries if len(entry.shape) == 2 and entry.name.endswith(".weight")}
-        return sorted(key.removesuffix(".weight") for key in keys)
+        towers = [rf"re:{path}($|\.)" for path in tower_paths(self.model.skeleton)]
+        return [*sorted(key.removesuffix(".weight") for key in keys), *towers]
 
 
 def _experts_saved_apart(model: TrainedModel) -> dict[str, SavedGroup]:

@@ -1,7 +1,7 @@
 """`--format peft`: a PEFT adapter, with the dequantized Q that it was trained on as its base model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from prep.format.layout import MatrixSpec
 from prep.format.manifest import Manifest
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
+from prep.hf.towers import is_multimodal, tower_paths
 from train.export.formats.base import ExportFormat
 from train.export.hf_weights import Packers, model_pieces
 from train.export.model_files import place_adapter_tokenizer, write_model_files
@@ -142,11 +143,17 @@ def adapter_config(model: TrainedModel, matrices: Sequence[MatrixSpec], base: st
         "lora_dropout": 0.0,
         "bias": "none",
         "fan_in_fan_out": not parameters and all(matrix.transposed for matrix in targets.values()),
-        "target_modules": _shortened(modules, [name for name, _ in model.skeleton.named_modules()]),
+        "target_modules": _shortened(model, modules, model.skeleton.named_modules()),
     }
     if parameters:
-        everything = [name for name, _ in model.skeleton.named_parameters()]
-        config["target_parameters"] = _shortened(sorted(parameters), everything)
+        config["target_parameters"] = _shortened(model, parameters, model.skeleton.named_parameters())
+    family = type(model.skeleton)
+    if is_multimodal(model.skeleton.config) and family.__module__.startswith("transformers."):
+        # For a causal LM, AutoPeftModel would build the language model alone, whose modules have other paths.
+        config |= {
+            "task_type": None,
+            "auto_mapping": {"base_model_class": family.__name__, "parent_library": "transformers"},
+        }
     return config
 
 
@@ -197,9 +204,13 @@ def _default_and_pattern(values: Mapping[str, float]) -> tuple[float, dict[str, 
     }
 
 
-def _shortened(targets: list[str], everything: list[str]) -> list[str]:
-    """Leaf names, such as q_proj, where they match only targets; else full paths."""
-    ambiguous = {_leaf(name) for name in set(everything) - set(targets)}
+def _shortened(
+    model: TrainedModel, targets: Collection[str], everything: Iterable[tuple[str, Any]]
+) -> list[str]:
+    """Leaf names, such as q_proj, where they match only targets; else full paths. A tower may have any leaf."""
+    if tower_paths(model.skeleton):
+        return sorted(targets)
+    ambiguous = {_leaf(name) for name, _ in everything if name not in targets}
     return sorted({target if _leaf(target) in ambiguous else _leaf(target) for target in targets})
 
 
