@@ -16,7 +16,7 @@ from train.kernels.moe.routing import Routing
 from train.kernels.moe.swiglu import weighted_swiglu
 from train.kernels.moe.triton_path import LOWBIT_TILES, GroupedGemms
 from train.model.build import assemble_whole
-from train.model.fused.moe_layer import MoeLayer
+from train.model.fused.layer import FusedLayer
 from train.model.options import ModelOptions
 
 # One count for each tile config of the low-bit kernel, and one at which the stack is dequantized first.
@@ -84,8 +84,8 @@ def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkey
     lengths = [[300, 41], [341]] if device.type == "cuda" else [[3, 2], [4]]
     ids = torch.randint(4, 260, (400,), generator=torch.Generator().manual_seed(0)).numpy()
     batch = collate([[(ids[-n:], ids[-n:] > 0) for n in row] for row in lengths])
-    calls, backward = [], MoeLayer.backward
-    monkeypatch.setattr(MoeLayer, "backward", lambda *args: calls.append(1) or backward(*args))
+    calls, backward = [], FusedLayer.backward
+    monkeypatch.setattr(FusedLayer, "backward", lambda *args: calls.append(1) or backward(*args))
 
     def run(device, dtype, fuse, recomputed=0):
         trained = frozenset([folder.manifest.layers[0].lora_name])

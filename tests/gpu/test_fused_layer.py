@@ -1,6 +1,5 @@
 """The fused layer against stock transformers in float64, with Q + sBA as its weights."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +13,11 @@ pytest.importorskip("triton")
 from prep.format.matrix import dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
 from prep.settings import Rule
-from tests.support.matrices import error
+from tests.support.matrices import draw, error
 from tests.support.shards import make_shards
 from train.data.batch import collate
 from train.kernels.linear import triton_path
+from train.kernels.linear.lora import TritonLoraGemms
 from train.kernels.linear.projection import Projection
 from train.model.build import assemble_whole
 from train.model.fused import layer as fused_layer
@@ -26,12 +26,19 @@ from train.model.options import ModelOptions
 ONE_LAYER = {"num_hidden_layers": 1}
 # At these widths q, k and v join, and so do gate and up.
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64, **ONE_LAYER}
-# SwiGLU's backward makes LoRA gradients where its width fills the GPU, and the interpreter's GPU is small.
-WIDE = {**JOINED, "intermediate_size": 256 if os.environ.get("TRITON_INTERPRET") == "1" else 8192}
 MIXED = (Rule("*k_proj", bits=8), Rule("*up_proj", bits=16), Rule("*o_proj", lora_rank=0))
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+QWEN3_5 = {**ONE_LAYER, "head_dim": 32, "layer_types": ["full_attention"]}
 MODELS = {
     "llama": ("llama", {"model_details": JOINED}),
-    "wide llama": ("llama", {"model_details": {**WIDE, "mlp_bias": True}}),
     "mistral with a window": ("mistral", {"model_details": ONE_LAYER, "bits": 3}),
     "qwen2 with biases": ("qwen2", {"model_details": JOINED, "bits": 2}),
     "qwen3 with head norms": ("qwen3", {"model_details": ONE_LAYER}),
@@ -39,6 +46,13 @@ MODELS = {
         "llama",
         {"model_details": {**JOINED, "mlp_bias": True, "attention_bias": True}, "rules": MIXED},
     ),
+    "gemma2 with a soft cap": ("gemma2", {"model_details": {**ONE_LAYER, "attn_logit_softcapping": 0.5}}),
+    "gemma3": ("gemma3_text", {"model_details": {**ONE_LAYER, "layer_types": ["sliding_attention"]}}),
+    "gemma4 with keys for values": ("gemma4_text", {"model_details": GEMMA4}),
+    "phi3 with partial RoPE": ("phi3", {"model_details": {**JOINED, "partial_rotary_factor": 0.75}}),
+    "qwen3.5 with an output gate": ("qwen3_5_text", {"model_details": QWEN3_5}),
+    "granite with a multiplier": ("granite", {"model_details": ONE_LAYER}),
+    "olmo2 around its attention": ("olmo2", {"model_details": ONE_LAYER}),
 }
 
 
@@ -61,6 +75,7 @@ def stock(folder, rows, dtype):
     config = AutoConfig.from_pretrained(folder.path)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float64, attn_implementation="eager").eval()
     weights = {spec.name: folder.read(spec.name).double() for spec in folder.manifest.ordinary_parameters}
+    weights |= {name: buffer.double() for name, buffer in folder.buffers().items()}
     leaves = [
         folder.read(layer.lora_name).to(dtype).double().requires_grad_() for layer in folder.manifest.layers
     ]
@@ -103,7 +118,7 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
             general = ours(folder, rows, device, dtype, fuse=False)[1]
             assert error(loss.cpu(), expected_loss) < 2e-3
             assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
-        if device.type == "cuda" or name in ("llama", "wide llama"):
+        if device.type == "cuda" or name in ("llama", "gemma3", "olmo2 around its attention"):
             again, recomputed = ours(folder, rows, device, dtype, recomputed=2)
             # Attention's backward adds in no fixed order on a GPU.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
@@ -119,13 +134,69 @@ def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
     monkeypatch.setattr(
         Projection, "_folds", lambda self, _: (self.spec.rows > self.spec.columns) == wider_outputs
     )
-    folder, rows = ModelFolder(make_shards(tmp_path, model_details=WIDE)), examples([[9, 5]])
+    folder, rows = ModelFolder(make_shards(tmp_path, model_details=JOINED)), examples([[9, 5]])
     (name,) = (layer.lora_name for layer in folder.manifest.layers)
     model = assemble_whole(folder, ModelOptions(device, dtype, frozenset([name])), folder.read).train()
     loss, expected = -model(collate(rows)).sum(), stock(folder, rows, dtype)[1]
     for _ in ("from the kept activations", "from recomputed ones"):
         (gradient,) = torch.autograd.grad(loss, model.causal_lm.get_parameter(name), retain_graph=True)
         assert error(gradient.cpu(), expected) < (1e-5 if dtype is torch.float32 else 0.03)
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_dropout_spares_the_init_and_repeats_its_masks(tmp_path, device, dtype, backward_calls, family):
+    folder = ModelFolder(make_shards(tmp_path, family, model_details=JOINED))
+    batch = collate(examples([[300, 41]] if device.type == "cuda" else [[4]]))
+    (name,) = (layer.lora_name for layer in folder.manifest.layers)
+    options = ModelOptions(device, dtype, frozenset([name]), lora_dropout=0.3)
+    model = assemble_whole(folder, options, folder.read)
+    lora, slack = model.causal_lm.get_parameter(name), 1e-5 if dtype is torch.float32 else 3e-3
+
+    def run(seed, recomputed=0):
+        torch.manual_seed(seed)
+        model.train().recompute_first(recomputed)
+        logprobs = model(batch)
+        return logprobs.detach(), torch.autograd.grad(logprobs.sum(), lora)[0]
+
+    with torch.no_grad():
+        assert error(model.train()(batch), model.eval()(batch)) < slack
+        lora += 0.1 * draw(len(lora), device=device, dtype=dtype)
+    kept, recomputed, other = run(0), run(0, 1), run(1)
+    assert len(backward_calls) == 3
+    assert torch.equal(kept[0], recomputed[0]) and error(recomputed[1], kept[1]) < slack
+    assert error(other[1], kept[1]) > 0.1
+
+
+def test_dropout_computes_the_stock_layers_formula(tmp_path, monkeypatch, device, dtype):
+    """The stock layer is given the masks that the fused layer's kernels made."""
+    folder = ModelFolder(make_shards(tmp_path, model_details=JOINED))
+    batch, masks = collate(examples([[300, 41]] if device.type == "cuda" else [[4]])), []
+    (name,) = (layer.lora_name for layer in folder.manifest.layers)
+
+    def note_masks(gemms, x, a, seed=0, stock=TritonLoraGemms.xa):
+        for chosen in torch.eye(len(a) // 8).repeat_interleave(8, 1).to(x) if seed else ():
+            masks.append(torch.zeros_like(x))
+            gemms.add_to_input_gradient(masks[-1], chosen.repeat(len(x), 1), torch.ones_like(a), seed)
+        return stock(gemms, x, a, seed)
+
+    def run(fuse):
+        options = ModelOptions(device, dtype, frozenset([name]), lora_dropout=0.3, fuse=fuse)
+        model = assemble_whole(folder, options, folder.read).train()
+        lora = model.causal_lm.get_parameter(name)
+        lora.data += 0.05 * draw(len(lora), device=device, dtype=dtype)
+        logprobs = model(batch)
+        return logprobs, torch.autograd.grad(logprobs.sum(), lora)[0]
+
+    def dropout(x, rate, **_):
+        return x * (masks.pop(0) != 0).view(x.shape) / (1 - rate)
+
+    monkeypatch.setattr(TritonLoraGemms, "xa", note_masks)
+    found = run(fuse=True)
+    assert len(masks) == 7
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
+    errors = list(map(error, found, run(fuse=False)))
+    assert errors[0] < (1e-6 if dtype is torch.float32 else 5e-3)
+    assert errors[1] < (1e-5 if dtype is torch.float32 else 0.04)
 
 
 def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):
@@ -139,11 +210,10 @@ def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):
     assert error(found, expected) < 1e-6
 
 
-@pytest.mark.parametrize("details", [JOINED, WIDE], ids=["narrow", "wide"])
-def test_fp8_stays_near_stock_transformers(tmp_path, details):
+def test_fp8_stays_near_stock_transformers(tmp_path):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
-    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=details))
+    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED))
     rows, device = examples([[700]]), torch.device("cuda", 0)
     expected_loss, expected = stock(folder, rows, torch.bfloat16)
     plain = ours(folder, rows, device, torch.bfloat16)[1]

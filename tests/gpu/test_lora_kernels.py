@@ -53,9 +53,53 @@ def test_every_gemm_matches_float64(
     gemms.write_gradients(x, dy, xa, dyb, da, db)
     for found, wanted in zip((xa, dyb, y, dx, da, db), expected, strict=True):
         assert error(found, wanted) < 1.5 * rounding
-    gemms.write_da(x, dyb, da.fill_(torch.nan))
-    gemms.write_db(dy, xa, db.fill_(torch.nan))
-    assert error(da, expected[4]) < 1.5 * rounding and error(db, expected[5]) < 1.5 * rounding
+
+
+def masks_of(gemms, tokens, columns, seed, like):
+    """[parts, tokens, columns]: where the input's gradient comes through, for each part alone."""
+    parts, found = gemms._xa_width // 16, []
+    for chosen in torch.eye(parts).repeat_interleave(16, 1).to(like):
+        dx = like.new_zeros(tokens, columns)
+        gemms.add_to_input_gradient(dx, chosen.repeat(tokens, 1), like.new_ones(parts * 16, columns), seed)
+        found.append(dx != 0)
+    return torch.stack(found)
+
+
+@pytest.mark.parametrize("in_triton", [True, False])
+def test_dropout_has_the_same_masks_in_every_gemm(device, dtype, rounding, in_triton):
+    part_rows, columns, tokens, rate = [128, 40], 200, 2100 if device.type == "cuda" else 70, 0.3
+    spec = spec_of(part_rows, columns, 16)
+    gemms = TritonLoraGemms(spec, part_rows, device, rate) if in_triton else LoraGemms(spec, part_rows, rate)
+    shapes = [(tokens, columns), (tokens, spec.rows), (32, columns), (spec.rows, 16)]
+    x, dy, a, b = (draw(*shape, device=device, dtype=dtype) for shape in shapes)
+    masks, leaves = masks_of(gemms, tokens, columns, 7, x), [t.double().requires_grad_() for t in (x, a, b)]
+    parts = zip(masks, leaves[1].split(16), leaves[2].split(part_rows), strict=True)
+    expected = torch.cat([leaves[0] * mask / (1 - rate) @ a.T @ b.T * SCALE for mask, a, b in parts], 1)
+
+    y, dx, da, db = (torch.zeros_like(tensor) for tensor in (dy, x, a, b))
+    xa, dyb = gemms.xa(x, a, 7), gemms.dyb(dy, b)
+    gemms.add_to_output(y, xa, b)
+    gemms.add_to_input_gradient(dx, dyb, a, 7)
+    gemms.write_gradients(x, dy, xa, dyb, da, db, 7)
+    wanted = expected, *torch.autograd.grad(expected, leaves, dy.double())
+    for found, truth in zip((y, dx, da, db), wanted, strict=True):
+        assert error(found, truth) < 2.5 * rounding
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.6])
+def test_dropouts_masks_are_independent(device, dtype, rate):
+    """Across seeds, parts, tokens and columns: every figure is within five standard errors."""
+    size = 2048 if device.type == "cuda" else 128
+    gemms = TritonLoraGemms(spec_of([128, 128], size, 16), [128, 128], device, rate)
+    like = torch.empty(0, device=device, dtype=dtype)
+    masks = torch.cat([masks_of(gemms, size, size, seed, like) for seed in (0, 1)])
+    unit = (masks.double() - (1 - rate)) / (rate * (1 - rate)) ** 0.5
+    square = unit * unit.roll(1, 1) * unit.roll(1, 2) * unit.roll((1, 1), (1, 2))
+    pairs = [unit * unit.roll(shift, axis) for axis in range(3) for shift in (1, 3)]
+    for values in (unit, square, *pairs):
+        assert abs(values.mean()) < 5 / values.numel() ** 0.5
+    for axis in (1, 2):  # No token or column is favoured.
+        assert abs(unit.sum(axis).var() / size - 1) < 5 * (2 / (4 * size)) ** 0.5
 
 
 @pytest.mark.parametrize("tokens", [100, 4099])

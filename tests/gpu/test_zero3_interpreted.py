@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 JOINED = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "head_dim": 64}
 MODELS = {
     "dense": {"model_details": JOINED},
-    "wide": {"model_details": {**JOINED, "intermediate_size": 256}},  # for the interpreter's small GPU
+    "gemma": {"family": "gemma3_text"},
     "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
     "experts": {"family": "qwen3_moe"},
 }
@@ -28,8 +28,7 @@ BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}
 VARIANTS = {
     "LoRA folded in": ("dense", {"recompute": "1"}, True),
     "badam": ("dense", BADAM, True),
-    "SwiGLU with LoRA": ("wide", {"recompute": "1"}, True),
-    "dropout": ("dense", {"lora_dropout": 0.3}, False),
+    "norms after the parts": ("gemma", {"recompute": "1"}, True),
     "full weights": ("full", BADAM, False),
     "experts": ("experts", {"recompute": "1"}, True),
 }
@@ -37,7 +36,7 @@ VARIANTS = {
 
 def train_variants(world, folder, data, kernels):
     from train.kernels.linear import projection, triton_path
-    from train.model.fused.attention import AttentionHalf
+    from train.model.fused.layer import FusedLayer
 
     if kernels:
         mend_interpreter()
@@ -49,8 +48,8 @@ def train_variants(world, folder, data, kernels):
         triton_path.CROSSOVER_TOKENS = 0 if name == "LoRA folded in" else crossover
         projection._shared_projection.cache_clear()
         paths = {"shards": folder / model / "shards", "data": data, "out": folder / f"{name}, {kernels}"}
-        stock = AttentionHalf.attention_backward
-        with patch.object(AttentionHalf, "attention_backward", autospec=True, side_effect=stock) as fused:
+        stock = FusedLayer.backward
+        with patch.object(FusedLayer, "backward", autospec=True, side_effect=stock) as fused:
             found[name] = runs.train(world, **paths, **{**SETTINGS, **more}), fused.called
     return found
 

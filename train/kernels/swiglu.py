@@ -1,4 +1,4 @@
-"""silu(gate) * up, with a backward that allocates nothing."""
+"""SwiGLU and GeGLU, activation(gate) * up, with a backward that allocates nothing."""
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
 # mypy: allow-untyped-defs
@@ -22,11 +22,19 @@ def swiglu_derivative(g, u, d):
 
 
 @triton.jit
-def swiglu_gradients(gate, up, gradient):
+def _geglu_derivative(g, u, d):
+    """The same for GELU's tanh form, which is g * sigmoid(√(8/π) (g + 0.044715 g³))."""
+    sigmoid = tl.sigmoid(g * (1.5957691216 + 0.0713548163 * g * g))
+    gelu = g * sigmoid
+    return d * u * (sigmoid + gelu * (1 - sigmoid) * (1.5957691216 + 0.2140644488 * g * g)), d * gelu, gelu
+
+
+@triton.jit
+def glu_gradients(gate, up, gradient, GELU: tl.constexpr):
     """In the inputs' dtype: those of gate and of up; and the output, recomputed."""
-    u = up.to(tl.float32)
-    d_gate, d_up, silu = swiglu_derivative(gate.to(tl.float32), u, gradient.to(tl.float32))
-    return d_gate.to(gate.dtype), d_up.to(gate.dtype), (silu * u).to(gate.dtype)
+    g, u, d = gate.to(tl.float32), up.to(tl.float32), gradient.to(tl.float32)
+    d_gate, d_up, activated = _geglu_derivative(g, u, d) if GELU else swiglu_derivative(g, u, d)
+    return d_gate.to(gate.dtype), d_up.to(gate.dtype), (activated * u).to(gate.dtype)
 
 
 @triton.jit
@@ -41,27 +49,27 @@ def _own_chunk(WIDTH: tl.constexpr, CHUNK: tl.constexpr):
 @triton.jit
 def _swiglu_forward(
     gate, up, out,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, GELU: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
     token, column, live = _own_chunk(WIDTH, CHUNK)
-    g = tl.load(gate + token * STRIDE + column, live, other=0.0).to(tl.float32)
-    u = tl.load(up + token * STRIDE + column, live, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, (g * tl.sigmoid(g) * u).to(out.dtype.element_ty), live)
+    g = tl.load(gate + token * STRIDE + column, live, other=0.0)
+    u = tl.load(up + token * STRIDE + column, live, other=0.0)
+    tl.store(out + token * WIDTH + column, glu_gradients(g, u, u, GELU)[2], live)
 
 
 @triton.jit
 def _swiglu_backward(
     gate, up, gradient,
-    WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, STRIDE: tl.constexpr, CHUNK: tl.constexpr, GELU: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
     token, column, live = _own_chunk(WIDTH, CHUNK)
     gate, up, gradient = gate + token * STRIDE, up + token * STRIDE, gradient + token * WIDTH
     g, u = tl.load(gate + column, live, other=0.0), tl.load(up + column, live, other=0.0)
-    d_gate, d_up, output = swiglu_gradients(g, u, tl.load(gradient + column, live, other=0.0))
+    d_gate, d_up, output = glu_gradients(g, u, tl.load(gradient + column, live, other=0.0), GELU)
     tl.store(gate + column, d_gate, live)
     tl.store(up + column, d_up, live)
     tl.store(gradient + column, output, live)
@@ -70,13 +78,13 @@ def _swiglu_backward(
 class SwiGlu:
     """`gate` and `up` are [tokens, width], with `stride` elements from one token to the next."""
 
-    def __init__(self, width: int, stride: int) -> None:
-        self._chunks = ceil_div(width, _CHUNK)
-        self._forward = Launch(_swiglu_forward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
-        self._backward = Launch(_swiglu_backward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK)
+    def __init__(self, width: int, stride: int, gelu: bool = False) -> None:
+        self._width, self._chunks = width, ceil_div(width, _CHUNK)
+        self._forward = Launch(_swiglu_forward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK, GELU=gelu)
+        self._backward = Launch(_swiglu_backward, WIDTH=width, STRIDE=stride, CHUNK=_CHUNK, GELU=gelu)
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        out = gate.new_empty(gate.shape)
+        out = gate.new_empty((gate.shape[0], self._width))
         self._forward((gate.shape[0] * self._chunks, 1, 1), gate, up, out)
         return out
 

@@ -36,7 +36,7 @@ def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     leak = probe_mixers(causal_lm)
     head = swap_head(causal_lm)
     layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
-    layer_paths = tuple(fuse(layer, calls.get(layer.spec.name)) for layer in layers)
+    layer_paths = fuse(layers, calls)
     paths = ComputePaths(layer_paths, _gemm_path(folder, options.device), attention, head)
     # The embedding may be held in bf16 while the model computes in float32.
     causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))

@@ -70,28 +70,29 @@ class QuantizedLayer:
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.fused and (output := self.fused(hidden, *args, **kwargs)) is not None:
             return output
-        output = self.run_part(lambda x: self.stock_forward(x, *args, **kwargs), self.spec.matrices, hidden)
+
+        def run(x: Tensor) -> Any:
+            with self.using(self.spec.matrices):
+                return self.stock_forward(x, *args, **kwargs)
+
+        if not (torch.is_grad_enabled() and hidden.requires_grad):
+            output = run(hidden)
+        elif self.recompute:
+            output = checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=self.dropout > 0)
+        else:
+            with saving_by_reference(self.parameters):
+                output = run(hidden)
         # ZeRO-3 reduces a layer's gradients in a backward hook, which PyTorch cannot put on a list.
         return tuple(output) if isinstance(output, list) else output
 
-    def run_part(
-        self, forward: Callable[[Tensor], Any], matrices: Sequence[MatrixSpec], hidden: Tensor
-    ) -> Any:
-        """Run stock code that uses `matrices`, on this call's slices of them."""
-
-        def run(x: Tensor) -> Any:
-            self.operands = self._slice(matrices)
-            try:
-                return forward(x)
-            finally:
-                self.operands = {}
-
-        if not (torch.is_grad_enabled() and hidden.requires_grad):
-            return run(hidden)
-        if self.recompute:
-            return checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=self.dropout > 0)
-        with _saving_by_reference(self.parameters):
-            return run(hidden)
+    @contextmanager
+    def using(self, matrices: Sequence[MatrixSpec]) -> Iterator[None]:
+        """Let stock code use `matrices`, through this call's slices of them."""
+        self.operands = self._slice(matrices)
+        try:
+            yield
+        finally:
+            self.operands = {}
 
     def _slice(self, matrices: Sequence[MatrixSpec]) -> dict[str, Operands]:
         packed = self.module.get_parameter("packed")
@@ -203,7 +204,7 @@ def _split(flat: Tensor, shapes: dict[int, tuple[int, ...]]) -> dict[int, Tensor
 
 
 @contextmanager
-def _saving_by_reference(parameters: list[nn.Parameter]) -> Iterator[None]:
+def saving_by_reference(parameters: list[nn.Parameter]) -> Iterator[None]:
     """Let autograd save a view of a gathered parameter as its place in that parameter.
 
     The view itself would keep the gathered data alive until backward, which undoes the sharding.

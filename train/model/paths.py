@@ -18,15 +18,19 @@ class ComputePath:
 
 @dataclass(frozen=True)
 class ComputePaths:
-    layers: tuple[ComputePath, ...]  # "fused", "fused attention + MoE" or "stock"
+    layers: tuple[ComputePath, ...]  # "fused", "fused around" some stock parts, or "stock"
     gemm: ComputePath  # "Triton" or "PyTorch"
     attention: ComputePath  # "FlashAttention", "PyTorch SDPA", "eager", or transformers' own
     head: ComputePath  # "chunked" or "full logits"
+    mixers: ComputePath | None = None  # of convolutions and recurrences, in a model that has them
 
     def text(self) -> str:
         """One line."""
         layers = ", ".join(f"{count} {path}" for path, count in Counter(self.layers).items())
-        return f"Layers: {layers}. GEMMs: {self.gemm}. Attention: {self.attention}. Head: {self.head}."
+        mixers = f" Mixers: {self.mixers}." if self.mixers else ""
+        return (
+            f"Layers: {layers}. GEMMs: {self.gemm}. Attention: {self.attention}. Head: {self.head}.{mixers}"
+        )
 
     def as_json(self) -> dict[str, Any]:
         """Layers that take the same path for the same reason are listed together, by index."""

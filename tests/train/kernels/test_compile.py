@@ -31,7 +31,6 @@ from train.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm
 from train.kernels.rms_norm import RmsNorm  # noqa: E402
 from train.kernels.rope import Rotary  # noqa: E402
 from train.kernels.swiglu import SwiGlu  # noqa: E402
-from train.kernels.swiglu_lora import SwiGluLoraBackward  # noqa: E402
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 # The most that one block may use, from the CUDA C++ Programming Guide's table of compute capabilities.
@@ -118,14 +117,15 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
         Launch, "__call__", lambda launch, _, *leading: check(launch.compile(*leading), architecture)
     )
     x, packed = torch.empty(2, 256, dtype=BF16), torch.empty(8, dtype=BF16)
-    norm, rotary, swiglu = RmsNorm(256, 1e-5), Rotary(2, 128, 256, 1e-5), SwiGlu(256, 256)
-    norm.add_and_forward(x, x, x)
-    norm.backward(x, x, x, x)
-    rotary.forward(x, x, x, x)
-    rotary.backward(x, x, x, x, x)
+    norm, swiglu = RmsNorm(256, 1e-5, x, 1.0), SwiGlu(256, 256, gelu=True)
+    norm.add_and_forward(x, x)
+    norm.backward(x, x, x, recompute=True)
+    RmsNorm(256, 1e-5, None).backward(x, x)
+    for rotary in (Rotary(2, 128, (256, 128), 32, 32, 1e-5, x), Rotary(2, 128, (256, 128), epsilon=1e-5)):
+        rotary.forward(x, (x, x))
+        rotary.backward(x, (x, x), x)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
-    SwiGluLoraBackward(spec_of(), spec_of())(x, x, x, x, x, x)
     Dequantize(spec_of(), CPU)(packed, BF16)
     for backward in (False, True) if architecture >= 89 else ():
         fp8 = Fp8Gemm(spec_of(), CPU, backward)
@@ -150,5 +150,6 @@ def test_the_gptq_kernel_compiles(architecture, monkeypatch):
 
 @on(86, 100)
 def test_the_lora_gemms_fit_at_the_largest_rank(architecture):
-    for compiled in TritonLoraGemms(spec_of(lora_rank=128), [2048, 1024, 1024], CPU).compile(BF16):
+    dropout = 0.1 if architecture == 86 else 0.0
+    for compiled in TritonLoraGemms(spec_of(lora_rank=128), [2048, 1024, 1024], CPU, dropout).compile(BF16):
         check(compiled, architecture)

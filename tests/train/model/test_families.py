@@ -11,7 +11,6 @@ from tests.support.models import FAMILIES, HYBRIDS, MULTIMODAL, OTHER_FAMILIES, 
 from tests.support.reference import mean_loss
 from train.data.batch import collate
 from train.model.attention import SEGMENTED
-from train.model.fused.probe import LayerShape, probe_moe_layer
 from train.model.isolation import probe_isolation
 
 # Their scans, masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
@@ -158,10 +157,8 @@ def test_an_index_past_the_last_expert_adds_nothing(whole):
     layer, x = model.layers[0], torch.randn(2, 80)
 
     def mixed(chosen):
-        def forward(x):
+        with layer.using(layer.spec.matrices):
             return layer.module.mlp.experts(x, torch.tensor(chosen), torch.ones(2, len(chosen[0])))
-
-        return layer.run_part(forward, layer.spec.matrices, x)
 
     torch.testing.assert_close(mixed([[1, 4], [4, 3]]), mixed([[1], [3]]))
 
@@ -177,14 +174,3 @@ def test_a_layer_that_reads_a_weight_gets_the_adapted_one(whole, family, path):
     torch.testing.assert_close(called, read if linear.bias is None else read + linear.bias)
     gradients = [torch.autograd.grad(y.sum(), layer.module.lora, retain_graph=True) for y in (called, read)]
     torch.testing.assert_close(*gradients)
-
-
-@pytest.mark.parametrize(
-    ("family", "fits"),
-    [("qwen3_moe", True), ("mixtral", True), ("qwen2_moe", True), ("olmoe", False), ("granitemoe", False)],
-)
-def test_attention_is_fused_around_experts_only_where_it_is_llamas(whole, family, fits):
-    model, _ = whole(family)
-    before = packed_loss(model)
-    assert (isinstance(probe_moe_layer(model.layers[0]), LayerShape)) == fits
-    assert packed_loss(model) == before

@@ -1,4 +1,4 @@
-"""The fused layer is offered exactly the layers that compute its formula."""
+"""The probes give the fused layer exactly what it can compute, and leave the rest to stock code."""
 
 import pytest
 import torch
@@ -6,35 +6,44 @@ import torch
 from prep.format.reader import ModelFolder
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.model.build import assemble
-from train.model.fused.probe import LayerShape, probe_layer
+from train.model.fused import select
 from train.model.options import ModelOptions
 
 SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
-BOTH, NEITHER = [True, True], [False, False]
-# Each that is refused has Llama's module names, or nearly, and differs in the way that its comment says.
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 512}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+# Nearly all have Llama's module names. What every layer's path must begin with:
 FAMILIES = [
-    ("llama", {}, BOTH),
-    ("mistral", {"sliding_window": 4}, BOTH),
-    ("qwen2", {}, BOTH),
-    ("qwen3", {}, BOTH),
-    ("granite", {"attention_multiplier": 0.1}, BOTH),
-    ("granite", {"residual_multiplier": 0.99}, NEITHER),  # scales what it adds to the stream
-    ("llama", {"hidden_act": "gelu"}, NEITHER),
-    ("gemma", {"hidden_act": "silu"}, NEITHER),  # its norms multiply by 1 + weight
-    ("gemma2", {}, NEITHER),  # four norms
-    ("olmo2", {}, NEITHER),  # norms after the blocks
-    ("helium", {}, NEITHER),  # rotates neighbouring elements
-    ("ministral3", {}, NEITHER),  # scales the queries at far positions
-    ("smollm3", {"no_rope_layers": [1, 0]}, [True, False]),  # no rotation in its second layer
-    ("phi3", {}, NEITHER),  # q, k and v are one matrix
+    ("llama", {}, "fused"),
+    ("gemma", {}, "fused"),
+    ("gemma4_text", GEMMA4, "fused"),
+    ("smollm3", {"no_rope_layers": [1, 0]}, "fused"),
+    ("llama", {"hidden_act": "gelu"}, "fused around mlp (its gate"),  # the exact GELU
+    ("arcee", {}, "fused around mlp (it is not a gated MLP"),
+    ("helium", {}, "fused around self_attn (its queries go through more"),  # rotates neighbouring elements
+    ("ministral3", {}, "fused around self_attn (its queries"),  # scales the queries at far positions
+    ("olmo2", {}, "fused around self_attn (self_attn.q_norm is not an RMSNorm over 16"),
+    ("mixtral", EXPERTS, "fused around mlp (it has experts"),
+    ("granitemoe", EXPERTS, "fused around block_sparse_moe (it has experts"),
+    ("starcoder2", {}, "stock (input_layernorm is not an RMSNorm"),
+    ("cohere", {}, "stock (its parts do not each read"),  # attention and the MLP side by side
+    ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 8}, "stock ("),
+    ("gemma4_text", GEMMA4 | SHARING, "stock ("),  # Later layers read the keys of earlier ones.
 ]
 
 
-@pytest.mark.parametrize(("family", "changes", "fitting"), FAMILIES, ids=[entry[0] for entry in FAMILIES])
-def test_only_layers_that_compute_the_formula_fit(tmp_path, family, changes, fitting):
+@pytest.mark.parametrize(("family", "changes", "path"), FAMILIES, ids=[entry[0] for entry in FAMILIES])
+def test_only_what_fits_is_fused(tmp_path, monkeypatch, family, changes, path):
+    monkeypatch.setattr(select, "why_not_triton", lambda _: None)
     shards = write_random_shards(tmp_path / "shards", SMALL | {"model_type": family, **changes}, lora_rank=4)
+    random_state = torch.get_rng_state()
     model = assemble(ModelFolder(shards), ModelOptions(torch.device("cpu"), torch.bfloat16))
-    before, random_state = list(model.parameters()), torch.get_rng_state()
-    assert [isinstance(probe_layer(layer), LayerShape) for layer in model.layers] == fitting
-    assert list(map(id, model.parameters())) == list(map(id, before))
+    for found in map(str, model.paths.layers):
+        assert (found if path == "fused" else found[: len(path)]) == path, model.paths.text()
+    assert all(parameter.is_meta for parameter in model.parameters())
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -9,7 +9,7 @@ from prep.format.reader import ModelFolder
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.model.build import assemble
 from train.model.fused import select
-from train.model.fused.probe import probe_layer
+from train.model.fused.probe import layer as layer_probe
 from train.model.options import ModelOptions
 
 SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
@@ -38,14 +38,14 @@ def test_on_a_cpu_the_reason_is_the_missing_gpu(tmp_path):
     ("family", "changes", "options", "expected"),
     [
         ("llama", {}, {}, "Layers: 2 fused."),
-        ("llama", {}, {"lora_dropout": 0.1}, "2 stock (LoRA dropout)"),
+        ("llama", {}, {"lora_dropout": 0.1}, "Layers: 2 fused."),
         (
             "llama",
             {},
             {"trained": frozenset(["model.layers.1.packed"])},
             "1 fused, 1 stock (its full weights",
         ),
-        ("phi3", {}, {}, "the fused layer has no mlp.gate_up_proj"),
+        ("llama", {"hidden_act": "relu"}, {}, "2 fused around mlp (its gate is neither SiLU nor GELU"),
         ("gemma2", {}, {}, "Attention: eager (attention scores are soft-capped)"),
         ("llama", {"attention_chunk_size": 4}, {}, "Attention: transformers' sdpa (the model's attention"),
     ],
@@ -55,14 +55,16 @@ def test_the_line_names_the_cause(tmp_path, with_triton, family, changes, option
 
 
 def test_a_layer_that_differs_is_stored_by_its_index(tmp_path, with_triton):
-    stored = built(tmp_path, "smollm3", {"no_rope_layers": [1, 0]}).paths.as_json()
+    stored = built(tmp_path, "llama", trained=frozenset(["model.layers.1.packed"])).paths.as_json()
     fused, stock = stored["layers"]
     assert fused == {"name": "fused", "reason": None, "indices": [0]}
-    assert stock["indices"] == [1] and "computes something other" in stock["reason"]
+    assert stock["indices"] == [1] and "full weights" in stock["reason"]
     assert json.loads(json.dumps(stored)) == stored
 
 
-def test_an_exception_in_a_layer_becomes_the_reason(tmp_path):
-    layer = built(tmp_path, "llama").layers[0]
-    layer.module.mlp.register_forward_hook(lambda *_: 1 / 0)
-    assert probe_layer(layer) == "probing it raised ZeroDivisionError: division by zero"
+def test_an_exception_in_a_layer_becomes_the_reason(tmp_path, with_triton, monkeypatch):
+    monkeypatch.setattr(layer_probe, "probe_norm", lambda *_: 1 / 0)
+    assert (
+        "2 stock (probing it raised ZeroDivisionError: division by zero)"
+        in built(tmp_path, "llama").paths.text()
+    )

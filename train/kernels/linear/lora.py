@@ -45,12 +45,35 @@ _FEWEST_TOKENS_IN_A_SPLIT = 1024  # of dA and dB, which are split only if they l
 
 
 @triton.jit
+def _scramble(value):
+    """MurmurHash3's 32-bit finalizer."""
+    value = (value ^ (value >> 16)) * 0x85EBCA6B
+    value = (value ^ (value >> 13)) * 0xC2B2AE35
+    return value ^ (value >> 16)
+
+
+@triton.jit
+def _survives(seed, part, token, column, DROP_BELOW: tl.constexpr):
+    """Dropout's mask. It is a hash of the place, so that every kernel finds the same and none stores it.
+
+    Most of the hashing is per token and per column. Philox for each element would outlast the GEMM.
+    """
+    key = _scramble(seed.to(tl.uint32) + part.to(tl.uint32) * 0x9E3779B9)
+    of_token = _scramble(key + token.to(tl.uint32))
+    of_column = _scramble(_scramble(key + 0x9E3779B9) + column.to(tl.uint32) * 0x9E3779B9)
+    mixed = (of_token ^ of_column) * 0x85EBCA6B
+    return (mixed ^ (mixed >> 15)) * 0xC2B2AE35 >= DROP_BELOW
+
+
+@triton.jit
 def _gemm_tile(
-    left, left_live, left_step, right, right_live, right_step, first, last, depth, DEPTH: tl.constexpr
-):
+    left, left_live, left_step, right, right_live, right_step, first, last, depth, DEPTH: tl.constexpr,
+    seed=0, part=0, across=0, DROP_BELOW: tl.constexpr = 0, TOKENS_ALONG: tl.constexpr = False,
+):  # fmt: skip
     """float32 [M, N] from the pointers [M, 1] and [1, N], each of which moves by its step along the depth.
 
-    It covers the stretches of DEPTH numbered from `first` up to `last`.
+    It covers the stretches of DEPTH numbered from `first` up to `last`. Dropout applies to `left`, whose
+    rows are the tokens numbered in `across`, or those columns if the tokens run along the depth.
     """
     within = tl.arange(0, DEPTH)
     along = (first * DEPTH + within).to(tl.int64)
@@ -60,6 +83,10 @@ def _gemm_tile(
         inside = stretch * DEPTH + within < depth
         a = tl.load(left, left_live & inside[None, :], other=0.0)
         b = tl.load(right, right_live & inside[:, None], other=0.0)
+        if DROP_BELOW:
+            deep = stretch * DEPTH + within[None, :]
+            token, column = (deep, across) if TOKENS_ALONG else (across, deep)
+            a = tl.where(_survives(seed, part, token, column, DROP_BELOW), a, tl.zeros_like(a))
         total = tl.dot(a, b, total)
         left, right = left + DEPTH * left_step, right + DEPTH * right_step
     return total
@@ -70,11 +97,11 @@ def _part_of(row, second_part, third_part):
     return (row >= second_part).to(tl.int32) + (row >= third_part).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["tokens", "split_steps"])
+@triton.jit(do_not_specialize=["tokens", "split_steps", "seed"])
 def _lora_shrink(
-    wide, factor, out, partials, arrivals, tokens, split_steps, rows, columns, second_part, third_part,
+    wide, factor, out, partials, arrivals, tokens, split_steps, seed, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
@@ -94,17 +121,18 @@ def _lora_shrink(
     if split < splits:
         first, last = split * split_steps, tl.minimum((split + 1) * split_steps, steps)
         total = _gemm_tile(
-            left, live, 1, right, wanted, LORA_RANK if BACKWARD else 1, first, last, depth, WIDTH
-        )
+            left, live, 1, right, wanted, LORA_RANK if BACKWARD else 1, first, last, depth, WIDTH,
+            seed, part, token, 0 if BACKWARD else DROP_BELOW,
+        )  # fmt: skip
         at = out + token * (PARTS * LORA_RANK) + part * LORA_RANK + inner
         reduce_and_store(at, live & wanted, total, partials, arrivals, splits, WARPS)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "seed"])
 def _lora_expand(
-    wide, xa, factor, tokens, lora_scale, rows, columns, second_part, third_part,
+    wide, xa, factor, tokens, seed, lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
@@ -126,16 +154,20 @@ def _lora_expand(
         xa_at = token * (PARTS * LORA_RANK) + own[None, :]
         left = tl.load(xa + xa_at, (token < tokens) & (inner < LORA_RANK)[None, :], other=0.0)
         right = tl.load(factor + factor_at, (feature < width) & (inner < LORA_RANK)[:, None], other=0.0)
-        total = tl.dot(left, right, total)
+        if BACKWARD and DROP_BELOW:
+            survives = _survives(seed, tl.full((), index, tl.int32), token, feature, DROP_BELOW)
+            total += tl.where(survives, tl.dot(left, right), 0.0)
+        else:
+            total = tl.dot(left, right, total)
     tl.store(at, (before.to(tl.float32) + total * lora_scale).to(wide.dtype.element_ty), live)
 
 
-@triton.jit(do_not_specialize=["tokens", "a_tiles"])
+@triton.jit(do_not_specialize=["tokens", "a_tiles", "seed"])
 def _lora_gradients(
-    x, dy, xa, dyb, da, db, partials, arrivals, tokens, a_tiles,
+    x, dy, xa, dyb, da, db, partials, arrivals, tokens, a_tiles, seed,
     lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
@@ -148,8 +180,9 @@ def _lora_gradients(
         column = tl.program_id(0) // PARTS * WIDTH + within
         live, own = column < columns, dyb + a_row
         total = _gemm_tile(
-            x + column, live, columns, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS
-        )
+            x + column, live, columns, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS,
+            seed, tl.program_id(0) % PARTS, column, DROP_BELOW, True,
+        )  # fmt: skip
         at = da + a_row * columns + column
         reduce_and_store(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
     else:
@@ -161,8 +194,10 @@ def _lora_gradients(
 
 
 class TritonLoraGemms(LoraGemms):
-    def __init__(self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device) -> None:
-        super().__init__(spec, part_rows)
+    def __init__(
+        self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device, dropout: float = 0.0
+    ) -> None:
+        super().__init__(spec, part_rows, dropout)
         parts, padded_rank = len(part_rows), max(triton.next_power_of_2(spec.lora_rank), 16)
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
 
@@ -170,10 +205,11 @@ class TritonLoraGemms(LoraGemms):
             return Launch(
                 kernel, rows=spec.rows, columns=spec.columns, second_part=second_part, third_part=third_part,
                 PARTS=parts, LORA_RANK=spec.lora_rank, PADDED_RANK=padded_rank, TOKENS=config.tokens,
-                WIDTH=config.width, num_warps=config.warps, num_stages=config.stages, **more,
+                WIDTH=config.width, DROP_BELOW=int(dropout * 2**32),
+                num_warps=config.warps, num_stages=config.stages, **more,
             )  # fmt: skip
 
-        scale, sides = float(spec.lora_scale), (False, True)
+        scale, sides = float(self._scale), (False, True)
         self._shrinks = [launch(_lora_shrink, SHRINK, BACKWARD=side, WARPS=SHRINK.warps) for side in sides]
         self._expands = [launch(_lora_expand, EXPAND, BACKWARD=side, lora_scale=scale) for side in sides]
         self._lora_gradients = launch(_lora_gradients, GRADIENTS, lora_scale=scale, WARPS=GRADIENTS.warps)
@@ -188,39 +224,35 @@ class TritonLoraGemms(LoraGemms):
 
     def compile(self, dtype: torch.dtype) -> list[Any]:
         return [
-            *(each.compile(*[dtype] * 3, torch.float32, torch.int32, 1, 1) for each in self._shrinks),
-            *(each.compile(*[dtype] * 3, 1) for each in self._expands),
-            self._lora_gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1, 1),
+            *(each.compile(*[dtype] * 3, torch.float32, torch.int32, 1, 1, 1) for each in self._shrinks),
+            *(each.compile(*[dtype] * 3, 1, 1) for each in self._expands),
+            self._lora_gradients.compile(*[dtype] * 6, torch.float32, torch.int32, 1, 1, 1),
         ]
 
-    def xa(self, x: Tensor, a: Tensor) -> Tensor:
-        return self._shrink(x, a, False)
+    def xa(self, x: Tensor, a: Tensor, seed: int = 0) -> Tensor:
+        return self._shrink(x, a, False, seed)
 
     def dyb(self, dy: Tensor, b: Tensor) -> Tensor:
-        return self._shrink(dy, b, True)
+        return self._shrink(dy, b, True, 0)
 
     def add_to_output(self, y: Tensor, xa: Tensor, b: Tensor) -> None:
-        self._expand(y, xa, b, False)
+        self._expand(y, xa, b, False, 0)
 
-    def add_to_input_gradient(self, dx: Tensor, dyb: Tensor, a: Tensor) -> None:
-        self._expand(dx, dyb, a, True)
+    def add_to_input_gradient(self, dx: Tensor, dyb: Tensor, a: Tensor, seed: int = 0) -> None:
+        self._expand(dx, dyb, a, True, seed)
 
-    def write_gradients(self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor) -> None:
-        self._write((x, dy, xa, dyb, da, db), self._a_tiles, self._b_tiles)
-
-    def write_da(self, x: Tensor, dyb: Tensor, da: Tensor) -> None:
-        self._write((x, x, dyb, dyb, da, da), self._a_tiles, 0)
-
-    def write_db(self, dy: Tensor, xa: Tensor, db: Tensor) -> None:
-        self._write((dy, dy, xa, xa, db, db), 0, self._b_tiles)
-
-    def _write(self, tensors: Sequence[Tensor], a_tiles: int, b_tiles: int) -> None:
-        tokens, tiles = tensors[0].shape[0], a_tiles + b_tiles
+    def write_gradients(
+        self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor, seed: int = 0
+    ) -> None:
+        tokens, tiles = x.shape[0], self._a_tiles + self._b_tiles
         splits = max(min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._multiprocessors // tiles, MOST_SPLITS), 1)
         size = tiles * splits * GRADIENTS.width * self._padded_rank if splits > 1 else 1
-        self._lora_gradients((tiles, splits, 1), *tensors, *scratch_on(self._device, size), tokens, a_tiles)
+        scratch = scratch_on(self._device, size)
+        self._lora_gradients(
+            (tiles, splits, 1), x, dy, xa, dyb, da, db, *scratch, tokens, self._a_tiles, seed
+        )
 
-    def _shrink(self, wide: Tensor, factor: Tensor, backward: bool) -> Tensor:
+    def _shrink(self, wide: Tensor, factor: Tensor, backward: bool, seed: int) -> Tensor:
         tokens, (steps, deepest) = wide.shape[0], self._steps[backward]
         down = ceil_div(tokens, SHRINK.tokens)
         split_steps = max(ceil_div(down * steps, self._programs), ceil_div(deepest, MOST_SPLITS))
@@ -229,11 +261,11 @@ class TritonLoraGemms(LoraGemms):
         partials, arrivals = scratch_on(self._device, size)
         out = wide.new_empty((tokens, self._xa_width))
         self._shrinks[backward](
-            (tiles, splits, 1), wide, factor, out, partials, arrivals, tokens, split_steps
+            (tiles, splits, 1), wide, factor, out, partials, arrivals, tokens, split_steps, seed
         )
         return out
 
-    def _expand(self, wide: Tensor, xa: Tensor, factor: Tensor, backward: bool) -> None:
+    def _expand(self, wide: Tensor, xa: Tensor, factor: Tensor, backward: bool, seed: int) -> None:
         tokens, width = wide.shape
         programs = ceil_div(tokens, EXPAND.tokens) * ceil_div(width, EXPAND.width)
-        self._expands[backward]((programs, 1, 1), wide, xa, factor, tokens)
+        self._expands[backward]((programs, 1, 1), wide, xa, factor, tokens, seed)

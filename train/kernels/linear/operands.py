@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+LARGEST_TILED_RANK = 128  # a tile of wider factors would not fit in shared memory
+
 # Of joined matrices, one above another: A [parts * lora_rank, columns] and B [rows, lora_rank].
 LoraFactors = tuple[Tensor, Tensor]
 # Where a recomputed forward leaves the matrices that it dequantized, for the backward that follows at once.

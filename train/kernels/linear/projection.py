@@ -11,8 +11,8 @@ from torch import Tensor
 
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import view_matrix
-from train.kernels.dispatch import require_fp8, triton_reads, triton_runs_on
-from train.kernels.linear.operands import Held, LoraFactors
+from train.kernels.dispatch import require_fp8, tensor_cores_take, triton_reads, triton_runs_on
+from train.kernels.linear.operands import LARGEST_TILED_RANK, Held, LoraFactors
 from train.kernels.linear.torch_path import LoraGemms, dequantize_portable
 
 if TYPE_CHECKING:
@@ -46,6 +46,21 @@ def joinable(specs: Sequence[MatrixSpec]) -> bool:
     return len(specs) <= _MOST_PARTS and all(adjoins(*pair) for pair in pairwise(specs))
 
 
+def lora_gemms_for(
+    spec: MatrixSpec, part_rows: Sequence[int], device: torch.device, dtype: torch.dtype, dropout: float = 0.0
+) -> LoraGemms:
+    tiled = 0 < spec.lora_rank <= LARGEST_TILED_RANK and tensor_cores_take(dtype, device)
+    if not (tiled and triton_reads(spec, device)):
+        return LoraGemms(spec, part_rows, dropout)
+    from train.kernels.launch import compiling_together
+    from train.kernels.linear.lora import TritonLoraGemms
+
+    gemms = TritonLoraGemms(spec, part_rows, device, dropout)
+    with compiling_together():
+        gemms.compile(dtype)
+    return gemms
+
+
 class Projection:
     """One matrix, or `joinable` ones that read the same input. Activations are contiguous [tokens, width].
 
@@ -66,7 +81,7 @@ class Projection:
             from train.kernels.linear import triton_path
 
             self._triton = triton_path.TritonGemms(self.spec, self.part_rows, device, dtype, fp8)
-        self.lora = (self._triton and self._triton.lora) or LoraGemms(self.spec, self.part_rows)
+        self._lora = lora_gemms_for(self.spec, self.part_rows, device, dtype)
 
     def view_factors(self, lora: Tensor) -> LoraFactors:
         """Views into a layer's flat `lora`, or into its gradient."""
@@ -83,8 +98,8 @@ class Projection:
         """y and `xa`."""
         if factors is None or self._folds(x):
             return self._multiply(x, packed, False, factors, held), None
-        y, xa = self._multiply(x, packed, False, None, held), self.lora.xa(x, factors[0])
-        self.lora.add_to_output(y, xa, factors[1])
+        y, xa = self._multiply(x, packed, False, None, held), self._lora.xa(x, factors[0])
+        self._lora.add_to_output(y, xa, factors[1])
         return y, xa
 
     def input_gradient(
@@ -93,8 +108,8 @@ class Projection:
         """dx and `dyb`."""
         if factors is None or self._folds(dy):
             return self._multiply(dy, packed, True, factors, held), None
-        dx, dyb = self._multiply(dy, packed, True, None, held), self.lora.dyb(dy, factors[1])
-        self.lora.add_to_input_gradient(dx, dyb, factors[0])
+        dx, dyb = self._multiply(dy, packed, True, None, held), self._lora.dyb(dy, factors[1])
+        self._lora.add_to_input_gradient(dx, dyb, factors[0])
         return dx, dyb
 
     def factor_gradients(
@@ -107,9 +122,9 @@ class Projection:
         out: LoraFactors,
     ) -> None:
         """Write dA and dB to `out`."""
-        xa = self.lora.xa(x, factors[0]) if xa is None else xa
-        dyb = self.lora.dyb(dy, factors[1]) if dyb is None else dyb
-        self.lora.write_gradients(x, dy, xa, dyb, *out)
+        xa = self._lora.xa(x, factors[0]) if xa is None else xa
+        dyb = self._lora.dyb(dy, factors[1]) if dyb is None else dyb
+        self._lora.write_gradients(x, dy, xa, dyb, *out)
 
     def _folds(self, x: Tensor) -> bool:
         return self._triton is not None and self._triton.folds(x.shape[0])

@@ -8,7 +8,7 @@ Up to three matrices are joined. A is [parts * lora_rank, columns] and B is [row
 factor above the next one's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import torch
@@ -48,14 +48,21 @@ def dequantize_portable(matrix: PackedMatrix, spec: MatrixSpec, dtype: torch.dty
 
 
 class LoraGemms:
-    """Every tensor is contiguous."""
+    """Every tensor is contiguous.
 
-    def __init__(self, spec: MatrixSpec, part_rows: Sequence[int]) -> None:
-        self._part_rows, self._lora_rank, self._scale = list(part_rows), spec.lora_rank, spec.lora_scale
+    With `dropout`, each part sees x under a mask of its own, which `seed` fixes. `xa` is not yet scaled up for it.
+    """
+
+    def __init__(self, spec: MatrixSpec, part_rows: Sequence[int], dropout: float = 0.0) -> None:
+        self._part_rows, self._lora_rank, self._dropout = list(part_rows), spec.lora_rank, dropout
+        self._scale = spec.lora_scale / (1 - dropout)
         self._xa_width = len(part_rows) * spec.lora_rank
 
-    def xa(self, x: Tensor, a: Tensor) -> Tensor:
-        return torch.nn.functional.linear(x, a)
+    def xa(self, x: Tensor, a: Tensor, seed: int = 0) -> Tensor:
+        if not self._dropout:
+            return torch.nn.functional.linear(x, a)
+        parts = zip(self._dropped(x, seed), a.split(self._lora_rank), strict=True)
+        return torch.cat([seen @ a_part.T for seen, a_part in parts], 1)
 
     def dyb(self, dy: Tensor, b: Tensor) -> Tensor:
         dyb = dy.new_empty((dy.shape[0], self._xa_width))
@@ -67,19 +74,35 @@ class LoraGemms:
         for y_part, xa_part, b_part in self._parts(y, xa, b):
             y_part.addmm_(xa_part, b_part.T, alpha=self._scale)
 
-    def add_to_input_gradient(self, dx: Tensor, dyb: Tensor, a: Tensor) -> None:
-        dx.addmm_(dyb, a, alpha=self._scale)
+    def add_to_input_gradient(self, dx: Tensor, dyb: Tensor, a: Tensor, seed: int = 0) -> None:
+        if not self._dropout:
+            dx.addmm_(dyb, a, alpha=self._scale)
+            return
+        parts = zip(
+            self._masks(dx, seed), dyb.split(self._lora_rank, 1), a.split(self._lora_rank), strict=True
+        )
+        for mask, dyb_part, a_part in parts:
+            dx.addcmul_(dyb_part @ a_part, mask, value=self._scale)
 
-    def write_gradients(self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor) -> None:
-        self.write_da(x, dyb, da)
-        self.write_db(dy, xa, db)
-
-    def write_da(self, x: Tensor, dyb: Tensor, da: Tensor) -> None:
-        da.addmm_(dyb.T, x, beta=0, alpha=self._scale)
-
-    def write_db(self, dy: Tensor, xa: Tensor, db: Tensor) -> None:
+    def write_gradients(
+        self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor, seed: int = 0
+    ) -> None:
+        count = len(self._part_rows) if self._dropout else 1
+        for seen, dyb_part, da_part in zip(
+            self._dropped(x, seed), dyb.chunk(count, 1), da.chunk(count), strict=True
+        ):
+            da_part.addmm_(dyb_part.T, seen, beta=0, alpha=self._scale)
         for dy_part, xa_part, db_part in self._parts(dy, xa, db):
             db_part.addmm_(dy_part.T, xa_part, beta=0, alpha=self._scale)
+
+    def _masks(self, x: Tensor, seed: int) -> Iterator[Tensor]:
+        generator = torch.Generator(x.device).manual_seed(seed)
+        for _ in self._part_rows:
+            yield torch.empty_like(x).bernoulli_(1 - self._dropout, generator=generator)
+
+    def _dropped(self, x: Tensor, seed: int) -> Iterable[Tensor]:
+        """x as each part sees it; or just x, if they all see the same."""
+        return (mask.mul_(x) for mask in self._masks(x, seed)) if self._dropout else [x]
 
     def _parts(self, wide: Tensor, xa: Tensor, tall: Tensor) -> Sequence[tuple[Tensor, ...]]:
         """Each part's columns of [tokens, rows] and of [tokens, parts * lora_rank], and its rows of a B."""

@@ -14,8 +14,7 @@ from train.kernels.launch import compiling_together
 from train.kernels.linear.dequantize import Dequantize
 from train.kernels.linear.fp8 import Fp8Gemm, fits_fp8
 from train.kernels.linear.gemm import GemmTileConfig, LowBitGemm
-from train.kernels.linear.lora import TritonLoraGemms
-from train.kernels.linear.operands import Held, LoraFactors
+from train.kernels.linear.operands import LARGEST_TILED_RANK, Held, LoraFactors
 
 # Forward's and backward's, each for up to its own `tokens`: from a sweep of 63 on Llama-3-8B's shapes on an
 # H200, among those that fit any GPU's shared memory. docs/performance.md shows the crossover to cuBLAS.
@@ -25,7 +24,6 @@ TILE_CONFIGS = (
     (GemmTileConfig(128, 64, 64, 4, 3, 3), GemmTileConfig(128, 64, 128, 4, 3, 2)),
 )
 CROSSOVER_TOKENS = TILE_CONFIGS[-1][0].tokens
-_LARGEST_TILED_RANK = 128  # a tile of wider factors would not fit in shared memory
 
 
 class TritonGemms:
@@ -41,12 +39,11 @@ class TritonGemms:
         fp8 = fp8 and narrow and fits_fp8(spec)
         self._fp8 = [Fp8Gemm(spec, device, backward) for backward in (False, True) if fp8]
         self._plain = Dequantize(spec, device)
-        tiled = narrow and 0 < spec.lora_rank <= _LARGEST_TILED_RANK
+        tiled = narrow and 0 < spec.lora_rank <= LARGEST_TILED_RANK
         self._folded = Dequantize(spec, device, part_rows) if tiled and not fp8 else None
         # Folding costs time for each weight, and LoRA's own GEMMs for each activation: about 8 times more.
         self._fold_above = max(spec.weight_count // (8 * (spec.rows + spec.columns)), CROSSOVER_TOKENS)
-        self.lora = TritonLoraGemms(spec, part_rows, device) if tiled else None
-        kernels = (*self._fused[0], *self._fused[1], *self._fp8, self._plain, self._folded, self.lora)
+        kernels = (*self._fused[0], *self._fused[1], *self._fp8, self._plain, self._folded)
         with compiling_together():
             for kernel in filter(None, kernels):
                 kernel.compile(dtype)

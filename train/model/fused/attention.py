@@ -1,97 +1,74 @@
-"""The attention half of a Llama-style layer, and the norm after it, with backward written out.
+"""Attention as a part of the fused layer: projections, head norms, RoPE, attention itself and an output gate."""
 
-    middle = x + o(attention(rotate(q(n)), rotate(k(n)), v(n)))     n = norm(x)
-
-The dense layer and the MoE layer both build on it.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from train.kernels.attention import Gradients
-from train.kernels.rms_norm import RmsNorm
 from train.kernels.rope import Rotary
-from train.model.attention import Segments, attend_with_backward
-from train.model.fused.probe import HEAD_NORMS, NORMS, OUTPUT, QKV, LayerShape
-from train.model.fused.projections import Flat, Group, Shrunk
+from train.model.attention import attend_with_backward
+from train.model.fused.part import Backward, Finish
+from train.model.fused.projections import Flat, Group
+from train.model.fused.recipe import AttentionRecipe, Call, Heads
 from train.model.layer import QuantizedLayer
 
 
-@dataclass(frozen=True)
-class LayerInputs:
-    rows: int
-    segments: Segments
-    cos: Tensor  # [positions, head_width]
-    sin: Tensor
-
-    @classmethod
-    def of(cls, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> "LayerInputs":
-        return cls(hidden.shape[0], segments, *(flat_tokens(angle.to(hidden.dtype)) for angle in (cos, sin)))
-
-
-@dataclass(frozen=True)
-class Attended:
-    qkv: list[Tensor]
-    mixed: Tensor  # attention's output
-    attention_gradients: Gradients
-    middle: Tensor
-    xas: tuple[Shrunk, Shrunk]  # of each group, in order
-
-
-class AttentionHalf:
-    def __init__(self, layer: QuantizedLayer, shape: LayerShape, device: torch.device) -> None:
-        self._layer, self._shape = layer, shape
-        self._qkv, self._output = Group(layer, QKV, device), Group(layer, OUTPUT, device)
-        # Parameters, never views of them: ZeRO-3 frees their data between forward and backward.
-        self._packed: Tensor = layer.module.get_parameter("packed")
-        self._lora: Tensor | None = getattr(layer.module, "lora", None)
-        weights = {path: layer.module.get_parameter(f"{path}.weight") for path in shape.epsilons}
-        self._gains = [weights[path] for path in NORMS]
-        self._head_gains = [weights.get(path) for path in HEAD_NORMS]
-        self._norms = [RmsNorm(self._output.widths[0], shape.epsilons[path]) for path in NORMS]
-        self._rotaries = [
-            Rotary(width // shape.head_width, shape.head_width, stride, shape.epsilons.get(path))
-            for width, stride, path in zip(self._qkv.widths, self._qkv.strides, HEAD_NORMS, strict=False)
-        ]
-
-    def gathered(self, *, holding: bool = False, wants_gradient: bool = False) -> Flat:
-        lora = None if self._lora is None else self._lora.data
-        # A kernel would misread any other without a word.
-        assert lora is None or lora.dtype is self._layer.options.dtype, "LoRA's factors must keep their dtype"
-        d_lora = torch.zeros_like(lora) if lora is not None and wants_gradient else None
-        return Flat(self._packed, lora, d_lora, {} if holding else None)
-
-    def attend(self, x: Tensor, batch: LayerInputs, flat: Flat) -> tuple[Attended, Tensor]:
-        """From x [tokens, width] as far as norm(middle)."""
-        qkv, qkv_xas = self._qkv.forward(self._norms[0].forward(x, self._gains[0]), flat)
-        parts = list(self._qkv.parts(qkv))
-        for index, rotary in enumerate(self._rotaries):
-            parts[index] = rotary.forward(parts[index], batch.cos, batch.sin, self._head_gains[index])
-        shape = self._shape
-        mixed, gradients = attend_with_backward(
-            parts, batch.rows, shape.head_width, batch.segments, shape.attention_scale
+class Attention:
+    def __init__(self, layer: QuantizedLayer, recipe: AttentionRecipe, device: torch.device) -> None:
+        self._recipe, module = recipe, layer.module
+        self._inputs, self._output = (
+            Group(layer, recipe.inputs, device),
+            Group(layer, [recipe.output], device),
         )
-        (middle,), output_xas = self._output.forward(mixed, flat)
-        normed = self._norms[1].add_and_forward(x, middle, self._gains[1])
-        return Attended(qkv, mixed, gradients, middle, (qkv_xas, output_xas)), normed
+        self._sinks = module.get_parameter(recipe.sinks) if recipe.sinks else None
+        self._shared = recipe.qkv[1].columns == recipe.qkv[2].columns  # Keys and values have one projection.
 
-    def attention_backward(
-        self, x: Tensor, d_middle: Tensor, batch: LayerInputs, kept: Attended, flat: Flat
-    ) -> Tensor:
-        d_mixed, dybs = self._output.input_gradient([d_middle], flat)
-        self._output.lora_gradients(kept.mixed, [d_middle], flat, kept.xas[1], dybs)
-        gradients = kept.attention_gradients(d_mixed)
-        parts = self._qkv.parts(kept.qkv)
-        for index, rotary in enumerate(self._rotaries):
-            rotary.backward(parts[index], batch.cos, batch.sin, self._head_gains[index], gradients[index])
-        parts[2].copy_(gradients[2])
-        buffer, dybs = self._qkv.input_gradient(kept.qkv, flat)
-        dx = self._norms[0].backward(x, self._gains[0], buffer, d_middle)
-        self._qkv.lora_gradients(buffer, kept.qkv, flat, kept.xas[0], dybs)
-        return dx
+        def rotary(heads: Heads) -> Rotary:
+            columns, norm = heads.columns, heads.norm
+            layout = columns.count, columns.width, self._inputs.strides(columns)
+            if norm is None:
+                return Rotary(*layout, heads.rotated, recipe.angle_width)
+            weight = module.get_parameter(norm.weight) if norm.weight else None
+            return Rotary(*layout, heads.rotated, recipe.angle_width, norm.epsilon, weight, norm.offset)
 
+        self._rotaries = [rotary(heads) for heads in recipe.qkv]
 
-def flat_tokens(rows: Tensor) -> Tensor:
-    return rows.flatten(0, 1).contiguous()
+    def __call__(
+        self, x: Tensor, call: Call, flat: Flat, *, keep: bool, update: bool
+    ) -> tuple[Tensor | None, Backward]:
+        recipe, inputs, output = self._recipe, self._inputs, self._output
+        angles = [] if recipe.angles is None else [a.to(x.dtype).contiguous() for a in call[recipe.angles]]
+        projected, xas = inputs.forward(x, flat)
+        raw = [inputs.view(projected, heads.columns) for heads in recipe.qkv]
+        qkv = [rotary.forward(heads, angles) for rotary, heads in zip(self._rotaries, raw, strict=True)]
+        rows, width, segments = call[0].shape[0], recipe.qkv[0].columns.width, call[recipe.segments]
+        mixed, attention_backward = attend_with_backward(qkv, rows, width, segments, recipe.scale)
+        gate = recipe.gate and inputs.view(projected, recipe.gate).sigmoid_()
+
+        def gated() -> Tensor:
+            return mixed if gate is None else (mixed.view(gate.shape) * gate).view(mixed.shape)
+
+        (y,), output_xas = output.forward(gated(), flat) if update else ([None], [None])
+
+        def backward(dy: Tensor, flat: Flat) -> tuple[Tensor, Finish]:
+            d_mixed, output_dybs = output.input_gradient([dy], flat)
+            output.lora_gradients(gated(), [dy], flat, output_xas, output_dybs)
+            if gate is not None:
+                d_opening = (d_mixed * mixed).view(gate.shape)
+                d_mixed.view(gate.shape).mul_(gate)
+                torch.ops.aten.sigmoid_backward(d_opening, gate, grad_input=gate)
+            self._rotate_back(raw, angles, attention_backward(d_mixed))
+            dx, dybs = inputs.input_gradient(projected, flat)
+            return dx, lambda x: inputs.lora_gradients(x, projected, flat, xas, dybs)
+
+        return y, backward
+
+    def _rotate_back(self, raw: list[Tensor], angles: list[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Overwrite the projections' outputs with their gradients."""
+        query, key, value = raw
+        if self._shared:
+            value = value.new_empty_strided(value.shape, value.stride()).copy_(value)
+        for rotary, heads, gradient in zip(self._rotaries, (query, key, value), gradients, strict=True):
+            rotary.backward(heads, angles, gradient)
+        if self._shared:
+            key += value

@@ -1,12 +1,10 @@
-"""A whole Llama-style decoder layer as one autograd function, with its backward written out.
+"""A whole decoder layer as one autograd function, composed from its recipe, with its backward written out.
 
-    middle = x + o(attention(rotate(q(n)), rotate(k(n)), v(n)))     n = norm(x)
-    output = middle + down(silu(gate(m)) * up(m))                   m = norm(middle)
-
-Backward overwrites each activation with its gradient. It gets n, m and the SwiGLU product back from the
-kernels that differentiate them, so those are never kept, and a recomputation never runs `down`.
+Backward overwrites activations with their gradients. It gets a part's normed input back from the kernel that
+differentiates the norm, so that is never kept. A recomputation stops short of the last matrix if it can.
 """
 
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,79 +12,137 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from train.model.attention import Segments
-from train.model.fused.attention import Attended, AttentionHalf, LayerInputs, flat_tokens
-from train.model.fused.mlp import Expanded, Mlp, WideMlp
-from train.model.fused.probe import DOWN, GATE_UP, LayerShape
-from train.model.fused.projections import Flat, Group, Shrunk
+from train.kernels.rms_norm import RmsNorm
+from train.model.fused.attention import Attention
+from train.model.fused.mlp import Mlp
+from train.model.fused.part import Backward, Part
+from train.model.fused.projections import Flat
+from train.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, MlpRecipe, Norm, StockRecipe
+from train.model.fused.stock import StockPart
 from train.model.layer import QuantizedLayer
 
-
-@dataclass
-class _Pass:
-    """What one call leaves for its backward."""
-
-    batch: LayerInputs
-    mlp: Mlp
-    down_xas: Shrunk = ()  # These are narrow, so they stay even if the rest is recomputed.
-    kept: tuple[Attended, Expanded] | None = None
+_PARTS: dict[type, Any] = {AttentionRecipe: Attention, MlpRecipe: Mlp, StockRecipe: StockPart}
 
 
-class FusedLayer(AttentionHalf):
-    def __init__(self, layer: QuantizedLayer, shape: LayerShape, device: torch.device) -> None:
-        super().__init__(layer, shape, device)
-        groups = Group(layer, GATE_UP, device), Group(layer, DOWN, device)
-        self._mlp = Mlp(*groups)
-        self._training_mlp = WideMlp(*groups) if WideMlp.serves(*groups, device) else self._mlp
+@dataclass(frozen=True)
+class _Block:
+    before: RmsNorm | None
+    part: Part
+    after: RmsNorm | None
+    multiplier: float
 
-    def __call__(self, hidden: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
-        differentiated = torch.is_grad_enabled()
-        trains = differentiated and self._lora is not None and self._lora.requires_grad
-        state = _Pass(LayerInputs.of(hidden, segments, cos, sin), self._training_mlp if trains else self._mlp)
-        return _LayerFunction.apply(
-            hidden, self._lora, self, state, differentiated and not self._layer.recompute
-        )
 
-    def forward(self, hidden: Tensor, state: _Pass, keep: bool) -> Tensor:
-        flat = self.gathered()
-        attended, expanded = self._expand(flat_tokens(hidden), state, flat, keep)
-        (update,), state.down_xas = state.mlp.contract(expanded, flat)
-        state.kept = (attended, expanded) if keep else None
-        return update.view(hidden.shape) + attended.middle.view(hidden.shape)
+# What a block keeps: its input, its part's backward, and the input of the norm after that.
+_Kept = tuple[Tensor, Backward, Tensor | None]
 
-    def backward(self, x: Tensor, dy: Tensor, state: _Pass, flat: Flat) -> Tensor:
-        mlp = state.mlp
-        # This comes first, so that down's matrix is freed before a recomputation holds the others.
-        buffer, dybs = mlp.down.input_gradient([dy], flat)
-        # Backward spoils the activations, so a second one over the same graph recomputes them.
-        (attended, expanded), state.kept = state.kept or self._expand(x, state, flat, True), None
-        mlp.swiglu_backward(expanded, buffer, dy, flat, state.down_xas, dybs)
-        del buffer
-        buffer, dybs = mlp.gate_up.input_gradient(expanded.gate_up, flat)
-        d_middle = self._norms[1].backward(attended.middle, self._gains[1], buffer, dy)
-        mlp.finish_gradients(buffer, expanded, flat, dybs)
-        del buffer, expanded
-        return self.attention_backward(x, d_middle, state.batch, attended, flat)
 
-    def _expand(self, x: Tensor, state: _Pass, flat: Flat, for_backward: bool) -> tuple[Attended, Expanded]:
-        """Forward as far as gate and up, from x [tokens, width]."""
-        attended, normed = self.attend(x, state.batch, flat)
-        return attended, state.mlp.expand(normed, flat, for_backward)
+class FusedLayer:
+    """Computes with the layer's dropout and FP8 as they were when it was made."""
+
+    def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, device: torch.device) -> None:
+        self._layer, self._recipe, module = layer, recipe, layer.module
+        # Parameters, never views of them: ZeRO-3 frees their data between forward and backward.
+        self._packed: Tensor = module.get_parameter("packed")
+        self._lora: Tensor | None = getattr(module, "lora", None)
+        self._init: Tensor | None = getattr(module, "lora_start", None) if layer.dropout else None
+
+        def norm(found: Norm | None) -> RmsNorm | None:
+            weight = module.get_parameter(found.weight) if found and found.weight else None
+            return found and RmsNorm(recipe.width, found.epsilon, weight, found.offset)
+
+        self._blocks = [
+            _Block(norm(b.before), _PARTS[type(b.part)](layer, b.part, device), norm(b.after), b.multiplier)
+            for b in recipe.blocks
+        ]
+
+    def __call__(self, call: Call) -> Tensor:
+        keep = torch.is_grad_enabled() and call[0].requires_grad and not self._layer.recompute
+        seed = 0 if self._init is None else int(torch.randint(2**62, (), device="cpu"))
+        return _LayerFunction.apply(call[0], self._lora, self, call, seed, keep)
+
+    def forward(self, call: Call, seed: int, keep: bool) -> tuple[Tensor, list[_Kept]]:
+        x, update, kept = self._run(call, self._gathered(seed), keep, finish=True)
+        assert update is not None
+        output = update.view(call[0].shape) + x.view(call[0].shape)
+        if self._recipe.scalar:
+            output *= getattr(self._layer.module, self._recipe.scalar)
+        return output, kept
+
+    def backward(
+        self, call: Call, seed: int, kept: list[_Kept], dy: Tensor, trains: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the input and of `lora`. It empties `kept`, and recomputes if that is empty."""
+        flat = self._gathered(seed)
+        if trains and flat.lora is not None:
+            flat.d_lora = torch.zeros_like(flat.lora)
+        if not kept:
+            flat.held = {}
+            kept = self._run(call, flat, keep=True, finish=self._blocks[-1].after is not None)[2]
+        if self._recipe.scalar:
+            dy = dy * getattr(self._layer.module, self._recipe.scalar).to(dy.dtype)
+        for block in reversed(self._blocks):
+            dy = self._block_backward(block, kept, dy, flat)
+        return dy, flat.d_lora
+
+    def _gathered(self, seed: int) -> Flat:
+        lora, init = (None if flat is None else flat.data for flat in (self._lora, self._init))
+        # A kernel would misread any other without a word.
+        assert lora is None or lora.dtype is self._layer.options.dtype, "LoRA's factors must keep their dtype"
+        return Flat(self._packed, lora, seed, init)
+
+    def _run(
+        self, call: Call, flat: Flat, keep: bool, finish: bool
+    ) -> tuple[Tensor, Tensor | None, list[_Kept]]:
+        """The last block's input and, if it is to `finish`, its update; and what backward needs."""
+        x, update, kept = call[0].detach().flatten(0, 1).contiguous(), None, []
+        for block in self._blocks:
+            if update is None:
+                normed = block.before.forward(x) if block.before else x
+            elif block.before:
+                x, normed = block.before.add_and_forward(x, update)
+            else:
+                x = normed = x + update
+            wanted = finish or block is not self._blocks[-1]
+            update, backward = block.part(normed, call, flat, keep=keep, update=wanted)
+            if keep:
+                kept.append((x, backward, update if block.after else None))
+            del normed, backward
+            if update is not None and block.after:
+                update = block.after.forward(update)
+            if update is not None and block.multiplier != 1:
+                update = update * block.multiplier
+        return x, update, kept
+
+    @staticmethod
+    def _block_backward(block: _Block, kept: list[_Kept], dy: Tensor, flat: Flat) -> Tensor:
+        x, backward, update = kept.pop()
+        gradient = dy if block.multiplier == 1 else dy * block.multiplier
+        if block.after and update is not None:
+            gradient = block.after.backward(update, gradient)
+        del update
+        gradient, finish = backward(gradient, flat)
+        dx = block.before.backward(x, gradient, dy, finish is not None) if block.before else gradient + dy
+        if finish:
+            finish(gradient if block.before else x)
+        return dx
 
 
 class _LayerFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, state: _Pass, keep: bool
+        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, call: Call, seed: int, keep: bool
     ) -> Tensor:
         ctx.save_for_backward(hidden)
-        ctx.layer, ctx.state = layer, state
-        return layer.forward(hidden, state, keep)
+        ctx.layer, ctx.call, ctx.seed = layer, {**call, 0: None}, seed
+        ctx.context = copy_context()  # A recomputed stock part must see the same, in autograd's thread.
+        output, ctx.kept = layer.forward(call, seed, keep)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        x = flat_tokens(*ctx.saved_tensors)
-        flat = ctx.layer.gathered(holding=True, wants_gradient=ctx.needs_input_grad[1])
-        dx = ctx.layer.backward(x, flat_tokens(d_output), ctx.state, flat)
-        return dx.view(d_output.shape), flat.d_lora, None, None, None
+        call, dy = {**ctx.call, 0: ctx.saved_tensors[0]}, d_output.flatten(0, 1).contiguous()
+        dx, d_lora = ctx.context.run(
+            ctx.layer.backward, call, ctx.seed, ctx.kept, dy, ctx.needs_input_grad[1]
+        )
+        return dx.view(d_output.shape), d_lora, None, None, None, None

@@ -1,88 +1,107 @@
 """Let the fused layer take over wherever it computes exactly what the stock layer does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from train.kernels.dispatch import why_not_triton
 from train.model.attention import Segments
-from train.model.fused.probe import LayerShape, probe_layer, probe_moe_layer
+from train.model.fused.probe.layer import probe_layer
+from train.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, StockRecipe, as_call
 from train.model.layer import QuantizedLayer
 from train.model.paths import ComputePath
 
 LayerCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and keywords that a layer was called with
 
 
-def fuse(layer: QuantizedLayer, call: LayerCall | None) -> ComputePath:
-    """Call this once the layer's matrices are swapped. Returns the path that a training step will take.
+def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tuple[ComputePath, ...]:
+    """Call this once the matrices are swapped. Returns the path that each layer takes in a training step.
 
-    `call` is from a dry run, if there was one.
+    `calls` are by the layer's name, from a dry run with attention over `cu_seqlens`, if there was one.
     """
-    options, is_moe = layer.options, any(matrix.experts for matrix in layer.spec.matrices)
+    given = [_positional(*calls[layer.spec.name]) if layer.spec.name in calls else {} for layer in layers]
+    recipes = [_recipe(layer, call) for layer, call in zip(layers, given, strict=True)]
+    # Layers that share a mapping may pass tensors through it, such as keys and values. Fused parts never read it.
+    sharing = [i for i, call in enumerate(given) if any(isinstance(v, MutableMapping) for v in call.values())]
+    if any(isinstance(recipe := recipes[index], str) or _stock_parts(recipe) for index in sharing):
+        for index in sharing:
+            if not isinstance(recipes[index], str):
+                recipes[index] = "it may pass tensors to another layer"
+    return tuple(_install(*each) for each in zip(layers, recipes, given, strict=True))
+
+
+def _positional(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """As `QuantizedLayer` is called: with the hidden states first."""
+    return as_call(
+        args or (kwargs["hidden_states"],), {k: v for k, v in kwargs.items() if k != "hidden_states"}
+    )
+
+
+def _recipe(layer: QuantizedLayer, call: Call) -> LayerRecipe | str:
+    options = layer.options
     if not options.fuse:
-        return ComputePath("stock", "fusion is turned off")
+        return "fusion is turned off"
     if reason := why_not_triton(options.device):
-        return ComputePath("stock", reason)
+        return reason
     if layer.full_weights and options.dtype is not torch.bfloat16:
         # `packed` is then held widened, and the fused layer reads it as stored.
-        return ComputePath("stock", "its full weights are trained")
-    shape = probe_moe_layer(layer) if is_moe else probe_layer(layer)
-    if isinstance(shape, str):
-        return ComputePath("stock", shape)
-    from train.model.fused.layer import FusedLayer
-    from train.model.fused.moe_layer import MoeLayer
-
-    # Installed even where training cannot use it: evaluation has no dropout and no gradients.
-    layer.fused = _Gate(layer, shape, MoeLayer if is_moe else FusedLayer)
-    if reason := _why_not_in_training(layer, shape, call):
-        return ComputePath("stock", reason)
-    return ComputePath("fused attention + MoE" if is_moe else "fused")
-
-
-def _why_not_in_training(layer: QuantizedLayer, shape: LayerShape, call: LayerCall | None) -> str | None:
-    options, spec = layer.options, layer.spec
-    if options.lora_dropout:
-        return "LoRA dropout"
-    if any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in options.trained):
         return "its full weights are trained"
-    return _why_not_this_call(shape, *call) if call and call[0] else None
+    return probe_layer(layer, call) if call else "it uses transformers' own attention"
 
 
-def _why_not_this_call(shape: LayerShape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    angles = kwargs.get("position_embeddings")
-    if len(args) > 1:
-        return "the model passes it positional arguments"
-    if not isinstance(kwargs.get("attention_mask"), Segments):
-        return "it is given a full attention mask"
-    if kwargs.get("past_key_values") is not None:
-        return "it is given a KV cache"
-    if not isinstance(angles, tuple) or angles[0].shape[1:] != (args[0].shape[1], shape.head_width):
-        return "its RoPE does not cover the whole head"
-    return None
+def _stock_parts(recipe: LayerRecipe) -> list[StockRecipe]:
+    return [block.part for block in recipe.blocks if isinstance(block.part, StockRecipe)]
+
+
+def _install(layer: QuantizedLayer, recipe: LayerRecipe | str, call: Call) -> ComputePath:
+    if isinstance(recipe, str):
+        return ComputePath("stock", recipe)
+    # Installed even where training cannot use it: evaluation has no gradients.
+    layer.fused, spec = _Gate(layer, recipe, call), layer.spec
+    if any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in layer.options.trained):
+        return ComputePath("stock", "its full weights are trained")
+    if parts := _stock_parts(recipe):
+        name = f"fused around {' and '.join(part.path for part in parts)}"
+        return ComputePath(name, "; ".join(part.reason for part in parts))
+    return ComputePath("fused")
 
 
 class _Gate:
     """Passes on the calls that the fused layer can serve, and returns None for the others."""
 
-    def __init__(self, layer: QuantizedLayer, shape: LayerShape, kind: type) -> None:
-        self._layer, self._shape, self._kind = layer, shape, kind
-        self._fused: dict[bool, Callable[..., Tensor]] = {}  # with FP8 and without
+    def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, probed: Call) -> None:
+        self._layer, self._recipe, self._keys = layer, recipe, frozenset(probed)
+        self._segments = [key for key, value in probed.items() if isinstance(value, Segments)]
+        attention = [block.part for block in recipe.blocks if isinstance(block.part, AttentionRecipe)]
+        self._angles = {part.angles: part.angle_width for part in attention if part.angles is not None}
+        self._fused: dict[tuple[bool, float], Callable[[Call], Tensor]] = {}  # by FP8 and dropout
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        layer, hidden = self._layer, args[0]
-        if (
-            layer.dropout
-            or _why_not_this_call(self._shape, args, kwargs)
-            or hidden.dtype is not layer.options.dtype
-            or (torch.is_grad_enabled() and self._trains_more_than_lora())
-        ):
+        layer, call = self._layer, as_call(args, kwargs)
+        if not self._is_like_the_probed(call) or (torch.is_grad_enabled() and self._trains_more(call)):
             return None
-        if layer.fp8 not in self._fused:
-            self._fused[layer.fp8] = self._kind(layer, self._shape, hidden.device)
-        return self._fused[layer.fp8](hidden, kwargs["attention_mask"], *kwargs["position_embeddings"])
+        if (mode := (layer.fp8, layer.dropout)) not in self._fused:
+            from train.model.fused.layer import FusedLayer
 
-    def _trains_more_than_lora(self) -> bool:
-        lora = getattr(self._layer.module, "lora", None)
-        return any(parameter.requires_grad and parameter is not lora for parameter in self._layer.parameters)
+            self._fused[mode] = FusedLayer(layer, self._recipe, call[0].device)
+        return self._fused[mode](call)
+
+    def _is_like_the_probed(self, call: Call) -> bool:
+        return (
+            call[0].dtype is self._layer.options.dtype
+            and call.keys() >= self._keys
+            and all(isinstance(call[key], Segments) for key in self._segments)
+            and all(call[key][0].shape[1:] == (call[0].shape[1], n) for key, n in self._angles.items())
+            and not any(isinstance(value, Cache) for value in call.values())
+        )
+
+    def _trains_more(self, call: Call) -> bool:
+        """Whether anything but the hidden states and `lora` needs a gradient."""
+        served = call[0], getattr(self._layer.module, "lora", None)
+        return any(
+            isinstance(value, Tensor) and value.requires_grad and not any(value is own for own in served)
+            for value in (*self._layer.parameters, *call.values())
+        )
