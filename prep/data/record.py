@@ -15,6 +15,11 @@ Message = Mapping[str, Any]
 Span = tuple[int, int]
 # A message's key for the text that its `tool_calls` were read from, for a template that prints no calls.
 CALLS_AS_TYPED = "calls_as_typed"
+# A message's key for the characters that are not to be learned: spans, under the key of the text that they are in.
+UNLEARNED = "unlearned"
+# Files and templates have these names for an answer's reasoning. A record holds it under the first.
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING = REASONING_KEYS[0]
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Pair:
     separator: str = ""
     system: str = ""
     where: str = field(default="the prompt", compare=False)
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,25 @@ class Chat:
     learned: tuple[int, ...]
     tools: tuple[Any, ...] = ()
     where: str = field(default="the chat", compare=False)
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
-Record = Text | Pair | Chat
+@dataclass(frozen=True)
+class Segments:
+    """Texts that follow one another as typed, each with whether it is learned."""
+
+    segments: tuple[tuple[str, bool], ...]
+    where: str = field(default="the segments", compare=False)
+
+
+@dataclass(frozen=True)
+class Unlearned:
+    """A record that the file marks as not to be learned, whole or in each of its answers."""
+
+    where: str = field(default="the record", compare=False)
+
+
+Record = Text | Pair | Chat | Segments | Unlearned
 
 
 def too_large(where: str, remedy: str = "Split it into smaller records.") -> UserError:

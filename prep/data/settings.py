@@ -1,11 +1,31 @@
 """The options that say how a data file is read. Training and calibration share them."""
 
+import json
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from prep.errors import UserError
 from prep.options import Group, option, validate
 
 NO_TEMPLATE = "none"
+# `apply_chat_template` takes these itself, or gives them to the template.
+_NOT_ARGUMENTS = (
+    *("self", "messages", "conversation", "conversations", "tools", "chat_template", "tokenize"),
+    *(
+        "add_generation_prompt",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+        "sanitize_control_tokens",
+    ),
+)
+
+
+def check_template_arguments(names: Iterable[Any], where: str) -> None:
+    for name in names:
+        if not str(name).isidentifier() or name in _NOT_ARGUMENTS:
+            raise UserError(f"{where}: `{name}` cannot be an argument of the chat template. Remove it.")
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,13 @@ class RecordSettings:
         group=Group.DATA_FORMAT,
         metavar="FILE",
     )
+    chat_template_kwargs: str | None = option(
+        None,
+        "Arguments of the chat template, as JSON: '{\"enable_thinking\": false}'. A record's own "
+        "`chat_template_kwargs` override them, and an export has them as its defaults.",
+        group=Group.DATA_FORMAT,
+        metavar="JSON",
+    )
     text_unit: str = option(
         "line",
         "What counts as one example in a plain text file.",
@@ -62,7 +89,12 @@ class RecordSettings:
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.chat_template_kwargs, dict):  # a TOML table
+            object.__setattr__(
+                self, "chat_template_kwargs", json.dumps(self.chat_template_kwargs, default=str)
+            )
         validate(self)
+        check_template_arguments(self.template_arguments, "--chat-template-kwargs")
         pair = self.prompt_column or self.completion_column
         if sum(map(bool, (self.text_column, pair, self.messages_column))) > 1:
             raise UserError(
@@ -76,6 +108,16 @@ class RecordSettings:
                 raise UserError(
                     f"--encoding {self.encoding} is not a text encoding. Use a name such as cp1252."
                 ) from None
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        with suppress(ValueError, RecursionError):
+            if isinstance(arguments := json.loads(self.chat_template_kwargs or "{}"), dict):
+                return arguments
+        raise UserError(
+            f"--chat-template-kwargs {self.chat_template_kwargs} is not a JSON object. Write it as in "
+            "'{\"enable_thinking\": false}'."
+        )
 
     @property
     def maps_columns(self) -> bool:

@@ -17,12 +17,13 @@ from pathlib import Path
 from prep.atomic import atomic_folder, lock
 from prep.cache import cache_folder
 from prep.console import Progress
+from prep.data.chat.source import PROCESSOR_FILES, given_template
 from prep.data.locate import DataSource, locate_data
 from prep.data.read import read_records
-from prep.data.record import Pair, Record, Text
+from prep.data.record import REASONING, Chat, Pair, Record, Segments, Text
 from prep.data.settings import NO_TEMPLATE, RecordSettings
-from prep.data.tokenize.encode import Encoded, Encoder
-from prep.data.tokenize.tokenizer import given_template, load_tokenizer
+from prep.data.tokenize.encode import ENCODER_VERSION, Encoded, Encoder
+from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.errors import UserError, explain_os_errors
 from prep.format.safetensors_io import file_sha256
 from prep.options import options_of
@@ -30,11 +31,15 @@ from train.data.settings import DataSettings
 from train.data.store import TokenizedData, open_store, write_counts, write_examples
 from train.data.truncate import Truncator
 
-# Raise this with any change that gives a file other tokens, labels, counts or notes.
-ENCODER_VERSION = 5
 _TOKENIZER_FILES = ("*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
 # These change the tokens too. But from them alone, transformers may build an empty tokenizer and say nothing.
-_SIDE_FILES = ("chat_template.*", "additional_chat_templates/*", "config.json")
+_SIDE_FILES = (
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "config.json",
+    "generation_config.json",
+    *PROCESSOR_FILES,
+)
 _SOURCE_MARK = "\0"
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 250_000
@@ -66,11 +71,11 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
     if not counts.records:
         raise UserError(f"{source} holds no records. Check that it is the file you meant.{notes}")
     if not counts.examples:
-        remedy = (
-            "Raise --seq-len."
-            if counts.dropped_long_prompt
-            else "Check the columns; for text with no prompt, use --text-column."
-        )
+        remedy = "Check the columns; for text with no prompt, use --text-column."
+        if counts.dropped_long_prompt:
+            remedy = "Raise --seq-len."
+        elif not counts.dropped_empty:
+            remedy = "Check the file's marks." if counts.dropped_marked else "Use another --chat-template."
         raise UserError(
             f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}{notes}"
         )
@@ -157,7 +162,10 @@ def _characters(record: Record) -> int:
         return len(record.text)
     if isinstance(record, Pair):
         return len(record.prompt) + len(record.completion)
-    return sum(len(message["content"]) for message in record.messages)
+    if isinstance(record, Segments):
+        return sum(len(text) for text, _ in record.segments)
+    messages = record.messages if isinstance(record, Chat) else ()
+    return sum(len(each["content"]) + len(each.get(REASONING) or "") for each in messages)
 
 
 def mark_used(entry: Path) -> None:

@@ -17,17 +17,21 @@ class Counts:
     truncated_tokens: int = 0
     dropped_empty: int = 0
     dropped_long_prompt: int = 0
+    dropped_marked: int = 0
+    dropped_unprinted: int = 0
     omitted_messages: int = 0
     longest_record: int = 0  # in tokens, before any cut
 
     @property
     def dropped(self) -> int:
-        return self.dropped_empty + self.dropped_long_prompt
+        return self.dropped_empty + self.dropped_long_prompt + self.dropped_marked + self.dropped_unprinted
 
     def drop_reasons(self) -> str:
         reasons = (
             (self.dropped_empty, "with an empty text, prompt or answer"),
             (self.dropped_long_prompt, f"whose prompt fills all {self.seq_len:,} tokens of --seq-len"),
+            (self.dropped_marked, "marked as not to be learned"),
+            (self.dropped_unprinted, "whose answers the chat template does not print"),
         )
         return ", ".join(f"{count:,} {reason}" for count, reason in reasons if count)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import click
 import numpy as np
 
 from prep.console import note
+from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import load_tokenizer
+from prep.errors import UserError
 from train.data.cache import TokenizedData, tokenize
 from train.data.packing import plan_rows
 from train.data.settings import DataSettings
@@ -39,8 +42,13 @@ def show_data(source: str, tokenizer_folder: Path, settings: DataSettings, as_js
             f"Packed sequences of {settings.seq_len:,} tokens: {report['sequences']:,}, "
             f"with {report['packing_waste']:.1%} unused"
         )
+    tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
+    with suppress(UserError):  # Data that does not need the chat template does not need it to work.
+        encoder = Encoder(tokenizer, settings, lambda _: None)
+        stops = [*tokenizer.convert_ids_to_tokens(encoder.stop_ids), *filter(None, [encoder.stop_text])]
+        click.echo(f"Generation stops at: {_printable(' '.join(stops))}")
     click.echo(f"\nThe first example, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
-    click.echo(_marked(data, load_tokenizer(tokenizer_folder, settings.trust_remote_code)))
+    click.echo(_marked(data, tokenizer))
 
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:

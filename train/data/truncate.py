@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prep.data.record import Record, Text
+from prep.data.record import Record, Text, Unlearned
 from prep.data.tokenize.encode import Encoded
 from train.data.counts import Counts
 
@@ -27,7 +27,7 @@ class Truncator:
         tally["longest_record"] = max(tally["longest_record"], length)
         first = Encoded(encoded.ids[: self._seq_len], encoded.supervised[: self._seq_len])
         if not any(first.supervised):
-            tally["dropped_long_prompt" if any(encoded.supervised) else "dropped_empty"] += 1
+            tally[_drop_reason(record, encoded)] += 1
             return []
         tally["omitted_messages"] += encoded.omitted_messages
         examples = [first]
@@ -49,3 +49,12 @@ class Truncator:
         for start in range(self._seq_len, len(ids), room):
             given, learned = self._opening or ids[start - 1 : start], ids[start : start + room]
             yield Encoded(given + learned, [False] * len(given) + [True] * len(learned))
+
+
+def _drop_reason(record: Record, encoded: Encoded) -> str:
+    """The field of `Counts` that counts it."""
+    if any(encoded.supervised):
+        return "dropped_long_prompt"
+    if isinstance(record, Unlearned):
+        return "dropped_marked"
+    return "dropped_unprinted" if encoded.omitted_messages else "dropped_empty"

@@ -1,12 +1,14 @@
 """The config, the tokenizer and the generation config of an export."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
 from prep.console import note, warn
+from prep.data.chat.source import DEFAULT, templates_in_force, with_defaults
 from prep.data.settings import RecordSettings
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
@@ -16,9 +18,10 @@ from prep.format.writer import copy_model_files
 from train.export.settings import ExportSettings
 from train.export.stream import write_json
 from train.export.weights import TrainedModel
-from train.run.folder import CHAT_TEMPLATE_NAME
+from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder
 
 GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
+_NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def write_model_files(
@@ -31,12 +34,16 @@ def write_model_files(
     names = [file.name for file in model.manifest.files_with(MODEL) if file.name != BUFFERS_NAME]
     copy_model_files(model.shards.path, names, folder)
     if settings.run and (settings.run / CHAT_TEMPLATE_NAME).is_file():
-        _replace_chat_template(folder, settings.run / CHAT_TEMPLATE_NAME)
+        template = settings.run / CHAT_TEMPLATE_NAME
+        note(f"Using the chat template that the run was trained with, {template}.")
+        _write_templates(folder, {DEFAULT: template.read_text(encoding="utf-8")})
     if GENERATION_NAME not in names:
         generation = GenerationConfig.from_model_config(model.skeleton.config)
         (folder / GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
     tokenizer = _tokenizer(folder, names, settings)
     if settings.run and tokenizer is not None:
+        arguments = RunFolder(settings.run).saved_settings().get("chat_template_kwargs")
+        tokenizer = _with_trained_templates(folder, tokenizer, arguments, settings)
         _add_stop_tokens(folder / GENERATION_NAME, tokenizer)
     _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
     return tokenizer
@@ -78,14 +85,35 @@ def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
         return None
 
 
-def _replace_chat_template(folder: Path, template: Path) -> None:
-    note(f"Using the chat template that the run was trained with, {template}.")
-    (folder / "chat_template.jinja").write_bytes(template.read_bytes())
+def _with_trained_templates(
+    folder: Path, tokenizer: Any, arguments: str | None, settings: ExportSettings
+) -> Any:
+    """The tokenizer gets the template that only the processor had, and the run's arguments as defaults."""
+    trained_with = RecordSettings(chat_template_kwargs=arguments)
+    templates = templates_in_force(tokenizer, trained_with)
+    if not templates or (tokenizer.chat_template and not arguments):
+        return tokenizer
+    defaults = trained_with.template_arguments
+    _write_templates(folder, {name: with_defaults(text, defaults) for name, text in templates.items()})
+    return load_tokenizer(folder, settings.trust_remote_code)
+
+
+def _write_templates(folder: Path, templates: dict[str, str]) -> None:
+    """Any other that stayed in the folder would be chosen over these, for a chat with tools or by the processor."""
+    shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
     (folder / "chat_template.json").unlink(missing_ok=True)
-    if (folder / _TOKENIZER_CONFIG_NAME).is_file():
-        config = json.loads((folder / _TOKENIZER_CONFIG_NAME).read_bytes())
-        if config.pop("chat_template", None) is not None:
-            write_json(folder / _TOKENIZER_CONFIG_NAME, config)
+    for path in (folder / _TOKENIZER_CONFIG_NAME, folder / "processor_config.json"):
+        if (
+            path.is_file()
+            and (config := json.loads(path.read_bytes())).pop("chat_template", None) is not None
+        ):
+            write_json(path, config)
+    for name, text in templates.items():
+        path = folder / (
+            CHAT_TEMPLATE_NAME if name == DEFAULT else f"{_NAMED_TEMPLATES}/{Path(name).name}.jinja"
+        )
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
 
 
 def _add_stop_tokens(path: Path, tokenizer: Any) -> None:

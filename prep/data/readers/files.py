@@ -11,6 +11,7 @@ from prep.data.readers.parquet import parquet_rows
 from prep.data.readers.text import looks_wrapped, open_text, text_rows
 from prep.data.record import Row
 from prep.data.schema.columns import Columns
+from prep.data.schema.messages import is_turn
 from prep.data.settings import RecordSettings
 from prep.errors import UserError
 
@@ -29,7 +30,7 @@ _FOREIGN = {
     b"BZh91AY": "compressed with bzip2. Unpack it",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
-_JSON_START = re.compile(r'[\s\ufeff]*(\[\s*)?\{\s*"')
+_JSON_START = re.compile(r'[\s\ufeff]*(\[\s*){0,2}\{\s*"')
 _HEAD_CHARACTERS = 1 << 16
 
 
@@ -51,7 +52,10 @@ def file_rows(path: Path, name: str, settings: RecordSettings, columns: Columns)
         return
     with open_text(path, name, settings.encoding) as file:
         if kind == "json":
-            for row in json_rows(file):
+            rows = json_rows(
+                file, lambda item: is_turn(item) and not columns.recognises(item), columns.chat_column
+            )
+            for row in rows:
                 yield from _unwrapped(row, columns)
         elif kind == "table":
             yield from table_rows(file, columns)
@@ -101,6 +105,8 @@ def _unwrapped(row: Row, columns: Columns) -> Iterator[Row]:
         raise UserError(f"{where}: `{keys[0]}` and `{keys[1]}` both hold records. Save each in its own file.")
     for number, item in enumerate(cells[keys[0]], start=1):
         place = f"{where}, item {number} of `{keys[0]}`"
+        if isinstance(item, list) and item and is_turn(item[0]):
+            item = {columns.chat_column: item}
         if not isinstance(item, Mapping):
             raise UserError(f"{place}: expected a JSON object. Mend or remove it.")
         yield place, item
@@ -108,6 +114,8 @@ def _unwrapped(row: Row, columns: Columns) -> Iterator[Row]:
 
 def _holds_records(value: object, columns: Columns) -> bool:
     first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, list):
+        return bool(first) and is_turn(first[0])
     # The turns of a dialogue are not records, even if each has a `text`.
     is_object = isinstance(first, Mapping) and not {"role", "from", "speaker"} & first.keys()
     return is_object and columns.recognises(first or ())

@@ -9,6 +9,7 @@ from typing import Any
 
 from prep.data.readers.files import FORMATS, file_rows, suffix_of, visible_files
 from prep.data.record import Row, check_limits
+from prep.data.schema import media
 from prep.data.schema.columns import Columns
 from prep.data.schema.messages import without_arrow_nulls
 from prep.data.settings import RecordSettings
@@ -55,6 +56,9 @@ def dataset_rows(
             rows = builder.as_streaming_dataset(split)
         if rows.column_names:
             rows = rows.select_columns(columns.useful(rows.column_names, location))
+        if rows.features and any(name.lower() in media.COLUMNS for name in rows.features):
+            # A record with an image is refused, so no image is opened.
+            rows = (rows.to_iterable_dataset() if isinstance(rows, datasets.Dataset) else rows).decode(False)
         for number, cells in enumerate(rows, start=1):
             where = f"{location}:{split}, row {number}"
             check_limits(cells, where)

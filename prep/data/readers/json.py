@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prep.data.readers.text import TextFile
@@ -53,25 +53,38 @@ def parse_json_cell(text: str, column: str, where: str) -> Any:
     return value
 
 
-def json_rows(file: TextFile) -> Iterator[Row]:
+def json_rows(file: TextFile, is_turn: Callable[[Any], bool], chat_column: str) -> Iterator[Row]:
+    """An array whose first item `is_turn` is one chat, which becomes a row with `chat_column`."""
     scanner = _Scanner(file)
-    array_start = None
+    array_start, is_first, opened_at = None, False, 0
+    turns: list[Any] = []
     while character := scanner.next_character():
         where = scanner.where
         if character == "[" and array_start is None:
-            array_start = where
+            array_start, turns, is_first, opened_at = where, [], True, scanner.offset
             scanner.advance(1)
         elif character == "]" and array_start is not None:
-            array_start = None
+            if turns:
+                yield array_start, {chat_column: turns}
+            array_start, turns, is_first = None, [], False
             scanner.advance(1)
         elif character == "{":
-            yield where, scanner.take_object()
+            item = scanner.take_value()
+            if turns or (is_first and is_turn(item)):
+                if scanner.offset - opened_at > MAX_CHARACTERS:
+                    raise too_large(array_start or where)
+                turns.append(item)
+            else:
+                yield where, item
+            is_first = False
         elif scanner.ahead(MAX_NESTING).count("[") == MAX_NESTING:
             raise too_deep(where)
+        elif character == "[" and not turns and (items := scanner.take_value()) and is_turn(items[0]):
+            yield where, {chat_column: items}
         else:
-            found = scanner.ahead(40).partition("\n")[0]
+            found = "an array" if character == "[" else repr(scanner.ahead(40).partition("\n")[0])
             raise UserError(
-                f'{where}: expected a JSON object such as {{"text": "..."}}, but found {found!r}. '
+                f'{where}: expected a JSON object such as {{"text": "..."}}, but found {found}. '
                 "Mend or remove it."
             )
     if array_start is not None:
@@ -85,6 +98,7 @@ class _Scanner:
         self._file = file
         self._text = ""
         self._position = 0
+        self.offset = 0  # in the file
         self._line = 1
         self._objects_on_line = 0
 
@@ -101,6 +115,7 @@ class _Scanner:
             self._line += lines
             self._objects_on_line = 0
         self._position += characters
+        self.offset += characters
 
     def next_character(self) -> str:
         while True:
@@ -110,7 +125,7 @@ class _Scanner:
             if self._position < len(self._text) or not self._read_more():
                 return self.ahead(1)
 
-    def take_object(self) -> dict[str, Any]:
+    def take_value(self) -> Any:
         value, end = self._decode()
         start = self._position
         if end - start > MAX_CHARACTERS:
@@ -121,7 +136,7 @@ class _Scanner:
         self.advance(end - start)
         return value
 
-    def _decode(self) -> tuple[dict[str, Any], int]:
+    def _decode(self) -> tuple[Any, int]:
         while True:
             try:
                 return _DECODER.raw_decode(self._text, self._position)

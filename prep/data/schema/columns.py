@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prep.data.record import Chat, Pair, Record, Text
-from prep.data.schema.messages import cell_list, cell_messages, cell_text, is_missing, parse_if_messages
-from prep.data.settings import RecordSettings
+from prep.data.record import Chat, Pair, Record, Segments, Text, Unlearned
+from prep.data.schema import marks, media, preference
+from prep.data.schema.cells import cell_list, cell_object, cell_text, is_missing
+from prep.data.schema.messages import Turn, cell_messages, parse_if_messages
+from prep.data.schema.tools import link_calls, wrapped_tools
+from prep.data.settings import RecordSettings, check_template_arguments
 from prep.errors import UserError
 
 _FLAGS = "--text-column, --messages-column, or --prompt-column and --completion-column"
@@ -22,6 +25,7 @@ class Layout:
 
     text: str | None = None
     messages: str | None = None
+    segments: str | None = None
     prompt: tuple[str, ...] = ()
     completion: str | None = None
     input: str | None = None
@@ -29,19 +33,24 @@ class Layout:
     history: str | None = None
     system: str | None = "system"
     tools: str | None = "tools"
+    functions: str | None = "functions"
+    arguments: str | None = "chat_template_kwargs"
+    thinking: str | None = "enable_thinking"
 
     @property
     def required(self) -> tuple[str, ...]:
-        return tuple(name for name in (self.text, self.messages, *self.prompt, self.completion) if name)
+        return tuple(
+            name for name in (self.text, self.messages, self.segments, *self.prompt, self.completion) if name
+        )
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return tuple(
-            name for name in (self.input, self.context, self.history, self.system, self.tools) if name
-        )
+        parts = (self.input, self.context, self.history, self.system, self.tools, self.functions)
+        return tuple(name for name in (*parts, self.arguments, self.thinking) if name)
 
 
-_TEXT = Layout(text="text", system=None, tools=None)
+_TEXT = Layout(text="text", system=None, tools=None, functions=None, arguments=None, thinking=None)
+_SEGMENTS = replace(_TEXT, text=None, segments="segments")
 _ALPACA = Layout(
     prompt=("instruction",), completion="output", input="input", context="context", history="history"
 )
@@ -57,7 +66,7 @@ _CHATS = tuple(Layout(messages=name) for name in ("messages", "conversations", "
 
 def _plain(name: str) -> str:
     """`Question `, `QUESTION` and `question` are one name; so are `my_text` and `My text`."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold().replace(" ", "_")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -76,7 +85,9 @@ class Columns:
         self._reported_unused: set[str] = set()
         self._unused_notes = 0
         self._mapped = settings.maps_columns
-        self._layouts: tuple[Layout, ...] = (*_CHATS, *_PAIRS, _TEXT)
+        self._reported: set[str] = set()
+        self.chat_column = settings.messages_column or "messages"
+        self._layouts: tuple[Layout, ...] = (*_CHATS, *_PAIRS, _TEXT, _SEGMENTS)
         if settings.text_column:
             self._layouts = (replace(_TEXT, text=settings.text_column),)
         elif settings.messages_column:
@@ -90,6 +101,7 @@ class Columns:
             prompts = {pair.prompt: pair for pair in _PAIRS}.values()
             self._layouts = tuple(replace(pair, completion=settings.completion_column) for pair in prompts)
         self._matches = functools.lru_cache(maxsize=256)(self._match)
+        self._signals = functools.lru_cache(maxsize=256)(_signals)
 
     def recognises(self, names: Iterable[str]) -> bool:
         present = set(map(_plain, names))
@@ -100,13 +112,19 @@ class Columns:
         if not self.recognises(names):
             raise self.unknown(names, where)
         wanted = {_plain(name) for layout in self._layouts for name in layout.required + layout.optional}
-        useful = [name for name in names if _plain(name) in wanted]
+        signals = self._signals(tuple(names))
+        useful = [name for name in names if _plain(name) in wanted or name in signals]
         if len(set(useful)) < len(useful):
             raise UserError(f"{where}: two of the columns {_listed(useful)} have one name. Rename one.")
-        self._report_unused(names, useful, where)
+        self._report_unused(names, [name for name in useful if name not in signals], where, useful)
         return useful
 
     def unknown(self, names: Sequence[str], where: str) -> UserError:
+        signals = self._signals(tuple(names))
+        if not self._mapped and (pair := preference.columns_of({_plain(name): name for name in names})):
+            return preference.refusal(pair, where)
+        if held := [name for name, plain in signals.items() if plain in media.COLUMNS and not self._mapped]:
+            return media.refusal(where, f"`{held[0]}`", signals[held[0]])
         found = f"the columns are {_listed(names)}" if names else "the record is empty"
         if self._mapped:
             wanted = " or ".join(" with ".join(f"`{n}`" for n in each.required) for each in self._layouts)
@@ -132,12 +150,17 @@ class Columns:
             choices = " or ".join(" with ".join(f"`{name}`" for name in each.required) for each in found)
             raise UserError(f"{where}: it is ambiguous whether to learn {choices}. Choose with {_FLAGS}.")
         held = names if cells is None else [name for name in names if not is_missing(cells[name])]
-        self._report_unused(held, found[0].required + found[0].optional, where)
+        read = [name for name, plain in self._signals(tuple(names)).items() if plain != marks.LABEL]
+        self._report_unused(held, found[0].required + found[0].optional, where, read)
         return found[0]
 
-    def _report_unused(self, names: Sequence[str], used: Sequence[str], where: str) -> None:
+    def _report_unused(
+        self, names: Sequence[str], used: Sequence[str], where: str, read: Sequence[str] = ()
+    ) -> None:
         """Once for each: a column that was left out may be one that the user meant to train on."""
-        unused = [n for n in names if n.strip() and n not in used and n not in self._reported_unused]
+        unused = [
+            n for n in names if n.strip() and n not in (*used, *read) and n not in self._reported_unused
+        ]
         if unused and self._unused_notes < _MOST_UNUSED_NOTES:
             self._reported_unused.update(unused)
             self._unused_notes += 1
@@ -155,6 +178,8 @@ class Columns:
         # The original Alpaca's `text` only repeats its other columns.
         if _ALPACA in fitting and _TEXT in fitting:
             fitting.remove(_TEXT)
+        if _SEGMENTS in fitting[1:]:  # Transcripts have their `text`, and `segments` of it.
+            fitting.remove(_SEGMENTS)
         return [
             Layout(
                 prompt=tuple(spelled(name) or name for name in each.prompt),
@@ -165,15 +190,51 @@ class Columns:
 
     def record(self, where: str, cells: Mapping[str, Any]) -> Record:
         layout = self.layout(tuple(cells), where, cells)
+        signals = {
+            plain: name
+            for name, plain in self._signals(tuple(cells)).items()
+            if name not in layout.required and not is_missing(cells[name])
+        }
+        if not signals:
+            return self._record(layout, where, cells)
+        for plain, name in signals.items():
+            if plain in media.COLUMNS and media.holds_any(cells[name]):
+                raise media.refusal(where, f"`{name}`", plain)
+        record = self._record(layout, where, cells)
+        if pair := preference.columns_of({_plain(name): name for name in cells}):
+            if isinstance(record, Chat) and record.messages and record.messages[-1]["role"] != "assistant":
+                raise preference.refusal(pair, where)
+            self._report_once(where, preference.note(pair, _listed(layout.required)))
+        for plain, name in signals.items():
+            if plain in marks.RECORD_KEYS and marks.rejects_record(plain, cells[name], bool(layout.text)):
+                self._report_once(
+                    where,
+                    f"`{name}` marks this record as not to be learned, so it is dropped, like any other such.",
+                )
+                return Unlearned(where)
+            if plain == marks.LABEL and cells[name] in (0, "0") and not layout.text:
+                self._report_once(
+                    where,
+                    f"`{name}` is 0, which is taken as a class: the answer is learned. For a bad one, write false.",
+                )
+        return record
 
+    def _report_once(self, where: str, note: str) -> None:
+        if note not in self._reported:
+            self._reported.add(note)
+            self.report(f"{where}: {note}")
+
+    def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
         def text(column: str | None) -> str:
             return cell_text(cells[column], column, where) if column else ""
 
         def listed(column: str | None) -> list[Any]:
             return cell_list(cells[column], column, where) if column else []
 
-        def turns(column: str, role: str) -> list[tuple[dict[str, Any], bool]]:
+        def turns(column: str, role: str) -> list[Turn]:
             value = parse_if_messages(cells[column], column, where)
+            if isinstance(value, Mapping):
+                value = [value]
             messages = value if isinstance(value, list) else [{"role": role, "content": value}]
             return cell_messages(messages, column, where)
 
@@ -181,27 +242,32 @@ class Columns:
             used = [name for name in layout.required + layout.optional if name != column]
             self._report_unused([column] if column and cells[column] else [], used, where)
 
-        def chat(messages: list[tuple[dict[str, Any], bool]]) -> Chat:
-            if system.strip() and messages:
-                own = messages[0][0]["content"].strip() if messages[0][0]["role"] == "system" else None
+        def chat(turns: list[Turn]) -> Chat | Unlearned:
+            if system.strip() and turns:
+                first = turns[0].message
+                own = first["content"].strip() if first["role"] == "system" else None
                 if not own:
-                    messages = [({"role": "system", "content": system}, False), *messages[own is not None :]]
+                    turns = [Turn({"role": "system", "content": system}), *turns[own is not None :]]
                 elif own != system.strip():
                     pass_over(layout.system)
-            learned = tuple(index for index, (_, is_learned) in enumerate(messages) if is_learned)
-            return Chat(
-                tuple(message for message, _ in messages), learned, tuple(listed(layout.tools)), where
-            )
+            learned = tuple(index for index, turn in enumerate(turns) if turn.learned)
+            if not learned and any(turn.marked for turn in turns):
+                return Unlearned(where)
+            tools = wrapped_tools(listed(layout.tools) or listed(layout.functions), where)
+            return Chat(link_calls([turn.message for turn in turns]), learned, tools, where, arguments)
 
         if layout.text:
             return Text(text(layout.text), where)
+        if layout.segments:
+            return _segments(listed(layout.segments), where)
         system = "" if layout.system in layout.required else text(layout.system)
+        arguments = _template_arguments(layout, cells, where)
         if layout.messages:
             return chat(cell_messages(cells[layout.messages], layout.messages, where))
         assert layout.completion is not None
         first, *others = layout.prompt
         if not others and _holds_messages(parse_if_messages(cells[first], first, where)):
-            given = [(message, False) for message, _ in turns(first, "user")]
+            given = [Turn(turn.message) for turn in turns(first, "user")]
             return chat(given + turns(layout.completion, "assistant"))
         prompt = "\n\n".join(
             part for part in map(text, (*layout.prompt, layout.input, layout.context)) if part.strip()
@@ -209,21 +275,52 @@ class Columns:
         completion = text(layout.completion)
         if history := listed(layout.history):
             return chat(_exchanges([*history, [prompt, completion]], where))
-        if layout.tools not in layout.required:
-            pass_over(layout.tools)
+        for column in (layout.tools, layout.functions):
+            if column not in layout.required:
+                pass_over(column)
         # A `completion` goes on from its `prompt` exactly as typed; an answer starts a new line.
         as_typed = [_plain(name) for name in layout.required] == ["prompt", "completion"]
         apart = as_typed or prompt[-1:].isspace() or completion[:1].isspace()
-        return Pair(prompt, completion, "" if apart else "\n", system, where)
+        return Pair(prompt, completion, "" if apart else "\n", system, where, arguments)
+
+
+def _signals(names: tuple[str, ...]) -> dict[str, str]:
+    """The columns that are not learned but decide whether a record is, with their plain names."""
+    known = (*marks.RECORD_KEYS, *media.COLUMNS, *preference.COLUMNS)
+    return {name: _plain(name) for name in names if _plain(name) in known}
+
+
+def _template_arguments(layout: Layout, cells: Mapping[str, Any], where: str) -> dict[str, Any]:
+    arguments = {}
+    if layout.thinking and (thinking := marks.truth(cells[layout.thinking])) is not None:
+        arguments["enable_thinking"] = thinking
+    if layout.arguments:
+        given = cell_object(cells[layout.arguments], layout.arguments, where)
+        check_template_arguments(given, where)
+        arguments |= {name: value for name, value in given.items() if value is not None}
+    return arguments
 
 
 def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-def _exchanges(pairs: list[Any], where: str) -> list[tuple[dict[str, Any], bool]]:
+def _exchanges(pairs: list[Any], where: str) -> list[Turn]:
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UserError(f"{where}: `history` must be a list of [prompt, answer] pairs. Mend it.")
     roles = ("user", "assistant")
     messages = [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
     return cell_messages(messages, "history", where)
+
+
+def _segments(items: list[Any], where: str) -> Segments | Unlearned:
+    segments = []
+    for item in items:
+        label = marks.truth(item.get("label")) if isinstance(item, Mapping) and "text" in item else None
+        if label is None:
+            raise UserError(
+                f"{where}: each of `segments` needs a `text`, and a `label` of true or false. Add them."
+            )
+        segments.append((cell_text(item["text"], "text", where), label))
+    is_marked = segments and not any(label for _, label in segments)
+    return Unlearned(where) if is_marked else Segments(tuple(segments), where)

@@ -1,43 +1,63 @@
-"""A cell as text, or as the messages of a chat."""
+"""A cell as the messages of a chat."""
 
-import datetime
-import decimal
 import json
-import math
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from prep.data.readers.json import TypedNumber, parse_json_cell
-from prep.data.record import CALLS_AS_TYPED
+from prep.data.record import CALLS_AS_TYPED, REASONING, REASONING_KEYS, UNLEARNED, Span
+from prep.data.schema import marks, media
+from prep.data.schema.cells import cell_list, cell_text, is_missing
+from prep.data.schema.tools import typed_calls, wrapped_call
 from prep.errors import UserError
 
+_CALLERS = ("function_call", "tool_call")
 _ROLES = {
     "system": "system",
     "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "observation": "tool",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *_CALLERS), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response"), "tool"),
     "ipython": "ipython",
 }
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value")
-_WEIGHT_KEYS = ("weight", "train", "loss_mask")
+# One item for a question and its answer: XTuner's, and ms-swift's.
+_EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"))
+_TEXT_KEYS = ("text", "value", "content")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("reasoning", "thinking", "think", "reasoning_text", "reasoning_content")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 
 
-def is_missing(value: Any) -> bool:
-    """pandas writes a missing cell as NaN."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
+class Turn(NamedTuple):
+    message: dict[str, Any]
+    learned: bool = False
+    marked: bool = False  # an assistant's turn that the file marks as not to be learned
+
+
+class _Text:
+    """A text that is joined from parts, and its spans that are not to be learned."""
+
+    def __init__(self, text: str = "") -> None:
+        self.text = text
+        self.unlearned: list[Span] = []
+
+    def add(self, text: str, is_learned: bool) -> None:
+        if not is_learned:
+            self.unlearned.append((len(self.text), len(self.text) + len(text)))
+        self.text += text
+
+    @property
+    def has_learned_text(self) -> bool:
+        done = 0
+        for start, end in sorted(self.unlearned):
+            if self.text[done:start].strip():
+                return True
+            done = max(done, end)
+        return bool(self.text[done:].strip())
 
 
 def without_arrow_nulls(value: Any) -> Any:
@@ -46,55 +66,13 @@ def without_arrow_nulls(value: Any) -> Any:
         return list(map(without_arrow_nulls, value))
     if not isinstance(value, dict):
         return value
-    is_message = _is_message(value)
+    is_message = is_turn(value)
     return {key: without_arrow_nulls(item) for key, item in value.items() if item is not None or is_message}
 
 
-def cell_text(value: Any, column: str, where: str) -> str:
-    """The text as typed. A missing value is empty; numbers keep their spelling."""
-    if isinstance(value, str):
-        if not value.isascii():
-            check_unicode(value, where)
-        return value
-    if isinstance(value, TypedNumber):
-        return value.spelling
-    if is_missing(value):
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
-        return str(value)
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            raise UserError(f"{where}: `{column}` holds bytes that are not UTF-8. Store text.") from None
-    kind = "a list" if isinstance(value, list) else "an object"
-    raise UserError(
-        f"{where}: `{column}` holds {kind}, not text. Store one example in each record "
-        '(in pandas, `orient="records"`); for chats, use --messages-column.'
-    )
-
-
-def check_unicode(text: str, where: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(
-            f"{where}: \\u{ord(text[error.start]):04x} is half of a character, such as an emoji that was "
-            "cut in two. Remove it."
-        ) from None
-
-
-def cell_list(value: Any, column: str, where: str) -> list[Any]:
-    """A list, which a table may hold as JSON text. A missing value is empty."""
-    if isinstance(value, str):
-        value = parse_json_cell(value, column, where) if value.strip() else None
-    if is_missing(value):
-        return []
-    if not isinstance(value, list):
-        raise UserError(f"{where}: `{column}` must be a list. Put [ and ] around its items.")
-    return value
+def is_turn(item: Any) -> bool:
+    fields = _fields(item)
+    return bool(fields.keys() & _ROLE_KEYS) and _has_content(fields)
 
 
 def parse_if_messages(value: Any, column: str, where: str) -> Any:
@@ -102,64 +80,151 @@ def parse_if_messages(value: Any, column: str, where: str) -> Any:
     if not (isinstance(value, str) and _LIST_OF_OBJECTS.fullmatch(value) and _SPEAKER.search(value)):
         return value
     items = cell_list(value, column, where)
-    return items if _is_message(items[0]) else value
+    return items if is_turn(items[0]) else value
 
 
-def cell_messages(value: Any, column: str, where: str) -> list[tuple[dict[str, Any], bool]]:
-    """Each message with real roles, and whether it is an assistant's turn that should be learned."""
-    items = cell_list(value, column, where)
-    return [_message(item, f"{where}, message {number}") for number, item in enumerate(items, start=1)]
+def cell_messages(value: Any, column: str, where: str) -> list[Turn]:
+    turns: list[Turn] = []
+    for number, item in enumerate(cell_list(value, column, where), start=1):
+        place = f"{where}, message {number}"
+        for fields in _one_or_exchange(_fields(item)):
+            speaker = str(fields.get("role") or fields.get("from")).strip().lower()
+            turn = _turn(fields, speaker, place)
+            # ms-swift gives each call a message of its own, after the text that it belongs to.
+            if speaker == "tool_call" and turns and turns[-1].message["role"] == "assistant":
+                turn = _joined(turns.pop(), turn)
+            turns.append(turn)
+    return turns
 
 
-def _message(item: Any, where: str) -> tuple[dict[str, Any], bool]:
-    fields = _fields(item)
+def _one_or_exchange(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if "role" not in fields and "from" not in fields:
+        for question, answer in _EXCHANGE_KEYS:
+            if question in fields and answer in fields:
+                if system := fields.pop("system", None):
+                    yield {"role": "system", "content": system}
+                yield {"role": "user", "content": fields.pop(question)}
+                fields |= {"role": "assistant", "content": fields.pop(answer)}
+                break
+    yield fields
+
+
+def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
     has_content = _has_content(fields)
     # Arrow gives every message every key, with null where the file had none.
     fields = {key: value for key, value in fields.items() if not is_missing(value)}
-    speaker, content = _take(fields, _ROLE_KEYS), _take(fields, _CONTENT_KEYS)
-    if speaker is None or not has_content:
+    given, value = _take(fields, _ROLE_KEYS), _take(fields, _CONTENT_KEYS)
+    if given is None or not has_content:
         raise UserError(f"{where}: a message needs `role` and `content`, or `from` and `value`. Add them.")
-    role = _ROLES.get(str(speaker).strip().lower())
-    if role is None:
-        raise UserError(f"{where}: unknown role `{speaker}`. Use system, user, assistant or tool.")
-    weights = {key: fields.pop(key) for key in _WEIGHT_KEYS if key in fields}
-    for key, weight in weights.items():
-        if weight not in (0, 1):
-            raise UserError(f"{where}: `{key}` is {weight!r}. Use 1 to learn the turn, or 0 to skip it.")
-    message = {"role": role, "content": _content(content, where), **fields}
-    calls = cell_list(message.pop("tool_calls", None), "tool_calls", where)
-    if function := message.pop("function_call", None):  # OpenAI's older form, which no template reads
-        if isinstance(function, str):
-            function = parse_json_cell(function, "function_call", where)
-        calls = [*calls, {"type": "function", "function": function}]
-    if str(speaker).strip().lower() == "function_call" and (typed := _typed_calls(message["content"])):
-        calls, message = [*calls, *typed], {**message, "content": "", CALLS_AS_TYPED: message["content"]}
+    if (role := _ROLES.get(speaker)) is None:
+        raise UserError(f"{where}: unknown role `{given}`. Use system, user, assistant or tool.")
+    if value is None and role == "user":
+        raise UserError(f"{where}: the user's content is null. Add the text, or remove the record.")
+    if not fields and isinstance(value, str) and speaker not in _CALLERS:
+        text = cell_text(value, "content", where)
+        return Turn({"role": role, "content": text}, role == "assistant" and bool(text.strip()))
+    for key in fields:
+        if key in media.COLUMNS and media.holds_any(fields[key]):
+            raise media.refusal(where, f"`{key}`", key)
+    allowed = marks.take_mark(fields, where)
+    content, reasoning = _Text(), _Text(_take_reasoning(fields, where))
+    calls = list(cell_list(fields.pop("tool_calls", None), "tool_calls", where))
+    if function := fields.pop("function_call", None):  # OpenAI's older form, which no template reads
+        calls.append(function)
+    if (role in ("tool", "ipython") and _is_data(value)) or (speaker in _CALLERS and _is_data(value)):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, list):
+        allowed &= _read_parts(value, content, reasoning, calls, where)
+    else:
+        content.text = cell_text(value, "content", where)
+    content.unlearned += marks.take_details(fields, marks.CONTENT_DETAILS, content.text, where)
+    reasoning.unlearned += marks.take_details(fields, marks.REASONING_DETAILS, reasoning.text, where)
+    fields.pop(UNLEARNED, None)
+    if speaker in _CALLERS:
+        thought, typed = typed_calls(content.text)
+        if typed:
+            fields[CALLS_AS_TYPED], content, calls = content.text, _Text(thought), [*calls, *typed]
+    message = {"role": role, "content": content.text, **fields}
     if calls:
-        message["tool_calls"] = [_tool_call(call, where) for call in calls]
-    return message, role == "assistant" and all(weights.values()) and bool(
-        message["content"].strip() or calls
+        message["tool_calls"] = [wrapped_call(call, where) for call in calls]
+        allowed &= all([marks.take_mark(call, where) for call in message["tool_calls"]])  # noqa: C419 - all are taken
+    if reasoning.text:
+        message[REASONING] = reasoning.text
+    if role != "assistant" or not (content.text.strip() or calls):
+        return Turn(message)
+    if content.unlearned or reasoning.unlearned:
+        message[UNLEARNED] = {"content": content.unlearned, REASONING: reasoning.unlearned}
+        allowed &= (
+            bool(calls)
+            or content.has_learned_text
+            or (bool(reasoning.unlearned) and reasoning.has_learned_text)
+        )
+    return Turn(message, allowed, not allowed)
+
+
+def _joined(first: Turn, calls: Turn) -> Turn:
+    """One assistant's turn. Calls are not learned in part: one that is marked keeps the turn from being learned."""
+    earlier, later = first.message, calls.message
+    message = {**later, **earlier, "content": earlier["content"] + later["content"]}
+    if "tool_calls" in later:
+        message["tool_calls"] = [*earlier.get("tool_calls", ()), *later["tool_calls"]]
+        typed = (each.get(CALLS_AS_TYPED, each["content"]) for each in (earlier, later))
+        message[CALLS_AS_TYPED] = "\n".join(filter(None, typed))
+    if first.marked:
+        message[UNLEARNED] = {key: [(0, len(earlier.get(key, "")))] for key in ("content", REASONING)}
+    marked = calls.marked or (first.marked and "tool_calls" in earlier)
+    return Turn(message, not marked and (first.learned or calls.learned), marked)
+
+
+def _read_parts(parts: list[Any], content: _Text, reasoning: _Text, calls: list[Any], where: str) -> bool:
+    """Add each part to where it belongs. False if a call is marked as not to be learned."""
+    calls_allowed = True
+    for item in parts:
+        part = {"text": item} if isinstance(item, str) else _fields(item)
+        part = {key: value for key, value in part.items() if value is not None}
+        kind = str(part.pop("type", "text")).lower()
+        held = next((key for key in part if key in media.COLUMNS and media.holds_any(part[key])), kind)
+        if media.kind_of(held):
+            raise media.refusal(where, f"the part `{held}`", held)
+        is_learned = marks.take_mark(part, where)
+        text = next((part[key] for key in (*_TEXT_KEYS, kind) if key in part), None)
+        if kind in _CALL_PARTS:
+            calls.append(part if text is None else text)
+            calls_allowed &= is_learned
+        elif kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            raise UserError(
+                f"{where}: a part of the content has the type `{kind}`, and only `text`, `reasoning` and "
+                "`tool_call` are read. Convert or remove it."
+            )
+        elif text is None:
+            raise UserError(f"{where}: a part of the content has no `text` or `value`. Add it.")
+        else:
+            (content if kind in _TEXT_PARTS else reasoning).add(cell_text(text, "content", where), is_learned)
+    return calls_allowed
+
+
+def _take_reasoning(fields: dict[str, Any], where: str) -> str:
+    """An empty one stays, since a template may print an empty block for it."""
+    keys = [key for key in REASONING_KEYS if isinstance(fields.get(key), str) and fields[key]]
+    texts = [fields.pop(key) for key in keys]
+    return cell_text(texts[0], keys[0], where) if texts else ""
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a tool's reply or call is JSON, and not text or a list of parts."""
+    if not isinstance(value, list):
+        return isinstance(value, dict)
+    kinds = [
+        str(item.get("type", "text" if "text" in item else "")) if isinstance(item, dict) else ""
+        for item in value
+    ]
+    return not any(kind in (*_TEXT_PARTS, *_CALL_PARTS) or media.kind_of(kind) for kind in kinds) and bool(
+        value
     )
-
-
-def _typed_calls(text: str) -> list[Any]:
-    """ShareGPT holds a call, or a list of them, as JSON in the turn's text."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return []
-    functions = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, dict) and "name" in each for each in functions):
-        return []
-    return [{"type": "function", "function": each} for each in functions]
 
 
 def _fields(item: Any) -> dict[str, Any]:
     return {str(key).strip().lower(): item[key] for key in item} if isinstance(item, Mapping) else {}
-
-
-def _is_message(item: Any) -> bool:
-    fields = _fields(item)
-    return bool(fields.keys() & _ROLE_KEYS) and _has_content(fields)
 
 
 def _has_content(fields: dict[str, Any]) -> bool:
@@ -168,20 +233,3 @@ def _has_content(fields: dict[str, Any]) -> bool:
 
 def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((fields.pop(key) for key in keys if key in fields), None)
-
-
-def _content(value: Any, where: str) -> str:
-    if not isinstance(value, list):
-        return cell_text(value, "content", where)
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in value):
-        raise UserError(f"{where}: a part of the content is not text. Remove images and audio.")
-    return "".join(cell_text(part["text"], "content", where) for part in value)
-
-
-def _tool_call(call: Any, where: str) -> Any:
-    """OpenAI's files hold a call's arguments as JSON text; templates expect an object."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
-        return call
-    arguments = parse_json_cell(function["arguments"] or "{}", "arguments", where)
-    return {**call, "function": {**function, "arguments": arguments}}

@@ -2,17 +2,28 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import itertools
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from prep.console import note
-from prep.data.record import Chat, Pair, Record, Span, Text
-from prep.data.schema.messages import check_unicode
+from prep.data.chat.dialect import TRIAL
+from prep.data.chat.labels import ChatTemplate, Rendered
+from prep.data.chat.render import TemplateRefusalError
+from prep.data.chat.source import DEFAULT, TOOL_USE, templates_in_force
+from prep.data.record import Chat, Pair, Record, Segments, Span, Text
+from prep.data.schema.cells import check_unicode
 from prep.data.settings import RecordSettings
-from prep.data.tokenize.chat_template import ChatTemplate, Rendered
-from prep.data.tokenize.tokenizer import chat_template_of
+from prep.data.tokenize.tokenizer import listed_ids
 from prep.errors import UserError
+
+# Raise this with any change that gives a file other tokens, labels, counts or notes.
+ENCODER_VERSION = 6
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,9 @@ class Encoder:
         self._report = report
         self._warned: set[str] = set()
         self._tokenizer = tokenizer
-        self._template_text = chat_template_of(tokenizer, settings)
+        self._sources = templates_in_force(tokenizer, settings)
+        self._arguments = settings.template_arguments
+        self._templates = functools.lru_cache(maxsize=64)(self._make_template)
         self._added = {index: token for token, index in tokenizer.get_added_vocab().items() if token.strip()}
         bare, dressed = self._ids(["a"])[0], tokenizer("a")["input_ids"]
         # What the tokenizer itself puts before a text: BOS for Llama, nothing for GPT-2 and Qwen.
@@ -47,6 +60,7 @@ class Encoder:
         texts: dict[int, Text] = {}
         pairs: dict[int, Pair] = {}
         chats: dict[int, Chat] = {}
+        done: dict[int, Encoded] = {}
         for index, record in enumerate(records):
             if isinstance(record, Text) and record.text.strip():
                 texts[index] = record
@@ -57,7 +71,9 @@ class Encoder:
                     pairs[index] = record
             elif isinstance(record, Chat) and record.learned:
                 chats[index] = record
-        done = dict(zip(texts, self._texts(list(texts.values())), strict=True))
+            elif isinstance(record, Segments):
+                done[index] = self._by_pieces(record.segments)
+        done.update(zip(texts, self._texts(list(texts.values())), strict=True))
         done.update(zip(pairs, self._pairs(list(pairs.values())), strict=True))
         done.update(zip(chats, self._chats(list(chats.values())), strict=True))
         return [done.get(index) or Encoded([], []) for index in range(len(records))]
@@ -66,39 +82,96 @@ class Encoder:
         """The tokens that stand before the first label when `text` is a prompt in training."""
         check_unicode(text, "the prompt")
         if self._uses_template(text):
-            return self._ids([self._template.prompt(text)])[0]
+            return self._ids([self._template().prompt(text)])[0]
         return self._opened(self._ids([text])[0]) or [self._eos]
+
+    def chat_text(self, chat: Chat) -> str:
+        """The chat as the template prints it."""
+        return self._template_for(chat).text(chat)
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokens that end an answer: EOS, and the template's end-of-turn token."""
-        ending = self._ending_token(self._template) if self._template_text else []
-        return list(dict.fromkeys([self._eos, *ending]))
+        """The tokens at which generation stops: EOS, and those that end an answer or a tool call."""
+        ids = [index for stop in self._stops for index in self._stop_token(stop)]
+        return list(dict.fromkeys([self._eos, *ids]))
 
     @property
     def stop_text(self) -> str:
         """The template's end of turn, if the tokenizer has no token for it and spells it out."""
-        spelled = self._template_text and not self._ending_token(self._template)
-        return self._template.end_of_turn if spelled else ""
-
-    def _ending_token(self, template: ChatTemplate) -> list[int]:
-        return [index for index in self._ids([template.end_of_turn])[0][-1:] if index in self._added]
+        return next((stop for stop in self._stops[:1] if not self._stop_token(stop)), "")
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        assert self._template_text is not None
-        template = ChatTemplate(self._tokenizer, self._template_text)
-        if not template.end_of_turn:
-            self._report(
-                "Warning: the chat template has no end-of-turn token, so the model cannot learn to stop."
+    def _stops(self) -> list[str]:
+        stops = []
+        for has_tools in (False, True) if self._sources else ():
+            with suppress(TemplateRefusalError):  # It may insist on tools, or refuse them.
+                if has_tools or DEFAULT in self._sources:
+                    frame = self._template(has_tools).frame
+                    stops += [frame.answer_ending.stop, frame.call_ending.stop]
+        return stops
+
+    def _stop_token(self, stop: str) -> list[int]:
+        return [index for index in self._ids([stop])[0][-1:] if index in self._added]
+
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        if not self._sources:
+            raise UserError(
+                f"{chat.where}: this is a chat, but there is no chat template to write it with. "
+                "Give one with `--chat-template FILE`, or prepare the model's instruction-tuned version."
             )
-        elif not self._ending_token(template):
-            self._report(
-                f"Warning: the chat template ends a turn with {template.end_of_turn!r}, which is not a token of this "
+        try:
+            return self._template(bool(chat.tools), chat.template_arguments)
+        except TemplateRefusalError as error:
+            raise TemplateRefusalError(f"{chat.where}{str(error).removeprefix(TRIAL)}") from None
+
+    def _template(self, has_tools: bool = False, arguments: Mapping[str, Any] | None = None) -> ChatTemplate:
+        return self._templates(has_tools, json.dumps(arguments, default=str) if arguments else "{}")
+
+    def _make_template(self, has_tools: bool, own_arguments: str) -> ChatTemplate:
+        name = TOOL_USE if has_tools and TOOL_USE in self._sources else DEFAULT  # as transformers chooses
+        if name not in self._sources:
+            raise TemplateRefusalError(
+                f"{TRIAL}: the tokenizer has the chat templates {', '.join(self._sources)}, but no default. "
+                "Give one with --chat-template FILE."
+            )
+        source, arguments = self._sources[name], self._arguments | json.loads(own_arguments)
+        for unknown in (
+            each for each in arguments if not any(each in text for text in self._sources.values())
+        ):
+            self._warn_once(
+                unknown, f"Warning: the chat template has no argument `{unknown}`, so that changes nothing."
+            )
+        template = ChatTemplate(self._tokenizer, source, arguments, has_tools, self._own_stops)
+        stop, header = template.frame.answer_ending.stop, template.frame.unserved_header
+        if not stop:
+            self._warn_once(
+                "no stop",
+                "Warning: the chat template has no end-of-turn token, or only one that also stands inside a turn, "
+                "so the model cannot learn to stop.",
+            )
+        elif not self._stop_token(stop):
+            self._warn_once(
+                "spelled stop",
+                f"Warning: the chat template ends a turn with {stop!r}, which is not a token of this "
                 "tokenizer. `train generate` stops there, but other programs need it as a stop string. To spare "
-                "them that, use a --chat-template that ends a turn with {{ eos_token }}."
+                "them that, use a --chat-template that ends a turn with {{ eos_token }}.",
+            )
+        if header:
+            self._warn_once(
+                "no header",
+                f"Warning: the chat template has no generation prompt. Answers are learned after {header!r}, which "
+                "`train generate` adds to a prompt, and other programs do not.",
             )
         return template
+
+    @functools.cached_property
+    def _own_stops(self) -> set[str]:
+        """The tokens at which the model stops as it was published."""
+        ids = [self._tokenizer.eos_token_id]
+        folder = self._tokenizer.name_or_path
+        if folder and (path := Path(folder) / "generation_config.json").is_file():
+            ids += listed_ids(json.loads(path.read_bytes()).get("eos_token_id"))
+        return {self._added[index] for index in ids if index in self._added}
 
     @functools.cached_property
     def _eos(self) -> int:
@@ -110,12 +183,12 @@ class Encoder:
 
     @functools.cached_property
     def _markers(self) -> tuple[str, ...]:
-        frame = self._template.prompt("")
+        frame = self._template().prompt("")
         return tuple(token for token in self._added.values() if token in frame)
 
     def _uses_template(self, prompt: str) -> bool:
         # A prompt that opens with one of the template's own tokens has been through it already.
-        return self._template_text is not None and not prompt.startswith(self._markers)
+        return bool(self._sources) and not prompt.startswith(self._markers)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return self._tokenized(texts)["input_ids"] if texts else []
@@ -161,71 +234,83 @@ class Encoder:
         return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
 
     def _chats(self, chats: list[Chat]) -> list[Encoded]:
-        if not chats:
-            return []
-        if self._template_text is None:
-            raise UserError(
-                f"{chats[0].where}: this is a chat, but there is no chat template to write it with. "
-                "Give one with `--chat-template FILE`, or prepare the model's instruction-tuned version."
-            )
-        rendered = [self._template.render(chat) for chat in chats]
+        rendered = [self._template_for(chat).render(chat) for chat in chats]
         for chat, each in zip(chats, rendered, strict=True):
-            # Earlier turns may lose their reasoning by design, and are only counted.
-            if chat.learned[-1] in each.omissions.messages:
-                self._warn_once(chat, "part of the last answer, such as its reasoning or a tool call")
-            if each.omissions.tools:
-                self._warn_once(chat, "the list of tools")
-        if not self._tokenizer.is_fast:
-            return [self._labelled_by_prefix(each) for each in rendered]
+            for kind, text in each.notes.items():
+                self._warn_once(kind, f"{chat.where}: {text}")
+        if not (chats and self._tokenizer.is_fast):
+            return [
+                replace(self._by_pieces(_pieces(each)), omitted_messages=each.omitted) for each in rendered
+            ]
         batch = self._tokenized([each.text for each in rendered], return_offsets_mapping=True)
         return list(map(self._labelled, rendered, batch["input_ids"], batch["offset_mapping"]))
 
-    def _warn_once(self, chat: Chat, lost: str) -> None:
-        if lost not in self._warned:
-            self._warned.add(lost)
-            self._report(
-                f"{chat.where}: the chat template leaves out {lost}, here and in any record like it. "
-                "To keep that, use another --chat-template."
-            )
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self._report(text)
 
     def _labelled(self, rendered: Rendered, ids: list[int], offsets: list[Span]) -> Encoded:
         ends = [end for _, end in offsets]
-        tokens = []
-        for start, end in rendered.spans:
-            first, last = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
-            # A header token that strips the whitespace after it (Phi-3's) can reach into the answer.
-            if first < last and ids[first] in self._added and offsets[first][0] < start:
-                first += 1
-            # An end-of-turn token that does so reaches out of it.
-            if last < len(ids) and offsets[last][0] < end:
-                last += 1
-            tokens.append((first, last))
-        return _with_labels(ids, tokens, rendered)
+        supervised, straddling = [False] * len(ids), []
 
-    def _labelled_by_prefix(self, rendered: Rendered) -> Encoded:
-        """For tokenizers that give no offsets."""
-        text = rendered.text
-        ids, *prefixes = self._ids([text, *(text[:edge] for span in rendered.spans for edge in span)])
-        edges = [_shared_length(ids, prefix) for prefix in prefixes]
-        return _with_labels(ids, list(zip(edges[::2], edges[1::2], strict=True)), rendered)
+        def overlapping(start: int, end: int) -> Span:
+            first, last = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
+            while last < len(ids) and offsets[last][0] < end:
+                last += 1
+            return first, last
+
+        for start, end in rendered.spans:
+            first, last = overlapping(start, end)
+            if 0 < first < last and ends[first - 1] < start:
+                if ids[first] not in self._added:
+                    straddling.append((first, start))
+                elif offsets[first][0] < start:
+                    first += 1  # A header token that strips the whitespace after it reaches into the answer.
+            first = max(first, 1)
+            supervised[first:last] = [True] * (last - first)
+        for first, last in itertools.starmap(overlapping, rendered.holes):
+            supervised[first:last] = [False] * (last - first)
+        # A server tokenizes the prompt alone, so no token may hold both its end and the answer's start.
+        for index, start in reversed(straddling):
+            fed, written = rendered.text[ends[index - 1] : start], rendered.text[start : ends[index]]
+            is_stripped = offsets[index][0] >= start and not self._spelling(ids, index).startswith(fed)
+            if not is_stripped and ends[index] not in ends[index + 1 : index + 2]:
+                left, right = self._continuation(fed), self._continuation(written)
+                ids[index : index + 1] = left + right
+                supervised[index : index + 1] = [False] * len(left) + [supervised[index]] * len(right)
+        return Encoded(ids, supervised, rendered.omitted)
+
+    def _spelling(self, ids: list[int], index: int) -> str:
+        """A token's text. Its offsets may leave out the space that it starts with."""
+        before, through = (self._tokenizer.decode(ids[index - 1 : end]) for end in (index, index + 1))
+        return through[len(before) :]
+
+    def _by_pieces(self, pieces: Sequence[tuple[str, bool]]) -> Encoded:
+        """For texts with no offsets. Each piece is tokenized as it is after the one before it."""
+        ids: list[int] = []
+        supervised: list[bool] = []
+        before = ""
+        for text, is_learned in (piece for piece in pieces if piece[0]):
+            alone, joined = self._ids([before, before + text])
+            new = joined[len(alone) :] if joined[: len(alone)] == alone else self._continuation(text)
+            ids += new
+            supervised += [is_learned] * len(new)
+            before = text
+        return Encoded(ids, [False, *supervised[1:]][: len(ids)])
 
 
 def _as_chat(pair: Pair) -> Chat:
     turns = [("system", pair.system)] if pair.system.strip() else []
     turns += [("user", pair.prompt), ("assistant", pair.completion)]
-    return Chat(
-        tuple({"role": role, "content": text} for role, text in turns), (len(turns) - 1,), (), pair.where
-    )
+    messages = tuple({"role": role, "content": text} for role, text in turns)
+    return Chat(messages, (len(turns) - 1,), (), pair.where, pair.template_arguments)
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
-
-
-def _with_labels(ids: list[int], spans: list[Span], rendered: Rendered) -> Encoded:
-    supervised = [False] * len(ids)
-    for first, last in spans:
-        first = max(first, 1)
-        supervised[first:last] = [True] * (last - first)
-    return Encoded(ids, supervised, len(rendered.omissions))
+def _pieces(rendered: Rendered) -> list[tuple[str, bool]]:
+    learned = bytearray(len(rendered.text))
+    for value, spans in ((b"\1", rendered.spans), (b"\0", rendered.holes)):
+        for start, end in spans:
+            learned[start:end] = value * (end - start)
+    runs = re.finditer(rb"\x00+|\x01+", learned)
+    return [(rendered.text[run.start() : run.end()], bool(learned[run.start()])) for run in runs]

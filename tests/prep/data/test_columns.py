@@ -86,7 +86,7 @@ def test_a_tool_calls_arguments_become_an_object():
         ([USER, {"role": "narrator", "content": "a"}], "message 2: unknown role `narrator`"),
         ([USER, {"role": "assistant", "txt": "a"}], "message 2: a message needs `role` and `content`"),
         (["Hi"], "message 1: a message needs"),
-        ([{"role": "user", "content": [{"type": "image"}]}], "not text"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "holds an image"),
         ([USER, {**ASSISTANT, "weight": 0.5}], "`weight` is 0.5"),
         (USER, "must be a list"),
         ("Hi there", "not valid JSON"),
@@ -136,7 +136,7 @@ def test_a_prompt_of_messages_in_broken_json_is_refused():
 @pytest.mark.parametrize("written", [dict, json.dumps])
 def test_an_old_function_call_is_a_tool_call(written):
     turn = {"role": "assistant", "function_call": written({"name": "add", "arguments": '{"a": "b"}'})}
-    call = {"type": "function", "function": {"name": "add", "arguments": {"a": "b"}}}
+    call = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"a": "b"}}}
     expected = Chat((USER, {"role": "assistant", "content": "", "tool_calls": [call]}), (1,))
     assert record({"messages": [USER, turn]}) == expected
 

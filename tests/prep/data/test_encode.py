@@ -165,8 +165,8 @@ def test_reasoning_is_learned_only_where_the_template_keeps_it():
     assert labels(tokenizer, encoded) == ["Yes<|im_end|>", "<think>\nSo\n</think>\n\nNo<|im_end|>"]
 
 
-@pytest.mark.parametrize("prompt", ["<think>", "</think>"])
-def test_reasoning_is_learned_when_it_changes_how_the_turn_opens(prompt):
+@pytest.mark.parametrize(("prompt", "opening"), [("<think>", ""), ("</think>", "<think>")])
+def test_reasoning_is_learned_when_it_changes_how_the_turn_opens(prompt, opening):
     template = (
         "{% for m in messages %}<|{{ m.role }}|>{{ '<think>' + m.reasoning if m.reasoning }}"
         "{{ '</think>' if m.role == 'assistant' }}{{ m.content }}<|end|>{% endfor %}"
@@ -174,8 +174,8 @@ def test_reasoning_is_learned_when_it_changes_how_the_turn_opens(prompt):
     )
     tokenizer = make_tokenizer(template=template)
     question, answer = chat("a", "Yes").messages
-    record = Chat((question, {**answer, "reasoning": "Hm"}) * 2, (1, 3))
-    assert labels(tokenizer, encode(tokenizer, record)) == ["<think>Hm</think>Yes<|end|>"] * 2
+    record = Chat((question, {**answer, "reasoning_content": "Hm"}) * 2, (1, 3))
+    assert labels(tokenizer, encode(tokenizer, record)) == [opening + "Hm</think>Yes<|end|>"] * 2
 
 
 @pytest.mark.parametrize(
@@ -226,11 +226,11 @@ FIRST_CALL = CHATML.replace(
     ("template", "record", "count", "warning"),
     [
         (NO_THINKING, Chat((QUESTION, THOUGHT), (1,)), 1, "part of the last answer"),
-        (CHATML, Chat((QUESTION, {**ANSWER, "reasoning_content": "So"}), (1,)), 1, "part of the last answer"),
+        (CHATML, Chat((QUESTION, {**ANSWER, "reasoning_content": "So"}), (1,)), 1, "reasoning"),
         (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), 1, "part of the last answer"),
         (FIRST_CALL, Chat((QUESTION, calling("add", "cut")), (1,)), 1, "part of the last answer"),
         (CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 1, "the list of tools"),
-        (QWEN3, Chat((QUESTION, THOUGHT) * 2, (1, 3)), 1, None),
+        (NO_THINKING, Chat((QUESTION, THOUGHT, QUESTION, ANSWER), (1, 3)), 1, "part of an earlier answer"),
         (QWEN3, Chat((QUESTION, THOUGHT), (1,)), 0, None),
         (QWEN3, Chat((QUESTION, calling("add", "cut", content="Wait")), (1,)), 0, None),
         ("{{ tools | tojson }}" + CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 0, None),
@@ -270,14 +270,15 @@ def test_a_reply_inside_the_assistants_turn_is_not_learned():
 
 def test_a_template_may_want_a_calls_arguments_as_text():
     tokenizer = make_tokenizer(
-        template=QWEN3.replace("call.function | tojson", "'f' + call.function.arguments")
+        template=QWEN3.replace("call.function | tojson", "call.function.name + call.function.arguments")
     )
     (turn,) = labels(tokenizer, encode(tokenizer, Chat((QUESTION, calling("add")), (1,))))
-    assert turn.endswith('<call>f{"x": 1}</call><|im_end|>')
+    assert turn.endswith('<call>add{"x": 1}</call><|im_end|>')
 
 
 @pytest.mark.parametrize(
-    ("template", "turn"), [(LLAMA3, '{"name": "add"}<|eom|>'), (CHATML, '{"name":"add"}<|im_end|>')]
+    ("template", "turn"),
+    [(LLAMA3, '{"name": "add", "arguments": {}}<|eom|>'), (CHATML, '{"name":"add"}<|im_end|>')],
 )
 def test_sharegpts_call_is_the_templates_own_or_else_stays_as_typed(template, turn):
     turns = [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name":"add"}'}]

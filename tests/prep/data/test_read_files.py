@@ -286,7 +286,7 @@ def test_damage_at_random_gives_records_or_a_message_and_never_a_crash(read):
 
 
 def test_parquet_gives_the_same_records(tmp_path):
-    rows = [{**each, "image": b"\xff"} for each in OBJECTS]
+    rows = [{**each, "digest": b"\xff"} for each in OBJECTS]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=2)
     assert list(read_records(tmp_path / "a.parquet", RecordSettings())) == EXPECTED
 
@@ -303,7 +303,7 @@ def test_a_missing_file_or_a_pipe_is_refused_at_once(tmp_path):
 def test_calls_in_parquet_gain_no_arguments_from_other_rows(read, tmp_path):
     def row(**arguments):
         call = {"type": "function", "function": {"name": "find", "arguments": arguments}}
-        turns = [{"role": "user", "content": None}, {"role": "assistant", "tool_calls": [call]}]
+        turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]
         return {"messages": turns, "tools": [{"name": "find", "takes": dict.fromkeys(arguments, "text")}]}
 
     rows = [row(city="Oslo"), row(river="Aare")]

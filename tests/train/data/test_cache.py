@@ -245,7 +245,7 @@ def test_the_notes_outlast_the_build_and_name_the_file_that_was_asked_for(
     jsonl, byte_tokenizer, tmp_path, builds, capsys
 ):
     template = tmp_path / "chat.jinja"
-    template.write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+    template.write_text("{% for m in messages %}{{ m.content }}{{ ': ' if m.role == 'user' }}{% endfor %}")
     settings = DataSettings(chat_template=template)
     for name in ("first.jsonl", "copy.jsonl"):
         path = jsonl([{**PAIRS[0], "id": 1}], name)
