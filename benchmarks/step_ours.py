@@ -11,7 +11,7 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -30,6 +30,7 @@ from train.settings import TrainSettings
 from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world
+from train.zero.loading import ShardLoader
 
 _PROFILED_STEPS = 2
 _LISTED = 40
@@ -130,7 +131,7 @@ def _trainer(contender: Contender, shard: DrawnShard, world: World) -> Trainer:
     """The model is loaded once, and each case brings its own batches and activation checkpointing."""
     chooses = next((case for case in contender.cases if case.recompute == "auto"), contender.cases[0])
     job = _job(contender, shard, chooses)
-    return Trainer(job, world, *job.tokenize())
+    return Trainer(job, world, job.tokenize()[0], loader=cast(ShardLoader, shard))
 
 
 def _sampler(contender: Contender, shard: DrawnShard, case: Case) -> Sampler:

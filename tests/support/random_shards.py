@@ -151,7 +151,7 @@ def write_random_shards(
 
 
 class DrawnShard(ModelFolder):
-    """One rank's shard, whose weights are drawn on `device` as they are loaded, and never written to disk."""
+    """A shard folder with no weights on disk. It is also its own `ShardLoader`, which draws them on `device`."""
 
     def __init__(
         self, folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, device: torch.device
@@ -163,10 +163,13 @@ class DrawnShard(ModelFolder):
         self._device = device
         self.before_loading: Callable[[], object] = lambda: None
 
-    def partitions(self, process_rank: int) -> Iterator[tuple[str, Tensor]]:
+    def partitions(self) -> Iterator[tuple[str, Tensor]]:
         self.before_loading()
         for name, tensor in _random_parameters(self.manifest, torch.Generator(self._device).manual_seed(0)):
             yield name, tensor.flatten().clone()
+
+    def close(self) -> None:
+        pass
 
 
 def _write_description(
