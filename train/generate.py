@@ -1,7 +1,6 @@
 """`train generate`: stream an answer in one process, from weights that stay packed."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from prep.errors import UserError
 from prep.format.hub import open_folder
 from prep.hf.text_config import TextConfig
 from train.load import load_whole
-from train.run.folder import with_run_template
+from train.run.folder import as_trained
 from train.settings import GenerateSettings
 
 _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.
@@ -25,9 +24,7 @@ def generate_answer(settings: GenerateSettings) -> None:
     """Write the answer to stdout as it comes."""
     folder = open_folder(settings.shards)
     tokenizer = load_tokenizer(folder.path, settings.trust_remote_code)
-    encoder = Encoder(
-        tokenizer, replace(settings, chat_template=with_run_template(settings.run, settings.chat_template))
-    )
+    encoder = Encoder(tokenizer, as_trained(settings, settings.run))
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         causal_lm = load_whole(settings, folder, device, settings.run).causal_lm

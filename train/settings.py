@@ -104,7 +104,7 @@ class GenerateSettings(EvalSettings):
 
 GENERATE_OPTIONS = (
     *("shards", "run", "prompt", "max_new_tokens", "temperature", "top_p", "seed"),
-    *("chat_template", "compute", "trust_remote_code"),
+    *("chat_template", "chat_template_kwargs", "compute", "trust_remote_code"),
 )
 
 
@@ -244,6 +244,11 @@ class TrainSettings(ModelSettings):
         False,
         "Resume the run in --out from its latest checkpoint, or start it if there is none. Its saved "
         "settings apply unless you give others.",
+        group=Group.OUTPUT,
+    )
+    relabel: bool = option(
+        False,
+        "With --resume, go on with a run from an earlier release whose data now gets corrected labels.",
         group=Group.OUTPUT,
     )
     tensorboard: bool = option(False, "Also write TensorBoard logs, to RUN/tensorboard.", group=Group.OUTPUT)

@@ -15,7 +15,8 @@ from typing import NoReturn
 import torch
 
 from prep.console import note, quoted, size_text, warn
-from prep.data.tokenize.tokenizer import given_template
+from prep.data.chat.source import given_template
+from prep.data.tokenize.encode import ENCODER_VERSION
 from prep.distributed import World
 from prep.errors import UserError
 from prep.format.layout import round_up
@@ -89,6 +90,7 @@ class Trainer:
         self.info = RunInfo(
             model_id=manifest.model_id,
             data_fingerprint=data.fingerprint,
+            encoder_version=ENCODER_VERSION,
             world_size=world.world_size,
             total_steps=self.schedule.total_steps,
             warmup_steps=self.schedule.warmup_steps,

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from prep.console import note, warn
-from prep.data.chat.source import DEFAULT, templates_in_force, with_defaults
+from prep.data.chat.source import DEFAULT, processor_template, templates_in_force, with_defaults
 from prep.data.settings import RecordSettings
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
@@ -93,8 +93,12 @@ def _with_trained_templates(
     templates = templates_in_force(tokenizer, trained_with)
     if not templates or (tokenizer.chat_template and not arguments):
         return tokenizer
-    defaults = trained_with.template_arguments
+    defaults, processors = trained_with.template_arguments, processor_template(folder)
     _write_templates(folder, {name: with_defaults(text, defaults) for name, text in templates.items()})
+    if isinstance(processors, str) and templates.keys() == {
+        DEFAULT
+    }:  # It may be the only one that takes images.
+        write_json(folder / "chat_template.json", {"chat_template": with_defaults(processors, defaults)})
     return load_tokenizer(folder, settings.trust_remote_code)
 
 

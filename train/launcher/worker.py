@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NoReturn, cast
 
@@ -18,7 +18,7 @@ from train.launcher.spawn import JOB_NAME, RESULT_NAME, failure_path
 from train.launcher.stopping import STOPPED, StopRequest, ignoring_lost_output
 from train.launcher.watchdog import Watchdog
 from train.preflight import Job, check_job, open_job
-from train.run.folder import with_run_template
+from train.run.folder import as_trained
 from train.settings import EvalSettings, ModelSettings, TrainSettings
 
 _NOTIFY_TIMEOUT = timedelta(minutes=1)
@@ -39,8 +39,7 @@ def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
     """The imports are late and in this order, so that the weights load while the slow ones run."""
     with _notifying_peers(world):
         if isinstance(settings, EvalSettings):
-            template = with_run_template(settings.run, settings.chat_template)
-            settings = replace(settings, chat_template=template)
+            settings = as_trained(settings, settings.run)
         job = open_job(settings)
         if not world.launch_folder:  # Our own launcher has checked the job for all its ranks.
             check_job(job, world)

@@ -5,12 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prep.atomic import PARTIAL, atomic_file, lock, refuse_links
-from prep.data.settings import NO_TEMPLATE
+from prep.console import note
+from prep.data.settings import NO_TEMPLATE, RecordSettings
 from prep.errors import FormatError, UserError
 from prep.format.hub import HUB_PREFIX
 from prep.options import options_of, plain_values
@@ -23,6 +24,8 @@ from train.run.adapter import (
 )
 from train.run.info import RunInfo
 from train.settings import TrainSettings
+
+Settings = TypeVar("Settings", bound=RecordSettings)
 
 METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
 CHAT_TEMPLATE_NAME = "chat_template.jinja"
@@ -40,6 +43,7 @@ FIXED_SETTINGS = (
     "block_order",
     "layers_per_block",
 )
+_FIRST_ENCODER_VERSION = 5  # that of the runs which record none
 _PATH_SETTINGS = ("shards", "data", "eval_data", "chat_template", "deepspeed_config")
 _RUNS = Path("runs")
 
@@ -90,7 +94,7 @@ class RunFolder:
 
     def saved_settings(self) -> dict[str, Any]:
         """The run's settings, with paths that work from the current directory."""
-        record, known = self._record(), {spec.name for spec in options_of(TrainSettings)}
+        record, known = self._record(), {spec.name for spec in options_of(TrainSettings)} - {"relabel"}
         values = {name: value for name, value in record.get("settings", {}).items() if name in known}
         out = Path(values.get("out") or self.path)
         # If the run's own relative path still leads to it, so do the others: even in a project that has moved.
@@ -144,11 +148,22 @@ class RunFolder:
                 f"packing would be {'off' if record['packing'] else 'on'}. Resume on the kind of device and with the "
                 "library versions that the run started with."
             )
-        if record["data_fingerprint"] != info.data_fingerprint:
+        if record["data_fingerprint"] == info.data_fingerprint:
+            return
+        data = settings.data or "the packaged sample"
+        if record.get("encoder_version", _FIRST_ENCODER_VERSION) >= info.encoder_version:
             raise UserError(
-                f"{self.path} was trained on other data: {settings.data or 'the packaged sample'} does not give the "
+                f"{self.path} was trained on other data: {data} does not give the "
                 "same tokens. Resume with the data and data options it started with, or choose another --out."
             )
+        if not settings.relabel:
+            raise UserError(
+                f"{self.path} was started by an earlier loftshard, and {data} now gives other tokens or labels. "
+                "Unless this is other data or has other data options, its labels have been corrected, and the run has "
+                "learned from wrong ones. `train data` shows the right ones. To go on with them from the run's last "
+                "checkpoint, add --relabel; to start afresh, choose another --out."
+            )
+        note(f"{self.path} goes on with the corrected labels of {data}.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -203,3 +218,14 @@ def with_run_template(run: Path | None, given: str | None) -> str | None:
     if (run / CHAT_TEMPLATE_NAME).is_file():
         return str(run / CHAT_TEMPLATE_NAME)
     return NO_TEMPLATE if RunFolder(run).saved_settings().get("chat_template") == NO_TEMPLATE else None
+
+
+def as_trained(settings: Settings, run: Path | None) -> Settings:
+    """The settings with the run's chat template and its arguments, where they give no others."""
+    saved = RunFolder(run).saved_settings().get("chat_template_kwargs") if run else None
+    arguments = RecordSettings(chat_template_kwargs=saved).template_arguments | settings.template_arguments
+    return replace(
+        settings,
+        chat_template=with_run_template(run, settings.chat_template),
+        chat_template_kwargs=json.dumps(arguments) if arguments else None,
+    )

@@ -10,6 +10,7 @@ class RunInfo:
 
     model_id: str
     data_fingerprint: str
+    encoder_version: int  # of the rules that turned the data into tokens and labels
     world_size: int
     total_steps: int
     warmup_steps: int

@@ -19,7 +19,7 @@ def templates_in_force(tokenizer: Any, settings: RecordSettings) -> dict[str, st
     if settings.chat_template is not None:
         found = given_template(settings)
     else:
-        found = tokenizer.chat_template or _processor_template(Path(tokenizer.name_or_path))
+        found = tokenizer.chat_template or processor_template(Path(tokenizer.name_or_path))
     return {name: text for name, text in _by_name(found).items() if text}
 
 
@@ -49,7 +49,7 @@ def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
     return "".join(lines) + template
 
 
-def _processor_template(folder: Path) -> Any:
+def processor_template(folder: Path) -> Any:
     paths = [folder / name for name in PROCESSOR_FILES] if folder != Path() else []
     return next(filter(None, (_read(path) for path in paths if path.is_file())), None)
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-from contextlib import suppress
 from importlib import resources
 from typing import Any
 
@@ -10,7 +9,10 @@ import torch
 from torch import Tensor
 
 from prep.console import note
+from prep.data.chat.render import TemplateRefusalError
 from prep.data.read import read_records
+from prep.data.record import Chat
+from prep.data.settings import RecordSettings
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.errors import UserError
@@ -117,6 +119,7 @@ def _synthetic(tokenizer: Any, vocabulary: int, wanted: int, seed: int) -> list[
 def _passages(tokenizer: Any) -> list[int]:
     """Model-written samples of many kinds of text: prose, code, mathematics, chat, and a dozen languages."""
     ids = []
+    encoder: Encoder | None = Encoder(tokenizer, RecordSettings(), lambda _: None)
     for line in (
         resources.files("prep.quantize.calibration").joinpath("synthetic.jsonl").read_bytes().splitlines()
     ):
@@ -124,7 +127,11 @@ def _passages(tokenizer: Any) -> list[int]:
         text = passage.get("text")
         if text is None:
             text = "\n\n".join(f"{turn['role'].title()}: {turn['content']}" for turn in passage["messages"])
-            with suppress(Exception):  # There may be no template, and a template can raise anything.
-                text = tokenizer.apply_chat_template(passage["messages"], tokenize=False)
+            try:
+                text = encoder.chat_text(Chat(tuple(passage["messages"]), ())) if encoder else text
+            except TemplateRefusalError:
+                pass  # It may take the next, which has no system prompt.
+            except UserError:  # There is no template, or none that works.
+                encoder = None
         ids += tokenizer(text + "\n\n", add_special_tokens=False, verbose=False)["input_ids"]
     return ids

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from prep.data.chat.source import DEFAULT, templates_in_force
 from prep.data.settings import NO_TEMPLATE, RecordSettings
 from prep.data.tokenize.encode import Encoder
-from prep.data.tokenize.tokenizer import chat_template_of
 from train.export.formats.gguf.refusal import NotForGguf
 from train.export.formats.gguf.writer import Metadata
 
@@ -22,7 +22,7 @@ class Prompting:
     def __init__(self, tokenizer: Any, stop_ids: list[int], space_prefix: str, use_template: bool) -> None:
         settings = RecordSettings(chat_template=None if use_template else NO_TEMPLATE)
         encoder = Encoder(tokenizer, settings, report=lambda _: None)
-        self.tokenizer, self.template = tokenizer, chat_template_of(tokenizer, settings)
+        self.tokenizer, self.template = tokenizer, templates_in_force(tokenizer, settings).get(DEFAULT)
         self.warnings: list[str] = []
         if encoder.opening not in ([], [tokenizer.bos_token_id]):
             raise NotForGguf("its tokenizer starts a text with something other than its BOS token")
