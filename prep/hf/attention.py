@@ -31,7 +31,6 @@ def has_plain_attention(config: Any) -> bool:
             or (kernels_of(family) and family._can_set_attn_implementation())
         )
         and family._supports_flash_attn  # so it never reads the mask itself
-        and (family._supports_sdpa or text.attention_softcap is not None)  # so it has no attention sinks
         and not text.attention_chunk_size
         and getattr(text.config, "use_bidirectional_attention", None) in (None, False, "vision")
         and not getattr(text.config, "reorder_and_upcast_attn", False)

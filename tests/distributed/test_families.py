@@ -138,7 +138,7 @@ def assert_same(model, logits, run=None):
 def test_at_16_bits_logits_and_loss_equal_from_pretrained(trained, family):
     run = trained(family, 16)
     assert_same(load(run.folder / "source"), run.before, run)
-    if family not in ("falcon", "gpt_oss"):  # which depend on the version of transformers
+    if family != "falcon":  # which depends on the version of transformers
         assert run.packing == (family not in ("bloom", "openai-gpt"))
 
 

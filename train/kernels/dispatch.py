@@ -34,6 +34,13 @@ def triton_runs_on(device: torch.device) -> bool:
     return why_not_triton(device) is None
 
 
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+    )
+
+
 def triton_reads(spec: MatrixSpec, device: torch.device) -> bool:
     """Whether the low-bit kernels serve this matrix on this device."""
     return spec.quantized and spec.block_size == BLOCK_SIZE and triton_runs_on(device)

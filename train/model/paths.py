@@ -20,7 +20,9 @@ class ComputePath:
 class ComputePaths:
     layers: tuple[ComputePath, ...]  # "fused", "fused around" some stock parts, or "stock"
     gemm: ComputePath  # "Triton" or "PyTorch"
-    attention: ComputePath  # "FlashAttention", "PyTorch SDPA", "eager", or transformers' own
+    attention: (
+        ComputePath  # "FlashAttention", "Triton", "PyTorch SDPA", "PyTorch in blocks", or transformers' own
+    )
     head: ComputePath  # "chunked" or "full logits"
     mixers: ComputePath | None = None  # of convolutions and recurrences, in a model that has them
 

@@ -86,7 +86,8 @@ def test_signatures(function, leading, keywords):
 
 def test_a_family_says_which_attention_it_takes_and_a_model_which_it_uses():
     assert attention.has_plain_attention(AutoConfig.for_model("llama"))
-    assert not attention.has_plain_attention(AutoConfig.for_model("gpt_oss"))  # it has attention sinks
+    assert attention.has_plain_attention(AutoConfig.for_model("gpt_oss"))
+    assert not attention.has_plain_attention(AutoConfig.for_model("bloom"))
     for name in ("eager", "sdpa"):
         assert (
             attention.attention_implementation(meta_model("llama", attn_implementation=name).config) == name

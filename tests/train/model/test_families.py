@@ -13,8 +13,8 @@ from train.data.batch import collate
 from train.model.attention import SEGMENTED
 from train.model.isolation import probe_isolation
 
-# Their scans, masks or biases know nothing of packed examples; the last two's, only in transformers 5.17.
-LEAKING = {"jamba", "bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon", "gpt_oss"}
+# Their scans, masks or biases know nothing of packed examples; the last one's, only in transformers 5.17.
+LEAKING = {"jamba", "bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon"}
 STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj", "llama4", "mllama"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
 # These have something of their own that only some versions of transformers know.

@@ -46,7 +46,7 @@ def test_on_a_cpu_the_reason_is_the_missing_gpu(tmp_path):
             "1 fused, 1 stock (its full weights",
         ),
         ("llama", {"hidden_act": "relu"}, {}, "2 fused around mlp (its gate is neither SiLU nor GELU"),
-        ("gemma2", {}, {}, "Attention: eager (attention scores are soft-capped)"),
+        ("gemma2", {}, {}, "Attention: PyTorch in blocks (no GPU)"),
         ("llama", {"attention_chunk_size": 4}, {}, "Attention: transformers' sdpa (the model's attention"),
     ],
 )

@@ -42,7 +42,9 @@ class Attention:
         raw = [inputs.view(projected, heads.columns) for heads in recipe.qkv]
         qkv = [rotary.forward(heads, angles) for rotary, heads in zip(self._rotaries, raw, strict=True)]
         rows, width, segments = call[0].shape[0], recipe.qkv[0].columns.width, call[recipe.segments]
-        mixed, attention_backward = attend_with_backward(qkv, rows, width, segments, recipe.scale)
+        mixed, attention_backward = attend_with_backward(
+            qkv, rows, width, segments, recipe.scale, recipe.softcap, self._sinks
+        )
         gate = recipe.gate and inputs.view(projected, recipe.gate).sigmoid_()
 
         def gated() -> Tensor:

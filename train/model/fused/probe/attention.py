@@ -114,7 +114,6 @@ def probe_attention(layer: nn.Module, stock: StockRecipe, call: Call, width: int
     require(sinks or real.details.get("s_aux") is None, "it computes its sinks")
     for name in shapes.keys() - {sinks, *(heads.norm.weight for heads in qkv if heads.norm)}:
         raise Mismatch(f"the fused attention has no {name}")
-    require(not sinks and not real.details.get("softcap"), "it has sinks or a soft cap")
     scale = real.details.get("scaling")
     return AttentionRecipe(
         inputs, output, tuple(qkv), gate, qkv[0].columns.width ** -0.5 if scale is None else float(scale),
