@@ -13,7 +13,6 @@ from tests.support.shards import make_shards
 from train.data.batch import collate
 from train.kernels.moe.autograd import expert_linear, gemms_for
 from train.kernels.moe.routing import Routing
-from train.kernels.moe.swiglu import weighted_swiglu
 from train.kernels.moe.triton_path import LOWBIT_TILES, GroupedGemms
 from train.model.build import assemble_whole
 from train.model.fused.layer import FusedLayer
@@ -59,27 +58,12 @@ def test_fully_trained_weights_match_float64(device, dtype, rounding):
     check(matrix, 70, rounding, weight=matrix.base(dtype))
 
 
-@pytest.mark.parametrize("width", [48, 1100])
-def test_the_gate_matches_float64(device, dtype, rounding, width):
-    ours = [
-        draw(5, 2 * width, device=device, dtype=dtype).requires_grad_(),
-        draw(5, device=device).requires_grad_(),
-    ]
-    exact = [tensor.detach().double().requires_grad_() for tensor in ours]
-    gate, up = exact[0].chunk(2, 1)
-    y, expected = weighted_swiglu(*ours), torch.nn.functional.silu(gate) * up * exact[1][:, None]
-    dy = draw(5, width, device=device, dtype=dtype)
-    found = y, *torch.autograd.grad(y, ours, dy)
-    for actual, truth in zip(
-        found, (expected, *torch.autograd.grad(expected, exact, dy.double())), strict=True
-    ):
-        assert error(actual, truth) < 1.5 * rounding
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "gpt_oss"])
 def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkeypatch, device, dtype, family):
     # Every token goes to every expert, so that no rounding can change the routing.
     details = {"num_hidden_layers": 1, "num_experts": 2, "head_dim": 32}
+    if family == "gpt_oss":  # sinks in a window, biases, and a clamped gate
+        details = {"num_hidden_layers": 1, "num_local_experts": 2, "head_dim": 64, "sliding_window": 2}
     folder = ModelFolder(make_shards(tmp_path, family, model_details=details))
     lengths = [[300, 41], [341]] if device.type == "cuda" else [[3, 2], [4]]
     ids = torch.randint(4, 260, (400,), generator=torch.Generator().manual_seed(0)).numpy()
@@ -91,6 +75,7 @@ def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkey
         trained = frozenset([folder.manifest.layers[0].lora_name])
         model = assemble_whole(folder, ModelOptions(device, dtype, trained, fuse=fuse), folder.read)
         model.recompute_first(recomputed)
+        assert not fuse or model.paths.layers[0].name == "fused around mlp", model.paths.text()
         loss = -model(batch).sum()
         return loss.cpu(), torch.autograd.grad(loss, model.layers[0].module.lora)[0].cpu()
 

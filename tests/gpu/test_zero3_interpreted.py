@@ -20,7 +20,7 @@ MODELS = {
     "dense": {"model_details": JOINED},
     "gemma": {"family": "gemma3_text"},
     "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
-    "experts": {"family": "qwen3_moe"},
+    "experts": {"family": "gpt_oss"},
 }
 SETTINGS = {"steps": 2, "batch_size": 2, "seq_len": 16}
 BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}

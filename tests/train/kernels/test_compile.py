@@ -19,6 +19,7 @@ from prep.format.codebook import default_codebook  # noqa: E402
 from prep.format.layout import BLOCK_SIZE, MatrixSpec, lay_out  # noqa: E402
 from prep.quantize.solver.gptq_triton import gptq_block_triton  # noqa: E402
 from prep.quantize.solver.rtn import lookup_table  # noqa: E402
+from train.kernels.attention import triton_path as attention  # noqa: E402
 from train.kernels.cross_entropy import cross_entropy_in_place  # noqa: E402
 from train.kernels.launch import Launch  # noqa: E402
 from train.kernels.linear.dequantize import Dequantize  # noqa: E402
@@ -26,7 +27,9 @@ from train.kernels.linear.fp8 import Fp8Gemm  # noqa: E402
 from train.kernels.linear.gemm import LowBitGemm  # noqa: E402
 from train.kernels.linear.lora import TritonLoraGemms  # noqa: E402
 from train.kernels.linear.triton_path import TILE_CONFIGS  # noqa: E402
-from train.kernels.moe.swiglu import weighted_swiglu  # noqa: E402
+from train.kernels.moe.gate import Gate, WeightedGate  # noqa: E402
+from train.kernels.moe.permute import collect_rows, sort_pairs  # noqa: E402
+from train.kernels.moe.routing import Routing  # noqa: E402
 from train.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm, GroupedWeightGradient  # noqa: E402
 from train.kernels.rms_norm import RmsNorm  # noqa: E402
 from train.kernels.rope import Rotary  # noqa: E402
@@ -106,7 +109,10 @@ def test_the_grouped_gemms_use_tensor_cores(architecture):
         GroupedGemm(shape, back, spec.lora_rank, tiles[back], (spec, CPU)) for back in BACKWARD[architecture]
     ]
     if architecture == 86:
-        kernels += [GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES), GroupedWeightGradient(*shape)]
+        kernels += [
+            GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES),
+            GroupedWeightGradient(*shape, (False, True)),
+        ]
     for kernel in kernels:
         check(kernel.compile(BF16), architecture, tensor_cores=True)
 
@@ -131,7 +137,17 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
         fp8 = Fp8Gemm(spec_of(), CPU, backward)
         fp8.quantize(x, fp8.unpack(packed)[1])
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
-    weighted_swiglu(x.requires_grad_(), torch.empty(2)).sum().backward()
+    routing = Routing(torch.zeros(2, 1, dtype=torch.int64), 4)
+    collect_rows(x, sort_pairs(routing.chosen, 4)[2])
+    WeightedGate(Gate(limit=7.0, interleaved=True), 4, 128, biased=True).backward(x, x, routing, x, x)
+
+
+@on(86)
+def test_the_widest_attention_fits_a_consumer_gpu(architecture):
+    for width in (256, 512):
+        launches = attention.make_launches(attention.SMALL_TILES, [(2, width, 2 * width)] * 3, 0.1, 30.0)
+        for compiled in attention.compile_together(launches, BF16):
+            check(compiled.result(), architecture, tensor_cores=True)
 
 
 @on(*SHARED_MEMORY_KIB)

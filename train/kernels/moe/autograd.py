@@ -94,10 +94,10 @@ class _ExpertLinear(torch.autograd.Function):
             return gemms.multiply(x, weight, routing)
         xa = addend = None
         if a is not None and b is not None:
-            xa = _scaled(gemms.multiply(x, a, routing), spec)
+            xa = scaled(gemms.multiply(x, a, routing), spec)
             addend = xa, b
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, a, b, None, xa)
-        return gemms.multiply_packed(x, _gathered(packed, spec), False, routing, addend)
+        return gemms.multiply_packed(x, gathered(packed, spec), False, routing, addend)
 
     @staticmethod
     @once_differentiable
@@ -111,20 +111,20 @@ class _ExpertLinear(torch.autograd.Function):
             d_weight = gemms.outer(dy, x, routing) if ctx.needs_input_grad[3] else None
             return dx, None, None, d_weight, None
         if a is not None:
-            dyb = _scaled(gemms.multiply(dy, b.mT, routing), spec)
+            dyb = scaled(gemms.multiply(dy, b.mT, routing), spec)
             addend = dyb, a.mT
             if x is not None:
                 da, db = gemms.outer(dyb, x, routing), gemms.outer(dy, xa, routing)
         if ctx.needs_input_grad[0]:
-            dx = gemms.multiply_packed(dy, _gathered(packed, spec), True, routing, addend)
+            dx = gemms.multiply_packed(dy, gathered(packed, spec), True, routing, addend)
         return dx, da, db, None, None
 
 
-def _scaled(xa: Tensor, spec: MatrixSpec) -> Tensor:
+def scaled(xa: Tensor, spec: MatrixSpec) -> Tensor:
     return xa if spec.lora_scale == 1 else xa.mul_(spec.lora_scale)
 
 
-def _gathered(packed: Tensor, spec: MatrixSpec) -> Tensor:
+def gathered(packed: Tensor, spec: MatrixSpec) -> Tensor:
     # A kernel would read past the end without a word.
     assert packed.nbytes >= spec.codes_offset + spec.codes_bytes, "the layer's `packed` is not gathered"
     return packed

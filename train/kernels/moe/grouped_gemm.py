@@ -2,6 +2,8 @@
 
 The host does not know how many rows an expert has. It launches enough programs for any routing, and each
 finds its expert and its rows in `bounds`. Those that are left over return at once.
+
+An operand that is `by_token` has a row for each token, and a pair reads the one that `tokens` names.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
@@ -39,25 +41,30 @@ def _find_tile(bounds, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TOKENS: tl.co
 
 
 @triton.jit
+def _source(tokens, token, stop, by_token):
+    """The operand's row for each of these pairs."""
+    return tl.where(by_token != 0, tl.load(tokens + token, token < stop, other=0), token)
+
+
+@triton.jit
 def _accumulate(
-    total, x, weights, token, stop, output,
+    total, x, weights, row, live, output,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """total[tokens, outputs] + x Wᵀ. One expert's W is stored [WIDTH, DEPTH], or the other way round."""
     for start in range(0, DEPTH, STEP):
         along = start + tl.arange(0, STEP)
-        inputs = tl.load(
-            x + token * DEPTH + along[None, :], (token < stop) & (along < DEPTH)[None, :], other=0.0
-        )
+        inside = (along < DEPTH) | (DEPTH % STEP == 0)
+        inputs = tl.load(x + row * DEPTH + along[None, :], live & inside[None, :], other=0.0)
         at = along[:, None] * WIDTH + output if TRANSPOSED else output * DEPTH + along[:, None]
-        tile = tl.load(weights + at, (along < DEPTH)[:, None] & (output < WIDTH), other=0.0)
+        tile = tl.load(weights + at, inside[:, None] & (output < WIDTH), other=0.0)
         total = tl.dot(inputs, tile.to(inputs.dtype), total)
     return total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["by_token"])
 def dense_grouped_gemm(
-    x, weights, xa, factor, bounds, y,
+    x, weights, xa, factor, bounds, tokens, y, by_token,
     EXPERTS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr, LORA_RANK: tl.constexpr, RANK_STEP: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
@@ -70,16 +77,19 @@ def dense_grouped_gemm(
     output = down * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     total = tl.zeros((TOKENS, OUTPUTS), tl.float32)
     weights += expert * WIDTH * DEPTH
-    total = _accumulate(total, x, weights, token, stop, output, WIDTH, DEPTH, TRANSPOSED, STEP)
+    source = _source(tokens, token, stop, by_token)
+    total = _accumulate(total, x, weights, source, token < stop, output, WIDTH, DEPTH, TRANSPOSED, STEP)
     if LORA_RANK:
         factor += expert * WIDTH * LORA_RANK
-        total = _accumulate(total, xa, factor, token, stop, output, WIDTH, LORA_RANK, TRANSPOSED, RANK_STEP)
+        total = _accumulate(
+            total, xa, factor, token, token < stop, output, WIDTH, LORA_RANK, TRANSPOSED, RANK_STEP
+        )
     tl.store(y + token * WIDTH + output, total.to(y.dtype.element_ty), (token < stop) & (output < WIDTH))
 
 
-@triton.jit(do_not_specialize=OFFSETS)
+@triton.jit(do_not_specialize=["by_token", *OFFSETS])
 def lowbit_grouped_gemm(
-    x, packed, xa, factor, bounds, y,
+    x, packed, xa, factor, bounds, tokens, y, by_token,
     table, codes_at, block_scales_at, row_scales_at, rows, columns, blocks,
     BITS: tl.constexpr, INT8_SCALES: tl.constexpr, LOOKUP: tl.constexpr,
     EXPERTS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
@@ -92,6 +102,7 @@ def lowbit_grouped_gemm(
         return
     token = (first + tl.arange(0, TOKENS)[None, :]).to(tl.int64)
     output = down * OUTPUTS + tl.arange(0, OUTPUTS)
+    source = _source(tokens, token, stop, by_token)
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for step in range((DEPTH + STEP - 1) // STEP):
         along = step * STEP + tl.arange(0, STEP)
@@ -106,9 +117,8 @@ def lowbit_grouped_gemm(
                 packed, table, codes_at, block_scales_at, row_scales_at, blocks,
                 expert * rows + output, output < rows, step * (STEP // 64), BITS, INT8_SCALES, LOOKUP, STEP // 64,
             )  # fmt: skip
-        inputs = tl.load(
-            x + token * DEPTH + along[:, None], (token < stop) & (along < DEPTH)[:, None], other=0.0
-        )
+        inside = (along < DEPTH) | (DEPTH % STEP == 0)
+        inputs = tl.load(x + source * DEPTH + along[:, None], (token < stop) & inside[:, None], other=0.0)
         total = tl.dot(weights.to(inputs.dtype), inputs, total)
 
     factor += expert * WIDTH * LORA_RANK
@@ -132,7 +142,7 @@ def lowbit_grouped_gemm(
 
 @triton.jit
 def grouped_weight_gradient(
-    left, right, bounds, out,
+    left, right, bounds, tokens, out, LEFT_BY_TOKEN: tl.constexpr, RIGHT_BY_TOKEN: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     """out[expert] = leftᵀ right over the expert's rows."""
@@ -143,11 +153,13 @@ def grouped_weight_gradient(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.load(bounds + expert), stop, TOKENS):
         token = (first + tl.arange(0, TOKENS)).to(tl.int64)
+        of_left = _source(tokens, token, stop, 1) if LEFT_BY_TOKEN else token
+        of_right = _source(tokens, token, stop, 1) if RIGHT_BY_TOKEN else token
         lefts = tl.load(
-            left + token[None, :] * HEIGHT + row, (token < stop)[None, :] & (row < HEIGHT), other=0.0
+            left + of_left[None, :] * HEIGHT + row, (token < stop)[None, :] & (row < HEIGHT), other=0.0
         )
         rights = tl.load(
-            right + token[:, None] * WIDTH + column, (token < stop)[:, None] & (column < WIDTH), other=0.0
+            right + of_right[:, None] * WIDTH + column, (token < stop)[:, None] & (column < WIDTH), other=0.0
         )
         total = tl.dot(lefts, rights, total)
     at = (expert.to(tl.int64) * HEIGHT + row) * WIDTH + column

@@ -10,21 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from train.kernels.dispatch import triton_runs_on
+
 # LoRA's expand GEMM, to add to a grouped GEMM: its input [pairs, lora_rank] and its [experts, outputs, lora_rank].
 Addend = tuple[Tensor, Tensor]
 
 
 class Routing:
-    """The sorted pairs of `chosen` [tokens, k], which holds each token's experts."""
+    """The sorted pairs of `chosen` [tokens, k], which holds each token's experts.
+
+    An index past the last expert is sorted with the last. Each row has its pair's flat index in `order`, and its
+    token in `tokens`. `places` [tokens, k] has each pair's row. Expert e has the rows from bounds[e] to bounds[e + 1].
+    """
 
     def __init__(self, chosen: Tensor, experts: int) -> None:
-        self.experts, self.order = chosen.flatten().sort(stable=True)
-        self.tokens = self.order // chosen.shape[1]
-        every = torch.arange(max(chosen.numel(), experts + 1), device=chosen.device)
-        # [tokens, k]: where each pair went
-        self.places = torch.empty_like(self.order).scatter_(0, self.order, every).view(chosen.shape)
-        # int32 [experts + 1]: expert e has the rows from bounds[e] to bounds[e + 1]
-        self.bounds = torch.searchsorted(self.experts, every[: experts + 1], out_int32=True)
+        self.chosen, self.pairs, self._last = chosen.contiguous(), chosen.numel(), experts - 1
+        if triton_runs_on(chosen.device):
+            from train.kernels.moe.permute import sort_pairs
+
+            self.order, self.tokens, self.places, self.bounds = sort_pairs(self.chosen, experts)
+        else:
+            self.order = chosen.flatten().clamp(max=self._last).argsort(stable=True)
+            self.tokens, self.places = self.order // chosen.shape[1], self.order.argsort().view(chosen.shape)
+            self.bounds = torch.searchsorted(self.experts, torch.arange(experts + 1, device=chosen.device))
+
+    @cached_property
+    def experts(self) -> Tensor:
+        """Each row's expert."""
+        return self.chosen.flatten().index_select(0, self.order).clamp_(max=self._last)
 
     @cached_property
     def runs(self) -> list[tuple[int, slice]]:

@@ -1,0 +1,104 @@
+"""The experts as one autograd function, against transformers' own experts in float64."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from transformers import AutoConfig
+
+from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
+from prep.format.reader import ModelFolder
+from prep.hf.meta_model import build_meta_model
+from tests.support.experts import EXPERTS, choices
+from tests.support.matrices import draw, error
+from tests.support.random_shards import SHAPES, write_random_shards
+from train.kernels.moe import permute
+from train.kernels.moe.gate import Gate, WeightedGate
+from train.kernels.moe.routing import Routing
+from train.model.build import assemble_whole
+from train.model.options import ModelOptions
+
+GELU = Gate(1.5957691216057308, 1.5957691216057308 * 0.044715)
+CLAMPED = Gate(1.702, shift=1.0, limit=7.0, interleaved=True)
+
+
+@pytest.mark.parametrize(("tokens", "k"), [(1, 1), (2500, 3)])
+def test_the_sort_is_stable(device, tokens, k):
+    chosen = torch.randint(EXPERTS + 1, (tokens, k), generator=torch.Generator().manual_seed(0)).to(device)
+    experts, expected = chosen.flatten().clamp(max=EXPERTS - 1).sort(stable=True)
+    order, sources, places, bounds = (found.long() for found in permute.sort_pairs(chosen, EXPERTS))
+    assert torch.equal(order, expected) and torch.equal(sources, expected // k)
+    assert torch.equal(places.flatten(), expected.argsort())
+    assert bounds.tolist() == [0, *experts.bincount(minlength=EXPERTS).cumsum(0).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("gate", "width"), [(Gate(), 48), (GELU, 1100), (CLAMPED, 1100), (Gate(limit=2.0), 83)]
+)
+def test_the_gate_matches_float64(device, dtype, rounding, gate, width):
+    routing, where = Routing(choices(3, device), EXPERTS), {"device": device, "dtype": dtype}
+    gate_up, bias, d_inner = (
+        5 * draw(6, 2 * width, **where),
+        draw(EXPERTS, 2 * width, **where),
+        draw(6, width, **where),
+    )
+    weights = draw(3, 2, device=device)
+    exact = [tensor.double().requires_grad_() for tensor in (gate_up, weights)]
+    expected = gate(exact[0] + bias[routing.experts]) * exact[1].flatten()[routing.order, None]
+    gradients = torch.autograd.grad(expected, exact, d_inner.double())
+
+    kernel, inputs = WeightedGate(gate, EXPERTS, width, biased=True), (gate_up, bias, routing, weights)
+    found = kernel.forward(*inputs), *kernel.backward(*inputs, d_inner), d_inner
+    for actual, truth in zip(found, (expected, *gradients, expected), strict=True):
+        assert error(actual, truth) < 1.5 * rounding
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "gate"),
+    [
+        ("qwen3_moe", {"num_experts": EXPERTS, "moe_intermediate_size": 144}, Gate()),
+        ("gpt_oss", {"num_local_experts": EXPERTS}, CLAMPED),
+        ("mixtral", {"num_local_experts": EXPERTS, "hidden_act": "gelu_pytorch_tanh"}, GELU),
+        ("mixtral", {"num_local_experts": EXPERTS, "hidden_act": "relu"}, None),
+    ],
+)
+def test_a_familys_experts_match_its_own_code(tmp_path, device, dtype, rounding, family, changes, gate):
+    sizes = {"hidden_size": 192, "intermediate_size": 80, "num_hidden_layers": 1, "num_experts_per_tok": 2}
+    shape = SHAPES["tiny"] | sizes | changes | {"model_type": family}
+    folder = ModelFolder(write_random_shards(tmp_path / "shards", shape, lora_rank=8))
+    spec = folder.manifest.layers[0]
+    layer = assemble_whole(
+        folder, ModelOptions(device, dtype, frozenset([spec.lora_name])), folder.read
+    ).layers[0]
+    experts = layer.module.mlp.experts
+    assert experts.forward.gate == gate
+    stock = (
+        build_meta_model(AutoConfig.for_model(**shape), experts_implementation="eager")
+        .model.layers[0]
+        .mlp.experts
+    )
+
+    for tokens in (3, 700, 1400) if device.type == "cuda" else (9,):
+        chosen, dy = choices(tokens, device), draw(tokens, 192, device=device, dtype=dtype, seed=1)
+        # Large enough to reach the clamps, but only where no rounding can move a value across one.
+        x = draw(tokens, 192, device=device, dtype=dtype) * (10 if dtype is torch.float32 else 1)
+        ours = [
+            x.requires_grad_(),
+            draw(tokens, 2, device=device, dtype=dtype).requires_grad_(),
+            layer.module.lora,
+        ]
+        layer.stock_forward = lambda x, chosen=chosen, weights=ours[1]: experts(x, chosen, weights)
+        y = layer(x[None][0])
+
+        exact = [tensor.detach().double().requires_grad_() for tensor in ours]
+        parameters = {name: bias.double() for name, bias in experts.named_parameters()}
+        for matrix in filter(lambda matrix: matrix.experts, spec.matrices):
+            a, b = view_lora(exact[2], matrix)
+            merged = dequantize(view_matrix(layer.module.packed, matrix), matrix, torch.float64) + b @ a
+            parameters[matrix.name.rpartition(".")[2]] = as_in_model(merged, matrix)
+        expected = torch.func.functional_call(stock, parameters, (exact[0], chosen, exact[1]))
+        found = y, *torch.autograd.grad(y, ours, dy)
+        errors = list(map(error, found, (expected, *torch.autograd.grad(expected, exact, dy.double()))))
+        # Up to eight roundings lie between the inputs and a gradient. ReLU's derivative jumps with them.
+        assert all(value < (4 if gate else 40) * rounding for value in errors), (tokens, errors)
