@@ -100,7 +100,7 @@ def generate(**values: Any) -> None:
 @main.command("export")
 @click_options(ExportSettings)
 def export_model(**values: Any) -> None:
-    """Export a run as a merged model or a PEFT adapter."""
+    """Export a run: as an adapter, a merged model, GGUF or W4A16."""
     settings = ExportSettings(**values)
     from train.export.command import export
 

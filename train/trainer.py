@@ -281,7 +281,10 @@ class Trainer:
         if done < total:
             note(f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {out}")
         else:
-            note(f"Done. Next: train export --shards {shards} --run {out} --format merged --out DIR")
+            note(
+                f"Done. Next: train export --shards {shards} --run {out} --format merged --base original --out DIR\n"
+                "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
+            )
 
 
 def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:

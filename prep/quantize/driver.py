@@ -45,7 +45,7 @@ from prep.quantize.mixed_precision import allocate_bits, measure_sensitivities
 from prep.quantize.plan import mixed_precision_matrices, plan_layers
 from prep.quantize.report import HTML_NAME, JSON_NAME, build_report, summary
 from prep.quantize.report_html import report_page
-from prep.quantize.resume import ResumeState, fingerprint, recorded_settings
+from prep.quantize.resume import FINGERPRINT, ResumeState, fingerprint, recorded_settings
 from prep.quantize.solver.gptq import triton_failure
 from prep.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
 
@@ -72,8 +72,8 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
     if world.is_main and not (out / MANIFEST_NAME).exists():  # early, before the weights are downloaded
         _check_space(source, layers, settings, bool(mixed), carried=[])
-    identity = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
-    if world.from_main(lambda: _is_up_to_date(out, identity)):
+    hashes = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
+    if world.from_main(lambda: _is_up_to_date(out, hashes[FINGERPRINT])):
         return
     if world.is_main and source.checkpoint.quantization:
         note(
@@ -89,7 +89,7 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
         def open_work_folder() -> Path:
             _check_space(source, layers, settings, bool(mixed), _carried_entries(source))
             work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
-            ResumeState(work).claim(identity)
+            ResumeState(work).claim(hashes[FINGERPRINT])
             return work
 
         state = ResumeState(world.from_main(open_work_folder))
@@ -102,7 +102,7 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
         below_4_bits = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
         error_propagation = calibrated and (below_4_bits or settings.calibration != SYNTHETIC)
         quantize_layers(replace(job, error_propagation=error_propagation), layers, state, "Quantizing")
-        lines = _finish_folder(job, layers, state, identity, sensitivities) if world.is_main else []
+        lines = _finish_folder(job, layers, state, hashes, sensitivities) if world.is_main else []
     for line in lines:
         note(line)
     world.gather(None)
@@ -148,7 +148,7 @@ def _carried_entries(source: SourceModel) -> list[TensorEntry]:
 def _is_up_to_date(out: Path, identity: str) -> bool:
     with suppress(FormatError):
         folder = ModelFolder(out)
-        if folder.manifest.settings.get("fingerprint") == identity and not any(folder.faults()):
+        if folder.manifest.settings.get(FINGERPRINT) == identity and not any(folder.faults()):
             note(f"{out} already holds this model with these settings, so it is kept.")
             return True
     return False
@@ -174,7 +174,7 @@ def _finish_folder(
     job: QuantizeJob,
     layers: Sequence[LayerSpec],
     state: ResumeState,
-    identity: str,
+    hashes: dict[str, str],
     sensitivities: dict[str, float],
 ) -> list[str]:
     """Add all that is not a layer, with the manifest last. Returns what to tell the user."""
@@ -194,7 +194,7 @@ def _finish_folder(
         files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
     if carried := _carried_entries(source):
         files.append(write_carried(work, carried, lambda key: source.checkpoint.carried[key].read()))
-    recorded = {**recorded_settings(job.settings), "fingerprint": identity}
+    recorded = recorded_settings(job.settings) | hashes
     if source.added:
         recorded |= {ADDED_TOKENS: dict(source.added.ids), SOURCE_VOCAB_SIZE: source.added.old_size}
     origin = replace(source.identity, quantization=source.checkpoint.quantization)

@@ -27,6 +27,7 @@ from prep.quantize.solver.matrix import Errors, QuantizedMatrix
 from prep.settings import LoftqSettings
 
 METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
+FINGERPRINT, SOURCE_MATRICES = "fingerprint", "source_matrices_sha256"  # keys of the manifest's settings
 _MOST_READERS = 8
 _ELEMENTS_IN_FLIGHT = 2**30
 _ERROR_KEYS = ("fitted", "plain", "unreached")  # how a layer's record spells the fields of `Errors`
@@ -44,14 +45,20 @@ def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
 
 def fingerprint(
     source: SourceModel, settings: LoftqSettings, tokens: list[Tensor], device: torch.device
-) -> str:
-    """A hash of the job. It reads every weight once, which also finds a NaN before the long work begins."""
+) -> dict[str, str]:
+    """For the manifest's settings: a hash of the job, and one of the source's matrices.
+
+    It reads every weight once, which also finds a NaN before the long work begins.
+    """
     checkpoint, location = source.checkpoint, source.location
     names = [name for name, _ in source.meta_model.named_parameters()]
     names += [name for name in source.structure.buffers if name in checkpoint]
 
-    def digest(name: str) -> str:
-        return hashlib.sha256(tensor_bytes(checkpoint.read(name))).hexdigest()
+    def digests(name: str) -> tuple[str, str]:
+        """Of the tensor as it is stored, and in bf16."""
+        tensor = checkpoint.read(name)
+        own = hashlib.sha256(tensor_bytes(tensor)).hexdigest()
+        return own, own if tensor.dtype == torch.bfloat16 else bf16_digest(tensor)
 
     largest = max(m.rows * m.columns * (m.experts or 1) for x in source.structure.layers for m in x.matrices)
     pool = ThreadPoolExecutor(
@@ -59,14 +66,14 @@ def fingerprint(
     )
     try:
         with Progress("Checking the weights", len(names), "tensor") as progress:
-            weights = list(progress.track(pool.map(digest, names)))
+            weights = dict(zip(names, progress.track(pool.map(digests, names)), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)
     document = {
         "method": METHOD_VERSION,
         "device": device.type,
         "settings": recorded_settings(settings),
-        "weights": weights,
+        "weights": [own for own, _ in weights.values()],
         "files": {name: file_sha256(location.folder / name) for name in location.model_files},
         "tokens": [ids.tolist() for ids in tokens],
     }
@@ -75,6 +82,19 @@ def fingerprint(
             key: hashlib.sha256(tensor_bytes(stored.read())).hexdigest()
             for key, stored in checkpoint.carried.items()
         }
+    matrices = (matrix.name for layer in source.structure.layers for matrix in layer.matrices)
+    return {
+        FINGERPRINT: json_digest(document),
+        SOURCE_MATRICES: json_digest({name: weights[name][1] for name in matrices}),
+    }
+
+
+def bf16_digest(tensor: Tensor) -> str:
+    """The same for a model's bf16 and float32 copies."""
+    return hashlib.sha256(tensor_bytes(tensor.bfloat16())).hexdigest()
+
+
+def json_digest(document: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 

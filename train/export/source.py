@@ -18,6 +18,7 @@ from prep.format.manifest import Manifest
 from prep.hf.hub import locate
 from prep.hf.source import SourceModel
 from prep.hf.weights import Checkpoint
+from prep.quantize.resume import SOURCE_MATRICES, bf16_digest, json_digest
 from prep.quantize.solver.matrix import as_batch
 from prep.settings import NO_CALIBRATION, SYNTHETIC
 from train.export.settings import ExportSettings
@@ -90,14 +91,22 @@ def _other_shape(model: TrainedModel, source: SourceModel) -> str | None:
 
 
 def _other_weights(model: TrainedModel, checkpoint: Checkpoint) -> str | None:
-    """The shards hold all but the matrices as they were."""
+    """The shards hold all but the matrices as they were. Of those, any but an older folder has a digest."""
     for parameter in model.manifest.ordinary_parameters:
         ours = model.shards.read(parameter.name)
         if parameter.name not in checkpoint or not torch.equal(
             checkpoint.read(parameter.name).to(ours), ours
         ):
             return f"it has other values in {parameter.name}"
-    unfit = _first_unfit(model, checkpoint)
+    matrices, recorded = model.manifest.matrices, model.manifest.settings.get(SOURCE_MATRICES)
+    if recorded:
+        with Progress("Checking the source", len(matrices), "weight") as progress:
+            digests = {
+                spec.name: bf16_digest(checkpoint.read(spec.name)) for spec in progress.track(matrices)
+            }
+        if json_digest(digests) == recorded:
+            return None
+    unfit = _first_unfit(model, checkpoint) or (recorded and "its matrices")
     return unfit and f"it has other values in {unfit}"
 
 
@@ -110,7 +119,7 @@ def _first_unfit(model: TrainedModel, checkpoint: Checkpoint) -> str | None:
     matrices, calibration = model.manifest.matrices, model.manifest.settings.get("calibration")
     exact = calibration == NO_CALIBRATION or (calibration == SYNTHETIC and all(m.bits >= 4 for m in matrices))
     first_layer, off_target = model.manifest.layers[0].matrices, set()
-    with Progress("Checking the source", len(matrices), "weight") as progress:
+    with Progress("Comparing the source with Q", len(matrices), "weight") as progress:
         for spec in progress.track(matrices):
             cosine, is_projection = _fit(model, spec, checkpoint.read(spec.name))
             if not is_projection:

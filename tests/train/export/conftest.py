@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from prep.format.matrix import dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry, dtype_name
+from tests.support.models import load_stock
 from tests.support.shards import make_shards
 from train.export.command import export
+from train.export.low_bit import LowBitModel
 from train.export.settings import ExportSettings
 from train.run.adapter import ADAPTER_NAME, SETTINGS_NAME, run_metadata
 from train.run.checksummed import writing_checksummed
@@ -63,10 +64,11 @@ class Trained:
 
     def weights_on_original(self):
         """The source's parameters plus all that training changed, in float64."""
-        source = AutoModelForCausalLM.from_pretrained(self.folder / "source", dtype=torch.float32)
+        source = load_stock(self.folder / "source", dtype=torch.float32)
         after, before = self.weights(), self.weights(trained=False)
         return {
-            name: p.detach().double() + after[name] - before[name] for name, p in source.named_parameters()
+            name: p.detach().double() + after.get(name, 0) - before.get(name, 0)
+            for name, p in source.named_parameters()
         }
 
     @functools.cached_property
@@ -78,7 +80,7 @@ class Trained:
         return self.logits_of(self.weights_on_original())
 
     def logits_of(self, weights):
-        model = AutoModelForCausalLM.from_pretrained(self.folder / "source", dtype=torch.float32)
+        model = load_stock(self.folder / "source", dtype=torch.float32)
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 parameter.copy_(weights[name])
@@ -96,6 +98,10 @@ class Trained:
 def train_randomly(folder, family="llama", world_size=2, also=(), **settings):
     """Moves every A and B, and the parameters whose names end as in `also`."""
     shards = ModelFolder(make_shards(folder, family, world_size, **settings))
+    return move_randomly(folder, shards, also)
+
+
+def move_randomly(folder, shards, also):
     generator = torch.Generator().manual_seed(1)
     values = {}
     for parameter in shards.manifest.parameters:
@@ -111,6 +117,25 @@ def train_randomly(folder, family="llama", world_size=2, also=(), **settings):
 def train(tmp_path):
     """A run of the test's own, which it may change."""
     return functools.partial(train_randomly, tmp_path / "trained")
+
+
+@pytest.fixture
+def train_prepared(tmp_path):
+    """A run on a folder that the test prepared. `tmp_path/source` stands for its source."""
+    return lambda prepared, also=(): move_randomly(tmp_path, ModelFolder(prepared), also)
+
+
+@pytest.fixture
+def solved(monkeypatch):
+    """What a low-bit export's solver gave, before the format packed it: float32 matrices by name."""
+    values, save = {}, LowBitModel._save
+
+    def record(self, spec, matrix):
+        values[spec.name] = self._grids[spec.name].dequantize(matrix)
+        save(self, spec, matrix)
+
+    monkeypatch.setattr(LowBitModel, "_save", record)
+    return values
 
 
 @pytest.fixture(scope="session")

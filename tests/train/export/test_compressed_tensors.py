@@ -10,10 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prep.errors import UserError
-from prep.quantize.grid import W4A16
 from tests.support.stage_one import write_text_data
 from train.export import low_bit
-from train.export.low_bit import LowBitModel
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 
@@ -25,19 +23,6 @@ def export(trained, out, **settings):
 def kl(full, other):
     full, other = full.log_softmax(-1), other.log_softmax(-1)
     return float((full.exp() * (full - other)).sum(-1).mean())
-
-
-@pytest.fixture
-def solved(monkeypatch):
-    """What the solver gave, before any format packed it: float32 matrices by name."""
-    values, save = {}, LowBitModel._save
-
-    def record(self, spec, matrix):
-        values[spec.name] = W4A16.dequantize(matrix)
-        save(self, spec, matrix)
-
-    monkeypatch.setattr(LowBitModel, "_save", record)
-    return values
 
 
 @pytest.fixture

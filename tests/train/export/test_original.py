@@ -154,6 +154,18 @@ def test_another_model_is_refused_by_name(family_run, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_the_digest_knows_one_changed_weight_from_a_float32_copy(family_run, tmp_path):
+    trained = family_run("llama")
+    copy = shutil.copytree(trained.folder / "source", tmp_path / "copy")
+    weights = {key: value.float() for key, value in load_file(copy / "model.safetensors").items()}
+    save_file(weights, copy / "model.safetensors")
+    trained.export(tmp_path / "out", base="original", model=str(copy))
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] *= 1 + 2**-7
+    save_file(weights, copy / "model.safetensors")
+    with pytest.raises(UserError, match="other values in its matrices"):
+        trained.export(tmp_path / "out", base="original", model=str(copy))
+
+
 @pytest.mark.parametrize(
     ("prepared", "changed", "amount"),
     [
