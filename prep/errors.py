@@ -19,6 +19,7 @@ _REMEDIES = {
     errno.ENOSPC: "Free some disk space, or write to another disk.",
     errno.EDQUOT: "Free some of your quota, or write to another disk.",
     errno.EFBIG: "Raise the limit on file size, or write to another disk.",
+    errno.EMFILE: "Raise the limit on open files, with `ulimit -n`.",
     errno.EROFS: "Write to another disk.",
     errno.EACCES: "Change its permissions, or choose another path.",
     errno.EPERM: "Change its permissions, or choose another path.",

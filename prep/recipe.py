@@ -77,6 +77,6 @@ def _rule(entry: dict[str, Any], where: str) -> Rule:
 
 def _whole_number(table: dict[str, Any], key: str, minimum: int, where: str) -> int | None:
     value = table.get(key)
-    if value is not None and (type(value) is not int or value < minimum):
+    if value is not None and (type(value) is not int or not minimum <= value < 2**63):
         raise UserError(f"{where}: `{key}` must be a whole number of at least {minimum}, not {value!r}.")
     return value

@@ -8,12 +8,12 @@ from typing import Any
 
 from prep.console import Progress, size_text
 from prep.errors import FormatError
+from prep.format.hub import open_folder
 from prep.format.manifest import CARRIED, WEIGHTS, Manifest
-from prep.format.reader import ModelFolder
 
 
 def run_inspect(path: Path, as_json: bool) -> str:
-    facts = describe(ModelFolder(path).manifest)
+    facts = describe(open_folder(path).manifest)
     return json.dumps(facts, indent=1) if as_json else _as_text(facts)
 
 
@@ -70,7 +70,7 @@ def _as_text(facts: dict[str, Any]) -> str:
 
 def run_verify(path: Path) -> str:
     """Raises a `FormatError` that names each file that is not as the manifest says."""
-    folder = ModelFolder(path)
+    folder = open_folder(path)
     files = folder.manifest.files
     faults: list[FormatError] = []
     with Progress("Verifying", sum(file.size for file in files), "B") as progress:

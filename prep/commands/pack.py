@@ -4,6 +4,7 @@ from pathlib import Path
 
 from prep.cache import was_trained_on
 from prep.console import Progress, note, quoted, size_text, warn
+from prep.format.hub import open_folder
 from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
 from prep.format.publish import building, check_destination, check_disk_space
 from prep.format.reader import ModelFolder
@@ -14,12 +15,12 @@ from prep.settings import PackSettings
 
 
 def run_pack(settings: PackSettings) -> Path:
-    origin = ModelFolder(settings.from_)
+    origin = open_folder(settings.from_)
     manifest, out = origin.manifest, settings.out
     check_destination(out, SHARDS)
     check_disk_space(out, sum(file.size for file in manifest.files if file.role != REPORT))
     world_size = settings.world_size or _gpu_count() or 1
-    note(f"Packing {origin.path} for a world size of {world_size} into {out}.")
+    note(f"Packing {settings.from_} for a world size of {world_size} into {out}.")
     total = sum(parameter.elements * element_bytes(parameter.dtype) for parameter in manifest.parameters)
     with (
         building(out, SHARDS) as work,

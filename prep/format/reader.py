@@ -1,9 +1,7 @@
 """Open a stage-one folder or a shard folder. Whatever is read is checked against the manifest."""
 
 import hashlib
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +33,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _PIECE_BYTES = 16 * 2**20
-_HASH_QUEUE_TENSORS = 6
 
 
 class ModelFolder:
@@ -60,13 +57,6 @@ class ModelFolder:
             )
         return self.manifest.world_size
 
-    def require_world_size(self, world_size: int) -> None:
-        if world_size != self.world_size:
-            raise FormatError(
-                f"{self.path} is packed for a world size of {self.world_size}, but this run has {world_size}. "
-                f"Reshard it: `prep pack --from {quoted(self.path)} --world-size {world_size} --out NEW_FOLDER`."
-            )
-
     def check_file(self, file: FileSpec) -> None:
         """Read one file whole, and name what is wrong with it."""
         path = self.path / file.name
@@ -88,22 +78,6 @@ class ModelFolder:
     def rank_file(self, process_rank: int) -> TensorFile:
         """A rank's file, checked as far as its header allows."""
         return self._weights_file(rank_file_name(process_rank, self.world_size))
-
-    def partitions(self, process_rank: int) -> Iterator[tuple[str, "Tensor"]]:
-        """A rank's partitions, in one pass over its file alone. Damage is raised after the last one."""
-        file = self.rank_file(process_rank)
-        digest = hashlib.sha256(file.header_bytes)
-        # Hashing takes as long as reading, so it runs in a thread, a few tensors behind.
-        with ThreadPoolExecutor(1) as hasher:
-            behind: deque[Future[None]] = deque()
-            for name in file.entries:
-                tensor = file.read(name)
-                behind.append(hasher.submit(digest.update, tensor_bytes(tensor)))
-                yield name, tensor
-                if len(behind) > _HASH_QUEUE_TENSORS:
-                    behind.popleft().result()
-        if digest.hexdigest() != self.manifest.file_by_name[file.path.name].sha256:
-            raise self._checksum_fault(file.path)
 
     def pieces(self, name: str) -> Iterator[memoryview]:
         """A whole parameter's bytes in small pieces, each valid until the next. Damage is raised at the end."""

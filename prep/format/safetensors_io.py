@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from prep.errors import FormatError
 
@@ -89,12 +89,21 @@ class TensorFileWriter:
         text += b" " * (-len(text) % 8)
         self.size = 8 + len(text) + end
         self._digest = hashlib.sha256()
-        self._file = path.open("wb")
+        self._path, self._file = path, path.open("wb")
         self.write(len(text).to_bytes(8, "little") + text)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         self._digest.update(data)
-        self._file.write(data)
+        self._opened().write(data)
+
+    def release(self) -> None:
+        """Close the file until the next write, so that thousands can be written in turn."""
+        self._file.close()
+
+    def _opened(self) -> BinaryIO:
+        if self._file.closed:
+            self._file = self._path.open("ab")
+        return self._file
 
     @property
     def sha256(self) -> str:
@@ -104,11 +113,12 @@ class TensorFileWriter:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        with self._file as file:
-            if kind is None:
-                assert file.tell() == self.size, f"{file.name} got other bytes than its header promises"
-                file.flush()
-                os.fsync(file.fileno())
+        if kind is not None:
+            return self.release()
+        with self._opened() as file:
+            assert file.tell() == self.size, f"{file.name} got other bytes than its header promises"
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class TensorFile:

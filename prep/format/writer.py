@@ -94,10 +94,12 @@ def write_shards(
     names = [rank_file_name(process_rank, world_size) for process_rank in range(world_size)]
     with ExitStack() as stack:
         identity = {"model_id": origin.manifest.model_id}
-        writers = [
-            stack.enter_context(TensorFileWriter(folder / name, entries, {**identity, "file": name}))
-            for name in names
-        ]
+        writers = []
+        for name in names:
+            writers.append(
+                stack.enter_context(TensorFileWriter(folder / name, entries, {**identity, "file": name}))
+            )
+            writers[-1].release()
         for entry in entries:
             _write_partitions(origin.pieces(entry.name), writers, entry.size_bytes, advance)
     files += [FileSpec(name, WEIGHTS, w.size, w.sha256) for name, w in zip(names, writers, strict=True)]
@@ -119,8 +121,11 @@ def _write_partitions(
         nonlocal position
         while len(piece):
             count = min(len(piece), partition_bytes - position % partition_bytes)
-            writers[position // partition_bytes].write(piece[:count])
+            writer = writers[position // partition_bytes]
+            writer.write(piece[:count])
             piece, position = piece[count:], position + count
+            if position % partition_bytes == 0:
+                writer.release()
 
     for piece in pieces:
         write(piece)

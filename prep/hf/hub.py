@@ -199,7 +199,7 @@ def _matching(names: tuple[str, ...], patterns: tuple[str, ...]) -> list[str]:
 def _read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Download or copy it again.") from None
     if not isinstance(document, dict):
         raise UserError(f"{path} is not a JSON object. Download or copy it again.")

@@ -1,5 +1,6 @@
 """Quantize the decoder layers in turn. Memory depends on the size of a layer, and not on their number."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -129,10 +130,18 @@ def _quantize_piece(
     job: QuantizeJob, originals: Weights, statistics: Statistics | None, piece: tuple[MatrixSpec, range]
 ) -> QuantizedMatrix:
     spec, chunk = piece
+    if job.world.device.type == "cpu":
+        return_freed_memory()
     if statistics is None:
         weight = as_batch(originals[spec.name], spec, chunk, job.world.device)
         return quantize_chunk(Problem(weight, weight), spec, chunk, job.solver_options)
     return quantize_chunk(statistics.problem(spec, chunk), spec, chunk, job.solver_options)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks between live ones, so on the CPU memory would grow with the number of layers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _pass_through(

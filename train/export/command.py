@@ -5,9 +5,9 @@ from pathlib import Path
 
 from prep.console import Progress, note, size_text, warn
 from prep.errors import UserError, explain_os_errors
+from prep.format.hub import open_folder
 from prep.format.manifest import MODEL
 from prep.format.publish import check_disk_space
-from prep.format.reader import ModelFolder
 from train.export.destination import check_export_folder, exporting
 from train.export.formats.adapter import PlainAdapterFormat
 from train.export.formats.base import ExportFormat
@@ -38,7 +38,7 @@ def export(settings: ExportSettings) -> Path:
     assert out is not None
     if settings.format == PEFT and settings.on_original:
         format_class = PlainAdapterFormat
-    shards = ModelFolder(settings.shards)
+    shards = open_folder(settings.shards)
     check_export_folder(out)
     format_class.check(shards, settings)
     run_version = _run_version(settings.run)

@@ -109,5 +109,5 @@ def _read_listing(folder: Path) -> Listing:
     try:
         files = json.loads((folder / LISTING_NAME).read_bytes())["files"]
         return {(file["name"], file["sha256"]) for file in files}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return set()

@@ -89,7 +89,7 @@ class RunLogger(NullLogger):
                 row = json.loads(line)
                 if row["step"] <= last_step:
                     lines[row["step"]], losses[row["step"]] = line, row["loss"]
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, RecursionError):
                 continue  # a line that a kill or a full disk cut short
         self._run.write_text(name, "".join(f"{line}\n" for line in lines.values()))
         return losses

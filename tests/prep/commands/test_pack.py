@@ -1,6 +1,7 @@
 """`prep pack`, `verify` and `inspect`, through the command line."""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -69,6 +70,16 @@ def test_resharding_there_and_back_in_place_gives_the_same_bytes(made, tmp_path,
     assert len(list(out.glob("rank-*"))) == between
     assert prep("pack", "--from", out, "--world-size", 2, "--out", out)[0] == 0
     assert contents(out) == {**contents(made / "shards"), "notes.txt": b"mine"}
+
+
+def test_there_may_be_more_rank_files_than_may_be_open(made, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        reshard(reshard(made / "loftq", 300, tmp_path / "many"), 2, tmp_path / "back")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert contents(tmp_path / "back") == contents(made / "shards")
 
 
 def test_shards_go_beside_their_stage_one_folder(made, tmp_path, monkeypatch):

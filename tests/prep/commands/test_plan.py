@@ -39,6 +39,8 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({**SHAPES["llama-70b"], "num_hidden_layers": 2}))
     assert "does not fit" in plan(tmp_path, "--gpu-memory", "4 GB")
     assert "such as 24GiB" in plan(tmp_path, "--gpu-memory", "lots")
+    assert "such as 24GiB" in plan(tmp_path, "--gpu-memory", "9" * 400)
+    assert "--rank is out of range" in plan(tmp_path, "--rank", "9" * 400)
 
 
 def recorded_runs():

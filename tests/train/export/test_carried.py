@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prep.commands.inspect import run_verify
+from prep.distributed import World
 from prep.errors import FormatError
 from prep.format.manifest import CARRIED_NAME
 from prep.format.reader import ModelFolder
@@ -17,6 +18,7 @@ from tests.support.shards import reshard
 from tests.support.stage_one import prepare
 from train.export.command import export
 from train.export.settings import ExportSettings
+from train.zero.loading import ShardLoader
 
 EXTRA = {
     "mtp.fc.weight": torch.linspace(-1, 1, 35).view(5, 7).bfloat16(),
@@ -61,7 +63,7 @@ def test_damage_stops_verify_pack_and_export_but_no_rank(carrying, tmp_path):
     ):
         with pytest.raises(FormatError, match=CARRIED_NAME):
             use()
-    assert not dict(ModelFolder(shards).partitions(0)).keys() & EXTRA.keys()
+    assert not dict(ShardLoader(ModelFolder(shards), World()).partitions()).keys() & EXTRA.keys()
 
 
 def test_only_a_folder_that_carries_something_is_version_2(carrying, tmp_path):
