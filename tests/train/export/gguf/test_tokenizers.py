@@ -3,9 +3,11 @@
 import functools
 import json
 import re
+import tempfile
 
 import gguf
 import pytest
+from sentencepiece import SentencePieceTrainer
 from tokenizers import (
     AddedToken,
     Regex,
@@ -22,6 +24,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from prep.commands.loftq import run_loftq
+from prep.data.chat.source import with_defaults
 from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.errors import UserError
 from prep.settings import LoftqSettings
@@ -47,6 +50,7 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|over|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+MARKED_CHATML = CHATML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}")
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 TEKKEN = (
@@ -83,7 +87,7 @@ def byte_level(pattern=None, ignore_merges=False, digits=False, normalizer=None)
     return tokenizer
 
 
-def sentencepiece(kind=LlamaTokenizer, **details):
+def gemma_like(lost_merges=0):
     """As transformers converts one: a merge for every split of a piece, in the order of the pieces' scores."""
     text = " ".join(TEXTS[:2]).replace(" ", "▁")
     pieces = {text[start : start + length] for start in range(len(text)) for length in (1, 2, 3)}
@@ -91,10 +95,26 @@ def sentencepiece(kind=LlamaTokenizer, **details):
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     merges = [(p[:cut], p[cut:]) for p in pieces for cut in range(1, len(p))]
     vocab = {token: index for index, token in enumerate(tokens)}
-    tokenizer = kind(vocab=vocab, merges=merges, add_bos_token=True, **SPECIAL, **details)
-    if kind is GemmaTokenizer:
-        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "▁▁▁", "\n", "\n\n")])
+    tokenizer = GemmaTokenizer(vocab=vocab, merges=merges[lost_merges:], add_bos_token=True, **SPECIAL)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "▁▁▁", "\n", "\n\n")])
     return tokenizer
+
+
+def trained_by_sentencepiece():
+    with tempfile.TemporaryDirectory() as folder:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS[:2] * 4),
+            model_prefix=f"{folder}/tokenizer",
+            model_type="bpe",
+            vocab_size=380,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            num_threads=1,
+            minloglevel=2,
+        )
+        return LlamaTokenizer.from_pretrained(folder, add_bos_token=True)
 
 
 TOKENIZERS = {
@@ -105,12 +125,12 @@ TOKENIZERS = {
     "qwen2": functools.partial(byte_level, QWEN2, normalizer=normalizers.NFC()),
     "qwen35": functools.partial(byte_level, QWEN35, normalizer=normalizers.NFC()),
     "tekken": functools.partial(byte_level, TEKKEN, ignore_merges=True),
-    "sentencepiece": sentencepiece,
-    "sentencepiece with no space before a text": functools.partial(sentencepiece, GemmaTokenizer),
+    "sentencepiece": trained_by_sentencepiece,
+    "sentencepiece with no space before a text": gemma_like,
 }
 
 
-def exported(folder, tokenizer, template=None):
+def exported(folder, tokenizer, template=None, files=()):
     """A bf16 export of a model with that tokenizer, added tokens and spare embeddings; and its tokenizer."""
     tokenizer.add_tokens(["<|start|>", "<|over|>"], special_tokens=True)
     tokenizer.add_tokens([AddedToken("<note>", normalized=False)])
@@ -118,6 +138,8 @@ def exported(folder, tokenizer, template=None):
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     tiny_model(vocab_size=len(tokenizer) + 5, num_hidden_layers=1, **ids).save_pretrained(folder / "source")
     tokenizer.save_pretrained(folder / "source")
+    for name, document in files:
+        (folder / "source" / name).write_text(json.dumps(document))
     shards = run_loftq(
         LoftqSettings(model=str(folder / "source"), out=folder / "q", rank=2, calibration="none")
     )
@@ -148,7 +170,7 @@ def test_llama_cpp_gives_the_token_ids_of_transformers(name, llama_cpp, tmp_path
 @pytest.mark.parametrize(
     ("name", "template", "warning"),
     [
-        ("qwen2", CHATML, None),
+        ("qwen2", with_defaults("{% if not terse %}x{% endif %}" + MARKED_CHATML, {"terse": True}), None),
         ("llama-bpe", "{{ bos_token }}" + CHATML, None),
         ("llama-bpe", CHATML, "plain text with <s>"),
         ("sentencepiece", "{{ bos_token }}" + CHATML, "plain text with a space"),
@@ -197,6 +219,22 @@ def test_the_template_of_the_run_reaches_the_file_and_the_modelfile(train, tmp_p
     numbered = template.replace("{{ m.role }}", "{{ loop.index }} {{ m.role }}")
     (trained.run / CHAT_TEMPLATE_NAME).write_text(numbered)
     assert "TEMPLATE" not in (trained.export(folder, format="gguf", quant="bf16") / "Modelfile").read_text()
+
+
+def test_a_template_that_only_the_processor_has_is_stored(tmp_path):
+    folder, _ = exported(tmp_path, byte_level(), files=[("chat_template.json", {"chat_template": CHATML})])
+    assert stored(folder, "tokenizer.chat_template") == CHATML
+    assert 'PARAMETER stop "<|over|>"' in (folder / "Modelfile").read_text()
+
+
+def test_what_llama_cpp_may_tokenize_differently_is_warned_of(tmp_path, capsys):
+    tokenizer = gemma_like(lost_merges=3)
+    tokenizer.add_tokens([AddedToken("<greedy>", rstrip=True)])
+    ends = {"eos_token_id": tokenizer.convert_tokens_to_ids(["</s>", "<unk>", "<s>", "<greedy>"])}
+    exported(tmp_path, tokenizer, files=[("generation_config.json", ends)])
+    warnings = capsys.readouterr().err
+    for expected in ("has no merge for", "'<greedy>' strips spaces", "an answer ends at '<greedy>'"):
+        assert expected in warnings
 
 
 def unigram():

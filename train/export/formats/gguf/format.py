@@ -5,7 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from prep.data.settings import NO_TEMPLATE
+from prep.data.chat.source import templates_in_force
+from prep.data.settings import NO_TEMPLATE, RecordSettings
 from prep.data.tokenize.tokenizer import listed_ids
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
@@ -90,11 +91,13 @@ class GgufFormat(ExportFormat):
         with TemporaryDirectory() as folder:
             tokenizer = write_model_files(self.model, self.settings, Path(folder))
             generation = json.loads((Path(folder) / "generation_config.json").read_bytes())
-        if tokenizer is None:
-            raise UserError(
-                f"A GGUF file needs a tokenizer, and {self.settings.shards} has none that loads. Prepare the "
-                "model again with its tokenizer's files, or export it with --format merged."
-            )
+            if tokenizer is None:
+                raise UserError(
+                    f"A GGUF file needs a tokenizer, and {self.settings.shards} has none that loads. Prepare "
+                    "the model again with its tokenizer's files, or export it with --format merged."
+                )
+            # A multimodal model may keep its template in the processor's files.
+            tokenizer.chat_template = templates_in_force(tokenizer, RecordSettings())
         return tokenizer, listed_ids(generation.get("eos_token_id"))
 
     def _metadata(self) -> Metadata:

@@ -62,10 +62,9 @@ class Prompting:
     @property
     def templates(self) -> Metadata:
         """The tokenizer's chat templates under their GGUF keys, even if the run used none."""
-        own = self.tokenizer.chat_template
-        named = dict(own) if isinstance(own, dict) else {"default": own}
+        named = templates_in_force(self.tokenizer, RecordSettings())
         return {
-            "tokenizer.chat_template": named.pop("default", None) or None,
+            "tokenizer.chat_template": named.pop(DEFAULT, None),
             "tokenizer.chat_templates": list(named) or None,
             **{f"tokenizer.chat_template.{name}": text for name, text in named.items()},
         }
