@@ -60,10 +60,11 @@ def test_fully_trained_weights_match_float64(device, dtype, rounding):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "gpt_oss"])
 def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkeypatch, device, dtype, family):
-    # Every token goes to every expert, so that no rounding can change the routing.
-    details = {"num_hidden_layers": 1, "num_experts": 2, "head_dim": 32}
+    experts = 4 if dtype is torch.float32 else 2  # Of two, both are chosen, whatever bf16's rounding does.
+    shares = family == "qwen2_moe"  # It has a shared expert.
+    details = {"num_hidden_layers": 1, "num_experts": experts, "head_dim": 32}
     if family == "gpt_oss":  # sinks in a window, biases, and a clamped gate
-        details = {"num_hidden_layers": 1, "num_local_experts": 2, "head_dim": 64, "sliding_window": 2}
+        details = {"num_hidden_layers": 1, "num_local_experts": experts, "head_dim": 64, "sliding_window": 2}
     folder = ModelFolder(make_shards(tmp_path, family, model_details=details))
     lengths = [[300, 41], [341]] if device.type == "cuda" else [[3, 2], [4]]
     ids = torch.randint(4, 260, (400,), generator=torch.Generator().manual_seed(0)).numpy()
@@ -75,7 +76,7 @@ def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkey
         trained = frozenset([folder.manifest.layers[0].lora_name])
         model = assemble_whole(folder, ModelOptions(device, dtype, trained, fuse=fuse), folder.read)
         model.recompute_first(recomputed)
-        assert not fuse or model.paths.layers[0].name == "fused around mlp", model.paths.text()
+        assert not fuse or model.paths.layers[0].name == ("fused around mlp" if shares else "fused")
         loss = -model(batch).sum()
         return loss.cpu(), torch.autograd.grad(loss, model.layers[0].module.lora)[0].cpu()
 

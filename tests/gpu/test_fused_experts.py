@@ -15,6 +15,7 @@ from tests.support.matrices import draw, error
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.kernels.moe import permute
 from train.kernels.moe.gate import Gate, WeightedGate
+from train.kernels.moe.router import Router
 from train.kernels.moe.routing import Routing
 from train.model.build import assemble_whole
 from train.model.options import ModelOptions
@@ -31,6 +32,26 @@ def test_the_sort_is_stable(device, tokens, k):
     assert torch.equal(order, expected) and torch.equal(sources, expected // k)
     assert torch.equal(places.flatten(), expected.argsort())
     assert bounds.tolist() == [0, *experts.bincount(minlength=EXPERTS).cumsum(0).tolist()]
+
+
+@pytest.mark.parametrize(("experts", "k", "normalized"), [(5, 2, False), (128, 8, True), (300, 3, True)])
+def test_the_router_matches_float64(device, dtype, rounding, experts, k, normalized):
+    where = {"device": device, "dtype": dtype}
+    x, weight, bias = draw(21, 150, **where), draw(experts, 150, **where) / 8, draw(experts, **where)
+    d_weights, d_by_expert = draw(21, k, device=device), draw(21, experts, **where)
+    logits = (x.double() @ weight.double().T + bias).requires_grad_()
+    best = logits.topk(k)
+    weights = best.values.softmax(1) if normalized else logits.softmax(1).gather(1, best.indices)
+    by_expert = torch.zeros_like(logits).scatter(1, best.indices, weights)
+    (d_logits,) = torch.autograd.grad((weights * d_weights).sum() + (by_expert * d_by_expert).sum(), logits)
+
+    router = Router(150, experts, k, normalized, biased=True)
+    choice = router.forward(x, weight, bias)
+    assert torch.equal(choice.chosen.long(), best.indices)
+    assert error(choice.weights, weights) < 1e-5 and error(choice.by_expert, by_expert) < 1.5 * rounding
+    assert error(router.backward(choice, d_weights, d_by_expert), d_logits) < 1.5 * rounding
+    # A run that diverges must end in its own message, not in a stray read.
+    assert router.forward(x * torch.nan, weight, bias).chosen.sort().values.tolist() == [list(range(k))] * 21
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ The module stays in the model for its biases, its activation and its norm, which
 attributes of transformers' experts interface.
 """
 
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +14,12 @@ from prep.errors import UserError
 from prep.format.layout import MatrixSpec
 from prep.hf.moe import activate, has_output_norm, normalize_output
 from train.kernels.dispatch import triton_runs_on
-from train.kernels.moe.autograd import ExpertGemms, expert_linear, gemms_for
+from train.kernels.moe.autograd import ExpertGemms, LoopedGemms, expert_linear, gemms_for
 from train.kernels.moe.routing import Routing
 from train.model.layer import QuantizedLayer, dropout_term
+
+if TYPE_CHECKING:
+    from train.kernels.moe.gate import Gate
 
 _GATED = ("gate_up_proj", "down_proj")
 
@@ -46,12 +50,18 @@ class QuantizedExperts:
         self._count = matrices["down_proj"].shape[0]
         self._normed = has_output_norm(module)
         self._gemms: dict[tuple[str, torch.dtype], ExpertGemms] = {}
-        self._fused: dict[tuple[torch.dtype, torch.dtype], Any] = {}
-        self.gate = None
-        if layer.options.fuse and triton_runs_on(layer.options.device) and not self._normed:
-            from train.model.expert_gate import probe_gate
+        self._fuses = layer.options.fuse and triton_runs_on(layer.options.device)
 
-            self.gate = probe_gate(module, matrices["down_proj"].columns)
+    @cached_property
+    def gate(self) -> "Gate | None":
+        """What the kernels would apply between the two stacks, if they can."""
+        from train.model.expert_gate import probe_gate
+
+        return None if self._normed else probe_gate(self._module, self._matrices["down_proj"].columns)
+
+    @property
+    def stacks(self) -> list[MatrixSpec]:
+        return [self._matrices[name] for name in _GATED]
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, width] -> [tokens, width], given each token's experts and their weights [tokens, k].
@@ -79,20 +89,19 @@ class QuantizedExperts:
         return routing.collect(rows * router_weights).to(hidden_states.dtype)
 
     def _run_fused(self, x: Tensor, routing: Routing, router_weights: Tensor) -> Tensor | None:
-        if self.gate is None:
+        if not (self._fuses and self.gate):
             return None
-        first, second = (self._layer.operands[self._matrices[name].name] for name in _GATED)
+        from train.kernels.moe.fused import ExpertsCall, fused_experts
+
+        first, second = (self._layer.operands[spec.name] for spec in self.stacks)
+        gate_up, down = (self._gemms_of(name, x) for name in _GATED)
         bias = self._module.gate_up_proj_bias if self._module.has_bias else None
-        trains_bias = bias is not None and bias.requires_grad
-        if self._layer.dropout or first.weight is not None or trains_bias:
+        trains_more = first.weight is not None or (bias is not None and bias.requires_grad)
+        if self._layer.dropout or trains_more or LoopedGemms in (type(gate_up), type(down)):
             return None
-        dtypes = x.dtype, router_weights.dtype
-        if dtypes not in self._fused:
-            self._fused[dtypes] = self._make_fused(x)
-        if (fused := self._fused[dtypes]) is None:
-            return None
-        factors = (first.lora_a, first.lora_b), (second.lora_a, second.lora_b)
-        output = fused(x, routing, router_weights, first.packed, bias, factors)
+        fused = fused_experts(gate_up, self.gate, down, bias is not None, router_weights.dtype)
+        factors = first.lora_a, first.lora_b, second.lora_a, second.lora_b
+        output = fused(ExpertsCall(routing, first.packed, bias), x, router_weights, factors)
         if bias is None:
             return output
         # Each token's weighted sum of its experts' output biases is one small GEMM.
@@ -102,23 +111,14 @@ class QuantizedExperts:
         )
         return output.addmm_(weights[:, :-1].contiguous(), self._module.down_proj_bias)
 
-    def _make_fused(self, x: Tensor) -> Any:
-        from train.kernels.moe.fused import FusedExperts
-        from train.kernels.moe.gate import WeightedGate
-        from train.kernels.moe.triton_path import GroupedGemms
-
-        gate_up, down = (gemms_for(self._matrices[name], x.device, x.dtype) for name in _GATED)
-        if not (self.gate and isinstance(gate_up, GroupedGemms) and isinstance(down, GroupedGemms)):
-            return None
-        return FusedExperts(
-            gate_up, WeightedGate(self.gate, self._count, down.spec.columns, self._module.has_bias), down
-        )
+    def _gemms_of(self, name: str, x: Tensor) -> ExpertGemms:
+        if (name, x.dtype) not in self._gemms:
+            self._gemms[name, x.dtype] = gemms_for(self._matrices[name], x.device, x.dtype)
+        return self._gemms[name, x.dtype]
 
     def _project(self, name: str, x: Tensor, routing: Routing) -> Tensor:
         spec = self._matrices[name]
-        own = self._layer.operands[spec.name]
-        if (gemms := self._gemms.get((name, x.dtype))) is None:
-            gemms = self._gemms[name, x.dtype] = gemms_for(spec, x.device, x.dtype)
+        own, gemms = self._layer.operands[spec.name], self._gemms_of(name, x)
         operands = own.packed, spec, own.lora_a, own.lora_b, own.weight
         y = expert_linear(x, routing, *operands, gemms=gemms)
         if own.lora_init and own.lora_a is not None and own.lora_b is not None:

@@ -29,6 +29,7 @@ from train.kernels.linear.lora import TritonLoraGemms  # noqa: E402
 from train.kernels.linear.triton_path import TILE_CONFIGS  # noqa: E402
 from train.kernels.moe.gate import Gate, WeightedGate  # noqa: E402
 from train.kernels.moe.permute import collect_rows, sort_pairs  # noqa: E402
+from train.kernels.moe.router import Router  # noqa: E402
 from train.kernels.moe.routing import Routing  # noqa: E402
 from train.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm, GroupedWeightGradient  # noqa: E402
 from train.kernels.rms_norm import RmsNorm  # noqa: E402
@@ -138,6 +139,8 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
         fp8.quantize(x, fp8.unpack(packed)[1])
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
     routing = Routing(torch.zeros(2, 1, dtype=torch.int64), 4)
+    router = Router(256, 512, 8, normalized=True, biased=True)
+    router.backward(choice := router.forward(x, x, x), choice.weights, x)
     collect_rows(x, sort_pairs(routing.chosen, 4)[2])
     WeightedGate(Gate(limit=7.0, interleaved=True), 4, 128, biased=True).backward(x, x, routing, x, x)
 

@@ -28,8 +28,12 @@ FAMILIES = [
     ("helium", {}, "fused around self_attn (its queries go through more"),  # rotates neighbouring elements
     ("ministral3", {}, "fused around self_attn (its queries"),  # scales the queries at far positions
     ("olmo2", {}, "fused around self_attn (self_attn.q_norm is not an RMSNorm over 16"),
-    ("mixtral", EXPERTS, "fused around mlp (it has experts"),
-    ("granitemoe", EXPERTS, "fused around block_sparse_moe (it has experts"),
+    ("mixtral", EXPERTS, "fused"),
+    ("gpt_oss", EXPERTS, "fused"),
+    ("mixtral", EXPERTS | {"hidden_act": "relu"}, "fused around mlp (its experts' activation"),
+    ("qwen2_moe", EXPERTS | {"num_experts": 4}, "fused around mlp (it has matrices besides"),
+    ("minimax_m2", EXPERTS, "fused around self_attn and mlp ("),  # Its router has a sigmoid and a correction.
+    ("granitemoe", EXPERTS, "fused"),
     ("starcoder2", {}, "stock (input_layernorm is not an RMSNorm"),
     ("cohere", {}, "stock (its parts do not each read"),  # attention and the MLP side by side
     ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 8}, "stock ("),

@@ -1,95 +1,127 @@
-"""All the experts of an MoE block as one autograd function, with its backward written out.
+"""All the experts of an MoE block, with their backward written out.
 
     output[token] = Σ down_e(weight · gate(gate_up_e(x[token]) + bias_e))    over the token's experts e
 
 The GEMMs read each pair's row from its token's, so neither x nor its gradient is copied for every pair. Backward
-keeps x and gate_up's output, and gets down's input back from the kernel that differentiates the gate.
+keeps gate_up's output, and gets down's input back from the kernel that differentiates the gate.
 """
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from prep.format.layout import MatrixSpec
 from train.kernels.moe.autograd import gathered, scaled
-from train.kernels.moe.gate import WeightedGate
+from train.kernels.moe.gate import Gate, WeightedGate
 from train.kernels.moe.permute import collect_rows
 from train.kernels.moe.routing import Routing
 from train.kernels.moe.triton_path import GroupedGemms
 
-Factors = tuple[Tensor | None, Tensor | None]  # A and B; both None at rank 0
+# A and B of gate_up, then of down; or their gradients. Those of a stack without LoRA are None.
+Factors = Sequence[Any]
 
 
-class _Stack:
-    """One stack of experts with its LoRA factors. Its input or its output has a row for each token, not each pair."""
-
-    def __init__(self, gemms: GroupedGemms, takes_tokens: bool) -> None:
-        self._gemms, self._takes_tokens = gemms, takes_tokens
-        self._spec: MatrixSpec = gemms.spec
-
-    def multiply(
-        self, x: Tensor, packed: Tensor, factors: Factors, routing: Routing, backward: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """x (Q + sBA)ᵀ and s x Aᵀ; or, for `backward`, x (Q + sBA) and s x B. Both have a row for each pair."""
-        by_token, (a, b) = self._takes_tokens != backward, factors
-        shrunk = addend = None
-        if a is not None and b is not None:
-            shrunk = self._gemms.multiply(x, b.mT if backward else a, routing, None, by_token)
-            addend = scaled(shrunk, self._spec), a.mT if backward else b
-        packed = gathered(packed, self._spec)
-        return self._gemms.multiply_packed(x, packed, backward, routing, addend, by_token), shrunk
-
-    def lora_gradients(
-        self, x: Tensor, dy: Tensor, xa: Tensor | None, dyb: Tensor | None, routing: Routing
-    ) -> Factors:
-        if xa is None or dyb is None:
-            return None, None
-        d_a = self._gemms.outer(dyb, x, routing, (False, self._takes_tokens))
-        return d_a, self._gemms.outer(dy, xa, routing, (not self._takes_tokens, False))
+@dataclass(slots=True)
+class ExpertsCall:
+    routing: Routing
+    packed: Tensor  # This and gate_up's bias are frozen Parameters, whose data is read afresh in backward.
+    bias: Tensor | None
 
 
 class FusedExperts:
-    def __init__(self, gate_up: GroupedGemms, gate: WeightedGate, down: GroupedGemms) -> None:
-        self.gate_up, self.gate, self.down = _Stack(gate_up, True), gate, _Stack(down, False)
+    def __init__(self, gate_up: GroupedGemms, gate: Gate, down: GroupedGemms, biased: bool) -> None:
+        self._gate_up, self._down = gate_up, down
+        self._gate = WeightedGate(gate, down.spec.shape[0], down.spec.columns, biased)
 
-    def __call__(
+    def __call__(self, call: ExpertsCall, x: Tensor, weights: Tensor, factors: Factors) -> Tensor:
+        """Under autograd. `weights` are the router's, [tokens, k]."""
+        return _Experts.apply(self, call, x.contiguous(), weights.contiguous(), *factors)
+
+    def expand(self, call: ExpertsCall, x: Tensor, factors: Factors) -> tuple[Tensor, Tensor | None]:
+        """gate_up's output, and s x Aᵀ."""
+        return _multiply(self._gate_up, call, x, *factors[:2], backward=False, by_token=True)
+
+    def contract(
+        self, call: ExpertsCall, gate_up: Tensor, weights: Tensor, factors: Factors
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and down's s x Aᵀ."""
+        inner = self._gate.forward(gate_up, call.bias, call.routing, weights)
+        rows, inner_a = _multiply(self._down, call, inner, *factors[2:], backward=False, by_token=False)
+        return collect_rows(rows, call.routing.places), inner_a
+
+    def backward(
         self,
-        x: Tensor,
-        routing: Routing,
-        router_weights: Tensor,
-        packed: Tensor,
-        bias: Tensor | None,
-        factors: tuple[Factors, Factors],
-    ) -> Tensor:
-        """`packed` and gate_up's `bias` are frozen Parameters, whose data is read afresh in backward."""
-        frozen = self, routing, packed, bias
-        return _Experts.apply(frozen, x.contiguous(), router_weights.contiguous(), *factors[0], *factors[1])
+        call: ExpertsCall,
+        dy: Tensor,
+        kept: Sequence[Any],
+        factors: Factors,
+        d_factors: Factors,
+    ) -> tuple[Tensor, Tensor, Callable[[Tensor], None]]:
+        """The gradients of x and of the weights, and a function of x that writes the last of `d_factors`.
+
+        `kept` has the weights, `expand`'s two results, and `contract`'s second, which is None if it never ran.
+        """
+        (weights, gate_up, xa, inner_a), routing, down = kept, call.routing, self._down
+        inner, dyb = _multiply(down, call, dy, *factors[2:], backward=True, by_token=True)
+        d_gate_up, d_weights = self._gate.backward(gate_up, call.bias, routing, weights, inner)
+        if d_factors[2] is not None:
+            if inner_a is None:
+                inner_a = scaled(down.multiply(inner, factors[2], routing), down.spec)
+            down.outer(dyb, inner, routing, out=d_factors[2])
+            down.outer(dy, inner_a, routing, (True, False), d_factors[3])
+        del inner
+        rows, dyb = _multiply(self._gate_up, call, d_gate_up, *factors[:2], backward=True, by_token=False)
+        if d_factors[1] is not None:
+            self._gate_up.outer(d_gate_up, xa, routing, out=d_factors[1])
+
+        def finish(x: Tensor) -> None:
+            if d_factors[0] is not None:
+                self._gate_up.outer(dyb, x, routing, (False, True), d_factors[0])
+
+        return collect_rows(rows, routing.places), d_weights, finish
+
+
+@cache
+def fused_experts(
+    gate_up: GroupedGemms, gate: Gate, down: GroupedGemms, biased: bool, weights_dtype: torch.dtype
+) -> FusedExperts:
+    """Layers share one, whose kernels take only one type of router weights."""
+    return FusedExperts(gate_up, gate, down, biased)
+
+
+def _multiply(
+    gemms: GroupedGemms, call: ExpertsCall, x: Tensor, a: Any, b: Any, *, backward: bool, by_token: bool
+) -> tuple[Tensor, Any]:
+    """x (Q + sBA)ᵀ and s x Aᵀ; or, for `backward`, x (Q + sBA) and s x B. Both have a row for each pair."""
+    shrunk = addend = None
+    if a is not None:
+        shrunk = scaled(gemms.multiply(x, b.mT if backward else a, call.routing, None, by_token), gemms.spec)
+        addend = shrunk, a.mT if backward else b
+    packed = gathered(call.packed, gemms.spec)
+    return gemms.multiply_packed(x, packed, backward, call.routing, addend, by_token), shrunk
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, frozen: Any, x: Tensor, router_weights: Tensor, *factors: Any) -> Tensor:
-        experts, routing, packed, bias = ctx.frozen = frozen
-        gate_up, xa = experts.gate_up.multiply(x, packed, factors[:2], routing, False)
-        inner = experts.gate.forward(gate_up, bias, routing, router_weights)
-        rows, inner_a = experts.down.multiply(inner, packed, factors[2:], routing, False)
-        ctx.save_for_backward(x, router_weights, gate_up, xa, inner_a, *factors)
-        return collect_rows(rows, routing.places)
+    def forward(
+        ctx: Any, experts: FusedExperts, call: ExpertsCall, x: Tensor, weights: Tensor, *factors: Any
+    ) -> Tensor:
+        ctx.experts, ctx.call = experts, call
+        gate_up, xa = experts.expand(call, x, factors)
+        output, inner_a = experts.contract(call, gate_up, weights, factors)
+        ctx.save_for_backward(x, weights, gate_up, xa, inner_a, *factors)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        experts, routing, packed, bias = ctx.frozen
-        x, router_weights, gate_up, xa, inner_a, *factors = ctx.saved_tensors
-        if not any(ctx.needs_input_grad[3:]):  # as outside BAdam's block
-            xa = inner_a = None
-        dy = dy.contiguous()
-        inner, dyb = experts.down.multiply(dy, packed, factors[2:], routing, True)
-        d_gate_up, d_router_weights = experts.gate.backward(gate_up, bias, routing, router_weights, inner)
-        of_down = experts.down.lora_gradients(inner, dy, inner_a, dyb, routing)
-        del inner
-        rows, dyb = experts.gate_up.multiply(d_gate_up, packed, factors[:2], routing, True)
-        of_gate_up = experts.gate_up.lora_gradients(x, d_gate_up, xa, dyb, routing)
-        return None, collect_rows(rows, routing.places), d_router_weights, *of_gate_up, *of_down
+        x, *saved = ctx.saved_tensors
+        kept, factors, wanted = saved[:4], saved[4:], ctx.needs_input_grad[4:]
+        d_factors = [torch.empty_like(f) if wants else None for f, wants in zip(factors, wanted, strict=True)]
+        dx, d_weights, finish = ctx.experts.backward(ctx.call, dy.contiguous(), kept, factors, d_factors)
+        finish(x)
+        return None, None, dx, d_weights, *d_factors

@@ -129,8 +129,8 @@ class GroupedWeightGradient:
     def compile(self, dtype: torch.dtype) -> object:
         return self._launch.compile(dtype, dtype, torch.int32, torch.int32, dtype)
 
-    def __call__(self, left: Tensor, right: Tensor, routing: Routing) -> Tensor:
-        out = left.new_empty(self._shape)
+    def __call__(self, left: Tensor, right: Tensor, routing: Routing, out: Tensor | None) -> Tensor:
+        out = left.new_empty(self._shape) if out is None else out
         self._launch(self._grid, left, right, routing.bounds, routing.tokens, out)
         return out
 
@@ -183,9 +183,14 @@ class GroupedGemms:
         return self.multiply(x, weights.mT if backward else weights, routing, addend, by_token)
 
     def outer(
-        self, left: Tensor, right: Tensor, routing: Routing, by_token: tuple[bool, bool] = (False, False)
+        self,
+        left: Tensor,
+        right: Tensor,
+        routing: Routing,
+        by_token: tuple[bool, bool] = (False, False),
+        out: Tensor | None = None,
     ) -> Tensor:
-        return self._outer(left.shape[1], right.shape[1], by_token)(left, right, routing)
+        return self._outer(left.shape[1], right.shape[1], by_token)(left, right, routing, out)
 
     def _make_dense(self, width: int, depth: int, transposed: bool, lora_rank: int) -> GroupedGemm:
         wide = HOPPER_DENSE_TILES if is_hopper(self._device) and min(width, depth) > 256 else DENSE_TILES

@@ -14,14 +14,28 @@ from torch.autograd.function import once_differentiable
 
 from train.kernels.rms_norm import RmsNorm
 from train.model.fused.attention import Attention
+from train.model.fused.experts import Experts
 from train.model.fused.mlp import Mlp
 from train.model.fused.part import Backward, Part
 from train.model.fused.projections import Flat
-from train.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, MlpRecipe, Norm, StockRecipe
+from train.model.fused.recipe import (
+    AttentionRecipe,
+    Call,
+    ExpertsRecipe,
+    LayerRecipe,
+    MlpRecipe,
+    Norm,
+    StockRecipe,
+)
 from train.model.fused.stock import StockPart
 from train.model.layer import QuantizedLayer
 
-_PARTS: dict[type, Any] = {AttentionRecipe: Attention, MlpRecipe: Mlp, StockRecipe: StockPart}
+_PARTS: dict[type, Any] = {
+    AttentionRecipe: Attention,
+    MlpRecipe: Mlp,
+    ExpertsRecipe: Experts,
+    StockRecipe: StockPart,
+}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,14 @@ Modules and parameters are given by their paths within the layer.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+
+from prep.format.layout import MatrixSpec
+
+if TYPE_CHECKING:
+    from train.kernels.moe.gate import Gate
 
 # The arguments of a call, by position or by keyword. Position 0 of a layer's call is the hidden states.
 Key = int | str
@@ -83,6 +88,19 @@ class MlpRecipe:
 
 
 @dataclass(frozen=True)
+class ExpertsRecipe:
+    """The sum over a token's k best experts of the router's softmax weight * down(gate(gate_up(x)))"""
+
+    router_weight: str
+    k: int
+    normalized: bool  # The softmax is over the k chosen; else over all.
+    gate_up: MatrixSpec
+    gate: "Gate"
+    down: MatrixSpec
+    biases: tuple[str | None, ...]  # of the router, of gate_up and of down
+
+
+@dataclass(frozen=True)
 class StockRecipe:
     """A child module, and how the stock layer calls it."""
 
@@ -101,7 +119,7 @@ class StockRecipe:
 @dataclass(frozen=True)
 class Block:
     before: Norm | None
-    part: AttentionRecipe | MlpRecipe | StockRecipe
+    part: AttentionRecipe | MlpRecipe | ExpertsRecipe | StockRecipe
     after: Norm | None
     multiplier: float
 

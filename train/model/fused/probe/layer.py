@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from prep.hf.dry_run import replaced_forward
 from train.model.attention import Segments
 from train.model.fused.probe.attention import probe_attention
+from train.model.fused.probe.experts import probe_experts
 from train.model.fused.probe.mlp import probe_mlp
 from train.model.fused.probe.norm import looks_like_a_norm, probe_norm
 from train.model.fused.probe.stubs import Mismatch, close, draw_tokens, replaced_tensor, require
@@ -24,6 +25,7 @@ from train.model.fused.recipe import (
     AttentionRecipe,
     Block,
     Call,
+    ExpertsRecipe,
     Key,
     LayerRecipe,
     MlpRecipe,
@@ -157,15 +159,20 @@ def _stock_recipe(child: _ChildCall, call: Call) -> StockRecipe:
 
 def _recognize(
     layer: QuantizedLayer, stock: StockRecipe, call: Call
-) -> AttentionRecipe | MlpRecipe | StockRecipe:
+) -> AttentionRecipe | MlpRecipe | ExpertsRecipe | StockRecipe:
     module, width = layer.module.get_submodule(stock.path), call[0].shape[-1]
-    if any(m.experts and m.name.startswith(f"{layer.spec.name}.{stock.path}.") for m in layer.spec.matrices):
-        return replace(stock, reason="it has experts")
+    prefix = f"{layer.spec.name}.{stock.path}."
+
+    def run(x: Tensor) -> Any:
+        return invoke(module, stock.bind(x, call))
+
     try:
         if any(isinstance(call[source], Segments) for source in stock.passed.values()):
             return probe_attention(layer.module, stock, call, width)
         require(len(stock.passed) == 1, "it is neither attention over cu_seqlens nor an MLP")
-        return probe_mlp(layer.module, stock.path, lambda x: invoke(module, stock.bind(x, call)), width)
+        if any(matrix.experts and matrix.name.startswith(prefix) for matrix in layer.spec.matrices):
+            return probe_experts(layer, stock.path, run, width)
+        return probe_mlp(layer.module, stock.path, run, width)
     except Exception as error:
         return replace(stock, reason=_reason(error))
 
