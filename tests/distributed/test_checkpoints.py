@@ -4,15 +4,18 @@ import json
 import random
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 from safetensors import safe_open
 
 from prep.errors import UserError
+from prep.format.safetensors_io import TensorFileWriter
 from tests.support import runs
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards, reshard
+from train.run import checksummed
 
 STEPS = 8  # more than two epochs
 
@@ -157,7 +160,7 @@ def fill_the_disk(world, settings):
 
     def between_steps():
         if next(steps) == 3 and world.is_main:
-            (settings["out"] / "checkpoints" / ".step-00000004.safetensors.partial").symlink_to("/dev/full")
+            checksummed.TensorFileWriter = lambda _, *header: TensorFileWriter(Path("/dev/full"), *header)
         return False
 
     trainer.train(between_steps)

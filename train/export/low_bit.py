@@ -30,6 +30,7 @@ from prep.quantize.grid import Grid, GridMatrix
 from prep.quantize.serving import quantize_on_grids
 from prep.settings import SYNTHETIC, LoftqSettings
 from train.data.settings import SAMPLE_PATH
+from train.export import markdown
 from train.export.settings import ExportSettings
 from train.export.weights import TrainedModel
 from train.run.folder import RunFolder, with_run_template
@@ -70,7 +71,7 @@ class LowBitModel:
         """For the model card."""
         return (
             f"The matrices were quantized from full precision by GPTQ, calibrated on {self._tokens[0].numel():,} "
-            f"tokens of `{self._data}`. {self._result()}"
+            f"tokens of {markdown.code(str(self._data))}. {self._result()}"
         )
 
     def _result(self) -> str:

@@ -1,19 +1,21 @@
 """The model card: what an export is, how to load it, and how it was made."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from prep.console import warn
 from prep.data.settings import NO_TEMPLATE
+from train.export import markdown
 from train.export.formats.base import ExportFormat
 from train.export.settings import ORIGINAL
 from train.run.adapter import SETTINGS_NAME
 
 
 def model_card(plan: ExportFormat) -> str:
-    model, settings, remarks = plan.model, plan.settings, list(plan.warnings)
+    model, settings, remarks = plan.model, plan.settings, list(map(markdown.text, plan.warnings))
     source, run = model.manifest.source, settings.run
     widths = ", ".join(map(str, sorted({matrix.bits for matrix in model.manifest.matrices})))
     facts = {
@@ -34,7 +36,7 @@ def model_card(plan: ExportFormat) -> str:
         remarks.append("This model was trained without a chat template: give it prompts as plain text.")
     sections = [
         _front_matter(plan),
-        f"# {Path(source.name).name}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
+        f"# {markdown.text(Path(source.name).name)}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
         plan.usage(),
         *(f"{remark}\n" for remark in remarks),
         "The source model's licence applies.\n",
@@ -49,7 +51,8 @@ def model_card(plan: ExportFormat) -> str:
 def _front_matter(plan: ExportFormat) -> str:
     lines = [f"library_name: {plan.library_name}", "pipeline_tag: text-generation", "tags: [loftshard]"]
     if plan.base_model:
-        lines.append(f"base_model: {plan.base_model}")
+        plain = re.fullmatch(r"\w[\w.-]*/[\w.-]+", plan.base_model, re.ASCII)
+        lines.append(f"base_model: {plan.base_model if plain else json.dumps(plan.base_model)}")
     return "\n".join(["---", *lines, "---\n"])
 
 
@@ -58,7 +61,7 @@ def _run_settings(path: Path) -> Mapping[str, Any]:
         return dict(json.loads(path.read_bytes())["settings"])
     except FileNotFoundError:
         return {}
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         warn(f"{path} is damaged, so the model card leaves out the run's settings.")
         return {}
 
@@ -73,5 +76,5 @@ def _rows(values: Mapping[str, Any], prefix: str) -> Iterator[str]:
             yield from _rows(value, f"{prefix}{name}.")
         elif value is not None and value != []:
             text = value if isinstance(value, str) else json.dumps(value)
-            cell = " ".join(text.split()).replace("|", "\\|")
-            yield f"| {prefix}{name} | `{cell}` |"
+            cell = markdown.code(text).replace("|", "\\|")
+            yield f"| {markdown.text(prefix + name)} | {cell} |"

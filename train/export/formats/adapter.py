@@ -15,6 +15,7 @@ from prep.format.manifest import SOURCE_VOCAB_SIZE
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry, dtype_name
 from prep.hf.added_tokens import token_tables
+from train.export import markdown
 from train.export.formats.base import ExportFormat
 from train.export.formats.peft import (
     CONFIG_NAME,
@@ -35,7 +36,7 @@ _TOKENIZER_FOLDER = "tokenizer"
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that its `max_lora_rank` may have
 
 _USAGE = """\
-This is a PEFT LoRA adapter for `{base}`: what training added, for that model's own, unquantized weights.
+This is a PEFT LoRA adapter for {base}: what training added, for that model's own, unquantized weights.
 To load it, with `DIR` as the path of this folder:
 
 ```python
@@ -86,7 +87,9 @@ class PlainAdapterFormat(ExportFormat):
         note(self._serving())
 
     def usage(self) -> str:
-        return _USAGE.format(base=self._base, tokenizer=self._tokenizer_path, serving=self._serving())
+        return _USAGE.format(
+            base=markdown.code(self._base), tokenizer=self._tokenizer_path, serving=self._serving()
+        )
 
     def _find_base(self) -> tuple[str, str | None]:
         """The weights are not needed. A folder that the user points to is still checked."""
