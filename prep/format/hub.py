@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from prep.console import note, size_text
+from prep.download_errors import why_download_failed
 from prep.errors import UserError, first_line
 from prep.format.manifest import MANIFEST_NAME, MODEL, FileSpec
 from prep.format.reader import ModelFolder
@@ -64,9 +65,5 @@ class HubFolder(ModelFolder):
                 "repository that holds one."
             ) from error
         except Exception as error:
-            if isinstance(error, OSError) and error.errno and error.filename:
-                raise  # a fault of the local disk
-            raise UserError(
-                f"The Hugging Face hub did not give {name} of {self._name} ({first_line(error)}). Check the name "
-                "and the network; for a private or gated repository, run `hf auth login`."
-            ) from error
+            why = why_download_failed(error, self._repository) or f"{first_line(error)}. Run again."
+            raise UserError(f"{name} of {self._name} cannot be downloaded: {why}") from error

@@ -13,9 +13,11 @@ from prep.data.schema import media
 from prep.data.schema.columns import Columns
 from prep.data.schema.messages import without_arrow_nulls
 from prep.data.settings import RecordSettings
+from prep.download_errors import why_download_failed
 from prep.errors import UserError, first_line, import_extra
 
 _TIMEOUT_SECONDS = 5
+_URL_PREFIX = "datasets/"
 _DATA_SUFFIXES = {*FORMATS, ".arrow"} - {""}  # a file with no suffix is more likely a licence
 
 
@@ -26,17 +28,15 @@ def hub_revision(repository: str) -> str:
     try:
         return str(HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS).sha)
     except Exception as error:  # The HTTP library, and so its errors, changes with the hub's version.
-        raise UserError(
-            f"{repository}: no such file or folder, and the hub lookup failed ({first_line(error)}). "
-            "Check the name and the network; for a private or gated data set, run `hf auth login`."
-        ) from None
+        why = why_download_failed(error, repository, _URL_PREFIX) or f"{first_line(error)}. Check the name."
+        raise UserError(f"{repository}: no such file or folder, and the hub lookup failed: {why}") from None
 
 
 def dataset_rows(
     location: str, split: str, revision: str | None, settings: RecordSettings, columns: Columns
 ) -> Iterator[Row]:
     datasets = import_extra("datasets", "datasets", f"Reading the data set {location}")
-    with _explained(location):
+    with _explained(location, from_hub=revision is not None):
         if any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json")):
             rows = datasets.load_from_disk(location)
             if isinstance(rows, dict):
@@ -97,12 +97,14 @@ def _fetched(datasets: ModuleType, file: str) -> Path:
 
 
 @contextmanager
-def _explained(location: str) -> Iterator[None]:
+def _explained(location: str, from_hub: bool) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on the errors of Arrow, fsspec, YAML and HTTP.
+        if from_hub and (why := why_download_failed(error, location, _URL_PREFIX)):
+            raise UserError(f"The data set {location} cannot be downloaded: {why}") from error
         cause = re.sub(r"\s+", " ", str(error).partition("Example of usage")[0]).strip(" .")[:400]
         raise UserError(
             f"The data set {location} cannot be read: {cause}. Check its files, and --dataset-config."
