@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -90,12 +90,11 @@ def _weight_names(location: Location) -> list[str]:
     # As in transformers, a single file comes before an index that an earlier save left behind.
     if _SINGLE in location.listing:
         names = [_SINGLE]
+        with suppress(UserError):  # An index that names it is current, and adds files such as an MTP layer's.
+            if _INDEX in location.listing and _SINGLE in (indexed := _indexed_names(location)):
+                names = [name for name in indexed if name in location.listing]
     elif _INDEX in location.listing:
-        index = _read_json(_fetch(location, [_INDEX])[0])
-        files = index.get("weight_map")
-        if not (isinstance(files, dict) and files and all(isinstance(file, str) for file in files.values())):
-            raise UserError(f"{location.name}'s {_INDEX} names no weight files. Download or copy it again.")
-        names = sorted(set(files.values()))
+        names = _indexed_names(location)
     elif pickles := _matching(location.listing, _PICKLE_PATTERNS):
         raise UserError(
             f"{location.name} has only pickled weights ({pickles[0]}), which can run code and are never loaded. "
@@ -111,6 +110,13 @@ def _weight_names(location: Location) -> list[str]:
             "Download or copy the model again."
         )
     return names
+
+
+def _indexed_names(location: Location) -> list[str]:
+    files = _read_json(_fetch(location, [_INDEX])[0]).get("weight_map")
+    if not (isinstance(files, dict) and files and all(isinstance(file, str) for file in files.values())):
+        raise UserError(f"{location.name}'s {_INDEX} names no weight files. Download or copy it again.")
+    return sorted(set(files.values()))
 
 
 def _refuse_derived_models(location: Location) -> None:

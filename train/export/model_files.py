@@ -13,8 +13,11 @@ from prep.data.settings import RecordSettings
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
-from prep.format.manifest import BUFFERS_NAME, MODEL
+from prep.format.manifest import BUFFERS_NAME, CARRIED, CARRIED_NAME, MODEL
+from prep.format.safetensors_io import TensorFile
 from prep.format.writer import copy_model_files
+from prep.hf.meta_model import load_config
+from prep.hf.towers import tower_paths
 from train.export.settings import ExportSettings
 from train.export.stream import write_json
 from train.export.weights import TrainedModel
@@ -22,6 +25,7 @@ from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder
 
 GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def write_model_files(
@@ -46,6 +50,7 @@ def write_model_files(
         tokenizer = _with_trained_templates(folder, tokenizer, arguments, settings)
         _add_stop_tokens(folder / GENERATION_NAME, tokenizer)
     _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
+    _uncount_absent_mtp(folder / "config.json", model, settings)
     return tokenizer
 
 
@@ -71,6 +76,32 @@ def _edit_config(
     if quantization_config:
         config["quantization_config"] = quantization_config
     write_json(path, config)
+
+
+def _uncount_absent_mtp(path: Path, model: TrainedModel, settings: ExportSettings) -> None:
+    """A source that transformers saved has lost its MTP layers, but still counts them. llama.cpp then fails."""
+    text = path.read_text(encoding="utf-8")
+    config = json.loads(text)
+    sections = (config, *(value for value in config.values() if isinstance(value, dict)))
+    counts = [(section, key) for section in sections for key in _MTP_COUNTS if section.get(key)]
+    if not counts or _may_have_mtp(model):
+        return
+    for section, key in counts:
+        section[key] = 0
+    write_json(path, config)
+    try:
+        load_config(path.parent, settings.trust_remote_code)
+    except UserError:  # Its lists of layers include them.
+        path.write_text(text, encoding="utf-8")
+
+
+def _may_have_mtp(model: TrainedModel) -> bool:
+    names, carried = list(model.skeleton.state_dict()), model.shards.path / CARRIED_NAME
+    if model.manifest.files_with(CARRIED):
+        if not tower_paths(model.skeleton) or not carried.is_file():
+            return True
+        names += TensorFile(carried).entries
+    return any(part in name for name in names for part in ("mtp", "nextn", "eh_proj"))
 
 
 def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:

@@ -97,6 +97,13 @@ def test_a_single_file_comes_before_a_stale_index(tmp_path):
     assert_reads_as_transformers(tmp_path)
 
 
+def test_an_index_that_names_the_single_file_adds_its_other_files(tmp_path):
+    save_file({"mtp.fc.weight": torch.ones(2)}, save_tiny_model(tmp_path) / "model_mtp.safetensors")
+    files = {KEY: "model.safetensors", "mtp.fc.weight": "model_mtp.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert list(SourceModel(locate(str(tmp_path))).checkpoint.carried) == ["mtp.fc.weight"]
+
+
 def with_one(value):
     return lambda tensors: tensors | {KEY: tensors[KEY].index_fill(0, torch.tensor(7), value)}
 
