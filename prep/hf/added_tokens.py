@@ -5,9 +5,11 @@ its text did, it differs from the other new tokens, and its logit is never above
 """
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ from prep.hf.stored.files import StoredTensor
 from prep.hf.text_config import TextConfig
 
 _ROW_MULTIPLE = 64  # A table that has it keeps it: the head's GEMM is much slower at an odd size.
+_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_DEFINITION, _TEKKEN = "tokenizer.json", "tekken.json"
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,37 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str], config: Any) -> AddedToken
         for token, old in pieces.items()
     }
     return AddedTokens(tokenizer, ids, usable, min(known, old_size), old_size, size)
+
+
+def write_tokens(tokenizer: Any, folder: Path, names: set[str]) -> set[str]:
+    """Add the tokens to the source's files, which are in `folder`, and return the files' new names.
+
+    Saving the tokenizer anew would lose settings that processors and other runtimes read.
+    """
+    if _TEKKEN in names:  # It cannot hold them, and some runtimes would prefer it.
+        saved = () if _DEFINITION in names else map(Path, tokenizer.save_pretrained(folder))
+        (folder / _TEKKEN).unlink()
+        names = names - {_TEKKEN} | {path.relative_to(folder).as_posix() for path in saved if path.is_file()}
+    tokens = {
+        index: {field: getattr(token, field) for field in _TOKEN_FIELDS}
+        for index, token in sorted(tokenizer.added_tokens_decoder.items())
+    }
+    edited = {_DEFINITION, "added_tokens.json"} & names | {"tokenizer_config.json"}
+    for name in edited:
+        document = json.loads((folder / name).read_bytes()) if name in names else {}
+        if name == _DEFINITION:
+            listed = {entry["id"]: entry for entry in document["added_tokens"]}
+            document["added_tokens"] = [
+                listed.get(index) or {"id": index, **tokens[index]} for index in sorted({*listed, *tokens})
+            ]
+        elif name == "added_tokens.json":
+            document |= {token["content"]: i for i, token in tokens.items() if i >= tokenizer.vocab_size}
+        else:
+            document["added_tokens_decoder"] = {str(index): token for index, token in tokens.items()}
+        (folder / name).write_text(
+            json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8"
+        )
+    return names | edited
 
 
 def token_tables(model: Any, trust_remote_code: bool) -> set[str]:

@@ -9,7 +9,14 @@ from typing import Any
 from prep.errors import UserError
 from prep.format.manifest import MODEL, FileSpec, SourceIdentity
 from prep.format.writer import copy_model_files, describe_file
-from prep.hf.added_tokens import AddedTokens, add_tokens, set_vocab_size, token_tables, with_vocab_size
+from prep.hf.added_tokens import (
+    AddedTokens,
+    add_tokens,
+    set_vocab_size,
+    token_tables,
+    with_vocab_size,
+    write_tokens,
+)
 from prep.hf.hub import Location, weight_files
 from prep.hf.meta_model import build_meta_model, load_config
 from prep.hf.stored.quantization_config import remove_quantization
@@ -58,15 +65,12 @@ class SourceModel:
     def write_model_files(self, folder: Path) -> list[FileSpec]:
         """Config, tokenizer and processor: byte for byte, but for decoded weights and added tokens."""
         names = set(self.location.model_files)
-        if self.added:
-            names.discard("tekken.json")  # It cannot hold them, and some runtimes would prefer it.
         copy_model_files(self.location.folder, names, folder)
         config = self.location.read_config()
         remove_quantization(config)
         if self.added:
             set_vocab_size(config, self._published.config, self.added.size)
-            saved = map(Path, self.added.tokenizer.save_pretrained(folder))
-            names |= {path.relative_to(folder).as_posix() for path in saved if path.is_file()}
+            names = write_tokens(self.added.tokenizer, folder, names)
         if config != self.location.read_config():
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         return [describe_file(folder, name, MODEL) for name in sorted(names)]

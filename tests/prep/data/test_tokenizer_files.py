@@ -63,8 +63,11 @@ def test_a_sentencepiece_model_alone_gives_sentencepieces_ids(tmp_path, family):
 
 
 def test_tekken_alone_loads_without_mistral_common(tmp_path):
-    (without_tokenizer(tmp_path, "mistral") / "tekken.json").write_text(json.dumps(TEKKEN))
-    assert ids_of(tmp_path) == [4 + byte for byte in TEXT.encode()]
+    source, expected = without_tokenizer(tmp_path / "source", "mistral"), [4 + byte for byte in TEXT.encode()]
+    (source / "tekken.json").write_text(json.dumps(TEKKEN))
+    assert ids_of(source) == expected
+    out = prepare(source, tmp_path / "out", bits=16, add_tokens=["<new>"])
+    assert ids_of(out, TEXT + "<new>") == [*expected, 260] and not (out / "tekken.json").exists()
 
 
 def test_tokenizer_json_is_used_even_where_transformers_would_prefer_mistral_common(tmp_path, monkeypatch):

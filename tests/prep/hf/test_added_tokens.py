@@ -1,5 +1,7 @@
 """`--add-tokens`: the tokenizer, the config and every table agree, and the model is otherwise as it was."""
 
+import json
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -27,7 +29,9 @@ TOKENS = ("<|tide|>", "a,b é")
 )
 def test_an_export_has_the_tokens_and_their_rows(tmp_path, family, details, size):
     source = save_tiny_model(tmp_path / "source", family, **details)
+    settings = json.loads((source / "tokenizer_config.json").read_text())
     out = prepare(source, tmp_path / "loftq", bits=16, add_tokens=TOKENS)
+    assert settings.items() <= json.loads((out / "tokenizer_config.json").read_text()).items()
     merged = export(ExportSettings(shards=out, format="merged", out=tmp_path / "merged"))
     tokenizer = AutoTokenizer.from_pretrained(merged)
     ids = ModelFolder(out).manifest.added_tokens
