@@ -3,6 +3,7 @@
 An anchor is all digits, so it survives trimming, JSON escapes and changes of case.
 """
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -64,16 +65,39 @@ class Anchored:
     def locate(self, text: str) -> tuple[str, list[tuple[int, int]]]:
         """The rendered `text` without its anchors, and each one's position in that and its number."""
         pieces = ANCHOR.split(text)
-        found, position = [], 0
-        for piece, digits in zip(pieces[::2], pieces[1::2], strict=False):
-            position += len(piece)
-            if (number := int(digits)) < len(self.anchors):
-                each = self.anchors[number]
-                # A tool's reply may repeat the name in the call.
-                if each.message is None or not each.printed:
-                    found.append((position, number))
-                each.printed = True
-        return "".join(pieces[::2]), found
+        positions = itertools.accumulate(map(len, pieces[::2]))
+        found = [
+            each
+            for each in zip(positions, map(int, pieces[1::2]), strict=False)
+            if each[1] < len(self.anchors)
+        ]
+        for _, number in found:
+            self.anchors[number].printed = True
+        own = [number for _, number in found if self.anchors[number].message is not None]
+        return "".join(pieces[::2]), found if len(set(own)) == len(own) else self._without_echoes(found)
+
+    def _without_echoes(self, found: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """A reply may repeat its call's name, or that of a later call with the same id."""
+
+        def is_fed(each: Anchor) -> bool:
+            return each.printed and each.role not in ("assistant", "system", "developer")
+
+        fed = (sum(map(is_fed, self.of(index))) for index in range(len(self.numbers)))
+        fed_before, seen = [0, *itertools.accumulate(fed)], 0
+        first: dict[int, int] = {}
+        first_in_turn: dict[int, int] = {}
+        for index, (_, number) in enumerate(found):
+            each = self.anchors[number]
+            seen += is_fed(each)
+            first.setdefault(number, index)
+            if each.message is not None and seen >= fed_before[each.message]:
+                first_in_turn.setdefault(number, index)
+        kept = first | first_in_turn
+        return [
+            each
+            for n, each in enumerate(found)
+            if self.anchors[each[1]].message is None or kept[each[1]] == n
+        ]
 
     def of(self, index: int) -> list[Anchor]:
         return [self.anchors[number] for number in self.numbers[index]]

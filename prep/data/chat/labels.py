@@ -19,6 +19,7 @@ from typing import Any
 from prep.data.chat.anchors import ARGUMENT, CALL, CONTENT, Anchor, Anchored
 from prep.data.chat.dialect import Dialect, said
 from prep.data.chat.frame import Frame
+from prep.data.chat.pattern import Pattern, pattern_key
 from prep.data.chat.render import Renderer, TemplateRefusalError
 from prep.data.record import REASONING, UNLEARNED, Chat, Message, Span
 from prep.data.schema.cells import check_unicode
@@ -26,6 +27,7 @@ from prep.errors import UserError
 
 # `inside` and `blanks` of `Anchored`. A later one serves where the template takes another branch for an earlier one.
 _PLACEMENTS = ((False, True), (True, True), (True, False))
+_MOST_PATTERNS = 256
 _SHOWN_BEFORE, _SHOWN_AFTER = 24, 60
 _ONE_TURN_EACH = (
     "To train an answer as it is served, end a record with it and give the earlier ones `weight: 0`."
@@ -49,6 +51,7 @@ class _Turn:
     start: int
     end: int
     after: str  # the role of what stands before it
+    is_prompted: bool  # whether all that a server feeds after that stands before it
 
 
 class ChatTemplate:
@@ -66,6 +69,7 @@ class ChatTemplate:
         used = [each for each in tokenizer.get_added_vocab() if each.strip() and each in source]
         self.frame = Frame(self._dialect, {*used, *stops}, stops)
         self._checked: set[tuple[Any, ...]] = set()
+        self._patterns: dict[Any, Pattern | None] = {}
 
     def prompt(self, text: str) -> str:
         """One user's turn, up to where the assistant starts to write."""
@@ -75,6 +79,12 @@ class ChatTemplate:
         return self._dialect.render([self._dialect.readable(chat.messages)], chat.tools, chat.where)[0]
 
     def render(self, chat: Chat) -> Rendered:
+        key = pattern_key(chat)
+        if pattern := self._patterns.get(key):
+            text = self.text(chat)
+            if spans := pattern.spans(chat, text):
+                check_unicode(text, chat.where)
+                return Rendered(text, spans, [], 0)
         messages = self._dialect.readable(chat.messages)
         text, anchored, found = self._anchor(messages, chat)
         check_unicode(text, chat.where)
@@ -95,6 +105,16 @@ class ChatTemplate:
                     "learn to stop."
                 )
         holes = list(_holes(text, anchored, found, turns)) if anchored.holes else []
+        # Where the prompt is not all there, the start of another answer might complete it.
+        if (
+            key
+            and not omitted
+            and len(self._patterns) < _MOST_PATTERNS
+            and all(turn.is_prompted for turn in turns)
+        ):
+            positions = {number: position for position, number in found}
+            ends = [positions[numbers[0]] for numbers in anchored.numbers if numbers]
+            self._patterns[key] = Pattern.of(chat, text, ends, spans) if len(ends) == len(messages) else None
         return Rendered(text, spans, holes, omitted, notes)
 
     def _served(self, messages: Sequence[Message], tools: Sequence[Any], where: str) -> str:
@@ -143,7 +163,7 @@ class ChatTemplate:
             if start is None or end is None:
                 edge = "starts" if start is None else "ends"
                 raise _untraceable(chat, f"nothing shows where message {index + 1} {edge}")
-            yield _Turn(index, start, end, role)
+            yield _Turn(index, start, end, role, text.endswith(frame.opening(role).served, 0, start))
             cursor, role, latest = frame.answer_ending.past_spacing(text, end), "assistant", index
 
     def _end(self, text: str, position: int, limit: int, last: Anchor, has_calls: bool) -> int | None:
@@ -229,7 +249,7 @@ class ChatTemplate:
                 *(bool(message["content"]), REASONING in message, len(message.get("tool_calls", ())[:2])),
                 *(
                     "</think>" in message["content"],
-                    text.endswith(self.frame.opening(turn.after).served, 0, turn.start),
+                    turn.is_prompted,
                 ),
             )
             is_new, previous = index not in (0, previous) and kind not in self._checked, index

@@ -87,6 +87,9 @@ def cell_messages(value: Any, column: str, where: str) -> list[Turn]:
     turns: list[Turn] = []
     for number, item in enumerate(cell_list(value, column, where), start=1):
         place = f"{where}, message {number}"
+        if plain := _plain_turn(item, place):
+            turns.append(plain)
+            continue
         for fields in _one_or_exchange(_fields(item)):
             speaker = str(fields.get("role") or fields.get("from")).strip().lower()
             turn = _turn(fields, speaker, place)
@@ -95,6 +98,16 @@ def cell_messages(value: Any, column: str, where: str) -> list[Turn]:
                 turn = _joined(turns.pop(), turn)
             turns.append(turn)
     return turns
+
+
+def _plain_turn(item: Any, where: str) -> Turn | None:
+    """Most messages are a role and a text, and need none of the checks below."""
+    if type(item) is dict and len(item) == 2:
+        speaker, text = item.get("role") or item.get("from"), item.get("content") or item.get("value")
+        if type(speaker) is str and type(text) is str and speaker in _ROLES and speaker not in _CALLERS:
+            message = {"role": _ROLES[speaker], "content": cell_text(text, "content", where)}
+            return Turn(message, message["role"] == "assistant" and not text.isspace())
+    return None
 
 
 def _one_or_exchange(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -120,9 +133,6 @@ def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
         raise UserError(f"{where}: unknown role `{given}`. Use system, user, assistant or tool.")
     if value is None and role == "user":
         raise UserError(f"{where}: the user's content is null. Add the text, or remove the record.")
-    if not fields and isinstance(value, str) and speaker not in _CALLERS:
-        text = cell_text(value, "content", where)
-        return Turn({"role": role, "content": text}, role == "assistant" and bool(text.strip()))
     for key in fields:
         if key in media.COLUMNS and media.holds_any(fields[key]):
             raise media.refusal(where, f"`{key}`", key)

@@ -439,6 +439,14 @@ def test_no_text_in_a_message_can_move_a_label():
         ]
 
 
+def test_a_chat_gets_the_same_labels_after_others_of_its_shape():
+    tokenizer = make_tokenizer(template=template("{{ m.content | replace('No', 'Nay') }}"))
+    texts = ("Yes", "It is Paris", "No", "a<|eot|>b", " Yes", "<|stop|>")
+    records = [Shown([user(a), bot(b), user(b), bot(a)], tokenizer=tokenizer) for a in texts for b in texts]
+    batch = Encoder(tokenizer, RecordSettings()).encode_batch([each.record for each in records])
+    assert batch == [each.encoded for each in records]
+
+
 def test_the_text_that_is_rendered_grows_linearly_with_the_chat():
     def rendered(rounds):
         tokenizer, sizes = make_tokenizer(template=FULL), []

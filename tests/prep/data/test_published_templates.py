@@ -38,9 +38,11 @@ def chat(script):
             message |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), f"OwnThought{number}")
         if "<" in word:
             message["content"] = f"<think>\nOwnThought{number}\n</think>\n\n{message['content']}"
-        waiting = [f"call{number:03d}{n:02d}" for n in range(word.count("c"))]
+        waiting = [
+            f"call0000{n}" for n in range(word.count("c"))
+        ]  # Each round has the same ids, as in many files.
         for name in waiting:
-            function = {"name": "tide", "arguments": {"port": f"Own{name}", "days": 2}}
+            function = {"name": "tide", "arguments": {"port": f"Own{name}n{number}", "days": 2}}
             message.setdefault("tool_calls", []).append(
                 {"id": name, "type": "function", "function": function}
             )
@@ -110,6 +112,9 @@ def test_labels_are_what_the_served_model_must_write_or_a_note_says_why_not(path
                 encoder.encode(record)
             continue
         encoded = encoder.encode(record)
+        assert (
+            encoder.encode(record) == encoded
+        )  # A plain chat takes a shorter way once its like has been seen.
         tokens = tokenizer(text, return_offsets_mapping=True)
         assert encoded.ids == tokens["input_ids"], script
         offsets = tokens["offset_mapping"]
