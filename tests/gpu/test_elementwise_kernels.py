@@ -8,6 +8,7 @@ pytest.importorskip("triton")
 
 from tests.support.matrices import draw, error
 from train.kernels.cross_entropy import cross_entropy_in_place
+from train.kernels.gated_norm import GatedNorm
 from train.kernels.rms_norm import RmsNorm
 from train.kernels.rope import Rotary
 from train.kernels.swiglu import SwiGlu
@@ -34,6 +35,17 @@ def test_the_norm_adds_the_residual_both_ways(device, dtype, rounding, width, of
     assert error(norm.backward(total, gradient), d_total) < rounding
     assert error(norm.backward(total, gradient, d_residual, recompute=True), d_total + d_residual) < rounding
     assert error(gradient, expected) < rounding
+
+
+@pytest.mark.parametrize("width", [20, 128])
+def test_the_gated_norm_has_both_gradients(device, dtype, rounding, width):
+    x, gate, gradient = (2 * draw(37, width, device=device, dtype=dtype, seed=seed) for seed in range(3))
+    weight, leaves = draw(width, device=device, dtype=dtype), (exact(x), exact(gate))
+    expected = rms_norm(leaves[0], (width,), weight.double(), 0.5) * silu(leaves[1])
+    found = GatedNorm(width, 0.5, weight, 0.0)(x.requires_grad_(), gate.requires_grad_())
+    ours = found, *torch.autograd.grad(found, (x, gate), gradient)
+    exactly = expected, *torch.autograd.grad(expected, leaves, gradient.double())
+    assert max(map(error, ours, exactly)) < 1.5 * rounding
 
 
 @pytest.mark.parametrize("is_gelu", [False, True])

@@ -52,6 +52,8 @@ class Engine:
                 model=partitions.model, optimizer=self._adam, config=config
             )[0]
         patches.trim_host_work(self.deepspeed)
+        if not partitions.gathers:
+            patches.stop_fetching(self.deepspeed)
         if partitions.world.world_size > 1:
             patches.count_gathers(self.deepspeed, partitions.count_gathered)
         if partitions.world.device.type != "cpu" and partitions.gathers:
@@ -103,7 +105,8 @@ class Engine:
                 yield self.deepspeed
         finally:
             model.train(training)
-            self._release()
+            if self.partitions.gathers:
+                self._release()
 
     def moment(self, name: str, kind: str) -> Tensor:
         """This rank's partition of one of Adam's `MOMENTS`. It is a view, and may be written to."""

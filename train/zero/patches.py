@@ -128,6 +128,19 @@ def keep_gathered(parameter: Any) -> None:
     parameter.is_external_param = True
 
 
+def stop_fetching(engine: Any) -> None:
+    """For a single rank that offloads nothing, where each partition is its whole parameter.
+
+    The hooks that fetch and release would only swap one view for another, and take a third of a short step.
+    The parameters stay whole until `empty_partition_cache`. Gradients and the update are ZeRO-3's as ever.
+    """
+    getattr(engine.optimizer, "parameter_offload", engine.optimizer)._remove_module_hooks()
+    for parameter in engine.module.parameters():
+        parameter.data = parameter.ds_tensor.data.view(parameter.ds_shape)
+        parameter.ds_status = type(parameter.ds_status).AVAILABLE
+    engine.optimizer._partition_all_parameters, engine.optimizer.persistent_parameters = _do_nothing, []
+
+
 def remove_backward_functions(model: nn.Module) -> None:
     """After `engine.destroy()`, which leaves them. They hold the old engine, and a new one would keep them."""
     for module in model.modules():
@@ -198,11 +211,20 @@ def _trim_accelerator(hardware: Any) -> None:
     # Each reduction asks for this, and on CPU the answer takes a subprocess.
     hardware.device_count = cache(hardware.device_count)
     if hardware.device_name() == "cuda":
-        # Given no index, torch.cuda first works out which kind of device exists: a thousand times a step.
-        hardware.current_stream = lambda device_index=None: torch.cuda.current_stream(
-            torch.cuda.current_device() if device_index is None else device_index
-        )
+        hardware.current_stream = _current_cuda_stream
         hardware.stream = _on_cuda_stream
+
+
+_cuda_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def _current_cuda_stream(device_index: int | None = None) -> torch.cuda.Stream:
+    """torch.cuda's own works out the kind of device and builds a new object, a thousand times a step."""
+    index = torch.cuda.current_device() if device_index is None else device_index
+    key = index, torch._C._cuda_getCurrentRawStream(index)
+    if key not in _cuda_streams:
+        _cuda_streams[key] = torch.cuda.current_stream(index)
+    return _cuda_streams[key]
 
 
 @contextmanager
@@ -210,7 +232,7 @@ def _on_cuda_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
     if stream is None:
         yield
         return
-    before = torch.cuda.current_stream(stream.device_index)
+    before = _current_cuda_stream(stream.device_index)
     torch.cuda.set_stream(stream)
     try:
         yield

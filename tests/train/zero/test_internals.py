@@ -39,6 +39,7 @@ READ = [
     (STAGE3, "", "get_accelerator().stream"),
     (OFFLOAD, "post_sub_module_forward_function", "param_coordinator.release_sub_module"),
     (COORDINATOR, "release_sub_module", "param.is_external_param"),
+    (COORDINATOR, "_fetch_sub_module_impl", "param.ds_status"),
     (COORDINATOR, "_fetch_sub_module_impl", "self.__all_gather_params"),
 ]
 # File, and an attribute that it must set, because we look for it and carry on if it is absent.
@@ -55,6 +56,7 @@ SIGNATURES = [
     (COORDINATOR, "iter_params", ["module", "recurse"]),
     ("runtime/zero/utils", "defragment", ["tensors"]),
     (STAGE3, "_get_norm_groups", ["self"]),
+    (OFFLOAD, "_remove_module_hooks", ["self"]),
     (COORDINATOR, "release_sub_module", ["self", "submodule", "forward"]),
     (COORDINATOR, "__all_gather_params", ["self", "params", "forward"]),
     (STAGE3, "_partition_all_parameters", ["self"]),

@@ -9,6 +9,7 @@ from transformers import Cache
 
 from train.kernels.dispatch import why_not_triton
 from train.model.attention import Segments
+from train.model.fused.gated_norms import swap_gated_norms
 from train.model.fused.probe.layer import probe_layer
 from train.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, StockRecipe, as_call
 from train.model.layer import QuantizedLayer
@@ -61,6 +62,8 @@ def _install(layer: QuantizedLayer, recipe: LayerRecipe | str, call: Call) -> Co
         return ComputePath("stock", recipe)
     # Installed even where training cannot use it: evaluation has no gradients.
     layer.fused, spec = _Gate(layer, recipe, call), layer.spec
+    for part in _stock_parts(recipe):
+        swap_gated_norms(layer, part.path)
     if any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in layer.options.trained):
         return ComputePath("stock", "its full weights are trained")
     if parts := _stock_parts(recipe):

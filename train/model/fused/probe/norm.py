@@ -1,10 +1,13 @@
 """Recognize RMSNorm, whatever a family calls it."""
 
+import inspect
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from prep.hf.dry_run import TOKENS
 from train.model.fused.probe.stubs import Mismatch, close, draw, draw_tokens, replaced_tensor, require
 from train.model.fused.recipe import Norm
 
@@ -26,6 +29,24 @@ def probe_norm(layer: nn.Module, path: str, width: int) -> Norm:
         if close(output, normalize(x, norm, weight)):
             return norm
     raise Mismatch(otherwise)
+
+
+def probe_gated_norm(layer: nn.Module, path: str) -> Norm | None:
+    """For a module that computes norm(hidden_states) * silu(gate)."""
+    module: Any = layer.get_submodule(path)
+    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    gated = list(inspect.signature(module.forward).parameters) == ["hidden_states", "gate"]
+    if not gated or epsilon is None or list(module.state_dict()) != ["weight"] or module.weight.ndim != 1:
+        return None
+    width, norm = len(module.weight), Norm(f"{path}.weight", float(epsilon))
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        x, gate, weight = draw_tokens(width), 10 * draw(1, TOKENS, width), draw(width)
+    # A family's code may raise anything on stubs.
+    with torch.no_grad(), replaced_tensor(module, "weight", weight), suppress(Exception):
+        if close(module(x.clone(), gate.clone()), normalize(x, norm, weight) * nn.functional.silu(gate)):
+            return norm
+    return None
 
 
 def normalize(x: Tensor, norm: Norm, weight: Tensor) -> Tensor:
