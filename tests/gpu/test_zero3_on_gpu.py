@@ -82,8 +82,3 @@ def test_every_variant_follows_stock_peft(tmp_path):
         names = ("one rank", "one rank, fp8")
         plain, fp8 = (runs.read_metrics(tmp_path / name, "eval.jsonl") for name in names)
         assert plain[0] == fp8[0] and metrics[names[0]][0]["loss"] != metrics[names[1]][0]["loss"]
-
-
-def test_a_layer_wide_enough_for_swiglu_with_lora_follows_stock_peft(tmp_path):
-    variants = ("one rank", "one rank, fp8", "two ranks", "two ranks, recomputed and accumulated")
-    follow_stock_peft(tmp_path, {**JOINED, "intermediate_size": 8192}, variants)

@@ -21,6 +21,7 @@ from prep.quantize.solver.gptq_triton import gptq_block_triton  # noqa: E402
 from prep.quantize.solver.rtn import lookup_table  # noqa: E402
 from train.kernels.attention import triton_path as attention  # noqa: E402
 from train.kernels.cross_entropy import cross_entropy_in_place  # noqa: E402
+from train.kernels.gated_norm import GatedNorm  # noqa: E402
 from train.kernels.launch import Launch  # noqa: E402
 from train.kernels.linear.dequantize import Dequantize  # noqa: E402
 from train.kernels.linear.fp8 import Fp8Gemm  # noqa: E402
@@ -131,6 +132,7 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     for rotary in (Rotary(2, 128, (256, 128), 32, 32, 1e-5, x), Rotary(2, 128, (256, 128), epsilon=1e-5)):
         rotary.forward(x, (x, x))
         rotary.backward(x, (x, x), x)
+    GatedNorm(256, 1e-5, x, 0.0).run(x, x, x)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     Dequantize(spec_of(), CPU)(packed, BF16)
