@@ -58,7 +58,8 @@ class Launch:
     def __init__(self, kernel: Any, **fixed: Any) -> None:
         if "EARLY" in kernel.arg_names:
             fixed["EARLY"] = fixed["launch_pdl"] = _launches_early()
-        self._kernel, self._fixed = kernel, fixed
+        # The default until Triton 3.10, and what the kernels were tuned and tested with.
+        self._kernel, self._fixed = kernel, {"enable_fp_fusion": True, **fixed}
         trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
         self._trailing = [value.data_ptr() if isinstance(value, Tensor) else value for value in trailing]
         self._start: Callable[[LaunchGrid, list[Any]], None] | None = None

@@ -67,6 +67,7 @@ def gptq_block_triton(
     inputs = (tensor.contiguous() for tensor in (target, upper, scales, table.cell_values))
     with torch.accelerator.device_index(target.device.index):
         gptq_block_kernel[triton.cdiv(rows, _ROWS), trials, batch](
-            *inputs, values, losses, rows, trials, SIZE=size, ROWS=_ROWS, CELLS=CELLS, num_warps=1
-        )
+            *inputs, values, losses, rows, trials, SIZE=size, ROWS=_ROWS, CELLS=CELLS, num_warps=1,
+            enable_fp_fusion=True,  # the default until Triton 3.10
+        )  # fmt: skip
     return values, losses

@@ -1,0 +1,59 @@
+"""Seconds from starting `train` to the end of its first step, on random shards that are in the page cache.
+
+    python -m benchmarks.first_step --shape llama-70b --out benchmarks/results/first-step-h100.json
+
+The first run compiles the Triton kernels into an empty cache, and the second finds them there. Each line that
+`train` prints is shown with its time.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.step_cases import environment
+from benchmarks.step_ours import write_data
+from tests.support.random_shards import SHAPES, write_random_shards
+
+
+def first_step_seconds(work: Path, name: str, length: int) -> float:
+    command = [sys.executable, "-m", "train", "--shards", work / "shards", "--data", work / "data.jsonl"]
+    command += ["--seq-len", str(length), "--batch-size", "2", "--steps", "1000", "--out", work / name]
+    caches = {"TRITON_CACHE_DIR": str(work / "triton"), "LOFTSHARD_CACHE": str(work / "cache")}
+    began = time.monotonic()
+    with subprocess.Popen(command, env=os.environ | caches, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr or ():
+                seconds = time.monotonic() - began
+                print(f"{seconds:6.1f} s  {line.rstrip()}", flush=True)
+                if line.startswith("Training: 1/"):
+                    return round(seconds, 1)
+        finally:
+            process.kill()
+    raise SystemExit("`train` ended before its first step.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="llama-70b")
+    parser.add_argument("--length", type=int, default=2048, help="tokens in each of a step's two sequences")
+    parser.add_argument("--work", type=Path, help="where the shards go; default: the temporary folder")
+    parser.add_argument("--out", type=Path, help="a JSON file for the result")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.work) as name:
+        work = Path(name)
+        write_random_shards(work / "shards", SHAPES[options.shape])
+        write_data(work / "data.jsonl", options.length)
+        seconds = {run: first_step_seconds(work, run, options.length) for run in ("compiling", "cached")}
+    result = {"environment": environment(), "shape": options.shape, "first_step_seconds": seconds}
+    print(json.dumps(result))
+    if options.out:
+        options.out.write_text(json.dumps(result, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
