@@ -29,7 +29,7 @@ def test_two_ranks_follow_the_stock_layer(tmp_path, family):
 
     processes = (
         start("gpu", "--world-size 2 --recompute 1 --keep-gathered none"),
-        start("cpu", "", CUDA_VISIBLE_DEVICES=""),
+        start("cpu", "", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu"),
     )
     assert [process.wait() for process in processes] == [0, 0]
     assert '"name": "fused"' in (tmp_path / "gpu" / "settings.json").read_text()

@@ -1,5 +1,6 @@
 """Let the fused layer take over wherever it computes exactly what the stock layer does."""
 
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -23,7 +24,10 @@ def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tu
 
     `calls` are by the layer's name, from a dry run with attention over `cu_seqlens`, if there was one.
     """
-    given = [_positional(*calls[layer.spec.name]) if layer.spec.name in calls else {} for layer in layers]
+    given = [
+        _as_in_training(layer, *calls[layer.spec.name]) if layer.spec.name in calls else {}
+        for layer in layers
+    ]
     recipes = [_recipe(layer, call) for layer, call in zip(layers, given, strict=True)]
     # Layers that share a mapping may pass tensors through it, such as keys and values. Fused parts never read it.
     sharing = [i for i, call in enumerate(given) if any(isinstance(v, MutableMapping) for v in call.values())]
@@ -34,11 +38,14 @@ def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tu
     return tuple(_install(*each) for each in zip(layers, recipes, given, strict=True))
 
 
-def _positional(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """As `QuantizedLayer` is called: with the hidden states first."""
-    return as_call(
-        args or (kwargs["hidden_states"],), {k: v for k, v in kwargs.items() if k != "hidden_states"}
-    )
+def _as_in_training(layer: QuantizedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """With the hidden states first, and without the switches that only pass through the layer.
+
+    The dry run calls the whole model, whose head may add those. Training calls its body.
+    """
+    named = inspect.signature(layer.stock_forward).parameters
+    kept = {k: v for k, v in kwargs.items() if k in named or not (v is None or isinstance(v, int))}
+    return as_call(args or (kept.pop("hidden_states"),), kept)
 
 
 def _recipe(layer: QuantizedLayer, call: Call) -> LayerRecipe | str:
