@@ -36,10 +36,11 @@ _PROFILED_STEPS = 2
 _LISTED = 40
 # A kernel belongs to the first kind that has a word in its name.
 _KINDS = {
-    "attention": ("flash", "sdpa", "fmha", "cudnn", "_attention_"),
+    "attention": ("flash", "sdpa", "fmha", "cudnn", "attention_"),
     "products": ("nvjet", "gemm", "cutlass", "cublas"),
-    "SwiGLU's backward, with three LoRA gradients": ("_swiglu_lora",),
-    "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients"),
+    "linear attention": ("chunk_", "causal_conv1d", "l2norm"),
+    "MoE routing and gates": ("_route", "_sort_pairs", "_collect_rows", "_expert_gate"),
+    "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients", "grouped_weight_gradient"),
     "dequantization": ("_dequantize", "_unpack"),
     "FP8 casts": ("_quantize_fp8",),
     "norm, rotary, SwiGLU, loss": ("_norm_", "_rotate", "_swiglu_", "_cross_entropy"),
@@ -151,8 +152,7 @@ def _switch(trainer: Trainer, case: Case, sampler: Sampler) -> None:
 
 def _planned_bytes(contender: Contender, shard: DrawnShard, case: Case) -> int | None:
     """What `prep plan` predicts."""
-    manifest, config = shard.manifest, AutoConfig.from_pretrained(shard.path)
-    shape = ModelShape.of(manifest.layers, sum(p.elements for p in manifest.ordinary_parameters), config)
+    shape = ModelShape.stored_in(shard.manifest, shard.meta_model)
     settings = PlanSettings(seq_len=case.length, batch_size=case.rows, micro_batch_size=case.rows)
     flags = "--offload" if contender.options.get("offload") else ""
     (way,) = (way for way in predict(shape, settings, 2**40)["training"] if way["flags"] == flags)

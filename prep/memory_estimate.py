@@ -4,11 +4,15 @@
 It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
 """
 
+import math
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.format.layout import LayerSpec
+from prep.format.manifest import Manifest
+from prep.hf.activations import PartActivations, Shapes, layer_activations
 from prep.hf.text_config import TextConfig
 from prep.settings import PlanSettings
 
@@ -16,25 +20,40 @@ _PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
 _MOST_GPUS = 1024
 # Gathered layers that the host has released and the GPU has yet to run take at most this, or one layer.
 RELEASED_LIMIT_BYTES = 2**28
+# A stack of experts is dequantized whole only up to this size.
+LARGEST_DEQUANTIZED_BYTES = 2**31
 
 
 @dataclass(frozen=True)
 class ModelShape:
     layers: tuple[LayerSpec, ...]
+    parts: tuple[tuple[PartActivations, ...], ...]  # of each layer
     ordinary_elements: int  # embeddings, head, norms and the like
     hidden_size: int
     vocab_size: int
-    experts_per_token: int = 1
-    gated: bool = True  # separate q, k and v and a SwiGLU MLP, which is what the fused layer takes
 
     @classmethod
-    def of(cls, layers: tuple[LayerSpec, ...], ordinary_elements: int, config: Any) -> "ModelShape":
-        """`config` is the model's transformers config."""
-        text = TextConfig.of(config)
-        gated = text.activation == "silu" and len(layers[0].matrices) >= 6
-        return cls(
-            layers, ordinary_elements, text.hidden_size, text.vocab_size, text.experts_per_token, gated
-        )
+    def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
+        """`ordinary` has the shape of each parameter that is not quantized. `model` is transformers'."""
+        from prep.hf.mixers import find_mixers  # It imports torch, which the command line must not.
+
+        text, parts = TextConfig.of(model.config), []
+        found = set(find_mixers(model))
+        mixers = {name for name, module in model.named_modules() if module in found}
+        for layer in layers:
+            prefix = f"{layer.name}."
+            own = {
+                name.removeprefix(prefix): shape
+                for name, shape in ordinary.items()
+                if name.startswith(prefix)
+            }
+            parts.append(layer_activations(layer, own, mixers, text))
+        elements = sum(map(math.prod, ordinary.values()))
+        return cls(layers, tuple(parts), elements, text.hidden_size, text.vocab_size)
+
+    @classmethod
+    def stored_in(cls, manifest: Manifest, model: Any) -> "ModelShape":
+        return cls.of(manifest.layers, {p.name: p.shape for p in manifest.ordinary_parameters}, model)
 
 
 @dataclass(frozen=True)
@@ -46,7 +65,11 @@ class Workload:
     offload: bool = False
     accumulates: bool = False  # several micro-batches a step, whose gradients add up in float32
     value_bytes: int = 2
-    fused: bool = True  # the fused layer keeps less for backward than the general path
+    # Whether a part of the layer with this index is fused, and so keeps less for backward than stock code.
+    fuses: Callable[[int, PartActivations], bool] = lambda _, part: part.likely_fused
+    scores: int = 0  # for each token of a layer, if attention keeps its whole score matrix
+    full_logits: bool = False
+    dropout: bool = False  # which keeps a copy of the stored adapter
 
 
 @dataclass(frozen=True)
@@ -76,11 +99,13 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     width, layers = work.value_bytes, shape.layers
     layer_bytes = [layer.packed_bytes + layer.lora_elements * width for layer in layers]
     stored = sum(layer_bytes) + 2 * shape.ordinary_elements
+    if work.dropout:
+        stored += width * sum(layer.lora_elements for layer in layers)
     weights = (work.trained_elements * width if work.offload else stored) // work.world_size
     # A float32 master and two moments, and the summed gradient.
     optimizer = work.trained_elements * (12 + (4 if work.accumulates else width)) // work.world_size
 
-    kept = [_kept_per_token(layer, shape, work) * work.tokens * width for layer in layers]
+    kept = [_kept_per_token(index, shape, work) * work.tokens * width for index in range(len(layers))]
     inputs = shape.hidden_size * work.tokens * width
     activations = recomputed * inputs + sum(kept[recomputed:]) + 3 * inputs
 
@@ -88,15 +113,16 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     # An all-gather holds `copies` of a parameter.
     copies = 0 if work.world_size == 1 and not work.offload else 1 if work.world_size == 1 else 2
     logits = 4 * min(work.tokens * shape.vocab_size, 2**27)  # two chunks of them, in bf16
+    if work.full_logits:  # as computed, and then in float32: themselves, their softmax and their gradient
+        logits = (width + 12) * work.tokens * shape.vocab_size
     head = copies * 2 * shape.vocab_size * shape.hidden_size + logits
-    dequantized = (
-        width * max(sum(m.weight_count for m in layer.matrices if m.quantized) for layer in layers) // 2
+    dense = max(
+        sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
     )
-    if recomputed and work.fused:  # A recomputation holds its matrices for the backward that follows.
-        dense = (
-            sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
-        )
-        dequantized += width * max(dense) // 4
+    # A recomputation holds its matrices for the backward that follows.
+    dequantized = width * dense * (3 if recomputed else 2) // 4
+    stacks = (width * m.weight_count for layer in layers for m in layer.matrices if m.quantized and m.experts)
+    dequantized += max((size for size in stacks if size <= LARGEST_DEQUANTIZED_BYTES), default=0)
     gathered = 2 * copies * max(layer_bytes)
     if work.world_size > 1:
         gathered += max(min(RELEASED_LIMIT_BYTES, sum(layer_bytes)), *layer_bytes)
@@ -116,10 +142,10 @@ def usable_bytes(memory_bytes: int) -> int:
     return int(0.9 * memory_bytes) - 2**30
 
 
-def _kept_per_token(layer: LayerSpec, shape: ModelShape, work: Workload) -> int:
-    """Values that a layer keeps for backward: about its matrices' outputs, and as much again if not fused."""
-    outputs = sum(m.rows * (shape.experts_per_token if m.experts else 1) for m in layer.matrices)
-    return outputs + shape.hidden_size if work.fused else 2 * outputs + 8 * shape.hidden_size
+def _kept_per_token(index: int, shape: ModelShape, work: Workload) -> int:
+    """Values that a layer keeps for backward. A score is kept in float32, rounded, and perhaps before a soft cap."""
+    kept = sum(part.fused if work.fuses(index, part) else part.stock for part in shape.parts[index])
+    return kept + 4 * work.scores
 
 
 def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dict[str, Any]:
@@ -173,14 +199,7 @@ def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str
     micro_batch_size = settings.micro_batch_size or default_micro_batch_size(settings.seq_len)
     rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
     trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
-    adamw = Workload(
-        gpus,
-        rows * settings.seq_len,
-        sum(trained),
-        max(trained),
-        accumulates=accumulates,
-        fused=shape.gated,
-    )
+    adamw = Workload(gpus, rows * settings.seq_len, sum(trained), max(trained), accumulates=accumulates)
     badam = replace(adamw, trained_elements=max(trained))
     return {
         "": adamw,

@@ -5,8 +5,10 @@ import sys
 from itertools import accumulate
 
 import psutil
+import torch
 
 from prep.distributed import World
+from prep.hf.activations import PartActivations
 from prep.hf.attention import attention_implementation
 from prep.hf.text_config import TextConfig
 from prep.memory_estimate import ModelShape, Workload, footprint, layers_to_recompute, usable_bytes
@@ -30,8 +32,6 @@ def choose_recomputed(
     every = len(partitions.model.layers)
     if settings.recompute != "auto":
         return int({"all": every, "none": 0}.get(settings.recompute, settings.recompute))
-    if not _is_estimated(partitions):
-        return every
     shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
     count = layers_to_recompute(shape, work, _memory_for_this_rank(partitions.world))
     return every if count is None else count
@@ -53,7 +53,7 @@ def choose_kept_gathered(
     wanted = settings.keep_gathered or ("none" if settings.offload or world.device.type == "cpu" else "auto")
     names = [layer.packed_name for layer in manifest.layers if layer.packed_name not in model.options.trained]
     count = int(wanted) if wanted.isdecimal() else 0
-    if wanted == "auto" and _is_estimated(partitions):
+    if wanted == "auto":
         in_layers = tuple(f"{layer.name}." for layer in manifest.layers)
         tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
         names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
@@ -66,18 +66,22 @@ def choose_kept_gathered(
     return names[: int(min(counts))] if partitions.gathers else []
 
 
-def _is_estimated(partitions: Partitions) -> bool:
-    """The estimate does not cover attention that materializes its score matrix."""
-    config = partitions.model.config
-    return attention_implementation(config) != "eager" and not TextConfig.of(config).attention_softcap
-
-
 def _workload(
     settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
 ) -> tuple[ModelShape, Workload]:
     model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
-    ordinary_elements = sum(parameter.elements for parameter in manifest.ordinary_parameters)
-    shape = ModelShape.of(manifest.layers, ordinary_elements, model.config)
+    shape, paths = ModelShape.stored_in(manifest, model.causal_lm), model.paths
+    eager = attention_implementation(model.config) == "eager"
+    groups_experts = (
+        paths.gemm.reason is None and model.options.dtype.itemsize == 2 and not settings.lora_dropout
+    )
+
+    def fuses(index: int, part: PartActivations) -> bool:
+        if part.experts:  # They are fused even within stock code.
+            return groups_experts and not model.layers[index].full_weights
+        words = paths.layers[index].name.split()  # such as "fused around mlp"
+        return words[0] == "fused" and part.name not in words
+
     sizes = {name: manifest.parameter_by_name[name].elements for name in plan.names}
     work = Workload(
         world.world_size,
@@ -87,7 +91,10 @@ def _workload(
         offload=settings.offload and world.device.type != "cpu",
         accumulates=accumulates,
         value_bytes=model.options.dtype.itemsize,
-        fused=all(layer.fused for layer in model.layers) and not settings.lora_dropout,
+        fuses=fuses,
+        scores=TextConfig.of(model.config).attention_heads * settings.seq_len if eager else 0,
+        full_logits=paths.head.reason is not None,
+        dropout=settings.lora_dropout > 0,
     )
     return shape, work
 
@@ -97,4 +104,6 @@ def _memory_for_this_rank(world: World) -> int:
         # The host's memory is shared with everything else, and running out of it ends in an OOM kill.
         return psutil.virtual_memory().available // (2 * world.ranks_per_device)
     hardware = accelerator()
-    return int(hardware.available_memory() // world.ranks_per_device + hardware.memory_reserved())
+    # Without pynvml, DeepSpeed's figure for a CUDA device leaves out what other processes hold.
+    free = torch.cuda.mem_get_info()[0] if world.device.type == "cuda" else hardware.available_memory()
+    return int(free // world.ranks_per_device + hardware.memory_reserved())

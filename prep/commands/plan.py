@@ -44,8 +44,8 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
         ]
         layers.append(lay_out(site.name, matrices))
     ordinary = [*source.structure.outer, *(name for site in sites for name in site.ordinary)]
-    elements = sum(source.meta_model.get_parameter(name).numel() for name in ordinary)
-    return ModelShape.of(tuple(layers), elements, source.config)
+    shapes = {name: tuple(source.meta_model.get_parameter(name).shape) for name in ordinary}
+    return ModelShape.of(tuple(layers), shapes, source.meta_model)
 
 
 def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:

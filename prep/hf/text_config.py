@@ -35,21 +35,18 @@ class TextConfig:
         return "num_attention_heads" in {*vars(self.config), *self.config.attribute_map}
 
     @property
-    def attention_softcap(self) -> float | None:
-        return getattr(self.config, "attn_logit_softcapping", None)
+    def attention_heads(self) -> int:
+        return self.config.num_attention_heads
 
     @property
     def attention_chunk_size(self) -> int | None:
         return getattr(self.config, "attention_chunk_size", None)
 
     @property
-    def activation(self) -> str | None:
-        return getattr(self.config, "hidden_act", None)
-
-    @property
     def experts_per_token(self) -> int:
         """The experts that an MoE layer routes each token to; 1 in a dense model."""
-        return getattr(self.config, "num_experts_per_tok", None) or 1
+        names = ("num_experts_per_tok", "top_k_experts", "moe_k")
+        return next((k for name in names if (k := getattr(self.config, name, None))), 1)
 
     @property
     def eos_token_id(self) -> int | list[int] | None:

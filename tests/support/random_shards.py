@@ -137,7 +137,7 @@ def write_random_shards(
     folder: Path, shape: dict[str, Any], bits: int = 4, lora_rank: int = 64, world_size: int = 1
 ) -> Path:
     """`shape` is a transformers config's values, with its `model_type`. `folder` must not exist."""
-    manifest = _write_description(folder, shape, bits, lora_rank, world_size)
+    manifest, _ = _write_description(folder, shape, bits, lora_rank, world_size)
     tensors = dict(_random_parameters(manifest, torch.Generator().manual_seed(0)))
     described = cache(lambda tensor: describe_parameter("", tensor).sha256)
     parameters = tuple(replace(p, sha256=described(tensors[p.name])) for p in manifest.parameters)
@@ -156,7 +156,7 @@ class DrawnShard(ModelFolder):
     def __init__(
         self, folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, device: torch.device
     ) -> None:
-        manifest = _write_description(folder, shape, bits, lora_rank, 1)
+        manifest, self.meta_model = _write_description(folder, shape, bits, lora_rank, 1)
         absent = FileSpec(rank_file_name(0, 1), WEIGHTS, 0, "")
         write_manifest(folder, replace(manifest, files=(*manifest.files, absent)))
         super().__init__(folder)
@@ -174,8 +174,8 @@ class DrawnShard(ModelFolder):
 
 def _write_description(
     folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, world_size: int
-) -> Manifest:
-    """Write the config and the tokenizer. The manifest has no rank files yet, and no parameter's checksum."""
+) -> tuple[Manifest, Any]:
+    """Write the config and the tokenizer. Returns a manifest with no rank files or checksums, and the meta model."""
     from prep.hf.structure import read_structure
 
     folder.mkdir(parents=True)
@@ -198,7 +198,9 @@ def _write_description(
         parameters.append(ParameterSpec(name, size, "BF16", "", structure.aliases.get(name, ())))
     source = SourceIdentity("random", None, shape["model_type"])
     settings = {"bits": bits, "rank": lora_rank}
-    return Manifest(SHARDS, world_size, source, settings, tuple(layers), tuple(parameters), tuple(files))
+    return Manifest(
+        SHARDS, world_size, source, settings, tuple(layers), tuple(parameters), tuple(files)
+    ), meta_model
 
 
 def _random_parameters(manifest: Manifest, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:

@@ -23,7 +23,7 @@ def test_the_estimate_covers_what_forward_keeps_for_backward(whole):
     assert output.requires_grad
     kept = sum(event.self_cpu_memory_usage for event in recording.events())  # allocations less frees
 
-    shape = ModelShape.of(folder.manifest.layers, 0, model.config)
-    work = Workload(1, ROWS * LENGTH, trained_elements=0, largest_trained=0, fused=False)
+    shape = ModelShape.stored_in(folder.manifest, model.causal_lm)
+    work = Workload(1, ROWS * LENGTH, trained_elements=0, largest_trained=0, fuses=lambda *_: False)
     # Too low, and `--recompute auto` runs out of memory. On this path it errs high, by 31% at this shape.
     assert kept <= footprint(shape, work, 0).activations < 1.5 * kept

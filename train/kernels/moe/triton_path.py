@@ -13,6 +13,7 @@ from torch import Tensor
 
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import view_matrix
+from prep.memory_estimate import LARGEST_DEQUANTIZED_BYTES
 from train.kernels.dispatch import is_hopper
 from train.kernels.launch import Launch, ceil_div, compiling_together
 from train.kernels.linear.dequantize import MOST_ROWS, Dequantize
@@ -42,8 +43,7 @@ LOWBIT_TILES = (
     (24, GroupedTileConfig(32, 64, 128, 4, 3), GroupedTileConfig(32, 128, 64, 4, 3)),
     (384, GroupedTileConfig(128, 128, 64, 4, 3), GroupedTileConfig(128, 128, 64, 4, 3)),
 )
-# Above the last of them the stack is dequantized first, unless that would take more memory than this.
-LARGEST_DEQUANTIZED_BYTES = 2**31
+# Above the last of them the stack is dequantized first, unless it is too large.
 DENSE_TILES = GroupedTileConfig(128, 128, 64, 4, 3)
 HOPPER_DENSE_TILES = GroupedTileConfig(128, 256, 64, 8, 4)  # a tenth quicker, in 192 KiB of shared memory
 NARROW_TILES = GroupedTileConfig(64, 64, 128, 4, 3)  # for a GEMM that is as wide as LoRA's rank
