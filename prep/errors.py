@@ -42,7 +42,7 @@ def explain_os_errors() -> Iterator[None]:
         raise UserError(f"{where}{error.strerror}. {_REMEDIES[error.errno]}") from error
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
 
