@@ -8,6 +8,7 @@ from typing import Any
 
 from prep.console import warn
 from prep.data.settings import NO_TEMPLATE
+from prep.hf.meta_model import auto_class
 from train.export import markdown
 from train.export.formats.base import ExportFormat
 from train.export.settings import ORIGINAL
@@ -37,7 +38,7 @@ def model_card(plan: ExportFormat) -> str:
     sections = [
         _front_matter(plan),
         f"# {markdown.text(Path(source.name).name)}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
-        plan.usage(),
+        _usage(plan),
         *(f"{remark}\n" for remark in remarks),
         "The source model's licence applies.\n",
         _table("Source", facts),
@@ -46,6 +47,12 @@ def model_card(plan: ExportFormat) -> str:
     if trained_with:
         sections.append(_table("Training settings (`train`)", trained_with))
     return "\n".join(sections)
+
+
+def _usage(plan: ExportFormat) -> str:
+    """A multimodal model has its own class. AutoModelForCausalLM would refuse it, or leave out its towers."""
+    loader = auto_class(plan.model.skeleton.config).__name__
+    return plan.usage().replace("AutoModelForCausalLM", loader)
 
 
 def _front_matter(plan: ExportFormat) -> str:

@@ -32,12 +32,12 @@ def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     folder.check_file(folder.manifest.file_by_name["config.json"])
     config = load_config(folder.path, options.trust_remote_code)
     causal_lm, attention, calls = _build_stock(config, folder, options)
-    segment_mixers(causal_lm, options)
+    mixers = segment_mixers(causal_lm, options)
     leak = probe_mixers(causal_lm)
     head = swap_head(causal_lm)
     layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
     layer_paths = fuse(layers, calls)
-    paths = ComputePaths(layer_paths, _gemm_path(folder, options.device), attention, head)
+    paths = ComputePaths(layer_paths, _gemm_path(folder, options.device), attention, head, mixers)
     # The embedding may be held in bf16 while the model computes in float32.
     causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
     _place_buffers(causal_lm, folder, options)

@@ -71,6 +71,8 @@ def test_an_export_is_the_whole_model_and_sees_an_image(prepared, tmp_path, form
     assert all((base / name).read_bytes() == (source / name).read_bytes() for name in PROCESSOR_FILES)
     assert json.loads((base / "config.json").read_text())["architectures"] == [type(merged).__name__]
 
+    assert "AutoModelForImageTextToText.from_pretrained" in (out / "README.md").read_text()
+
     model, info = load_stock(base, dtype=torch.float32, output_loading_info=True)
     assert not any(info.values())
     if format != "merged":
@@ -105,6 +107,7 @@ def test_a_mixers_rates_stay_float32_in_bf16_training_and_may_not_be_missing(tmp
     folder = ModelFolder(prepare(source, tmp_path / "loftq", iters=1, calibration="none"))
     model = assemble_whole(folder, ModelOptions(torch.device("cpu"), torch.bfloat16), folder.read)
     assert torch.equal(model.causal_lm.state_dict()[key], stored.pop(key))
+    assert "pip install 'loftshard[fla]'" in model.paths.text()
     save_file(stored, source / "model.safetensors")
     with pytest.raises(UserError, match=f"no tensor for {key}"):
         prepare(source, tmp_path / "again", calibration="none")
