@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 from prep.format.matrix import dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
 from prep.settings import Rule
+from tests.support import models
 from tests.support.matrices import draw, error
 from tests.support.shards import make_shards
 from train.data.batch import collate
@@ -101,9 +102,22 @@ def backward_calls(monkeypatch):
     return calls
 
 
+def like_a_trained_gemma4(*args, make=models.tiny_model, **details):
+    """Gemma 4 leaves attention's scale to its query norm, and learns a scalar for each layer."""
+    model = make(*args, **details)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+        layer.layer_scalar.fill_(0.75)
+    return model
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, backward_calls, name):
+def test_loss_and_gradients_match_stock_transformers(
+    tmp_path, monkeypatch, device, dtype, backward_calls, name
+):
     family, settings = MODELS[name]
+    if family == "gemma4_text":
+        monkeypatch.setattr(models, "tiny_model", like_a_trained_gemma4)
     folder = ModelFolder(make_shards(tmp_path, family, **settings))
     batches = [[[10, 2], [11]]] if family == "mistral" or device.type == "cuda" else [[[3, 2], [4]]]
     if device.type == "cuda":  # past the crossover: whole rows for cuDNN, then packed and padded ones
