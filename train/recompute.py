@@ -17,6 +17,9 @@ from train.settings import TrainSettings
 from train.zero.init import accelerator
 from train.zero.partitions import Partitions
 
+# The estimate has been 12% too low, and keeping layers gathered must not be why a run is out of memory.
+_ESTIMATE_MARGIN = 1.15
+
 
 def peak_memory_bytes(world: World) -> int:
     """Peak allocated GPU memory or, on CPU, the peak resident set size."""
@@ -58,7 +61,8 @@ def choose_kept_gathered(
         tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
         names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
         shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
-        spare = usable_bytes(_memory_for_this_rank(world)) - footprint(shape, work, recomputed).total
+        needed = _ESTIMATE_MARGIN * footprint(shape, work, recomputed).total
+        spare = usable_bytes(_memory_for_this_rank(world)) - needed
         sizes = (partitions.parameters[name].ds_tensor.nbytes * world.world_size for name in names)
         count = sum(total <= spare for total in accumulate(sizes))
     # Ranks that kept different parameters would make different collective calls.
