@@ -25,12 +25,12 @@ class DryRun:
     failure: str | None = None  # the exception that the model raised, as one line
 
 
-def dry_run(meta_model: Any, last_token: int = TOKENS) -> DryRun:
+def dry_run(meta_model: Any, last_token: int = TOKENS, **inputs: Tensor) -> DryRun:
     """One forward pass over one row of tokens. It leaves the model as it was."""
     ids = torch.tensor([[*range(1, TOKENS), last_token]], device="cpu")
     with torch.no_grad(), _stubbed(meta_model):
         try:
-            return DryRun(logits=meta_model(input_ids=ids, use_cache=False).logits[0].float())
+            return DryRun(logits=meta_model(input_ids=ids, use_cache=False, **inputs).logits[0].float())
         except Exception as error:  # A family's code may raise anything on stubs. The caller reports it.
             return DryRun(failure=f"{type(error).__name__}: {first_line(error)}")
 

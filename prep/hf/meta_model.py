@@ -39,6 +39,10 @@ _MULTIMODAL_CLASSES = (
     AutoModelForSeq2SeqLM,
     AutoModelForCausalLM,
 )
+_TEXT_CLASSES = (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)  # A few text models are listed only there.
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
@@ -86,7 +90,7 @@ def _unsupported_kind(config: Any) -> str | None:
 def auto_class(config: Any) -> Any:
     """The `AutoModelFor...` that builds this model whole, if there is one."""
     own_code = getattr(config, "auto_map", None) or {}
-    classes: Any = _MULTIMODAL_CLASSES if is_multimodal(config) else (AutoModelForCausalLM,)
+    classes: Any = _MULTIMODAL_CLASSES if is_multimodal(config) else _TEXT_CLASSES
     return next((c for c in classes if type(config) in c._model_mapping or c.__name__ in own_code), None)
 
 

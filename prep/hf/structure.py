@@ -1,6 +1,7 @@
 """The one description of a model's structure, read from its modules. No family is named here."""
 
 import copy
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from prep.hf.meta_model import SUPPORTED
 from prep.hf.mixers import find_mixers
 from prep.hf.moe import holds_experts
 from prep.hf.text_config import TextConfig
-from prep.hf.towers import Tower
+from prep.hf.towers import Tower, is_multimodal
 
 # Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
 # a part of the model that was not understood.
@@ -83,6 +84,8 @@ def read_structure(model: Any) -> ModelStructure:
         raise _refusal(model, "has only recurrent or state-space layers, and no attention heads")
     _check_weights(model, layers)
     _check_forward(model, layers)
+    if is_multimodal(model.config):
+        _check_wrapper(model)
     stored = model.state_dict().keys()
     buffers = tuple(name for name, _ in model.named_buffers() if name in stored)
     return ModelStructure(text, stack_name, layers, outer, aliases, buffers)
@@ -117,6 +120,17 @@ def _check_forward(model: Any, layers: tuple[LayerSite, ...]) -> None:
         )
     elif (first.logits[:-1] - second.logits[:-1]).norm() > 1e-3 * first.logits[:-1].norm():
         raise _refusal(model, "lets each token see the later ones, as an encoder does")
+
+
+def _check_wrapper(model: Any) -> None:
+    """It must run without its towers, and count positions from 0, as training does for each packed example."""
+    plain = dry_run(model)
+    if plain.logits is None:
+        raise _refusal(model, f"does not run without its towers ({plain.failure})")
+    if "position_ids" in inspect.signature(model.forward).parameters:
+        counted = dry_run(model, position_ids=torch.arange(TOKENS, device="cpu")[None]).logits
+        if counted is None or (counted - plain.logits).norm() > 0.02 * plain.logits.norm():
+            raise _refusal(model, "does not count its positions from 0")
 
 
 def _layer_stack(model: Any) -> tuple[str, nn.ModuleList]:

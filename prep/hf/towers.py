@@ -5,7 +5,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 
 from prep.errors import UserError
@@ -14,6 +15,17 @@ from prep.hf.dry_run import counting_calls, dry_run
 
 class Tower(nn.Module):
     """Stands where a vision or audio tower, or its projector, was. The checkpoint's tensors for it are carried."""
+
+    anchor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        """The model's. Some wrappers ask their tower for it even on text."""
+        return self.anchor.device
 
 
 def is_multimodal(config: Any) -> bool:
@@ -25,19 +37,21 @@ def is_multimodal(config: Any) -> bool:
 
 
 @contextmanager
-def towers_optional(config: Any) -> Iterator[None]:
+def towers_optional(model_config: Any) -> Iterator[None]:
     """While the model is built, a tower that needs a missing package, such as timm, is a stub from the start."""
     stock = AutoModel.from_config
 
-    def from_config(section: Any, **details: Any) -> nn.Module:
+    def from_config(config: Any, **details: Any) -> nn.Module:
         try:
-            return stock(section, **details)
+            return stock(config, **details)
         except ImportError:
-            if type(section) is type(config.get_text_config(decoder=True)):
+            if type(config) is type(model_config.get_text_config(decoder=True)):
                 raise
             return Tower()
 
-    with patch.object(AutoModel, "from_config", from_config) if is_multimodal(config) else nullcontext():
+    with (
+        patch.object(AutoModel, "from_config", from_config) if is_multimodal(model_config) else nullcontext()
+    ):
         yield
 
 

@@ -88,7 +88,7 @@ def test_an_export_is_the_whole_model_and_sees_an_image(prepared, tmp_path, form
 def test_training_holds_no_tower_and_generates_as_the_export_does(prepared):
     _, source, shards, merged = prepared
     model = assemble_whole(shards, ModelOptions(torch.device("cpu"), torch.float32), shards.read).causal_lm
-    assert not any(map(in_tower, [*model.state_dict(), *dict(model.named_buffers())]))
+    assert not any(map(in_tower, [*model.state_dict(), *(n for n, b in model.named_buffers() if b.numel())]))
     ours, theirs = (
         each.generate(TEXT, max_new_tokens=3, output_logits=True, return_dict_in_generate=True).logits
         for each in (model, merged)
