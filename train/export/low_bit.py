@@ -33,7 +33,7 @@ from train.data.settings import SAMPLE_PATH
 from train.export import markdown
 from train.export.settings import ExportSettings
 from train.export.weights import TrainedModel
-from train.run.folder import RunFolder, with_run_template
+from train.run.folder import RunFolder, as_trained
 
 
 class LowBitModel:
@@ -121,19 +121,19 @@ class _TrainedSource(SourceModel):
 def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tuple[Tensor, Tensor]]:
     """The data's name; and the windows to calibrate on and to measure on, encoded as the run encoded its own."""
     saved = RunFolder(settings.run).saved_settings() if settings.run else {}
+    data = settings.calibration or _training_data(saved, settings)
     plain = LoftqSettings(
-        calibration=settings.calibration or _training_data(saved, settings),
+        calibration=data,
         calibration_tokens=settings.calibration_tokens,
-        chat_template=with_run_template(settings.run, None),
         trust_remote_code=settings.trust_remote_code,
     )
-    names = {spec.name for spec in options_of(RecordSettings)} - {"chat_template"}
-    as_trained = replace(plain, **{name: saved[name] for name in names & saved.keys()})
-    if settings.calibration and as_trained != plain:
+    plain = as_trained(plain, settings.run)
+    names = {spec.name for spec in options_of(RecordSettings)} - {"chat_template", "chat_template_kwargs"}
+    mapped = replace(plain, **{name: saved[name] for name in names & saved.keys()})
+    if settings.calibration and mapped != plain:
         with suppress(UserError):  # Another file need not have the run's columns.
-            return plain.calibration, calibration_windows(source, as_trained)
-        as_trained = plain
-    return plain.calibration, calibration_windows(source, as_trained)
+            return data, calibration_windows(source, mapped)
+    return data, calibration_windows(source, plain if settings.calibration else mapped)
 
 
 def _training_data(saved: Mapping[str, Any], settings: ExportSettings) -> str:

@@ -40,6 +40,13 @@ def is_hub_id(name: str) -> bool:
 
 def find_source(model: TrainedModel, settings: ExportSettings) -> tuple[str, str | None] | None:
     """The source's absolute folder, or its hub id and commit. None if its folder is gone."""
+    found = _search(model, settings)
+    if found and settings.out and Path(found[0]) == settings.out.resolve():  # It may be an earlier export.
+        raise UserError(f"{settings.out} is the source model, which this export needs. Choose another --out.")
+    return found
+
+
+def _search(model: TrainedModel, settings: ExportSettings) -> tuple[str, str | None] | None:
     source = model.manifest.source
     name = source.name if settings.model is None else settings.model
     if name == hub_id(model.manifest):

@@ -71,7 +71,7 @@ def test_mixed_ranks_and_widths_become_one_rank_and_one_scale(family, train, tmp
 
 @pytest.mark.parametrize(
     ("family", "also"),
-    [("llama", ("embed_tokens.weight",)), ("gpt2", ("wte.weight",)), ("qwen2", ("lm_head.weight",))],
+    [("llama", ("embed_tokens.weight",)), ("gpt2", ("wte.weight",)), ("phi", ("lm_head.weight",))],
 )
 def test_trained_embeddings_and_heads_travel_whole(family, also, train, tmp_path):
     out = check_both_formats(train(family, also=also), tmp_path)
@@ -152,6 +152,13 @@ def test_another_model_is_refused_by_name(family_run, tmp_path):
             ):
                 trained.export(tmp_path / "out", format=format, base="original", model=str(other))
     assert not (tmp_path / "out").exists()
+
+
+def test_a_source_that_is_an_earlier_export_is_not_replaced(family_run, tmp_path):
+    trained = family_run("llama")
+    source = trained.export(tmp_path / "source", base="original", run=None)
+    with pytest.raises(UserError, match="is the source model"):
+        adapter(trained, source, model=str(source))
 
 
 def test_the_digest_knows_one_changed_weight_from_a_float32_copy(family_run, tmp_path):

@@ -36,7 +36,7 @@ _TOKENIZER_FOLDER = "tokenizer"
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that its `max_lora_rank` may have
 
 _USAGE = """\
-This is a PEFT LoRA adapter for {base}: what training added, for that model's own, unquantized weights.
+This is a PEFT LoRA adapter for {base}: what training added, for that model's own weights.
 To load it, with `DIR` as the path of this folder:
 
 ```python
@@ -84,7 +84,7 @@ class PlainAdapterFormat(ExportFormat):
         write_json(folder / CONFIG_NAME, config)
         self._write_tokenizer(folder)
         write_file(folder / WEIGHTS_NAME, self._pieces, advance)
-        note(self._serving())
+        note(f"It names {self._base} as its base model. {self._serving()}")
 
     def usage(self) -> str:
         return _USAGE.format(
@@ -115,9 +115,8 @@ class PlainAdapterFormat(ExportFormat):
     def _whole_piece(self, name: str) -> Piece:
         manifest = self.model.manifest
         rows, *rest = manifest.parameter_by_name[name].shape
-        if (
-            manifest.added_tokens
-        ):  # AutoPeftModel grows the base's tables to the tokenizer's size, with no padding.
+        if manifest.added_tokens:
+            # AutoPeftModel grows the base's tables to the tokenizer's size, with no padding.
             rows = min(
                 rows, max(manifest.settings[SOURCE_VOCAB_SIZE], max(manifest.added_tokens.values()) + 1)
             )
@@ -160,7 +159,11 @@ def _saved_whole(model: TrainedModel, settings: ExportSettings) -> list[str]:
         )
     extended = token_tables(model.skeleton, settings.trust_remote_code) if manifest.added_tokens else ()
     changed = (p for p in manifest.ordinary_parameters if p.name in trained or p.name in extended)
-    return [name for parameter in changed for name in (parameter.name, *parameter.aliases)]
+    modules = {
+        name.rpartition(".")[0] for parameter in changed for name in (parameter.name, *parameter.aliases)
+    }
+    # PEFT replaces whole modules, so a head's bias goes with its weight.
+    return [name for name in manifest.parameter_by_name if name.rpartition(".")[0] in modules]
 
 
 def _rank_of_update(matrix: MatrixSpec) -> int:
