@@ -112,7 +112,7 @@ class CompressedTensorsFormat(ExportFormat):
         parts = (as_saved(self.model.skeleton, group, {name: part}) for part in (matrix.codes, matrix.scales))
         for codes, scales in zip(*parts, strict=True):
             yield pack_codes(codes, W4A16.bits).view(torch.int32)
-            yield scales.to(self.model.dtype)
+            yield scales.reshape(len(codes), -1).to(self.model.dtype)  # transformers 5.17 squeezes one group
             yield torch.tensor(codes.shape)
 
     def _quantization_config(self) -> dict[str, Any]:
