@@ -45,7 +45,7 @@ class Attention:
         mixed, attention_backward = attend_with_backward(
             qkv, rows, width, segments, recipe.scale, recipe.softcap, self._sinks
         )
-        gate = recipe.gate and inputs.view(projected, recipe.gate).sigmoid_()
+        gate = inputs.view(projected, recipe.gate).sigmoid_() if recipe.gate else None
 
         def gated() -> Tensor:
             return mixed if gate is None else (mixed.view(gate.shape) * gate).view(mixed.shape)

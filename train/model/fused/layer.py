@@ -62,7 +62,7 @@ class FusedLayer:
 
         def norm(found: Norm | None) -> RmsNorm | None:
             weight = module.get_parameter(found.weight) if found and found.weight else None
-            return found and RmsNorm(recipe.width, found.epsilon, weight, found.offset)
+            return RmsNorm(recipe.width, found.epsilon, weight, found.offset) if found else None
 
         self._blocks = [
             _Block(norm(b.before), _PARTS[type(b.part)](layer, b.part, device), norm(b.after), b.multiplier)

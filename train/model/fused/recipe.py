@@ -23,7 +23,7 @@ Call = Mapping[Key, Any]
 
 
 def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Key, Any]:
-    return {**dict(enumerate(args)), **kwargs}
+    return dict((*enumerate(args), *kwargs.items()))
 
 
 def invoke(function: Any, call: Call) -> Any:

@@ -74,6 +74,7 @@ def _for_probing(key: Key, value: Any) -> Any:
 
 def _probe(layer: QuantizedLayer, call: dict[Key, Any]) -> LayerRecipe:
     module, width = layer.module, call[0].shape[-1]
+    require(call[0].ndim == 3, "it has several residual streams")
     own = {n: t for n, t in module.state_dict().items() if "." not in n and n not in ("packed", "lora")}
     for name, tensor in own.items():
         require(tensor.numel() == len(own) == 1, f"the fused layer has no {name}")
@@ -100,7 +101,7 @@ def _probe(layer: QuantizedLayer, call: dict[Key, Any]) -> LayerRecipe:
         ratio = ((total - x).double() * update).sum() / update.double().square().sum()
         multiplier = float(f"{ratio:.6g}")
         require(abs(multiplier) > 1e-4 and close(total, x + multiplier * update), _NOT_RESIDUAL)
-        first, last = (norm and probe_norm(module, norm.path, width) for norm in (before, after))
+        first, last = (probe_norm(module, norm.path, width) if norm else None for norm in (before, after))
         blocks.append(Block(first, _recognize(layer, _stock_recipe(part, call), call), last, multiplier))
         x = total
     return LayerRecipe(width, tuple(blocks), scalar)

@@ -15,7 +15,7 @@ from train.model.fused.recipe import Norm
 def probe_norm(layer: nn.Module, path: str, width: int) -> Norm:
     module: Any = layer.get_submodule(path)
     otherwise = f"{path} is not an RMSNorm over {width} values"
-    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    epsilon = _epsilon(module)
     shapes = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
     require(epsilon is not None and shapes in ({}, {"weight": (width,)}), otherwise)
     x, weight = draw_tokens(width), draw(width)
@@ -34,7 +34,7 @@ def probe_norm(layer: nn.Module, path: str, width: int) -> Norm:
 def probe_gated_norm(layer: nn.Module, path: str) -> Norm | None:
     """For a module that computes norm(hidden_states) * silu(gate)."""
     module: Any = layer.get_submodule(path)
-    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    epsilon = _epsilon(module)
     gated = list(inspect.signature(module.forward).parameters) == ["hidden_states", "gate"]
     if not gated or epsilon is None or list(module.state_dict()) != ["weight"] or module.weight.ndim != 1:
         return None
@@ -54,6 +54,10 @@ def normalize(x: Tensor, norm: Norm, weight: Tensor) -> Tensor:
     return torch.nn.functional.rms_norm(x, x.shape[-1:], gain, norm.epsilon)
 
 
+def _epsilon(module: nn.Module) -> Any:
+    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+
+
 def looks_like_a_norm(module: nn.Module) -> bool:
     """Or like anything else that changes its input. Dropout, which is off, does not."""
-    return bool(module.state_dict()) or hasattr(module, "variance_epsilon") or hasattr(module, "eps")
+    return bool(module.state_dict()) or _epsilon(module) is not None
