@@ -60,5 +60,6 @@ def layer_activations(
             fused += mixed + normed
         else:
             known = any(outputs - width == 2 * matrix.columns for matrix in dense)  # It is gated.
+            stock += 0 if known else 2 * outputs  # GELU is often written out, and keeps each step.
         parts.append(PartActivations(name, fused, stock, in_turn and known))
     return tuple(parts)

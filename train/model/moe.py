@@ -99,7 +99,9 @@ class QuantizedExperts:
         trains_more = first.weight is not None or (bias is not None and bias.requires_grad)
         if self._layer.dropout or trains_more or LoopedGemms in (type(gate_up), type(down)):
             return None
-        fused = fused_experts(gate_up, self.gate, down, bias is not None, router_weights.dtype)
+        fused = fused_experts(
+            gate_up, self.gate, down, bias is not None, routing.chosen.dtype, router_weights.dtype
+        )
         factors = first.lora_a, first.lora_b, second.lora_a, second.lora_b
         output = fused(ExpertsCall(routing, first.packed, bias), x, router_weights, factors)
         if bias is None:

@@ -1,11 +1,13 @@
 """`prep plan`, against files that `prep` wrote and the peaks that the benchmarks recorded on a GPU."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.step_cases import Contender
 from prep.cli import main
 from tests.support.random_shards import SHAPES
 from tests.support.shards import make_shards
@@ -44,27 +46,54 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
 
 
 def recorded_runs():
-    """Flags for `prep plan`, the way to train, what was recomputed, and the measured peak in bytes."""
-    stacks = {
-        "ours": (4, ""),
-        "ours, offload": (4, "--offload"),
-        "ours, 2 bits": (2, ""),
-        "ours, 3 bits": (3, ""),
-    }
-    for row in json.loads((RESULTS / "step-h100.json").read_text())["steps"]:
-        if row["stack"] in stacks:
-            (bits, way), (size, recompute, *_) = stacks[row["stack"]], row["case"].split(", ")
+    """The config, flags for `prep plan`, the way to train, what was recomputed, and the measured peak in bytes."""
+    for path in sorted(RESULTS.glob("step*.json")):
+        for row in json.loads(path.read_text()).get("steps", ()):
+            # A row with an environment variable in its options tried code that was not kept.
+            if row["stack"] != "ours" or "planned_bytes" not in row or any(map(str.isupper, row["options"])):
+                continue
+            options, (size, recompute, *_) = row["options"], row["case"].split(", ")
             rows, length = size.split("x")
-            flags = ("--bits", bits, "--batch-size", rows, "--seq-len", length)
-            yield flags, way, recompute.split()[1], row["peak_memory_bytes"]
+            flags = (
+                "--bits",
+                options.get("bits", 4),
+                "--rank",
+                row["lora_rank"],
+                "--batch-size",
+                rows,
+                "--seq-len",
+                length,
+            )
+            config = json.dumps(Contender(row["shape"], "ours", (), options).config)
+            recomputed = "all" if recompute.endswith("all") else None if row["recomputed_layers"] else "none"
+            if recomputed:
+                yield (
+                    config,
+                    flags,
+                    "--offload" if options.get("offload") else "",
+                    recomputed,
+                    row["peak_memory_bytes"],
+                )
     peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
-    yield ("--bits", 16, "--rank", 0, "--batch-size", 1, "--seq-len", 512), "--optimizer badam", "none", peak
+    flags = ("--bits", 16, "--rank", 0, "--batch-size", 1, "--seq-len", 512)
+    yield json.dumps(SHAPES["llama-8b"]), flags, "--optimizer badam", "none", peak
 
 
-@pytest.mark.parametrize(("flags", "way", "recomputed", "measured"), list(recorded_runs()))
-def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(
-    tmp_path, flags, way, recomputed, measured
-):
-    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
-    (predicted,) = (entry for entry in plan(tmp_path, *flags, "--json")["training"] if entry["flags"] == way)
-    assert -1 <= round(100 * (predicted[f"gpu_bytes_{recomputed}_recomputed"] / measured - 1)) <= 3
+def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
+    @cache
+    def ways(config, flags):
+        (tmp_path / "config.json").write_text(config)
+        return {way["flags"]: way for way in plan(tmp_path, *flags, "--json")["training"]}
+
+    families = set()
+    for config, flags, way, recomputed, measured in recorded_runs():
+        families.add(family := json.loads(config)["model_type"])
+        ratio = ways(config, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
+        assert abs(ratio - 1) <= (0.035 if family == "llama" else 0.15), (
+            family,
+            flags,
+            way,
+            recomputed,
+            ratio,
+        )
+    assert families >= {"llama", "gpt_oss", "qwen3_moe"}

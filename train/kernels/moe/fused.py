@@ -87,9 +87,9 @@ class FusedExperts:
 
 @cache
 def fused_experts(
-    gate_up: GroupedGemms, gate: Gate, down: GroupedGemms, biased: bool, weights_dtype: torch.dtype
+    gate_up: GroupedGemms, gate: Gate, down: GroupedGemms, biased: bool, *dtypes: torch.dtype
 ) -> FusedExperts:
-    """Layers share one, whose kernels take only one type of router weights."""
+    """Layers share one. Its kernels take only these `dtypes` of the router's choices and weights."""
     return FusedExperts(gate_up, gate, down, biased)
 
 

@@ -26,7 +26,7 @@ class Experts:
         self._router = Router(width, self._count, recipe.k, recipe.normalized, self._router_bias is not None)
         gate_up, down = (gemms_for(spec, device, layer.options.dtype) for spec in specs)
         self._experts = fused_experts(
-            gate_up, recipe.gate, down, self._gate_up_bias is not None, torch.float32
+            gate_up, recipe.gate, down, self._gate_up_bias is not None, torch.int32, torch.float32
         )
         self._places: list[Any] = [
             (shape, (shape[1] * shape[2], shape[2], 1), offset) if spec.lora_rank else None
