@@ -56,6 +56,11 @@ def adopt_dense_experts(module: Any, experts_per_token: int) -> None:
     module.register_forward_hook(spread)
 
 
+def is_adopted(experts: nn.Module) -> bool:
+    """Whether only `adopt_dense_experts` gave it the interface, which transformers' own model then lacks."""
+    return "_apply_gate" in vars(experts)
+
+
 def _is_dense_stack(module: Any) -> bool:
     """Try its `forward` on two small experts."""
     shapes = {name: parameter.ndim for name, parameter in module.named_parameters(recurse=False)}

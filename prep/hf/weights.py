@@ -2,7 +2,7 @@
 
 The two differ: transformers renames keys and stacks experts as it loads, and `save_pretrained` undoes
 that, as other runtimes expect. `Checkpoint` drives the first, and `saved_groups` and `as_saved` the second.
-Last comes which layers transformers gives to bitsandbytes.
+Last comes what transformers changes in a quantized model.
 """
 
 import copy
@@ -25,6 +25,7 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from prep.console import warn
@@ -284,6 +285,14 @@ def _same(first: dict[str, Tensor], second: dict[str, Tensor]) -> bool:
 
 def _shapes(tensors: dict[str, Tensor]) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def replaced_when_quantized(model: Any, quant_method: str) -> str | None:
+    """A class, if the model has one, for which transformers builds other modules when it loads such a model."""
+    for name in dict.fromkeys(type(module).__name__ for module in model.modules()):
+        if quant_method in MODULES_TO_PATCH_FOR_QUANTIZATION.get(name, {}).get("quantization_methods", ()):
+            return name
+    return None
 
 
 def bitsandbytes_candidates(model: Any) -> list[str]:

@@ -1,6 +1,6 @@
 """The weights under the keys that `save_pretrained` writes, for a merged model or an adapter's base."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from torch import Tensor
@@ -14,9 +14,13 @@ from train.export.weights import TrainedModel
 Packers = Mapping[str, Callable[[str], Piece]]
 
 
-def model_pieces(model: TrainedModel, merged: bool, packers: Packers | None = None) -> list[Piece]:
-    """Every weight. A matrix with no packer is dequantized: to Q + sBA if `merged`, else to Q."""
+def model_pieces(
+    model: TrainedModel, merged: bool | Collection[str], packers: Packers | None = None
+) -> list[Piece]:
+    """Every weight. A matrix with no packer is dequantized: to Q + sBA if `merged` is true or names it, else to Q."""
     packers = packers or {}
+    if isinstance(merged, bool):
+        merged = model.matrices if merged else ()
     pieces = []
     for shapes in model.parts():
         for group in saved_groups(model.skeleton, shapes):
@@ -40,11 +44,11 @@ def carried_pieces(model: TrainedModel) -> list[Piece]:
     return [Piece((entry,), partial(map, file.read, [key])) for key, entry in file.entries.items()]
 
 
-def _plain_piece(model: TrainedModel, group: SavedGroup, merged: bool) -> Piece:
+def _plain_piece(model: TrainedModel, group: SavedGroup, merged: Collection[str]) -> Piece:
     dtype = dtype_name(model.dtype_of(group.names[0]))
     entries = tuple(TensorEntry(key, dtype, shape) for key, shape in group.keys.items())
     return Piece(entries, partial(_plain_values, model, group, merged))
 
 
-def _plain_values(model: TrainedModel, group: SavedGroup, merged: bool) -> list[Tensor]:
-    return as_saved(model.skeleton, group, {name: model.read(name, merged) for name in group.names})
+def _plain_values(model: TrainedModel, group: SavedGroup, merged: Collection[str]) -> list[Tensor]:
+    return as_saved(model.skeleton, group, {name: model.read(name, name in merged) for name in group.names})

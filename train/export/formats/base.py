@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from prep.errors import UserError
 from prep.format.reader import ModelFolder
+from prep.hf.weights import replaced_when_quantized
 from train.export.low_bit import LowBitModel
 from train.export.settings import ExportSettings
 from train.export.stream import Advance
@@ -37,6 +39,14 @@ class ExportFormat(ABC):
     @abstractmethod
     def usage(self) -> str:
         """Markdown for the model card: what the export is, and how to load it."""
+
+
+def refuse_replaced_modules(model: TrainedModel, settings: ExportSettings, quant_method: str) -> None:
+    if replaced := replaced_when_quantized(model.skeleton, quant_method):
+        raise UserError(
+            f"--format {settings.format} cannot hold this model: under {quant_method}, transformers replaces its "
+            f"{replaced} with modules whose weights the export would lack. Use --format merged or --format peft."
+        )
 
 
 def unquantized_warnings(reasons: Mapping[str, str | None]) -> list[str]:

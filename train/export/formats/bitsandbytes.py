@@ -18,8 +18,8 @@ from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
 from prep.hf.towers import tower_paths
 from prep.hf.weights import bitsandbytes_candidates, bitsandbytes_skips
-from train.export.formats.base import unquantized_warnings
-from train.export.formats.peft import PeftFormat, parameter_targets
+from train.export.formats.base import refuse_replaced_modules, unquantized_warnings
+from train.export.formats.peft import PeftFormat, parameter_targets, refused_by_peft
 from train.export.settings import ExportSettings
 from train.export.stream import Piece
 from train.export.weights import TrainedModel
@@ -30,6 +30,7 @@ _CPU_ROW_MULTIPLE = 32  # on processors with AVX512-BF16, bitsandbytes fails on 
 
 class BitsandbytesFormat(PeftFormat):
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
+        refuse_replaced_modules(model, settings, "bitsandbytes")
         reasons, skip_list = _plan(model)
         packers = {
             m.name: partial(_nf4_piece, model, m) for m in model.manifest.matrices if not reasons[m.label]
@@ -45,7 +46,7 @@ class BitsandbytesFormat(PeftFormat):
             "llm_int8_skip_modules": skip_list,
         }
         super().__init__(model, settings, packers, quantization_config)
-        self.warnings = unquantized_warnings(reasons)
+        self.warnings = [*self.warnings, *unquantized_warnings(reasons)]
 
     @classmethod
     def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
@@ -82,6 +83,7 @@ def _plan(model: TrainedModel) -> tuple[dict[str, str | None], list[str]]:
     candidates = bitsandbytes_candidates(model.skeleton)
     as_parameters = parameter_targets(model.manifest)
     reasons = {m.label: _why_unquantized(m, candidates, as_parameters) for m in model.manifest.matrices}
+    reasons |= {m.label: "their adapters are merged into them" for m in refused_by_peft(model)}
     skip_list = [name for name in candidates if reasons.get(name, True)]
     # An entry also matches as a prefix, so layer 1 would take layers 10 to 19 with it.
     skip_list += [rf"{path}\." if path[-1].isdigit() else path for path in tower_paths(model.skeleton)]

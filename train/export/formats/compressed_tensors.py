@@ -19,7 +19,7 @@ from prep.format.safetensors_io import TensorEntry, dtype_name
 from prep.hf.towers import tower_paths
 from prep.hf.weights import SavedGroup, as_saved, saved_groups
 from prep.quantize.grid import W4A16
-from train.export.formats.base import ExportFormat, unquantized_warnings
+from train.export.formats.base import ExportFormat, refuse_replaced_modules, unquantized_warnings
 from train.export.hf_weights import model_pieces
 from train.export.low_bit import LowBitModel
 from train.export.model_files import write_model_files
@@ -50,6 +50,7 @@ class CompressedTensorsFormat(ExportFormat):
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         super().__init__(model, settings)
+        refuse_replaced_modules(model, settings, "compressed-tensors")
         self._experts = _experts_saved_apart(model)
         reasons = {matrix.name: self._why_unquantized(matrix) for matrix in model.manifest.matrices}
         self._packed = [name for name, reason in reasons.items() if not reason]

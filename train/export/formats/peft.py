@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from prep.console import note
 from prep.errors import UserError
@@ -14,6 +14,8 @@ from prep.format.layout import MatrixSpec
 from prep.format.manifest import Manifest
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
+from prep.hf.mixers import find_mixers
+from prep.hf.moe import is_adopted
 from prep.hf.towers import is_multimodal, tower_paths
 from train.export.formats.base import ExportFormat
 from train.export.hf_weights import Packers, model_pieces
@@ -71,8 +73,17 @@ class PeftFormat(ExportFormat):
     ) -> None:
         """The last two are for a subclass whose base stays quantized."""
         super().__init__(model, settings)
-        self._base = model_pieces(model, merged=False, packers=packers)
-        self._adapter = adapter_pieces(model, adapted_matrices(model), model.lora)
+        refused = refused_by_peft(model)
+        self._matrices = [matrix for matrix in adapted_matrices(model) if matrix not in refused]
+        if not self._matrices:
+            raise _unadaptable(refused[0])
+        if refused:
+            self.warnings = [
+                f"PEFT refuses to adapt {len(refused)} of the matrices, such as {refused[0].label}, so their "
+                f"adapters are merged into {BASE_FOLDER}/."
+            ]
+        self._base = model_pieces(model, merged={matrix.name for matrix in refused}, packers=packers)
+        self._adapter = adapter_pieces(model, self._matrices, model.lora)
         self._quantization_config = quantization_config
         self.size_bytes = total_bytes([*self._base, *self._adapter])
 
@@ -89,7 +100,7 @@ class PeftFormat(ExportFormat):
         assert settings.out is not None
         final_base = settings.out.resolve() / BASE_FOLDER
         tokenizer = write_model_files(model, settings, folder / BASE_FOLDER, self._quantization_config)
-        write_json(folder / CONFIG_NAME, adapter_config(model, adapted_matrices(model), str(final_base)))
+        write_json(folder / CONFIG_NAME, adapter_config(model, self._matrices, str(final_base)))
         write_file(folder / WEIGHTS_NAME, self._adapter, advance)
         if tokenizer is not None and not place_adapter_tokenizer(model, tokenizer, folder):
             note(
@@ -117,6 +128,38 @@ def parameter_targets(manifest: Manifest) -> set[str]:
 
 def adapted_matrices(model: TrainedModel) -> list[MatrixSpec]:
     return [matrix for matrix in model.manifest.matrices if matrix.lora_rank]
+
+
+def refused_by_peft(model: TrainedModel) -> list[MatrixSpec]:
+    """The adapted matrices that PEFT will not load an adapter for, such as some Mamba mixers' output projections."""
+    mixers = find_mixers(model.skeleton)
+    in_mixers = [
+        m
+        for m in adapted_matrices(model)
+        if model.skeleton.get_submodule(m.label.rpartition(".")[0]) in mixers
+    ]
+    refused = {leaf for leaf in {_leaf(m.label) for m in in_mixers} if not _peft_adapts(model, leaf)}
+    return [matrix for matrix in in_mixers if _leaf(matrix.label) in refused]
+
+
+def _peft_adapts(model: TrainedModel, leaf: str) -> bool:
+    """Try it on one small layer of that name, under the model's config."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    probe: Any = nn.ModuleDict({leaf: nn.Linear(1, 1)})
+    probe.config = model.skeleton.config
+    try:
+        inject_adapter_in_model(LoraConfig(r=1, target_modules=[leaf]), probe)
+    except ValueError:
+        return False
+    return True
+
+
+def _unadaptable(matrix: MatrixSpec) -> UserError:
+    return UserError(
+        f"PEFT refuses to adapt {matrix.label} in this kind of model, so it could not load the adapter. Use "
+        f"--format merged; or prepare the model again, with a --target-modules that leaves out {_leaf(matrix.label)}."
+    )
 
 
 def adapter_config(model: TrainedModel, matrices: Sequence[MatrixSpec], base: str) -> dict[str, Any]:
@@ -158,20 +201,27 @@ def adapter_config(model: TrainedModel, matrices: Sequence[MatrixSpec], base: st
 
 
 def adapter_pieces(model: TrainedModel, matrices: Sequence[MatrixSpec], factors: Factors) -> list[Piece]:
-    pieces = []
+    pieces, refused = [], {matrix.name for matrix in refused_by_peft(model)}
     for matrix in matrices:
+        if matrix.name in refused:
+            raise _unadaptable(matrix)
         prefix = f"{KEY_PREFIX}{_wrapper_path(model, matrix)}"
         width = (matrix.experts or 1) * matrix.lora_rank
+        # Nothing tells PEFT that such a stack is transposed, so it gets the factors of the transpose.
+        swapped = is_adopted(model.skeleton.get_submodule(matrix.name.rpartition(".")[0]))
+        rows, columns = (matrix.columns, matrix.rows) if swapped else (matrix.rows, matrix.columns)
         entries = (
-            TensorEntry(f"{prefix}.lora_A.weight", "F32", (width, matrix.columns)),
-            TensorEntry(f"{prefix}.lora_B.weight", "F32", (matrix.rows, width)),
+            TensorEntry(f"{prefix}.lora_A.weight", "F32", (width, columns)),
+            TensorEntry(f"{prefix}.lora_B.weight", "F32", (rows, width)),
         )
-        pieces.append(Piece(entries, partial(_flattened, factors, matrix)))
+        pieces.append(Piece(entries, partial(_flattened, factors, matrix, swapped)))
     return pieces
 
 
-def _flattened(factors: Factors, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
+def _flattened(factors: Factors, matrix: MatrixSpec, swapped: bool) -> tuple[Tensor, Tensor]:
     a, b = factors(matrix)
+    if swapped:
+        a, b = b.mT, a.mT
     if matrix.experts is None:
         return a, b
     # PEFT flattens A as [experts, lora_rank, columns], but B as [rows, lora_rank, experts].
