@@ -99,7 +99,7 @@ def validate(settings: Any) -> None:
         if value is None and spec.default is None:
             continue
         if spec.repeated:
-            items = value if isinstance(value, list | tuple) else [value]
+            items = value if isinstance(value, list | tuple) else [] if value is None else [value]
             value = tuple(_checked(spec, item) for item in items)
         else:
             value = _checked(spec, value)
@@ -116,9 +116,8 @@ def _checked(spec: Option, value: Any) -> Any:
         type(value) is int and abs(value) > _LARGEST_INT
     ):  # Arithmetic on it would overflow a float or a tensor.
         raise UserError(f"{spec.flag} is out of range: it has more than 18 digits. Check it.")
-    if (
-        type(value) is int and spec.metavar == "LAYERS"
-    ):  # A number or a word, and TOML needs no quotes for it.
+    # A number or a word, and TOML needs no quotes for it.
+    if type(value) is int and spec.metavar in ("LAYERS", "N|best"):
         value = str(value)
     convertible = {float: int, Path: str, str: Path}.get(spec.kind)
     if convertible and isinstance(value, convertible) and not isinstance(value, bool):

@@ -55,11 +55,11 @@ def main(context: click.Context, config: Path | None, **values: Any) -> None:
 
 
 @main.command()
-@click.argument("file")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click_options(ModelSettings, only=["shards"])
 @click_options(DataSettings)
 @_JSON
-def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
+def data(files: tuple[str, ...], shards: str, as_json: bool, **values: Any) -> None:
     """Preview how a data file is tokenized, labelled and packed.
 
     Prints counts, lengths, and the first example with its supervised tokens marked.
@@ -67,7 +67,7 @@ def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
     from prep.format.hub import open_folder
     from train.data.show import show_data
 
-    show_data(file, open_folder(user_path(shards)).path, DataSettings(**values), as_json)
+    show_data(files, open_folder(user_path(shards)).path, DataSettings(**values), as_json)
 
 
 @main.command("eval")
@@ -76,8 +76,9 @@ def data(file: str, shards: str, as_json: bool, **values: Any) -> None:
 def evaluate(as_json: bool, **values: Any) -> None:
     """Compute loss and perplexity on a data file."""
     from train.launcher.job import run_job
+    from train.preflight import resolve_eval_settings
 
-    if result := run_job(EvalSettings(**values)):
+    if result := run_job(resolve_eval_settings(typed_values(values))):
         text = "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens."
         click.echo(json.dumps(result) if as_json else text.format(**result))
 

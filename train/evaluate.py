@@ -57,7 +57,9 @@ def run_evaluation(
     """`train eval`, on one rank."""
     if world.is_main:
         note(data.description("Data"))
-    loaded = load_partitioned(job, world, run=job.settings.run, data=[data], loader=loader)
+    loaded = load_partitioned(
+        job, world, run=job.settings.run, step=job.settings.step, data=[data], loader=loader
+    )
     sampler = Batching.choose(job.settings, loaded.partitions).in_order(data)
     engine = Engine(loaded.partitions, loaded.zero_config)
     evaluation = evaluate(engine, SFT(), sampler, sampler.steps_per_epoch)
@@ -68,5 +70,6 @@ def run_evaluation(
             if job.settings.run
             else "Try --compute fp32"
         )
-        raise UserError(f"The loss on {job.settings.data} is not finite ({evaluation.loss}). {remedy}.")
+        data_name = ", ".join(job.settings.data) or "the held-out data"
+        raise UserError(f"The loss on {data_name} is not finite ({evaluation.loss}). {remedy}.")
     return evaluation

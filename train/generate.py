@@ -27,7 +27,7 @@ def generate_answer(settings: GenerateSettings) -> None:
     encoder = Encoder(tokenizer, as_trained(settings, settings.run))
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        causal_lm = load_whole(settings, folder, device, settings.run).causal_lm
+        causal_lm = load_whole(settings, folder, device, settings.run, settings.step).causal_lm
     except torch.OutOfMemoryError as error:
         raise UserError(
             "The quantized model does not fit on one device. Export it with `train export`, and serve it from there."

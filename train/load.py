@@ -44,6 +44,7 @@ _SHARED_SETTINGS = (
     *FIXED_SETTINGS,
     *("steps", "epochs", "micro_batch_size", "compute", "lr", "schedule", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "lora_dropout", "eval_every", "eval_sequences", "save_every", "resume"),
+    "patience",
 )
 
 
@@ -59,23 +60,25 @@ def load_partitioned(
     world: World,
     *,
     run: Path | None = None,
+    step: str | None = None,
     data: Sequence[TokenizedData] = (),
     accumulates: bool = False,
     loader: ShardLoader | None = None,
 ) -> PartitionedModel:
-    """Load this rank's partitions. Every rank calls this; only rank 0 needs to see `run`.
+    """Load this rank's partitions. Every rank calls this; only rank 0 needs to see `run` and its `step`.
 
     `data` is checked against the model without waiting for the weights. `accumulates` says whether a step has
     several micro-batches. `loader` is one that the caller has started early.
     """
     with closing(loader or ShardLoader(job.folder, world, job.settings.offload)) as reading:
-        return _load_partitioned(job, world, run, data, accumulates, reading)
+        return _load_partitioned(job, world, run, step, data, accumulates, reading)
 
 
 def _load_partitioned(
     job: Job[ModelSettings],
     world: World,
     run: Path | None,
+    step: str | None,
     data: Sequence[TokenizedData],
     accumulates: bool,
     loader: ShardLoader,
@@ -86,7 +89,7 @@ def _load_partitioned(
     settings, folder = job.settings, job.folder
     _check_ranks_agree(job, world, data)
     with world.sync_errors():
-        adapter = open_adapter(run, folder) if run and world.is_main else None
+        adapter = open_adapter(run, folder, step) if run and world.is_main else None
     entries = shared_entries(world, adapter)
     with world.sync_errors():
         model, plan = _build(settings, folder, world.device, frozenset(entry.name for entry in entries))
@@ -107,10 +110,14 @@ def _load_partitioned(
 
 
 def load_whole(
-    settings: ModelSettings, folder: ModelFolder, device: torch.device, run: Path | None
+    settings: ModelSettings,
+    folder: ModelFolder,
+    device: torch.device,
+    run: Path | None,
+    step: str | None = None,
 ) -> QuantizedCausalLM:
     """Load every shard onto one device. The weights stay quantized."""
-    weights = TrainedWeights(folder, run)
+    weights = TrainedWeights(folder, run, step)
     return assemble_whole(folder, _options(settings, device, weights.trained), weights.read)
 
 
@@ -121,6 +128,7 @@ def _check_ranks_agree(job: Job[ModelSettings], world: World, data: Sequence[Tok
         "model_id": job.folder.manifest.model_id,
         "data_fingerprint": [tokenized.fingerprint for tokenized in data[:1]],
         "--eval-data": [tokenized.fingerprint for tokenized in data[1:]],
+        "--init-from": bool(values.get("init_from")),
         "--deepspeed-config": job.deepspeed_config and job.deepspeed_config.values,
         **{"--" + name.replace("_", "-"): values.get(name) for name in _SHARED_SETTINGS},
     }

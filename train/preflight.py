@@ -13,14 +13,17 @@ from prep.format.hub import open_folder
 from prep.format.layout import overlapping_ranks
 from prep.format.manifest import MODEL
 from prep.format.reader import ModelFolder
-from prep.options import read_toml, table_values, user_path
-from train.data.settings import SAMPLE_PATH
+from prep.format.safetensors_io import TensorFile
+from prep.options import options_of, read_toml, table_values, user_path
+from train.data.settings import SAMPLE_PATH, DataSettings
 from train.optim import trains_full_weights
-from train.run.folder import RunFolder, latest_run_path
+from train.run.adapter import check_run_metadata, find_weights
+from train.run.folder import RunFolder, as_trained, latest_run_path, starting_point
 from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
 from train.zero.config import UserConfig, read_user_config
 
 if TYPE_CHECKING:
+    from train.data.sources import Sources
     from train.data.store import TokenizedData
 
 Settings_co = TypeVar("Settings_co", bound=ModelSettings, covariant=True)
@@ -49,9 +52,7 @@ class Job(Generic[Settings_co]):
 
     def tokenize(self) -> list["TokenizedData"]:
         """The data and then, if there is any, the held-out data."""
-        from train.data.cache import tokenize
-
-        return [tokenize(source, self.folder.path, self.settings) for source in _data_sources(self.settings)]
+        return [sources.tokenize(self.folder.path, self.settings) for sources in data_sources(self.settings)]
 
 
 def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
@@ -61,13 +62,27 @@ def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None)
         from_file = table_values(TrainSettings, read_toml(user_path(settings_file)), str(settings_file))
     values = _layered(from_file, typed)
     out = TrainSettings(out=values.get("out") or None).out  # With none, the trainer claims a folder.
+    saved = {}
     if values.get("resume"):
         out = out or latest_run_path()
         saved = RunFolder(out).saved_settings()
         if world_from_environment():  # The launcher decides, whatever the run was started with.
             saved.pop("world_size", None)
         values = _layered(saved, values)
-    return TrainSettings(**{**values, "out": out})
+    settings = TrainSettings(**{**values, "out": out})
+    # A second stage writes its chats as the first did. Once it has started, it has that on record.
+    return as_trained(settings, settings.init_from) if settings.init_from and not saved else settings
+
+
+def resolve_eval_settings(typed: Mapping[str, Any]) -> EvalSettings:
+    """A run's own held-out data is read with the run's data options, unless flags give others."""
+    settings = EvalSettings(**typed)
+    if settings.data or not settings.run:
+        return settings
+    saved = RunFolder(settings.run).saved_settings()
+    names = {spec.name for spec in options_of(DataSettings)} & saved.keys()
+    names -= {"trust_remote_code", "chat_template", "chat_template_kwargs"}  # `as_trained` has the last two.
+    return EvalSettings(**{**{name: saved[name] for name in names}, **typed})
 
 
 def _layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,14 +110,19 @@ def check_job(job: Job[ModelSettings], world: World | None = None) -> None:
             f"--world-size is {settings.world_size}, but the launcher has started {world.world_size} rank(s). "
             "Leave --world-size out."
         )
-    if isinstance(settings, EvalSettings) and not settings.data:
-        raise UserError("`train eval` needs --data FILE, the data to evaluate on.")
-    for source in _data_sources(settings):
-        locate_data(source)
+    is_main = world is None or world.is_main  # Only it needs to see the runs' folders.
+    if isinstance(settings, EvalSettings) and settings.run and is_main:
+        _check_weights(folder, settings.run, settings.step, "--run")
+    for sources in data_sources(settings):
+        for name in sources.names:
+            locate_data(name)
     if isinstance(settings, TrainSettings):
         _check_training(settings, folder)
-        if settings.out and (world is None or world.is_main):
+        if settings.out and is_main:
             RunFolder(settings.out).check_usable(settings, folder.manifest.model_id)
+        start, step = starting_point(settings)
+        if start and is_main:
+            _check_weights(folder, start, step, "--init-from")
     # Last, since it downloads shards that are on the hub.
     sizes = {parameter.elements for parameter in folder.manifest.parameters}
     reader = world or World()
@@ -110,18 +130,48 @@ def check_job(job: Job[ModelSettings], world: World | None = None) -> None:
         folder.rank_file(stored_rank)
 
 
-def _data_sources(settings: ModelSettings) -> list[str]:
-    assert isinstance(settings, TrainSettings | EvalSettings)
-    held_out = settings.eval_data if isinstance(settings, TrainSettings) else None
-    return [
-        str(SAMPLE_PATH) if settings.data is None else settings.data,
-        *([] if held_out is None else [held_out]),
-    ]
+def data_sources(settings: ModelSettings) -> list["Sources"]:
+    """What a job reads: its data and then, if there is any, its held-out data."""
+    from prep.data.split import Split
+    from train.data.sources import Sources
+
+    if isinstance(settings, EvalSettings):
+        if settings.data:
+            return [Sources(settings.data)]
+        saved = RunFolder(settings.run).saved_settings() if settings.run else {}
+        if held_out := data_sources(TrainSettings(**saved))[1:]:
+            return held_out
+        because = f": {settings.run} has no held-out data" if settings.run else ""
+        raise UserError(f"`train eval` needs --data FILE, the data to evaluate on{because}.")
+    assert isinstance(settings, TrainSettings)
+    names = settings.data or (str(SAMPLE_PATH),)
+    if not settings.eval_split:
+        return [Sources(each) for each in (names, settings.eval_data) if each]
+    if settings.eval_data:
+        raise UserError("--eval-split and --eval-data both say what is held out. Give one of them.")
+    split = Split(names, settings, settings.eval_split, settings.seed)
+    return [Sources(names, split), Sources(names, split, held_out=True)]
+
+
+def _check_weights(folder: ModelFolder, run: Path, step: str | None, flag: str) -> None:
+    if path := find_weights(run, step, flag):
+        check_run_metadata(TensorFile(path), folder)
 
 
 def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
     manifest = folder.manifest
     _check_model_files(folder)
+    if settings.patience and not (settings.eval_data or settings.eval_split):
+        raise UserError(
+            "--patience watches the held-out loss. Add --eval-data FILE or --eval-split FRACTION."
+        )
+    if settings.patience and not settings.eval_every:
+        raise UserError("--patience needs evaluations during the run. Set --eval-every to 1 or more.")
+    if settings.init_from and settings.out and settings.init_from.resolve() == settings.out.resolve():
+        raise UserError(
+            f"--init-from starts a new run, and --out is {settings.out} itself. Choose another --out, or "
+            "continue that run with --resume and no --init-from."
+        )
     has_lora = any(layer.lora_elements for layer in manifest.layers)
     full = trains_full_weights(manifest)
     if not (has_lora or full or settings.train_embeddings or settings.train_head):

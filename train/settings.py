@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from prep.errors import UserError
 from prep.options import Group, option
@@ -9,6 +10,24 @@ from train.data.settings import DataSettings
 
 DEFAULT_LORA_LR = 2e-4
 DEFAULT_FULL_LR = 1e-5
+BEST = "best"
+
+
+def step_option(owner: str = "--run") -> Any:
+    return option(
+        None,
+        f"The checkpoint of {owner} to use: a step's number, best for the lowest held-out loss, or 0 for the "
+        "model as that run started. Default: its last step.",
+        group=Group.MODEL,
+        metavar="N|best",
+    )
+
+
+def check_step(step: str | None, run: Path | None, flag: str = "--step", owner: str = "--run") -> None:
+    if step is not None and run is None:
+        raise UserError(f"{flag} chooses one of a run's checkpoints. Add {owner} RUN, or leave {flag} out.")
+    if step not in (None, BEST) and not _is_count(step or ""):
+        raise UserError(f"{flag} must be a step's number or {BEST}, not {step!r}.")
 
 
 @dataclass(frozen=True)
@@ -67,8 +86,12 @@ class ModelSettings(DataSettings):
 
 @dataclass(frozen=True)
 class EvalSettings(ModelSettings):
-    data: str | None = option(
-        None, "Data file or Hugging Face dataset to evaluate on.", group=Group.DATA, metavar="FILE"
+    data: tuple[str, ...] = option(
+        (),
+        "Data file or Hugging Face dataset to evaluate on. Repeat the flag for several. Default: the "
+        "held-out data of --run, with the run's data options.",
+        group=Group.DATA,
+        metavar="FILE",
     )
     run: Path | None = option(
         None,
@@ -76,6 +99,11 @@ class EvalSettings(ModelSettings):
         group=Group.MODEL,
         metavar="RUN",
     )
+    step: str | None = step_option()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_step(self.step, self.run)
 
 
 @dataclass(frozen=True)
@@ -103,25 +131,46 @@ class GenerateSettings(EvalSettings):
 
 
 GENERATE_OPTIONS = (
-    *("shards", "run", "prompt", "max_new_tokens", "temperature", "top_p", "seed"),
+    *("shards", "run", "step", "prompt", "max_new_tokens", "temperature", "top_p", "seed"),
     *("chat_template", "chat_template_kwargs", "compute", "trust_remote_code"),
 )
 
 
 @dataclass(frozen=True)
 class TrainSettings(ModelSettings):
-    data: str | None = option(
+    init_from: Path | None = option(
         None,
+        "Start from the adapter of another run on the same shards, with a fresh optimizer and schedule.",
+        group=Group.MODEL,
+        metavar="RUN",
+    )
+    init_step: str | None = step_option("--init-from")
+    data: tuple[str, ...] = option(
+        (),
         "Training data: a JSONL, JSON, CSV, TSV, Parquet or text file, or a Hugging Face dataset as "
-        "OWNER/NAME[:SPLIT]. Default: a built-in sample of 100 examples.",
+        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. Default: a built-in sample of 100 examples.",
         group=Group.DATA,
         metavar="FILE",
     )
-    eval_data: str | None = option(
-        None,
-        "Held-out data. It is evaluated before training, every --eval-every steps, and at the end.",
+    eval_data: tuple[str, ...] = option(
+        (),
+        "Held-out data. It is evaluated before training, every --eval-every steps, and at the end. Repeat the "
+        "flag for several.",
         group=Group.EVALUATION,
         metavar="FILE",
+    )
+    eval_split: float | None = option(
+        None,
+        "Hold out this share of the records of --data, such as 0.05, instead of --eval-data. --seed chooses them.",
+        group=Group.EVALUATION,
+        metavar="FRACTION",
+    )
+    patience: int | None = option(
+        None,
+        "Stop early once this many evaluations in a row have not lowered the best held-out loss.",
+        group=Group.EVALUATION,
+        minimum=1,
+        metavar="EVALS",
     )
     eval_every: int = option(
         100,
@@ -189,7 +238,7 @@ class TrainSettings(ModelSettings):
     )
     seed: int = option(
         0,
-        "Random seed for the data order, LoRA dropout and BAdam's block order.",
+        "Random seed for the data order, --eval-split, LoRA dropout and BAdam's block order.",
         group=Group.DATA,
         minimum=0,
         maximum=2**32 - 1,
@@ -238,7 +287,10 @@ class TrainSettings(ModelSettings):
         100, "Steps between checkpoints. 0 saves only at the end.", group=Group.OUTPUT, minimum=0, metavar="K"
     )
     keep_checkpoints: int = option(
-        3, "Number of most recent checkpoints to keep.", group=Group.OUTPUT, minimum=1
+        3,
+        "Number of most recent checkpoints to keep. The one with the best held-out loss is kept too.",
+        group=Group.OUTPUT,
+        minimum=1,
     )
     resume: bool = option(
         False,
@@ -261,6 +313,11 @@ class TrainSettings(ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_step(self.init_step, self.init_from, "--init-step", "--init-from")
+        if self.eval_split is not None and not 0 < self.eval_split < 1:
+            raise UserError(
+                f"--eval-split must be a share between 0 and 1, such as 0.05, not {self.eval_split:g}."
+            )
         if self.steps is not None and self.epochs is not None:
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
         if self.epochs == 0:

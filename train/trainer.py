@@ -33,8 +33,10 @@ from train.objectives.sft import SFT
 from train.optim import Schedule
 from train.preflight import Job
 from train.recompute import choose_kept_gathered, choose_recomputed, peak_memory_bytes
+from train.run.adapter import START_NAME, best_checkpoint
+from train.run.best import best_step, evaluations_since_best, held_out_losses
 from train.run.checkpoint import resume, save_adapter, save_checkpoint
-from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path
+from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path, starting_point
 from train.run.info import RunInfo
 from train.run.metrics import NullLogger, RunLogger, StepMetrics
 from train.settings import TrainSettings
@@ -71,7 +73,10 @@ class Trainer:
             settings.batch_size, micro_batch_size(settings, world), world.world_size
         )
         all_data = [data] if eval_data is None else [data, eval_data]
-        loaded = load_partitioned(job, world, data=all_data, accumulates=accumulates, loader=loader)
+        start, step = starting_point(settings)
+        loaded = load_partitioned(
+            job, world, run=start, step=step, data=all_data, accumulates=accumulates, loader=loader
+        )
         self.partitions, self.model = loaded.partitions, loaded.partitions.model
         warn_of_untrained_tokens(self.partitions, data)
         batching = Batching.choose(settings, self.partitions)
@@ -101,10 +106,14 @@ class Trainer:
             kept_gathered_layers=sum(layer.packed_name in kept for layer in manifest.layers),
             gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
             paths=self.model.paths.as_json(),
+            eval_fingerprint=None
+            if eval_data is None
+            else f"{eval_data.fingerprint}/{settings.eval_sequences or 'all'}",
         )
         if world.is_main:
             self._print_summary(passes)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
+        self._held_out_losses: dict[int, float] = {}  # by step
         self._stopping = False
         self._timed_from = time.perf_counter()
 
@@ -112,6 +121,12 @@ class Trainer:
     def run(self) -> RunFolder:
         assert self.settings.out, "`train` chooses the default folder"
         return RunFolder(self.settings.out)
+
+    @property
+    def _done(self) -> bool:
+        """At the last step, or out of --patience."""
+        waited = evaluations_since_best(self._held_out_losses) if self.settings.patience else 0
+        return self.global_step == self.schedule.total_steps or waited >= (self.settings.patience or math.inf)
 
     def step(self, batch: Step | None = None, interrupted: Callable[[], bool] = lambda: False) -> StepMetrics:
         """Take the next optimizer step, on the sampler's batch unless one is given."""
@@ -142,7 +157,7 @@ class Trainer:
         )
 
     def train(self, interrupted: Callable[[], bool] = lambda: False) -> bool:
-        """Train to the last step or until a rank is `interrupted`, and save. Returns whether the run is done."""
+        """Train until the run is done or a rank is `interrupted`, and save. Returns whether it is done."""
         if self.settings.out is None:
             self._claim_default_folder()
         with ExitStack() as stack:
@@ -151,19 +166,18 @@ class Trainer:
             self._prune_checkpoints()
         if self.world.is_main:
             self._print_next_command()
-        return self.global_step == self.schedule.total_steps
+        return self._done
 
     def close(self) -> None:
         """Free the gradients and the optimizer state."""
         self.optimizer.close()
 
     def _loop(self, logger: NullLogger, interrupted: Callable[[], bool]) -> None:
-        settings, total = self.settings, self.schedule.total_steps
-        if self.global_step == 0:
-            self._evaluate(logger, interrupted)
+        self._stopping, just_saved = False, True
+        self._evaluate_if_due(logger, interrupted)  # before the first step, or one that a stop cut short
         logger.start()
-        self._stopping, self._timed_from = False, time.perf_counter()
-        while self.global_step < total and not self._stopping:
+        self._timed_from = time.perf_counter()
+        while not (self._done or self._stopping):
             metrics = self.step(interrupted=interrupted)
             if not (math.isfinite(metrics.loss) and math.isfinite(metrics.grad_norm)):
                 self._fail_diverged(
@@ -171,17 +185,15 @@ class Trainer:
                     metrics.step - 1,
                 )
             logger.step(metrics)
-            step, last = metrics.step, metrics.step == total
             # An old checkpoint is deleted only once a step has shown that the newest one is good.
-            if _is_due(step - 1, settings.save_every):
+            if just_saved:
                 self._prune_checkpoints()
-            if (last or _is_due(step, settings.eval_every)) and not self._stopping:
-                self._evaluate(logger, interrupted)
-            if last or self._stopping:
+            is_best = self._evaluate_if_due(logger, interrupted)
+            if ending := self._done or self._stopping:
                 self._check_last_update()
-            if last or self._stopping or _is_due(step, settings.save_every):
+            if just_saved := ending or is_best or _is_due(metrics.step, self.settings.save_every):
                 logger.flush()
-                save_checkpoint(self.optimizer, self.run, step)
+                save_checkpoint(self.optimizer, self.run, metrics.step)
                 self._timed_from = time.perf_counter()
 
     def _claim_default_folder(self) -> None:
@@ -209,28 +221,48 @@ class Trainer:
                 f"{run.path} is already at step {self.global_step}, past this run's {total}. Raise --steps."
             )
         with world.sync_errors():
-            if not world.is_main:
-                return NullLogger()
-            run.save_settings(settings, self.info)
-            if template := given_template(settings):
-                run.write_text(CHAT_TEMPLATE_NAME, template)
-            else:  # An attempt that failed before its first step may have left one.
-                (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
-            return RunLogger(run, self.global_step, total, settings.tensorboard, stack)
+            logger = self._start_files(stack) if world.is_main else NullLogger()
+        if settings.init_from and self.global_step == 0:
+            save_adapter(self.partitions, run.path, 0, START_NAME)
+        first, losses = world.broadcast_json(
+            world.is_main and [self.info.first_compared_step, [*held_out_losses(run.path).items()]]
+        )
+        self.info, self._held_out_losses = replace(self.info, first_compared_step=first), dict(losses)
+        return logger
 
-    def _evaluate(self, logger: NullLogger, interrupted: Callable[[], bool]) -> None:
-        if self._eval_batches is None:
-            return
-        engine = self.optimizer.engine_for(max(self.global_step - 1, 0))
+    def _start_files(self, stack: ExitStack) -> RunLogger:
+        settings, run = self.settings, self.run
+        self.info = replace(
+            self.info, first_compared_step=run.first_compared_step(self.info, self.global_step)
+        )
+        run.save_settings(settings, self.info)
+        # An attempt that failed before its first step may have left either file.
+        if template := given_template(settings):
+            run.write_text(CHAT_TEMPLATE_NAME, template)
+        else:
+            (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
+        if not settings.init_from:
+            (run.path / START_NAME).unlink(missing_ok=True)
+        return RunLogger(run, self.global_step, self.schedule.total_steps, settings.tensorboard, stack)
+
+    def _evaluate_if_due(self, logger: NullLogger, interrupted: Callable[[], bool]) -> bool:
+        """Returns whether this made the step the best so far."""
+        step, losses = self.global_step, self._held_out_losses
+        due = step in (0, self.schedule.total_steps) or _is_due(step, self.settings.eval_every)
+        done_before = step in losses or step < self.info.first_compared_step
+        if self._eval_batches is None or not due or done_before or self._stopping:
+            return False
+        engine = self.optimizer.engine_for(max(step - 1, 0))
         with self.model.without_fp8():
             evaluation = evaluate(engine, self.objective, *self._eval_batches, interrupted)
         if evaluation:
             if not math.isfinite(evaluation.loss):
-                self._fail_diverged(
-                    f"The held-out loss is not finite after step {self.global_step}", self.global_step
-                )
-            logger.evaluation(self.global_step, evaluation)
-        self._timed_from = time.perf_counter()
+                self._fail_diverged(f"The held-out loss is not finite after step {step}", step)
+            logger.evaluation(step, evaluation)
+            losses[step] = evaluation.loss
+        # A run stops where it was interrupted, so that resuming makes up the evaluation. Step 0 has no checkpoint.
+        self._stopping, self._timed_from = evaluation is None and step > 0, time.perf_counter()
+        return best_step(losses) == step
 
     def _check_last_update(self) -> None:
         """No later step will show whether the weights that are about to be saved still work."""
@@ -276,15 +308,31 @@ class Trainer:
             )
 
     def _print_next_command(self) -> None:
-        done, total = self.global_step, self.schedule.total_steps
+        done, total, losses = self.global_step, self.schedule.total_steps, self._held_out_losses
         shards, out = quoted(self.settings.shards), quoted(self.run.path)
-        if done < total:
-            note(f"Stopped and saved after step {done} of {total}. Continue with: train --resume --out {out}")
-        else:
+        best = best_checkpoint(self.run.path)
+        verdict = step_flag = ""
+        if best in losses and best != done:
+            last = f", against {losses[done]:.4f} at the last" if done in losses else ""
+            verdict = f"The best step is {best}, with a held-out loss of {losses[best]:.4f}{last}. "
+            step_flag = " --step best"
+        if best in losses and losses[best] >= losses.get(0, math.inf):
+            warn(f"No step has lowered the held-out loss of {losses[0]:.4f} that the run started with.")
+        if not self._done:
             note(
-                f"Done. Next: train export --shards {shards} --run {out} --format merged --base original --out DIR\n"
-                "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
+                f"Stopped and saved after step {done} of {total}. {verdict}Continue with: train --resume --out {out}"
             )
+            return
+        if done < total:
+            note(
+                f"Stopped early, after step {done} of {total}: {evaluations_since_best(losses)} evaluation(s) in a "
+                "row have not lowered the held-out loss. To go on, use --resume with a higher --patience."
+            )
+        note(
+            f"Done. {verdict}Next: train export --shards {shards} --run {out}{step_flag} --format merged "
+            "--base original --out DIR\n"
+            "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
+        )
 
 
 def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:

@@ -64,6 +64,14 @@ def refusal(tmp_path, monkeypatch):
         ("shards", "--optimizer badam --layers-per-block 3", "2 layers"),
         ("shards", "--data missing.jsonl", "missing.jsonl"),
         ("shards", "--eval-data missing.jsonl", "missing.jsonl"),
+        ("shards", "--eval-split 1", "between 0 and 1"),
+        ("shards", "--eval-split 0.1 --eval-data a.jsonl", "one of them"),
+        ("shards", "--patience 2", "--eval-split"),
+        ("shards", "--patience 2 --eval-split 0.1 --eval-every 0", "--eval-every"),
+        ("shards", "--init-from nowhere", "Give --init-from"),
+        ("shards", "--init-from here --out here", "itself"),
+        ("shards", "--init-step best", "Add --init-from"),
+        ("shards", "--init-from here --init-step last", "number or best"),
         ("no-lora/shards", "", "nothing to train"),
         ("full/shards", "--lora-dropout 0.1", "needs LoRA"),
         ("full/shards", "--compute fp8", "16 bits"),
@@ -164,7 +172,7 @@ def test_a_resumed_run_finds_its_files_from_another_directory_and_after_a_copy(t
     def paths_from(directory, run):
         monkeypatch.chdir(directory)
         settings = resolve_train_settings({"resume": True, "out": run}, None)
-        return settings.shards, settings.data, settings.eval_data, settings.chat_template
+        return settings.shards, *settings.data, *settings.eval_data, settings.chat_template
 
     assert paths_from(tmp_path, "project/run") == (
         project / "out",

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from prep.data.locate import DataSource, locate_data
 from prep.data.read import read_records
 from prep.data.record import REASONING, Chat, Pair, Record, Segments, Text
 from prep.data.settings import NO_TEMPLATE, RecordSettings
+from prep.data.split import Split
 from prep.data.tokenize.encode import ENCODER_VERSION, Encoded, Encoder
 from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.errors import UserError, explain_os_errors
@@ -48,18 +49,35 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
 
 
-def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
-    """The examples of `source`. Of several processes that call this at once, one does the work."""
+def tokenize(
+    source: str,
+    tokenizer_folder: Path,
+    settings: DataSettings,
+    split: Split | None = None,
+    held_out: bool = False,
+) -> TokenizedData:
+    """The examples of `source`, or of one side of a `split`, which may have none.
+
+    Of several processes that call this at once, one does the work.
+    """
     located = locate_data(str(source))
     identity = located.identity()
-    folder = cache_folder() / "tokens" / _key(identity, tokenizer_folder, settings)
+    content = json.dumps([identity, split.identity, held_out]) if split else identity
+    folder = cache_folder() / "tokens" / _key(content, tokenizer_folder, settings)
+
+    def read(report: Callable[[str], None]) -> Iterator[Record]:
+        records = read_records(located, settings, report)
+        return split.side(records, held_out) if split else records
+
     data = open_store(folder)
     if data is None:
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             remove_unused(folder.parent)
             with lock(folder.with_suffix(".lock")):
-                data = open_store(folder) or _build(folder, located, identity, tokenizer_folder, settings)
+                data = open_store(folder) or _build(
+                    folder, located, identity, read, tokenizer_folder, settings
+                )
         except OSError as error:
             raise UserError(
                 f"The tokens of {source} cannot be cached in {cache_folder()}: {error.strerror or error}. "
@@ -68,6 +86,8 @@ def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> Tok
     mark_used(folder)
     data.notes = [note.replace(_SOURCE_MARK, located.location, 1) for note in data.notes]
     counts, notes = data.counts, "".join(f"\n{note}" for note in data.notes)
+    if split and (held_out or not counts.records):
+        return data
     if not counts.records:
         raise UserError(f"{source} holds no records. Check that it is the file you meant.{notes}")
     if not counts.examples:
@@ -108,20 +128,23 @@ def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
 
 
 def _build(
-    folder: Path, source: DataSource, identity: str, tokenizer_folder: Path, settings: DataSettings
+    folder: Path,
+    source: DataSource,
+    identity: str,
+    read: Callable[[Callable[[str], None]], Iterator[Record]],
+    tokenizer_folder: Path,
+    settings: DataSettings,
 ) -> TokenizedData:
     """Runs under the entry's lock, so a folder that it finds is damaged."""
     shutil.rmtree(folder, ignore_errors=True)
     with atomic_folder(folder) as partial:
         # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
-        total = (
-            None if source.kind == "hub" else sum(1 for _ in read_records(source, settings, lambda _: None))
-        )
+        total = None if source.kind == "hub" else sum(1 for _ in read(lambda _: None))
         notes: list[str] = []
         tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
         encoder = Encoder(tokenizer, settings, notes.append)
         truncator = Truncator(settings.seq_len, encoder.opening)
-        records = read_records(source, settings, notes.append)
+        records = read(notes.append)
         with Progress("Tokenizing", total, "record") as progress:
             write_examples(partial, _examples(progress.track(records), encoder, truncator))
         if source.identity() != identity:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,25 +14,33 @@ from prep.console import note
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import load_tokenizer
 from prep.errors import UserError
-from train.data.cache import TokenizedData, tokenize
 from train.data.packing import plan_rows
 from train.data.settings import DataSettings
+from train.data.sources import JoinedData, Sources
+from train.data.store import TokenizedData
 
 _OPEN, _CLOSE = "[[", "]]"
 _SHOWN_CHARACTERS = 600
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
-def show_data(source: str, tokenizer_folder: Path, settings: DataSettings, as_json: bool) -> None:
-    data = tokenize(source, tokenizer_folder, settings)
+def show_data(
+    sources: str | Sequence[str], tokenizer_folder: Path, settings: DataSettings, as_json: bool
+) -> None:
+    sources = [sources] if isinstance(sources, str) else sources
+    data = Sources(sources).tokenize(tokenizer_folder, settings)
+    parts = data.parts if isinstance(data, JoinedData) else ()
     for message in data.notes:
         note(message)
     report = _report(data, settings)
+    if parts:
+        report["sources"] = [{"source": name, **_report(part, settings)} for name, part in parts]
     if as_json:
         click.echo(json.dumps(report))
         return
     lengths = ", ".join(f"{name} {value:,}" for name, value in report["lengths"].items())
-    click.echo(f"{source}: {data.counts.summary()}")
+    for name, part in (*parts, ("In total" if parts else sources[0], data)):
+        click.echo(f"{name}: {part.counts.summary()}")
     click.echo(f"Tokens in an example: {lengths}")
     if data.counts.truncated or data.counts.dropped_long_prompt:
         click.echo(

@@ -20,7 +20,7 @@ from train.export.model_card import model_card
 from train.export.settings import BNB, COMPRESSED_TENSORS, GGUF, MERGED, PEFT, ExportSettings
 from train.export.source import original_weights
 from train.export.weights import TrainedModel
-from train.run.adapter import ADAPTER_NAME
+from train.run.adapter import find_weights
 
 FORMATS: dict[str, type[ExportFormat]] = {
     MERGED: MergedFormat,
@@ -41,8 +41,9 @@ def export(settings: ExportSettings) -> Path:
     shards = open_folder(settings.shards)
     check_export_folder(out)
     format_class.check(shards, settings)
-    run_version = _run_version(settings.run)
-    model = TrainedModel(shards, settings.run, settings.dtype, settings.trust_remote_code)
+    weights = find_weights(settings.run, settings.step) if settings.run else None
+    version = _version(weights)
+    model = TrainedModel(shards, settings.run, settings.dtype, settings.trust_remote_code, settings.step)
     plan = format_class(model, settings)
 
     # The tokenizer may be written twice.
@@ -63,14 +64,14 @@ def export(settings: ExportSettings) -> Path:
         with Progress("Exporting", plan.size_bytes, "B") as progress:
             plan.write(work, progress.update)
         (work / "README.md").write_text(model_card(plan), encoding="utf-8")
-        if _run_version(settings.run) != run_version:
+        if _version(weights) != version:
             raise UserError(f"{settings.run} was saved again during the export. Export it again.")
     return out
 
 
-def _run_version(run: Path | None) -> tuple[int, int] | None:
+def _version(weights: Path | None) -> tuple[int, int] | None:
     """Changes when training replaces the adapter, after which an export would mix two steps."""
-    if run is None or not (run / ADAPTER_NAME).is_file():
+    if weights is None or not weights.is_file():
         return None
-    status = (run / ADAPTER_NAME).stat()
+    status = weights.stat()
     return status.st_ino, status.st_mtime_ns

@@ -29,11 +29,12 @@ from prep.quantize.calibration.samples import calibration_windows
 from prep.quantize.grid import Grid, GridMatrix
 from prep.quantize.serving import quantize_on_grids
 from prep.settings import SYNTHETIC, LoftqSettings
-from train.data.settings import SAMPLE_PATH
 from train.export import markdown
 from train.export.settings import ExportSettings
 from train.export.weights import TrainedModel
+from train.preflight import data_sources
 from train.run.folder import RunFolder, as_trained
+from train.settings import TrainSettings
 
 
 class LowBitModel:
@@ -142,7 +143,7 @@ def _training_data(saved: Mapping[str, Any], settings: ExportSettings) -> str:
             "No training data is on record, so calibration uses synthetic text. --calibration FILE does better."
         )
         return SYNTHETIC
-    data = saved.get("data") or str(SAMPLE_PATH)
+    data = data_sources(TrainSettings(**saved))[0].names[0]
     try:
         locate_data(data)
     except UserError as error:

@@ -12,7 +12,7 @@ from prep.hf.meta_model import auto_class
 from train.export import markdown
 from train.export.formats.base import ExportFormat
 from train.export.settings import ORIGINAL
-from train.run.adapter import SETTINGS_NAME
+from train.run.info import SETTINGS_NAME
 
 
 def model_card(plan: ExportFormat) -> str:

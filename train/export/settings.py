@@ -7,6 +7,7 @@ from prep.console import parse_size
 from prep.errors import UserError
 from prep.options import Group, option, validate
 from prep.settings import NO_CALIBRATION
+from train.settings import check_step, step_option
 
 MERGED, PEFT, BNB, GGUF, COMPRESSED_TENSORS = "merged", "peft", "bnb", "gguf", "compressed-tensors"
 QUANTIZED, ORIGINAL = "quantized", "original"
@@ -27,6 +28,7 @@ class ExportSettings:
         group=Group.MODEL,
         metavar="DIR",
     )
+    step: str | None = step_option()
     format: str = option(
         MERGED,
         "merged: an ordinary transformers model. peft: a PEFT adapter. bnb: a PEFT adapter and its 4-bit "
@@ -92,6 +94,7 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         validate(self)
+        check_step(self.step, self.run)
         if self.out is None:
             raise UserError("`train export` needs --out. Give the folder to write the model to.")
         if not self.max_shard_bytes:

@@ -27,11 +27,18 @@ _BAND_WEIGHTS = 2**22
 class TrainedModel:
     """Keeps at most one layer's flat parameters in memory: those of the layer that was last read."""
 
-    def __init__(self, shards: ModelFolder, run: Path | None, dtype: str, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        shards: ModelFolder,
+        run: Path | None,
+        dtype: str,
+        trust_remote_code: bool,
+        step: str | None = None,
+    ) -> None:
         for file in shards.manifest.files_with(MODEL):
             shards.check_file(file)
         self.shards, self.manifest = shards, shards.manifest
-        self.weights = TrainedWeights(shards, run)
+        self.weights = TrainedWeights(shards, run, step)
         self.dtype: torch.dtype = getattr(torch, dtype)
         config = load_config(shards.path, trust_remote_code)
         self.skeleton = build_meta_model(config, trust_remote_code=trust_remote_code)

@@ -21,7 +21,7 @@ def run_job(settings: ModelSettings) -> Any:
             check_world_size(job.world_size)
             check_job(job)
         if is_main and isinstance(settings, TrainSettings):
-            data = settings.data or "the packaged sample (give --data for your own)"
+            data = ", ".join(settings.data) or "the packaged sample (give --data for your own)"
             note(f"Training {settings.shards} on {data}{f', into {settings.out}' if settings.out else ''}.")
         result = run_rank(settings, world) if world else launch(settings, job.world_size)
     return result if is_main else None

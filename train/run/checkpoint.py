@@ -37,7 +37,9 @@ def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> Non
     """Save the state after `step` steps."""
     partitions = optimizer.partitions
     manifest, world = partitions.folder.manifest, partitions.world
-    tensors: dict[str, Tensor] = {name: partitions.value(name) for name in optimizer.plan.names}
+    # --init-from may have brought trained parameters that this run leaves as they are.
+    carried = sorted(partitions.model.options.trained.difference(optimizer.plan.names))
+    tensors: dict[str, Tensor] = {name: partitions.value(name) for name in (*optimizer.plan.names, *carried)}
     if optimizer.plan.locate(step)[1]:  # else the next step starts a fresh Adam
         engine = optimizer.engine_for(step)
         tensors |= {f"{kind}/{name}": engine.moment(name, kind) for name in engine.names for kind in MOMENTS}
@@ -76,7 +78,7 @@ def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
     return step
 
 
-def save_adapter(partitions: Partitions, run: Path, step: int) -> None:
+def save_adapter(partitions: Partitions, run: Path, step: int, name: str = ADAPTER_NAME) -> None:
     manifest = partitions.folder.manifest
     entries = [
         # Trained in full, `packed` holds real weights, and is stored as the shards store it.
@@ -84,9 +86,7 @@ def save_adapter(partitions: Partitions, run: Path, step: int) -> None:
         for spec in manifest.parameters
         if spec.name in partitions.model.options.trained
     ]
-    save_whole(
-        partitions.world, run / ADAPTER_NAME, entries, partitions.value, run_metadata(manifest.model_id, step)
-    )
+    save_whole(partitions.world, run / name, entries, partitions.value, run_metadata(manifest.model_id, step))
 
 
 def load_values(partitions: Partitions, file: TensorFile | None, entries: list[TensorEntry]) -> None:

@@ -18,16 +18,17 @@ from prep.options import options_of, plain_values
 from train.run.adapter import (
     ADAPTER_NAME,
     RUN_FORMAT_VERSION,
-    SETTINGS_NAME,
+    START_NAME,
+    best_checkpoint,
     checkpoints_of,
     own_shards_remedy,
 )
-from train.run.info import RunInfo
+from train.run.info import SETTINGS_NAME, RunInfo
 from train.settings import TrainSettings
 
 Settings = TypeVar("Settings", bound=RecordSettings)
 
-METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
+METRICS_NAME = "metrics.jsonl"
 CHAT_TEMPLATE_NAME = "chat_template.jinja"
 
 # These decide which examples and parameters each step has, so a run cannot resume with other values.
@@ -36,6 +37,8 @@ FIXED_SETTINGS = (
     "packing",
     "batch_size",
     "seed",
+    "eval_split",
+    "init_step",
     "train_embeddings",
     "train_head",
     "optimizer",
@@ -44,7 +47,8 @@ FIXED_SETTINGS = (
     "layers_per_block",
 )
 _FIRST_ENCODER_VERSION = 5  # that of the runs which record none
-_PATH_SETTINGS = ("shards", "data", "eval_data", "chat_template", "deepspeed_config")
+_PATH_SETTINGS = ("shards", "init_from", "chat_template", "deepspeed_config")
+_DATA_SETTINGS = ("data", "eval_data")  # Each is saved as null, as one name, or as a list of several.
 _RUNS = Path("runs")
 
 
@@ -80,11 +84,14 @@ class RunFolder:
         return self.path / "checkpoints" / f"step-{step:08d}.safetensors"
 
     def checkpoints(self) -> list[Path]:
-        return checkpoints_of(self.path)
+        return list(checkpoints_of(self.path).values())
 
     def keep_newest(self, count: int) -> None:
-        for old in self.checkpoints()[count:]:
-            old.unlink()
+        """The best checkpoint is kept as well."""
+        best = best_checkpoint(self.path)
+        for step, old in list(checkpoints_of(self.path).items())[count:]:
+            if step != best:
+                old.unlink()
 
     def set_aside_diverged(self, step: int) -> None:
         """The weights after `step` gave a loss that is not finite, so resuming should start before them."""
@@ -101,6 +108,12 @@ class RunFolder:
         if "directory" in record and (out.is_absolute() or out.resolve() != self.path.resolve()):
             for name in _PATH_SETTINGS:
                 values[name] = _resolve_from(Path(record["directory"]), values.get(name))
+            for name in _DATA_SETTINGS:
+                sources = [values[name]] if isinstance(values.get(name), str) else values.get(name) or []
+                values[name] = [_resolve_from(Path(record["directory"]), source) for source in sources]
+        template, copy = values.get("chat_template"), self.path / CHAT_TEMPLATE_NAME
+        if template and copy.is_file() and not os.path.exists(os.path.expanduser(template)):
+            values["chat_template"] = str(copy)
         return values
 
     def check_usable(self, settings: TrainSettings, model_id: str) -> None:
@@ -132,10 +145,26 @@ class RunFolder:
         for spec in options_of(TrainSettings):
             saved, given = record["settings"].get(spec.name, spec.default), getattr(settings, spec.name)
             if spec.name in FIXED_SETTINGS and saved != given:
-                raise UserError(
-                    f"{self.path} was started with {spec.flag} {saved}, and cannot resume with {given}. "
-                    f"Leave {spec.flag} out, or choose another --out."
-                )
+                raise self._changed(spec.flag, saved, given)
+        saved, given = self.saved_settings().get("init_from"), settings.init_from
+        if (saved and Path(saved).resolve()) != (given and given.resolve()):
+            raise self._changed("--init-from", saved, given)
+
+    def _changed(self, flag: str, saved: Any, given: Any) -> UserError:
+        started = f"without {flag}" if saved is None else f"with {flag} {saved}"
+        return UserError(
+            f"{self.path} was started {started}, and cannot resume with {given}. "
+            f"Leave {flag} out, or choose another --out."
+        )
+
+    def first_compared_step(self, info: RunInfo, step: int) -> int:
+        """For a run that goes on after `step`. Losses on other held-out data say nothing about its best step."""
+        record = self._record()
+        if not step:
+            return 0
+        if record.get("eval_fingerprint", info.eval_fingerprint) != info.eval_fingerprint:
+            return step + 1
+        return min(record.get("first_compared_step", 0), step + 1)
 
     def check_same_data(self, settings: TrainSettings, info: RunInfo) -> None:
         """Refuse to resume where the same step would hold other examples."""
@@ -150,7 +179,7 @@ class RunFolder:
             )
         if record["data_fingerprint"] == info.data_fingerprint:
             return
-        data = settings.data or "the packaged sample"
+        data = ", ".join(settings.data) or "the packaged sample"
         if record.get("encoder_version", _FIRST_ENCODER_VERSION) >= info.encoder_version:
             raise UserError(
                 f"{self.path} was trained on other data: {data} does not give the "
@@ -175,7 +204,8 @@ class RunFolder:
 
     def save_settings(self, settings: TrainSettings, info: RunInfo) -> None:
         record = {"loftshard_run_version": RUN_FORMAT_VERSION, **asdict(info), "directory": str(Path.cwd())}
-        record["settings"] = plain_values(settings)
+        record["settings"] = values = plain_values(settings)
+        values |= {name: next(iter(values[name]), None) for name in _DATA_SETTINGS if len(values[name]) < 2}
         self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
 
     def write_text(self, name: str, text: str) -> None:
@@ -209,6 +239,14 @@ def _resolve_from(directory: Path, name: str | None) -> str | None:
         return name
     found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))
     return str(directory / name) if found else name
+
+
+def starting_point(settings: TrainSettings) -> tuple[Path | None, str | None]:
+    """The run and the step whose weights training starts from. Once under way, a run has its own copy of them."""
+    out = settings.out
+    if settings.init_from and out and (out / START_NAME).is_file() and RunFolder(out)._has_work():
+        return out, "0"
+    return settings.init_from, settings.init_step
 
 
 def with_run_template(run: Path | None, given: str | None) -> str | None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from prep.console import Progress, note
 from train.evaluate import Evaluation
+from train.run.best import EVAL_NAME
 from train.run.chart import loss_chart
-from train.run.folder import EVAL_NAME, METRICS_NAME, RunFolder
+from train.run.folder import METRICS_NAME, RunFolder
 
 
 @dataclass(frozen=True)

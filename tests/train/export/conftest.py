@@ -16,8 +16,9 @@ from tests.support.shards import make_shards
 from train.export.command import export
 from train.export.low_bit import LowBitModel
 from train.export.settings import ExportSettings
-from train.run.adapter import ADAPTER_NAME, SETTINGS_NAME, run_metadata
+from train.run.adapter import ADAPTER_NAME, run_metadata
 from train.run.checksummed import writing_checksummed
+from train.run.info import SETTINGS_NAME
 
 TOKENS = torch.randint(4, 200, (2, 24), generator=torch.Generator().manual_seed(0))
 

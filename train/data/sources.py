@@ -1,0 +1,87 @@
+"""A job's data: one source or several, or one side of their --eval-split."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from prep.console import note
+from prep.data.read import read_records
+from prep.data.record import Record
+from prep.data.settings import RecordSettings
+from prep.data.split import Split
+from prep.errors import UserError
+from train.data.cache import tokenize
+from train.data.counts import Counts
+from train.data.settings import DataSettings
+from train.data.store import TokenizedData
+
+
+class JoinedData(TokenizedData):
+    """The examples of several named sources, one source after another."""
+
+    def __init__(self, parts: Sequence[tuple[str, TokenizedData]]) -> None:
+        self.parts = parts
+        self._data = [data for _, data in parts]
+        self.counts = _total([data.counts for data in self._data])
+        self.notes = list(dict.fromkeys(text for data in self._data for text in data.notes))
+        self.fingerprint = hashlib.sha256(
+            "".join(data.fingerprint for data in self._data).encode()
+        ).hexdigest()
+        self.lengths = np.concatenate([data.lengths for data in self._data])
+        self.label_counts = np.concatenate([data.label_counts for data in self._data])
+        self._firsts = np.cumsum([0, *map(len, self._data)])
+
+    def description(self, title: str) -> str:
+        each = [f"  {name}: {data.counts.summary()}." for name, data in self.parts]
+        return "\n".join([f"{title} in total: {self.counts.summary()}.", *each, *self.notes])
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        data, own = self._locate(index)
+        return data.example(own)
+
+    def _locate(self, index: int) -> tuple[TokenizedData, int]:
+        part = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        return self._data[part], int(index - self._firsts[part])
+
+    def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for data in self._data:
+            yield from data._scan()
+
+
+def _total(parts: list[Counts]) -> Counts:
+    sums = {name: sum(getattr(part, name) for part in parts) for name in asdict(parts[0])}
+    longest = max(part.longest_record for part in parts)
+    return replace(Counts(**sums), seq_len=parts[0].seq_len, longest_record=longest)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """With a `split`, only the records on the side that `held_out` says."""
+
+    names: Sequence[str]
+    split: Split | None = None
+    held_out: bool = False
+
+    def records(self, settings: RecordSettings, quiet: bool = False) -> list[Iterator[Record]]:
+        """One stream for each source."""
+        streams = [read_records(name, settings, (lambda _: None) if quiet else note) for name in self.names]
+        return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
+
+    def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
+        parts = [
+            (name, tokenize(name, tokenizer_folder, settings, self.split, self.held_out))
+            for name in self.names
+        ]
+        data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
+        if self.split and not len(data):
+            side, remedy = ("to evaluate on", "Raise") if self.held_out else ("to train on", "Lower")
+            raise UserError(
+                f"--eval-split {self.split.share:g} leaves no usable example {side} ({data.counts.summary()}). "
+                f"{remedy} it, or see why with `train data`."
+            )
+        if self.split and self.held_out:
+            data.notes = []  # The other side has given them.
+        return data
