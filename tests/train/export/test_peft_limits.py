@@ -22,7 +22,8 @@ def trained_on(train_prepared, tmp_path):
 def adapter_error(trained, out, **settings):
     model = AutoPeftModelForCausalLM.from_pretrained(trained.export(out, **settings), dtype=torch.float32)
     weights = trained.weights_on_original() if settings.get("base") else trained.weights()
-    expected = trained.logits_of({**trained.shards.buffers(), **weights})
+    # The source's own values stand only for the towers, which are no parameters of the shards.
+    expected = trained.logits_of({**trained.weights_on_original(), **trained.shards.buffers(), **weights})
     model.enable_input_require_grads()  # which keeps bitsandbytes from rounding its scales
     return float((model(input_ids=trained.tokens).logits.detach() - expected).norm() / expected.norm())
 

@@ -259,7 +259,7 @@ def test_a_log_gets_the_rate_and_the_time_left(format, family_run, tmp_path, mon
     ("settings", "cause"),
     [
         ({"out": None}, "needs --out"),
-        ({"format": "gguf"}, "merged, peft, bnb"),
+        ({"format": "awq"}, "merged, peft, bnb"),
         ({"max_shard_size": "5"}, "such as 5GB"),
         ({"max_shard_size": "0GB"}, "such as 5GB"),
     ],

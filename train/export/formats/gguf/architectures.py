@@ -34,50 +34,48 @@ class Architecture:
     assumes: tuple[tuple[str, Any], ...] = (("hidden_act", "silu"),)
 
 
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def head_dim(text: Any) -> int:
+    return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
 
 
-def _rotary_pairs(config: Any, length: int) -> Tensor:
+def _rotary_pairs(text: Any, length: int) -> Tensor:
     """transformers rotates a head's element i with i + d/2; llama.cpp's `llama` rotates 2i with 2i + 1."""
-    return torch.arange(length).view(-1, 2, head_dim(config) // 2).mT.flatten()
+    return torch.arange(length).view(-1, 2, head_dim(text) // 2).mT.flatten()
 
 
-def _first_half(config: Any, length: int) -> Tensor:
+def _first_half(text: Any, length: int) -> Tensor:
     return torch.arange(length // 2)
 
 
-def _second_half(config: Any, length: int) -> Tensor:
+def _second_half(text: Any, length: int) -> Tensor:
     return torch.arange(length // 2, length)
 
 
-def _value_heads(config: Any, length: int) -> Tensor:
+def _value_heads(text: Any, length: int) -> Tensor:
     """In transformers, neighbouring value heads share a key head. In llama.cpp the key heads take turns."""
-    keys = config.linear_num_key_heads
-    return (
-        torch.arange(length).view(keys, config.linear_num_value_heads // keys, -1).transpose(0, 1).flatten()
-    )
+    keys = text.linear_num_key_heads
+    return torch.arange(length).view(keys, text.linear_num_value_heads // keys, -1).transpose(0, 1).flatten()
 
 
-def _value_heads_after_keys(config: Any, length: int) -> Tensor:
-    start = 2 * config.linear_num_key_heads * config.linear_key_head_dim
-    return torch.cat([torch.arange(start), start + _value_heads(config, length - start)])
+def _value_heads_after_keys(text: Any, length: int) -> Tensor:
+    start = 2 * text.linear_num_key_heads * text.linear_key_head_dim
+    return torch.cat([torch.arange(start), start + _value_heads(text, length - start)])
 
 
-def _unchanged(config: Any, weight: Tensor) -> Tensor:
+def _unchanged(text: Any, weight: Tensor) -> Tensor:
     return weight
 
 
-def _plus_one(config: Any, weight: Tensor) -> Tensor:
+def _plus_one(text: Any, weight: Tensor) -> Tensor:
     """These norms multiply by 1 + weight, and llama.cpp's by the weight."""
     return 1 + weight
 
 
-def _scaled_query_norm(config: Any, weight: Tensor) -> Tensor:
+def _scaled_query_norm(text: Any, weight: Tensor) -> Tensor:
     """llama.cpp infers Gemma 3's attention scale from its depth. Any difference is folded into this norm."""
-    is_27b = config.num_hidden_layers == 62
-    inferred = config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
-    return (1 + weight) * (inferred / config.query_pre_attn_scalar) ** 0.5
+    is_27b = text.num_hidden_layers == 62
+    inferred = text.hidden_size // text.num_attention_heads if is_27b else text.head_dim
+    return (1 + weight) * (inferred / text.query_pre_attn_scalar) ** 0.5
 
 
 def _weights(names: Mapping[str, str], kind: str = "weight", **how: Any) -> dict[str, tuple[Rule, ...]]:
@@ -167,13 +165,13 @@ ARCHITECTURES = {
 
 
 def architecture_of(model_config: Any) -> Architecture:
-    config = TextConfig.of(model_config).config
-    if config.model_type not in ARCHITECTURES:
-        raise NotForGguf(f"its type is {config.model_type!r}, which is none of {', '.join(ARCHITECTURES)}")
-    if not type(config).__module__.startswith("transformers."):
+    text = TextConfig.of(model_config).config
+    if text.model_type not in ARCHITECTURES:
+        raise NotForGguf(f"its type is {text.model_type!r}, which is none of {', '.join(ARCHITECTURES)}")
+    if not type(text).__module__.startswith("transformers."):
         raise NotForGguf("it runs its own code, which llama.cpp would not")
-    architecture = ARCHITECTURES[config.model_type]
+    architecture = ARCHITECTURES[text.model_type]
     for field, assumed in architecture.assumes:
-        if (stated := getattr(config, field, None)) != assumed and (stated or assumed):
+        if (stated := getattr(text, field, None)) != assumed and (stated or assumed):
             raise NotForGguf(f"its {field} is {stated!r}, and llama.cpp computes with {assumed!r}")
     return architecture

@@ -57,7 +57,7 @@ class GgufFormat(ExportFormat):
         self.size_bytes = sum(tensor.size_bytes for tensor in self._plan.tensors)
 
         tokenizer, stop_ids = self._trained_tokenizer()
-        self._vocabulary = Vocabulary(tokenizer, self._hyperparameters.config.vocab_size)
+        self._vocabulary = Vocabulary(tokenizer, self._hyperparameters.text_config.vocab_size)
         use_template = with_run_template(settings.run, None) != NO_TEMPLATE
         self._prompting = Prompting(tokenizer, stop_ids, self._vocabulary.space_prefix, use_template)
         self.warnings = [

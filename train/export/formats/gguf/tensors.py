@@ -24,7 +24,7 @@ class TensorPlan:
         main_type: str,
         read_codes: Callable[[str], GridMatrix],
     ) -> None:
-        self._model, self._config, self._read_codes = model, hyperparameters.config, read_codes
+        self._model, self._config, self._read_codes = model, hyperparameters.text_config, read_codes
         self._architecture, self._main_type = hyperparameters.architecture, main_type
         self.on_grid: set[str] = set()
         self.reasons: dict[str, str | None] = {}  # why each matrix stays in BF16, if it does
