@@ -21,6 +21,7 @@ LAYERS = [
     "train.trainer",
     "train.run.metrics",
     "train.evaluate",
+    "train.reference",
     "train.batching",
     "train.recompute",
     "train.load",

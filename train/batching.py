@@ -28,7 +28,7 @@ class Batching:
     def choose(cls, settings: ModelSettings, partitions: Partitions) -> "Batching":
         """Every rank calls this. No engine may be running."""
         world = partitions.world
-        packing = settings.packing and _packing_is_safe(partitions, settings.seq_len)
+        packing = settings.packing and _packing_is_safe(partitions, settings.row_len)
         return cls(world, settings.seq_len, micro_batch_size(settings, world), packing)
 
     def shuffled(self, data: TokenizedData, batch_size: int, seed: int) -> Sampler:
@@ -53,11 +53,11 @@ class Batching:
 
 
 def micro_batch_size(settings: ModelSettings, world: World) -> int:
-    default = 1 if world.device.type == "cpu" else default_micro_batch_size(settings.seq_len)
+    default = 1 if world.device.type == "cpu" else default_micro_batch_size(settings.row_len)
     return settings.micro_batch_size or default
 
 
-def _packing_is_safe(partitions: Partitions, seq_len: int) -> bool:
+def _packing_is_safe(partitions: Partitions, row_len: int) -> bool:
     """Run the model once, to see that nothing leaks from one packed example into the next."""
     model, world = partitions.model, partitions.world
     # An engine of its own, so that this pass is not in the trace by which ZeRO-3 prefetches in training.
@@ -68,7 +68,7 @@ def _packing_is_safe(partitions: Partitions, seq_len: int) -> bool:
         reason = probe_isolation(lambda batch: forward(batch, states_only=True), vocab_size)
     engine.close()
     chunk = TextConfig.of(model.config).attention_chunk_size
-    if chunk and chunk < seq_len:
+    if chunk and chunk < row_len:
         reason = f"it attends within chunks of {chunk:,} tokens, which it counts from the start of a row"
     reason = model.leak or reason
     leaks = world.sum(reason is not None)[0] > 0

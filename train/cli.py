@@ -74,12 +74,17 @@ def data(files: tuple[str, ...], shards: str, as_json: bool, **values: Any) -> N
 @click_options(EvalSettings)
 @_JSON
 def evaluate(as_json: bool, **values: Any) -> None:
-    """Compute loss and perplexity on a data file."""
+    """Compute loss and perplexity on a data file, or DPO's rewards on pairs."""
     from train.launcher.job import run_job
     from train.preflight import resolve_eval_settings
 
     if result := run_job(resolve_eval_settings(typed_values(values))):
         text = "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens."
+        if "reward_margin" in result:
+            text = (
+                "DPO loss {loss:.4f}, reward accuracy {reward_accuracy:.1%}, reward margin {reward_margin:.3f}. "
+                "The chosen answers have perplexity {perplexity:.3f}, over {tokens:,} tokens."
+            )
         click.echo(json.dumps(result) if as_json else text.format(**result))
 
 

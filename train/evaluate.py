@@ -1,19 +1,26 @@
 """Loss and perplexity on held-out data, over all ranks: during training, and as `train eval`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
 
 from prep.console import Progress, note
 from prep.distributed import World
 from prep.errors import UserError
 from train.batching import Batching
+from train.data.batch import MicroBatch
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
 from train.load import load_partitioned
-from train.objectives.protocol import Objective
+from train.objectives.dpo import DPO
+from train.objectives.protocol import Objective, summed
 from train.objectives.sft import SFT
 from train.preflight import Job
+from train.reference import Pairs, compute_reference
 from train.settings import EvalSettings
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
@@ -23,7 +30,17 @@ from train.zero.loading import ShardLoader
 class Evaluation:
     loss: float  # the objective's mean
     perplexity: float
-    tokens: int  # supervised
+    tokens: int  # supervised; under DPO, this and the perplexity are the chosen answers'
+    details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
+
+    def row(self) -> dict[str, Any]:
+        row = asdict(self)
+        details = row.pop("details")
+        return row | details
+
+
+def objective_for(data: TokenizedData, beta: float) -> Objective:
+    return DPO(beta, len(data)) if data.counts.pairs else SFT()
 
 
 def evaluate(
@@ -35,20 +52,35 @@ def evaluate(
 ) -> Evaluation | None:
     """The loss over the sampler's first `steps` steps; None if any rank was interrupted."""
     world = engine.partitions.world
-    total, terms, tokens = 0.0, 0, 0
+    totals: dict[str, float] = defaultdict(float)
+    terms = 0
     with (
         engine.evaluating() as forward,
         Progress("Evaluating", steps, "step", shown=world.is_main) as progress,
     ):
         for index in progress.track(range(steps)):
             step = sampler.step(index)
-            own = sum(objective.loss(forward(batch), batch).double() for batch in step.micro_batches)
-            loss, stops = world.sum(own, interrupted())
+            own = summed([_sums(objective, forward(batch), batch) for batch in step.micro_batches])
+            stops, *values = world.sum(interrupted(), *own.values())
             if stops:
                 return None
-            total, terms, tokens = total + loss, terms + objective.normalizer(step), tokens + step.label_count
-    mean = total / terms
-    return Evaluation(mean, math.exp(min(mean, 700)), tokens)
+            for name, value in zip(own, values, strict=True):
+                totals[name] += value
+            terms += objective.normalizer(step)
+    tokens = round(totals.pop("tokens"))
+    perplexity = math.exp(min(totals.pop("cross_entropy") / tokens, 700))
+    means = {name: total / terms for name, total in totals.items()}
+    return Evaluation(means.pop("loss"), perplexity, tokens, means)
+
+
+def _sums(objective: Objective, logprobs: Tensor, batch: MicroBatch) -> dict[str, Tensor]:
+    desired = objective.desired(batch)
+    return {
+        "loss": objective.loss(logprobs, batch),
+        "cross_entropy": -logprobs[desired].sum(),
+        "tokens": desired.sum(),
+        **objective.metrics(logprobs, batch),
+    }
 
 
 def run_evaluation(
@@ -57,12 +89,18 @@ def run_evaluation(
     """`train eval`, on one rank."""
     if world.is_main:
         note(data.description("Data"))
+    objective, is_dpo = objective_for(data, job.beta), data.counts.pairs > 0
+    settings = replace(job.settings, objective="dpo" if is_dpo else "sft")
     loaded = load_partitioned(
-        job, world, run=job.settings.run, step=job.settings.step, data=[data], loader=loader
+        job, world, run=settings.run, step=settings.step, data=[data], loader=loader, as_started=is_dpo
     )
-    sampler = Batching.choose(job.settings, loaded.partitions).in_order(data)
+    sampler = Batching.choose(settings, loaded.partitions).in_order(data)
+    if isinstance(objective, DPO):
+        pairs = Pairs(objective, sampler, sampler.steps_per_epoch)
+        compute_reference(loaded.partitions, loaded.zero_config, [pairs])
+        loaded.load_adapter()
     engine = Engine(loaded.partitions, loaded.zero_config)
-    evaluation = evaluate(engine, SFT(), sampler, sampler.steps_per_epoch)
+    evaluation = evaluate(engine, objective, sampler, sampler.steps_per_epoch)
     assert evaluation is not None
     if not math.isfinite(evaluation.loss):
         remedy = (

@@ -8,9 +8,10 @@
 import DeepSpeed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,7 @@ class PartitionedModel:
     partitions: "Partitions"  # the model, and this rank's share of its parameters
     plan: BlockPlan  # what is to be trained; it has no blocks in an evaluation
     zero_config: dict[str, Any]
+    load_adapter: Callable[[], None]  # after `as_started`, lays the run's `step` over the model
 
 
 def load_partitioned(
@@ -64,14 +66,16 @@ def load_partitioned(
     data: Sequence[TokenizedData] = (),
     accumulates: bool = False,
     loader: ShardLoader | None = None,
+    as_started: bool = False,
 ) -> PartitionedModel:
     """Load this rank's partitions. Every rank calls this; only rank 0 needs to see `run` and its `step`.
 
     `data` is checked against the model without waiting for the weights. `accumulates` says whether a step has
-    several micro-batches. `loader` is one that the caller has started early.
+    several micro-batches. `loader` is one that the caller has started early. `as_started` gives the model
+    as `run` started, until `load_adapter` is called.
     """
     with closing(loader or ShardLoader(job.folder, world, job.settings.offload)) as reading:
-        return _load_partitioned(job, world, run, step, data, accumulates, reading)
+        return _load_partitioned(job, world, run, step, data, accumulates, reading, as_started)
 
 
 def _load_partitioned(
@@ -82,6 +86,7 @@ def _load_partitioned(
     data: Sequence[TokenizedData],
     accumulates: bool,
     loader: ShardLoader,
+    as_started: bool,
 ) -> PartitionedModel:
     from train.run.checkpoint import load_values, shared_entries
     from train.zero.partitions import Partitions
@@ -90,6 +95,7 @@ def _load_partitioned(
     _check_ranks_agree(job, world, data)
     with world.sync_errors():
         adapter = open_adapter(run, folder, step) if run and world.is_main else None
+        first = open_adapter(run, folder, "0") if run and world.is_main and as_started else adapter
     entries = shared_entries(world, adapter)
     with world.sync_errors():
         model, plan = _build(settings, folder, world.device, frozenset(entry.name for entry in entries))
@@ -103,10 +109,10 @@ def _load_partitioned(
             warn(f"This model's logits are computed all at once, which takes more memory: {reason}.")
     with world.sync_errors():
         partitions = Partitions(model, folder, world, loader.partitions(), settings.offload)
-    load_values(partitions, adapter, entries)
+    load_values(partitions, first, shared_entries(world, first))
     if isinstance(settings, TrainSettings):
         mark_trained_on(folder.manifest.model_id)
-    return PartitionedModel(partitions, plan, config)
+    return PartitionedModel(partitions, plan, config, partial(load_values, partitions, adapter, entries))
 
 
 def load_whole(

@@ -15,11 +15,18 @@ from prep.format.manifest import MODEL
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorFile
 from prep.options import options_of, read_toml, table_values, user_path
-from train.data.settings import SAMPLE_PATH, DataSettings
+from train.data.settings import DPO, SAMPLE_PATH, DataSettings
 from train.optim import trains_full_weights
 from train.run.adapter import check_run_metadata, find_weights
 from train.run.folder import RunFolder, as_trained, latest_run_path, starting_point
-from train.settings import DEFAULT_FULL_LR, DEFAULT_LORA_LR, EvalSettings, ModelSettings, TrainSettings
+from train.settings import (
+    DEFAULT_BETA,
+    DEFAULT_FULL_LR,
+    DEFAULT_LORA_LR,
+    EvalSettings,
+    ModelSettings,
+    TrainSettings,
+)
 from train.zero.config import UserConfig, read_user_config
 
 if TYPE_CHECKING:
@@ -52,7 +59,19 @@ class Job(Generic[Settings_co]):
 
     def tokenize(self) -> list["TokenizedData"]:
         """The data and then, if there is any, the held-out data."""
-        return [sources.tokenize(self.folder.path, self.settings) for sources in data_sources(self.settings)]
+        all_sources = data_sources(self.settings)
+        settings = all_sources[0].with_objective(self.settings, _run_settings(self.settings).get("objective"))
+        return [sources.tokenize(self.folder.path, settings) for sources in all_sources]
+
+    @property
+    def beta(self) -> float:
+        return self.settings.beta or _run_settings(self.settings).get("beta") or DEFAULT_BETA
+
+
+def _run_settings(settings: ModelSettings) -> dict[str, Any]:
+    """Those of the run that an evaluation is of."""
+    run = settings.run if isinstance(settings, EvalSettings) else None
+    return RunFolder(run).saved_settings() if run else {}
 
 
 def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
@@ -92,11 +111,13 @@ def _layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, An
 
 
 def open_job(settings: Settings) -> Job[Settings]:
-    """Read the manifest and the DeepSpeed config, and fill in the default learning rate for these shards."""
+    """Read the manifest and the DeepSpeed config, and fill in the defaults that depend on them or on the objective."""
     folder = open_folder(settings.shards)
     if isinstance(settings, TrainSettings) and settings.lr is None:
         default = DEFAULT_FULL_LR if trains_full_weights(folder.manifest) else DEFAULT_LORA_LR
-        settings = replace(settings, lr=default)
+        settings = replace(settings, lr=default[settings.objective])
+    if isinstance(settings, TrainSettings) and settings.objective == DPO:
+        settings = replace(settings, beta=settings.beta or DEFAULT_BETA)
     path = settings.deepspeed_config
     return Job(settings, folder, read_user_config(path) if path else None)
 
@@ -138,12 +159,15 @@ def data_sources(settings: ModelSettings) -> list["Sources"]:
     if isinstance(settings, EvalSettings):
         if settings.data:
             return [Sources(settings.data)]
-        saved = RunFolder(settings.run).saved_settings() if settings.run else {}
-        if held_out := data_sources(TrainSettings(**saved))[1:]:
+        if held_out := data_sources(TrainSettings(**_run_settings(settings)))[1:]:
             return held_out
         because = f": {settings.run} has no held-out data" if settings.run else ""
         raise UserError(f"`train eval` needs --data FILE, the data to evaluate on{because}.")
     assert isinstance(settings, TrainSettings)
+    if settings.objective == DPO and not settings.data:
+        raise UserError(
+            "--objective dpo needs --data FILE, with a chosen and a rejected answer to each prompt."
+        )
     names = settings.data or (str(SAMPLE_PATH),)
     if not settings.eval_split:
         return [Sources(each) for each in (names, settings.eval_data) if each]

@@ -6,10 +6,11 @@ from typing import Any
 
 from prep.errors import UserError
 from prep.options import Group, option
-from train.data.settings import DataSettings
+from train.data.settings import DPO, SFT, DataSettings
 
-DEFAULT_LORA_LR = 2e-4
-DEFAULT_FULL_LR = 1e-5
+DEFAULT_LORA_LR = {SFT: 2e-4, DPO: 1e-5}
+DEFAULT_FULL_LR = {SFT: 1e-5, DPO: 1e-6}
+DEFAULT_BETA = 0.1
 BEST = "best"
 
 
@@ -56,6 +57,14 @@ class ModelSettings(DataSettings):
         maximum=10**7,
         metavar="SECONDS",
     )
+    beta: float | None = option(
+        None,
+        "DPO's beta: the higher it is, the closer the model stays to its reference. Default: the run's own, "
+        f"else {DEFAULT_BETA}.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+        metavar="B",
+    )
     micro_batch_size: int | None = option(
         None,
         "Sequences per forward pass on each GPU. Gradient accumulation makes up the batch, so this "
@@ -82,6 +91,13 @@ class ModelSettings(DataSettings):
         group=Group.PERFORMANCE,
         metavar="FILE",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beta is not None and self.objective == SFT:
+            raise UserError("--beta belongs to DPO. Add --objective dpo, or leave --beta out.")
+        if self.beta == 0:
+            raise UserError(f"--beta must be more than 0, or nothing is learned. {DEFAULT_BETA} is usual.")
 
 
 @dataclass(frozen=True)
@@ -138,6 +154,13 @@ GENERATE_OPTIONS = (
 
 @dataclass(frozen=True)
 class TrainSettings(ModelSettings):
+    objective: str = option(
+        SFT,
+        "sft is supervised fine-tuning. dpo is direct preference optimization, on pairs of a chosen and a "
+        "rejected answer, with the model as the run starts as its reference.",
+        group=Group.DATA,
+        choices=(SFT, DPO),
+    )
     init_from: Path | None = option(
         None,
         "Start from the adapter of another run on the same shards, with a fresh optimizer and schedule.",
@@ -193,14 +216,15 @@ class TrainSettings(ModelSettings):
     )
     batch_size: int = option(
         8,
-        "Global batch size: sequences per optimizer step, over all GPUs. A packed sequence counts as one.",
+        "Global batch size: sequences per optimizer step, over all GPUs. A packed sequence counts as one. "
+        "Under DPO it holds twice --seq-len tokens, of whole pairs; with --no-packing, this counts pairs.",
         group=Group.BATCHES,
         minimum=1,
     )
     lr: float | None = option(
         None,
-        f"Peak learning rate. Default: {DEFAULT_LORA_LR:g} for LoRA, {DEFAULT_FULL_LR:g} for full "
-        "fine-tuning.",
+        f"Peak learning rate. Default: {DEFAULT_LORA_LR[SFT]:g} for LoRA, {DEFAULT_FULL_LR[SFT]:g} for full "
+        f"fine-tuning; under DPO, {DEFAULT_LORA_LR[DPO]:g} and {DEFAULT_FULL_LR[DPO]:g}.",
         group=Group.OPTIMIZER,
         minimum=0,
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import torch
 
@@ -26,13 +26,14 @@ from train.data.batch import Step
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
 from train.data.untrained_tokens import warn_of_untrained_tokens
-from train.evaluate import evaluate
+from train.evaluate import evaluate, objective_for
 from train.load import load_partitioned
-from train.objectives.protocol import Objective
-from train.objectives.sft import SFT
+from train.objectives.dpo import DPO
+from train.objectives.protocol import Objective, summed
 from train.optim import Schedule
 from train.preflight import Job
 from train.recompute import choose_kept_gathered, choose_recomputed, peak_memory_bytes
+from train.reference import Pairs, keep_reference
 from train.run.adapter import START_NAME, best_checkpoint
 from train.run.best import best_step, evaluations_since_best, held_out_losses
 from train.run.checkpoint import resume, save_adapter, save_checkpoint
@@ -63,7 +64,7 @@ class Trainer:
     ) -> None:
         settings, manifest = job.settings, job.folder.manifest
         self.settings, self.world = settings, world
-        self.objective: Objective = SFT()
+        self.objective = objective_for(data, job.beta)
         if world.is_main:
             note(data.description("Data"))
             if eval_data is not None:
@@ -80,13 +81,17 @@ class Trainer:
         self.partitions, self.model = loaded.partitions, loaded.partitions.model
         warn_of_untrained_tokens(self.partitions, data)
         batching = Batching.choose(settings, self.partitions)
-        recomputed = choose_recomputed(settings, self.partitions, loaded.plan, rows, accumulates)
+        sequences = rows * data.counts.sequences_per_example  # of --seq-len tokens, in a micro-batch
+        recomputed = choose_recomputed(settings, self.partitions, loaded.plan, sequences, accumulates)
         self.model.train().recompute_first(recomputed)
-        kept = choose_kept_gathered(settings, self.partitions, loaded.plan, rows, accumulates, recomputed)
+        kept = choose_kept_gathered(
+            settings, self.partitions, loaded.plan, sequences, accumulates, recomputed
+        )
         self.partitions.keep_gathered(kept)
 
         self.sampler = batching.shuffled(data, settings.batch_size, settings.seed)
-        self._eval_batches = None if eval_data is None else _eval_batches(settings, batching, eval_data)
+        self._eval_batches = None if eval_data is None else _eval_batches(job, batching, eval_data)
+        self._zero_config = loaded.zero_config
         self.schedule = _schedule(settings, self.sampler.steps_per_epoch)
         self.optimizer = BlockOptimizer(
             self.partitions, loaded.zero_config, loaded.plan, settings.weight_decay
@@ -141,26 +146,30 @@ class Trainer:
         scale, last = world.world_size / normalizer, len(batch.micro_batches) - 1
         # With one GPU to a rank, autograd's own thread gains nothing, and costs a short step 10%.
         with torch.autograd.set_multithreading_enabled(False):
-            losses = [
+            sums = [
                 engine.forward_backward(micro_batch, self.objective, scale, ends_step=i == last)
                 for i, micro_batch in enumerate(batch.micro_batches)
             ]
         # The step's one host sync: the loss and any rank's request to stop travel with the gradient norm.
-        grad_norm, (loss, stops) = engine.update(lr, sum(loss.double() for loss in losses), interrupted())
+        own = summed(sums)
+        grad_norm, (stops, *totals) = engine.update(lr, interrupted(), *own.values())
+        means = {name: total / normalizer for name, total in zip(own, totals, strict=True)}
         self._stopping = stops > 0
         # The GPU is still updating the weights, so a step is timed from the end of the one before.
         began, self._timed_from = self._timed_from, time.perf_counter()
         speed = batch.token_count / (self._timed_from - began)
         gathered = self.partitions.gathered_bytes - gathered_before
-        return StepMetrics(
-            self.global_step, loss / normalizer, lr, grad_norm, speed, peak_memory_bytes(world), gathered
-        )
+        loss, peak = means.pop("loss"), peak_memory_bytes(world)
+        return StepMetrics(self.global_step, loss, lr, grad_norm, speed, peak, gathered, means)
 
     def train(self, interrupted: Callable[[], bool] = lambda: False) -> bool:
         """Train until the run is done or a rank is `interrupted`, and save. Returns whether it is done."""
         if self.settings.out is None:
             self._claim_default_folder()
         with ExitStack() as stack:
+            self._lock_run(stack)
+            if not self._keep_reference(interrupted):
+                return False
             self._loop(self._open_run(stack), interrupted)
             save_adapter(self.partitions, self.run.path, self.global_step)
             self._prune_checkpoints()
@@ -205,15 +214,30 @@ class Trainer:
                 note(f"The run's folder is {out}.")
         self.settings = replace(self.settings, out=Path(self.world.broadcast_json(out)))
 
-    def _open_run(self, stack: ExitStack) -> NullLogger:
-        """Lock the run folder, resume if asked to, and write the settings. Returns this rank's logger."""
-        settings, world, run, total = self.settings, self.world, self.run, self.schedule.total_steps
+    def _lock_run(self, stack: ExitStack) -> None:
+        settings, world, run = self.settings, self.world, self.run
         with world.sync_errors():
             if world.is_main:
                 stack.enter_context(run.locked())
                 # Again, now under the lock: another job may have used the folder while the model loaded.
                 run.check_usable(settings, self.info.model_id)
                 run.check_same_data(settings, self.info)
+                if not run.has_work():  # so that --resume works even if the job stops before its first step
+                    run.save_settings(settings, self.info)
+
+    def _keep_reference(self, interrupted: Callable[[], bool]) -> bool:
+        """Before a checkpoint is loaded, while the model is as the run starts. Returns False if interrupted."""
+        if not isinstance(self.objective, DPO):
+            return True
+        data_sets = [Pairs(self.objective, self.sampler, self.schedule.total_steps)]
+        if self._eval_batches:
+            objective, sampler, steps = self._eval_batches
+            data_sets.append(Pairs(cast(DPO, objective), sampler, steps, held_out=True))
+        return keep_reference(self.partitions, self._zero_config, data_sets, self.settings, interrupted)
+
+    def _open_run(self, stack: ExitStack) -> NullLogger:
+        """Resume if asked to, and write the settings. Returns this rank's logger."""
+        settings, world, run, total = self.settings, self.world, self.run, self.schedule.total_steps
         if settings.resume:
             self.global_step = resume(self.optimizer, run)
         if self.global_step > total:
@@ -254,7 +278,7 @@ class Trainer:
             return False
         engine = self.optimizer.engine_for(max(step - 1, 0))
         with self.model.without_fp8():
-            evaluation = evaluate(engine, self.objective, *self._eval_batches, interrupted)
+            evaluation = evaluate(engine, *self._eval_batches, interrupted)
         if evaluation:
             if not math.isfinite(evaluation.loss):
                 self._fail_diverged(f"The held-out loss is not finite after step {step}", step)
@@ -300,6 +324,9 @@ class Trainer:
             f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
         )
         note(self.model.paths.text())
+        if pairs := self.sampler.data.counts.pairs:
+            each = pairs / self.sampler.steps_per_epoch
+            note(f"DPO with beta {self.settings.beta:g}, on about {each:,.0f} pair(s) a step.")
         _warn_of_idle_ranks(self.settings.batch_size, info.world_size)
         if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
             warn(
@@ -356,9 +383,12 @@ def _schedule(settings: TrainSettings, steps_per_epoch: int) -> Schedule:
     return Schedule(settings.lr, settings.schedule, warmup, steps)
 
 
-def _eval_batches(settings: TrainSettings, batching: Batching, data: TokenizedData) -> tuple[Sampler, int]:
-    """The held-out data's sampler, and how many of its steps make one evaluation."""
-    if settings.eval_sequences:  # one step of a fixed shuffle: a fair sample, the same at any world size
-        return batching.shuffled(data, settings.eval_sequences, seed=0), 1
+def _eval_batches(
+    job: Job[TrainSettings], batching: Batching, data: TokenizedData
+) -> tuple[Objective, Sampler, int]:
+    """The held-out data's objective and sampler, and how many of its steps make one evaluation."""
+    objective, limit = objective_for(data, job.beta), job.settings.eval_sequences
+    if limit:  # one step of a fixed shuffle: a fair sample, the same at any world size
+        return objective, batching.shuffled(data, limit, seed=0), 1
     sampler = batching.in_order(data)
-    return sampler, sampler.steps_per_epoch
+    return objective, sampler, sampler.steps_per_epoch

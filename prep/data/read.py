@@ -1,6 +1,7 @@
 """The one data reader: any supported source, as a stream of records."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from prep.console import note
@@ -9,20 +10,37 @@ from prep.data.readers.files import file_rows
 from prep.data.readers.hub import dataset_rows
 from prep.data.record import Record
 from prep.data.schema.columns import Columns
+from prep.data.schema.pairs import PairColumns
 from prep.data.settings import RecordSettings
-from prep.errors import explain_os_errors
+from prep.errors import UserError, explain_os_errors
 
 
 def read_records(
-    source: str | Path | DataSource, settings: RecordSettings, report: Callable[[str], None] = note
+    source: str | Path | DataSource,
+    settings: RecordSettings,
+    report: Callable[[str], None] = note,
+    as_pairs: bool | None = None,
 ) -> Iterator[Record]:
     """Stream the records. A missing source is refused at once, and a broken record when it is reached.
 
     Blank rows are skipped. A record with nothing to learn, such as an empty answer, is passed on
     for the caller to count. `report` is told of skipped files and titles, and of unused columns.
+    `as_pairs` overrides the settings on whether the rows are preference pairs.
     """
     located = source if isinstance(source, DataSource) else locate_data(str(source))
-    return _records(located, settings, Columns(settings, report))
+    as_pairs = settings.reads_pairs if as_pairs is None else as_pairs
+    return _records(located, settings, (PairColumns if as_pairs else Columns)(settings, report))
+
+
+def holds_pairs(source: str | Path, settings: RecordSettings, expected: bool = False) -> bool:
+    """Whether to read preference pairs: as `expected`, unless the first record reads only the other way."""
+    if settings.reads_pairs:
+        return True
+    for as_pairs in (expected, not expected):
+        with suppress(UserError):
+            next(read_records(source, settings, lambda _: None, as_pairs), None)
+            return as_pairs
+    return expected
 
 
 def _records(source: DataSource, settings: RecordSettings, columns: Columns) -> Iterator[Record]:

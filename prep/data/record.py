@@ -66,7 +66,16 @@ class Unlearned:
     where: str = field(default="the record", compare=False)
 
 
-Record = Text | Pair | Chat | Segments | Unlearned
+@dataclass(frozen=True)
+class Preference:
+    """One prompt with each of two answers. The prompt of two texts is the tokens that both start with."""
+
+    chosen: Text | Pair | Chat
+    rejected: Text | Pair | Chat
+    where: str = field(default="the pair", compare=False)
+
+
+Record = Text | Pair | Chat | Segments | Preference | Unlearned
 
 
 def too_large(where: str, remedy: str = "Split it into smaller records.") -> UserError:

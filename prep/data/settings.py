@@ -56,6 +56,18 @@ class RecordSettings:
         group=Group.DATA_FORMAT,
         metavar="NAME",
     )
+    chosen_column: str | None = option(
+        None,
+        "Column that holds the chosen answer of a preference pair, as text or as messages.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    rejected_column: str | None = option(
+        None,
+        "Column that holds the rejected answer of a preference pair.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
     chat_template: str | None = option(
         None,
         "A Jinja chat template to use instead of the tokenizer's, or `none` to use no template.",
@@ -120,5 +132,11 @@ class RecordSettings:
         )
 
     @property
+    def reads_pairs(self) -> bool:
+        """Whether each row must be a preference pair."""
+        return bool(self.chosen_column or self.rejected_column)
+
+    @property
     def maps_columns(self) -> bool:
-        return bool(self.text_column or self.prompt_column or self.completion_column or self.messages_column)
+        answers = (self.completion_column, self.chosen_column, self.rejected_column)
+        return any((self.text_column, self.prompt_column, self.messages_column, *answers))

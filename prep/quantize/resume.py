@@ -37,7 +37,7 @@ def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
     """The settings as the manifest keeps them. Where the output went is no part of it."""
     values = {**plain_values(settings), "rules": [asdict(rule) for rule in settings.rules]}
     del values["out"]
-    for name in ("add_tokens", "chat_template_kwargs"):
+    for name in ("add_tokens", "chat_template_kwargs", "chosen_column", "rejected_column"):
         if not values[name]:  # so that a folder from before this option is still the same job
             del values[name]
     return values

@@ -19,6 +19,9 @@ class TripledSum:
     def loss(self, logprobs, batch):
         return (logprobs * logprobs.new_full(logprobs.shape, -3.0)).sum()
 
+    def metrics(self, logprobs, batch):
+        return {}
+
     def normalizer(self, step):
         return 1
 

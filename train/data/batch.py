@@ -1,7 +1,7 @@
 """Rows of examples as the tensors of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,6 +20,12 @@ class MicroBatch:
     cu_seqlens: torch.Tensor  # [n + 1] int32 segment starts over B·L; a row's padding is a segment
     label_positions: torch.Tensor  # int64 indices into B·L of the positions whose next token is a label
     targets: torch.Tensor  # int64, those next tokens
+    examples: list[int] = field(default_factory=list)  # their indices in the data, in order
+
+    @property
+    def label_edges(self) -> np.ndarray:
+        """int64 [sequences + 1]: where each sequence's labels start in `targets`. Padding has none, and no entry."""
+        return np.unique(np.searchsorted(self.label_positions.numpy(), self.cu_seqlens.numpy()))
 
 
 @dataclass(frozen=True)
@@ -29,9 +35,10 @@ class Step:
     micro_batches: tuple[MicroBatch, ...]
     label_count: int
     token_count: int
+    example_count: int = 0
 
 
-def collate(rows: Sequence[Sequence[Example]]) -> MicroBatch:
+def collate(rows: Sequence[Sequence[Example]], examples: Sequence[int] = ()) -> MicroBatch:
     widths = [sum(len(ids) for ids, _ in row) for row in rows]
     width = max(widths)
     segments: list[Example] = []
@@ -51,6 +58,7 @@ def collate(rows: Sequence[Sequence[Example]]) -> MicroBatch:
         cu_seqlens=torch.from_numpy(cu_seqlens.astype(np.int32)),
         label_positions=torch.from_numpy(labels - 1),
         targets=torch.from_numpy(ids[labels]),
+        examples=list(examples),
     )
 
 

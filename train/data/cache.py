@@ -20,7 +20,7 @@ from prep.console import Progress
 from prep.data.chat.source import PROCESSOR_FILES, given_template
 from prep.data.locate import DataSource, locate_data
 from prep.data.read import read_records
-from prep.data.record import REASONING, Chat, Pair, Record, Segments, Text
+from prep.data.record import REASONING, Chat, Pair, Preference, Record, Segments, Text
 from prep.data.settings import NO_TEMPLATE, RecordSettings
 from prep.data.split import Split
 from prep.data.tokenize.encode import ENCODER_VERSION, Encoded, Encoder
@@ -94,6 +94,10 @@ def tokenize(
         remedy = "Check the columns; for text with no prompt, use --text-column."
         if counts.dropped_long_prompt:
             remedy = "Raise --seq-len."
+        elif counts.dropped_identical:
+            remedy = "DPO learns from the difference between a pair's answers: check the columns."
+        elif settings.reads_pairs and counts.dropped_empty:
+            remedy = "Give each pair a prompt and two answers."
         elif not counts.dropped_empty:
             remedy = "Check the file's marks." if counts.dropped_marked else "Use another --chat-template."
         raise UserError(
@@ -123,6 +127,7 @@ def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
         {path.name: file_sha256(path) for path in sorted(files)},
         options,
         settings.seq_len,
+        settings.reads_pairs,
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
@@ -185,6 +190,8 @@ def _characters(record: Record) -> int:
         return len(record.text)
     if isinstance(record, Pair):
         return len(record.prompt) + len(record.completion)
+    if isinstance(record, Preference):
+        return _characters(record.chosen) + _characters(record.rejected)
     if isinstance(record, Segments):
         return sum(len(text) for text, _ in record.segments)
     messages = record.messages if isinstance(record, Chat) else ()

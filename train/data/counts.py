@@ -10,6 +10,7 @@ class Counts:
     seq_len: int
     records: int = 0
     examples: int = 0
+    pairs: int = 0  # the examples that are preference pairs: all or none
     tokens: int = 0
     supervised_tokens: int = 0
     split: int = 0  # long texts that became several examples, with nothing lost
@@ -19,12 +20,18 @@ class Counts:
     dropped_long_prompt: int = 0
     dropped_marked: int = 0
     dropped_unprinted: int = 0
+    dropped_identical: int = 0
     omitted_messages: int = 0
     longest_record: int = 0  # in tokens, before any cut
 
     @property
     def dropped(self) -> int:
-        return self.dropped_empty + self.dropped_long_prompt + self.dropped_marked + self.dropped_unprinted
+        unusable = self.dropped_empty + self.dropped_unprinted + self.dropped_identical
+        return unusable + self.dropped_long_prompt + self.dropped_marked
+
+    @property
+    def sequences_per_example(self) -> int:
+        return 2 if self.pairs else 1
 
     def drop_reasons(self) -> str:
         reasons = (
@@ -32,13 +39,14 @@ class Counts:
             (self.dropped_long_prompt, f"whose prompt fills all {self.seq_len:,} tokens of --seq-len"),
             (self.dropped_marked, "marked as not to be learned"),
             (self.dropped_unprinted, "whose answers the chat template does not print"),
+            (self.dropped_identical, "whose chosen and rejected answers are identical"),
         )
         return ", ".join(f"{count:,} {reason}" for count, reason in reasons if count)
 
     def summary(self) -> str:
         lost = _counted(self.truncated_tokens, "token")
         cut = f" at --seq-len {self.seq_len} ({lost} lost)" if self.truncated else ""
-        examples = _counted(self.examples, "example")
+        examples = _counted(self.examples, "pair" if self.pairs else "example")
         parts = [
             f"{examples}, {self.tokens:,} tokens, {self.supervised_tokens:,} supervised",
             f"{self.truncated:,} truncated{cut}",

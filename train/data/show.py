@@ -28,6 +28,7 @@ def show_data(
     sources: str | Sequence[str], tokenizer_folder: Path, settings: DataSettings, as_json: bool
 ) -> None:
     sources = [sources] if isinstance(sources, str) else sources
+    settings = Sources(sources).with_objective(settings)
     data = Sources(sources).tokenize(tokenizer_folder, settings)
     parts = data.parts if isinstance(data, JoinedData) else ()
     for message in data.notes:
@@ -41,14 +42,14 @@ def show_data(
     lengths = ", ".join(f"{name} {value:,}" for name, value in report["lengths"].items())
     for name, part in (*parts, ("In total" if parts else sources[0], data)):
         click.echo(f"{name}: {part.counts.summary()}")
-    click.echo(f"Tokens in an example: {lengths}")
+    click.echo(f"Tokens in {'both sequences of a pair' if data.counts.pairs else 'an example'}: {lengths}")
     if data.counts.truncated or data.counts.dropped_long_prompt:
         click.echo(
             f"The longest record has {data.counts.longest_record:,} tokens: raise --seq-len to keep more."
         )
     if settings.packing:
         click.echo(
-            f"Packed sequences of {settings.seq_len:,} tokens: {report['sequences']:,}, "
+            f"Packed sequences of {settings.row_len:,} tokens: {report['sequences']:,}, "
             f"with {report['packing_waste']:.1%} unused"
         )
     tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
@@ -56,16 +57,19 @@ def show_data(
         encoder = Encoder(tokenizer, settings, lambda _: None)
         stops = [*tokenizer.convert_ids_to_tokens(encoder.stop_ids), *filter(None, [encoder.stop_text])]
         click.echo(f"Generation stops at: {_printable(' '.join(stops))}")
-    click.echo(f"\nThe first example, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
-    click.echo(_marked(data, tokenizer))
+    titles = ("first pair's chosen answer", "rejected answer") if data.counts.pairs else ("first example",)
+    for title, (ids, supervised) in zip(titles, data.sequences(0), strict=True):
+        click.echo(f"\nThe {title}, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
+        click.echo(_marked(ids, supervised, tokenizer))
 
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     counts = data.counts
     lengths = np.percentile(data.lengths, list(_PERCENTILES.values()), method="nearest")
-    sequences = plan_rows(data.lengths, settings.seq_len).rows if settings.packing else len(data)
+    sequences = plan_rows(data.lengths, settings.row_len).rows if settings.packing else len(data)
     return {
         "examples": counts.examples,
+        **({"pairs": counts.pairs} if settings.reads_pairs else {}),
         "tokens": counts.tokens,
         "supervised_tokens": counts.supervised_tokens,
         "truncated": counts.truncated,
@@ -75,12 +79,11 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
         "omitted_messages": counts.omitted_messages,
         "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
         "sequences": sequences,
-        "packing_waste": 1 - counts.tokens / (sequences * settings.seq_len) if settings.packing else None,
+        "packing_waste": 1 - counts.tokens / (sequences * settings.row_len) if settings.packing else None,
     }
 
 
-def _marked(data: TokenizedData, tokenizer: Any) -> str:
-    ids, supervised = data.example(0)
+def _marked(ids: np.ndarray, supervised: np.ndarray, tokenizer: Any) -> str:
     pieces, shown, end = [], "", 0
     for is_label, run in itertools.groupby(supervised):
         end += len(list(run))

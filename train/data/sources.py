@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from prep.console import note
-from prep.data.read import read_records
+from prep.data.read import holds_pairs, read_records
 from prep.data.record import Record
 from prep.data.settings import RecordSettings
 from prep.data.split import Split
 from prep.errors import UserError
 from train.data.cache import tokenize
 from train.data.counts import Counts
-from train.data.settings import DataSettings
+from train.data.settings import DPO, SFT, DataSettings
 from train.data.store import TokenizedData
 
 
@@ -41,6 +41,10 @@ class JoinedData(TokenizedData):
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         data, own = self._locate(index)
         return data.example(own)
+
+    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        data, own = self._locate(index)
+        return data.sequences(own)
 
     def _locate(self, index: int) -> tuple[TokenizedData, int]:
         part = int(np.searchsorted(self._firsts, index, side="right")) - 1
@@ -69,6 +73,14 @@ class Sources:
         """One stream for each source."""
         streams = [read_records(name, settings, (lambda _: None) if quiet else note) for name in self.names]
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
+
+    def with_objective(self, settings: DataSettings, expected: str | None = None) -> DataSettings:
+        """Settings with no --objective get the one that the first source suits; `expected`, if it suits both."""
+        if settings.objective:
+            return settings
+        return replace(
+            settings, objective=DPO if holds_pairs(self.names[0], settings, expected == DPO) else SFT
+        )
 
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
         parts = [

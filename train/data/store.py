@@ -1,6 +1,7 @@
 """Tokenized examples on disk.
 
-tokens.bin   little-endian uint32, example after example; the top bit marks a label
+tokens.bin   little-endian uint32, example after example; the top bit marks a label. A preference pair is one
+             example of two sequences, and the next bit marks the first token of the rejected one
 index.bin    two little-endian uint32 per example: its length and its number of labels
 counts.json  the counts and the reader's notes, and one checksum over them and both files
 """
@@ -22,6 +23,7 @@ from train.data.counts import Counts
 
 _WORD = np.dtype("<u4")
 _LABEL_BIT = np.uint32(1 << 31)
+_REJECTED_BIT = np.uint32(1 << 30)
 _SCAN_TOKENS = 1 << 18
 
 
@@ -30,6 +32,8 @@ def write_examples(folder: Path, examples: Iterable[Encoded]) -> None:
         for example in examples:
             words = np.array(example.ids, dtype=_WORD)
             words[np.array(example.supervised, dtype=bool)] |= _LABEL_BIT
+            if example.rejected_start:
+                words[example.rejected_start] |= _REJECTED_BIT
             tokens.write(words.tobytes())
             index.write(np.array([len(words), sum(example.supervised)], dtype=_WORD).tobytes())
 
@@ -90,8 +94,12 @@ class TokenizedData:
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The token ids (int64), and whether each is a label."""
-        length = int(self.lengths[index])
-        return self._read(int(self._ends[index]) - length, length)
+        return _decoded(self._words(index))
+
+    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """What the model reads of an example: the example itself, or a pair's chosen and rejected sequence."""
+        words = self._words(index)
+        return list(map(_decoded, np.split(words, np.flatnonzero(words & _REJECTED_BIT))))
 
     @property
     def max_token_id(self) -> int:
@@ -113,11 +121,18 @@ class TokenizedData:
 
     def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, self.counts.tokens, _SCAN_TOKENS):
-            yield self._read(start, min(_SCAN_TOKENS, self.counts.tokens - start))
+            yield _decoded(self._read(start, min(_SCAN_TOKENS, self.counts.tokens - start)))
 
-    def _read(self, start: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    def _words(self, index: int) -> np.ndarray:
+        length = int(self.lengths[index])
+        return self._read(int(self._ends[index]) - length, length)
+
+    def _read(self, start: int, length: int) -> np.ndarray:
         raw = os.pread(self._descriptor, length * _WORD.itemsize, start * _WORD.itemsize)
         if len(raw) != length * _WORD.itemsize:
             raise UserError("The token cache was truncated while in use. Run again, and it will be rebuilt.")
-        words = np.frombuffer(raw, dtype=_WORD)
-        return (words & ~_LABEL_BIT).astype(np.int64), words >= _LABEL_BIT
+        return np.frombuffer(raw, dtype=_WORD)
+
+
+def _decoded(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return (words & ~(_LABEL_BIT | _REJECTED_BIT)).astype(np.int64), words >= _LABEL_BIT

@@ -21,9 +21,11 @@ class Truncator:
         return Counts(self._seq_len, **self._tally)
 
     def examples(self, record: Record, encoded: Encoded) -> list[Encoded]:
-        """The record's examples. Each has at most `seq_len` tokens and at least one label."""
+        """The record's examples. Each sequence has at most `seq_len` tokens and at least one label."""
         tally, length = self._tally, len(encoded.ids)
         tally["records"] += 1
+        if encoded.rejected_start:
+            return self._counted(self._pair(encoded))
         tally["longest_record"] = max(tally["longest_record"], length)
         first = Encoded(encoded.ids[: self._seq_len], encoded.supervised[: self._seq_len])
         if not any(first.supervised):
@@ -37,10 +39,31 @@ class Truncator:
         elif length > self._seq_len:
             tally["truncated"] += 1
             tally["truncated_tokens"] += length - self._seq_len
+        return self._counted(examples)
+
+    def _pair(self, pair: Encoded) -> list[Encoded]:
+        """Each of a preference pair's two sequences may have `seq_len` tokens. One that compares nothing is dropped."""
+        tally, ids, supervised, middle = self._tally, pair.ids, pair.supervised, pair.rejected_start
+        tally["longest_record"] = max(tally["longest_record"], middle, len(ids) - middle)
+        chosen, rejected = slice(min(middle, self._seq_len)), slice(middle, middle + self._seq_len)
+        if ids[:middle] == ids[middle:]:
+            tally["dropped_identical"] += 1
+            return []
+        if ids[chosen] == ids[rejected] or not (any(supervised[chosen]) and any(supervised[rejected])):
+            tally["dropped_long_prompt"] += 1
+            return []
+        kept = ids[chosen] + ids[rejected]
+        tally["pairs"] += 1
+        tally["omitted_messages"] += pair.omitted_messages
+        tally["truncated"] += len(kept) < len(ids)
+        tally["truncated_tokens"] += len(ids) - len(kept)
+        return [Encoded(kept, supervised[chosen] + supervised[rejected], rejected_start=chosen.stop)]
+
+    def _counted(self, examples: list[Encoded]) -> list[Encoded]:
         for example in examples:
-            tally["examples"] += 1
-            tally["tokens"] += len(example.ids)
-            tally["supervised_tokens"] += sum(example.supervised)
+            self._tally["examples"] += 1
+            self._tally["tokens"] += len(example.ids)
+            self._tally["supervised_tokens"] += sum(example.supervised)
         return examples
 
     def _later_windows(self, ids: list[int]) -> Iterator[Encoded]:

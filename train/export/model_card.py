@@ -9,6 +9,7 @@ from typing import Any
 from prep.console import warn
 from prep.data.settings import NO_TEMPLATE
 from prep.hf.meta_model import auto_class
+from train.data.settings import DPO
 from train.export import markdown
 from train.export.formats.base import ExportFormat
 from train.export.settings import ORIGINAL
@@ -33,6 +34,8 @@ def model_card(plan: ExportFormat) -> str:
     if plan.low_bit:
         remarks.insert(0, plan.low_bit.report())
     trained_with = _run_settings(run / SETTINGS_NAME) if run else {}
+    if trained_with.get("objective") == DPO:
+        remarks.append("This model was tuned on preference pairs, by direct preference optimization (DPO).")
     if trained_with.get("chat_template") == NO_TEMPLATE:
         remarks.append("This model was trained without a chat template: give it prompts as plain text.")
     sections = [

@@ -65,7 +65,7 @@ def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
 
     result: Any
     if isinstance(settings, EvalSettings):
-        result = asdict(run_evaluation(cast(Job[EvalSettings], job), world, data[0], loader))
+        result = run_evaluation(cast(Job[EvalSettings], job), world, data[0], loader).row()
     else:
         held_out = data[1] if len(data) > 1 else None
         trainer = Trainer(cast(Job[TrainSettings], job), world, data[0], held_out, loader)

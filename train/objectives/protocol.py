@@ -1,7 +1,9 @@
 """What the training step and evaluation need from an objective."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from train.data.batch import MicroBatch, Step
@@ -10,7 +12,7 @@ from train.data.batch import MicroBatch, Step
 class Objective(Protocol):
     """A step's loss is the sum of `loss` over all micro-batches on all ranks, divided by `normalizer`.
 
-    So it does not depend on the world size or the micro-batch size. Neither method may wait for the GPU.
+    So it does not depend on the world size or the micro-batch size. No method may wait for the GPU.
     """
 
     def loss(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
@@ -21,6 +23,22 @@ class Objective(Protocol):
         """
         ...
 
+    def metrics(self, logprobs: Tensor, batch: MicroBatch) -> dict[str, Tensor]:
+        """What to log beside the loss. These too are sums, which are divided by `normalizer`."""
+        ...
+
+    def desired(self, batch: MicroBatch) -> Tensor:
+        """bool, on the host: those of `batch.targets` that the model should write. Perplexity is theirs."""
+        ...
+
     def normalizer(self, step: Step) -> int:
         """The number of terms in the step's loss, over all ranks."""
         ...
+
+
+def summed(micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each name's sum over a step's micro-batches, in float64."""
+    return {
+        name: torch.stack([each[name] for each in micro_batches]).sum(dtype=torch.float64)
+        for name in micro_batches[0]
+    }

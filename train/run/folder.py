@@ -33,6 +33,8 @@ CHAT_TEMPLATE_NAME = "chat_template.jinja"
 
 # These decide which examples and parameters each step has, so a run cannot resume with other values.
 FIXED_SETTINGS = (
+    "objective",
+    "beta",
     "seq_len",
     "packing",
     "batch_size",
@@ -128,7 +130,7 @@ class RunFolder:
                 raise UserError(
                     f"{self.path} is not a run, and holds other files ({others[0]}). Choose another --out."
                 )
-        elif self._has_work():
+        elif self.has_work():
             if not settings.resume:
                 raise UserError(
                     f"{self.path} already holds a run, which is never overwritten. "
@@ -169,7 +171,7 @@ class RunFolder:
     def check_same_data(self, settings: TrainSettings, info: RunInfo) -> None:
         """Refuse to resume where the same step would hold other examples."""
         record = self._record()
-        if not (record and self._has_work()):
+        if not (record and self.has_work()):
             return
         if record["packing"] != info.packing:
             raise UserError(
@@ -212,7 +214,7 @@ class RunFolder:
         with atomic_file(self.path / name) as temporary:
             temporary.write_text(text, encoding="utf-8")
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         """A run that failed before its first step holds nothing to lose."""
         metrics = self.path / METRICS_NAME
         logged = metrics.is_file() and metrics.stat().st_size > 0
@@ -244,7 +246,7 @@ def _resolve_from(directory: Path, name: str | None) -> str | None:
 def starting_point(settings: TrainSettings) -> tuple[Path | None, str | None]:
     """The run and the step whose weights training starts from. Once under way, a run has its own copy of them."""
     out = settings.out
-    if settings.init_from and out and (out / START_NAME).is_file() and RunFolder(out)._has_work():
+    if settings.init_from and out and (out / START_NAME).is_file() and RunFolder(out).has_work():
         return out, "0"
     return settings.init_from, settings.init_step
 

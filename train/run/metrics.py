@@ -3,7 +3,7 @@
 import json
 import os
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from prep.console import Progress, note
@@ -22,6 +22,18 @@ class StepMetrics:
     tokens_per_second: float
     peak_memory_bytes: int
     gathered_bytes: int  # the size of all that the step all-gathered
+    details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
+
+    def row(self) -> dict[str, Any]:
+        row = asdict(self)
+        details = row.pop("details")
+        return row | details
+
+
+def _rewards(details: dict[str, float]) -> str:
+    if "reward_margin" not in details:
+        return ""
+    return ", reward accuracy {reward_accuracy:.1%}, margin {reward_margin:.3f}".format(**details)
 
 
 class NullLogger:
@@ -56,13 +68,15 @@ class RunLogger(NullLogger):
         self._progress.restart_clock()
 
     def step(self, metrics: StepMetrics) -> None:
-        self._log(METRICS_NAME, "train", asdict(metrics))
-        self._progress.update(detail=f"loss {metrics.loss:.4f}, {metrics.tokens_per_second:,.0f} tokens/s")
+        self._log(METRICS_NAME, "train", metrics.row())
+        loss = f"loss {metrics.loss:.4f}{_rewards(metrics.details)}"
+        self._progress.update(detail=f"{loss}, {metrics.tokens_per_second:,.0f} tokens/s")
 
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
-        self._log(EVAL_NAME, "eval", {"step": step, **asdict(evaluation)})
+        self._log(EVAL_NAME, "eval", {"step": step, **evaluation.row()})
         note(
             f"Held-out loss after {step} steps: {evaluation.loss:.4f} (perplexity {evaluation.perplexity:.3f})"
+            f"{_rewards(evaluation.details)}"
         )
 
     def flush(self) -> None:

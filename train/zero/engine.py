@@ -62,14 +62,18 @@ class Engine:
 
     def forward_backward(
         self, batch: MicroBatch, objective: Objective, loss_scale: float, ends_step: bool
-    ) -> Tensor:
-        """Accumulate a micro-batch's gradients, which ZeRO-3 averages over the ranks. Returns its unscaled loss."""
+    ) -> dict[str, Tensor]:
+        """Accumulate a micro-batch's gradients, which ZeRO-3 averages over the ranks.
+
+        Returns its unscaled `loss`, and the objective's metrics.
+        """
         self.deepspeed.set_gradient_accumulation_boundary(ends_step)
-        loss = objective.loss(self.deepspeed(batch), batch)
+        logprobs = self.deepspeed(batch)
+        loss = objective.loss(logprobs, batch)
         # Between micro-batches the host does wait, or it would all-gather ever further ahead of the GPU.
         with patches.reducing_in_the_background(self.deepspeed.optimizer) if ends_step else nullcontext():
             self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)
-        return loss.detach()
+        return {"loss": loss.detach(), **objective.metrics(logprobs.detach(), batch)}
 
     def update(self, lr: float, *values: Tensor | float) -> tuple[float, list[float]]:
         """Clip and step. Returns the norm before clipping, and each of `values` summed over the ranks.

@@ -28,6 +28,7 @@ class Layout:
     segments: str | None = None
     prompt: tuple[str, ...] = ()
     completion: str | None = None
+    rejected: str | None = None  # the other answer of a preference pair
     input: str | None = None
     context: str | None = None
     history: str | None = None
@@ -39,37 +40,41 @@ class Layout:
 
     @property
     def required(self) -> tuple[str, ...]:
-        return tuple(
-            name for name in (self.text, self.messages, self.segments, *self.prompt, self.completion) if name
-        )
+        parts = (self.text, self.messages, self.segments, *self.prompt, self.completion, self.rejected)
+        return tuple(name for name in parts if name)
 
     @property
     def optional(self) -> tuple[str, ...]:
         parts = (self.input, self.context, self.history, self.system, self.tools, self.functions)
         return tuple(name for name in (*parts, self.arguments, self.thinking) if name)
 
+    def prompt_text(self, cells: Mapping[str, Any], where: str) -> str:
+        columns = filter(None, (*self.prompt, self.input, self.context))
+        parts = (cell_text(cells[column], column, where) for column in columns)
+        return "\n\n".join(part for part in parts if part.strip())
+
 
 _TEXT = Layout(text="text", system=None, tools=None, functions=None, arguments=None, thinking=None)
 _SEGMENTS = replace(_TEXT, text=None, segments="segments")
-_ALPACA = Layout(
+ALPACA = Layout(
     prompt=("instruction",), completion="output", input="input", context="context", history="history"
 )
-_PAIRS = (
+PAIRS = (
     Layout(prompt=("prompt",), completion="completion"),
     Layout(prompt=("prompt",), completion="response"),
     Layout(prompt=("question",), completion="answer"),
-    replace(_ALPACA, completion="response"),
-    _ALPACA,
+    replace(ALPACA, completion="response"),
+    ALPACA,
 )
-_CHATS = tuple(Layout(messages=name) for name in ("messages", "conversations", "conversation"))
+CHATS = tuple(Layout(messages=name) for name in ("messages", "conversations", "conversation"))
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """`Question `, `QUESTION` and `question` are one name; so are `my_text` and `My text`."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold().replace(" ", "_")
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     shown = [f"`{name.strip()[:40]}`" for name in names]
     return ", ".join(shown[:20]) + (", ..." if len(shown) > 20 else "")
 
@@ -87,7 +92,7 @@ class Columns:
         self._mapped = settings.maps_columns
         self._reported: set[str] = set()
         self.chat_column = settings.messages_column or "messages"
-        self._layouts: tuple[Layout, ...] = (*_CHATS, *_PAIRS, _TEXT, _SEGMENTS)
+        self._layouts: tuple[Layout, ...] = (*CHATS, *PAIRS, _TEXT, _SEGMENTS)
         if settings.text_column:
             self._layouts = (replace(_TEXT, text=settings.text_column),)
         elif settings.messages_column:
@@ -95,37 +100,37 @@ class Columns:
         elif settings.prompt_column and settings.completion_column:
             self._layouts = (Layout(prompt=settings.prompt_column, completion=settings.completion_column),)
         elif settings.prompt_column:
-            answers = dict.fromkeys(pair.completion for pair in _PAIRS)
+            answers = dict.fromkeys(pair.completion for pair in PAIRS)
             self._layouts = tuple(Layout(prompt=settings.prompt_column, completion=name) for name in answers)
         elif settings.completion_column:
-            prompts = {pair.prompt: pair for pair in _PAIRS}.values()
+            prompts = {pair.prompt: pair for pair in PAIRS}.values()
             self._layouts = tuple(replace(pair, completion=settings.completion_column) for pair in prompts)
         self._matches = functools.lru_cache(maxsize=256)(self._match)
         self._signals = functools.lru_cache(maxsize=256)(_signals)
 
     def recognises(self, names: Iterable[str]) -> bool:
-        present = set(map(_plain, names))
-        return any(present.issuperset(map(_plain, layout.required)) for layout in self._layouts)
+        present = set(map(plain_name, names))
+        return any(present.issuperset(map(plain_name, layout.required)) for layout in self._layouts)
 
     def useful(self, names: Sequence[str], where: str) -> list[str]:
         """Those of a table's columns that are worth reading."""
         if not self.recognises(names):
             raise self.unknown(names, where)
-        wanted = {_plain(name) for layout in self._layouts for name in layout.required + layout.optional}
+        wanted = {plain_name(name) for layout in self._layouts for name in layout.required + layout.optional}
         signals = self._signals(tuple(names))
-        useful = [name for name in names if _plain(name) in wanted or name in signals]
+        useful = [name for name in names if plain_name(name) in wanted or name in signals]
         if len(set(useful)) < len(useful):
-            raise UserError(f"{where}: two of the columns {_listed(useful)} have one name. Rename one.")
+            raise UserError(f"{where}: two of the columns {listed(useful)} have one name. Rename one.")
         self._report_unused(names, [name for name in useful if name not in signals], where, useful)
         return useful
 
     def unknown(self, names: Sequence[str], where: str) -> UserError:
         signals = self._signals(tuple(names))
-        if not self._mapped and (pair := preference.columns_of({_plain(name): name for name in names})):
+        if not self._mapped and (pair := preference.columns_of({plain_name(name): name for name in names})):
             return preference.refusal(pair, where)
         if held := [name for name, plain in signals.items() if plain in media.COLUMNS and not self._mapped]:
             return media.refusal(where, f"`{held[0]}`", signals[held[0]])
-        found = f"the columns are {_listed(names)}" if names else "the record is empty"
+        found = f"the columns are {listed(names)}" if names else "the record is empty"
         if self._mapped:
             wanted = " or ".join(" with ".join(f"`{n}`" for n in each.required) for each in self._layouts)
             return UserError(f"{where}: expected {wanted}, but {found}. Check the names in the column flags.")
@@ -142,6 +147,13 @@ class Columns:
             raise UserError(f"{where}: {error}") from None
         if not found:
             raise self.unknown(names, where)
+        layout = self._choose(found, where, cells)
+        held = names if cells is None else [name for name in names if not is_missing(cells[name])]
+        read = [name for name, plain in self._signals(tuple(names)).items() if plain != marks.LABEL]
+        self._report_unused(held, layout.required + layout.optional, where, read)
+        return layout
+
+    def _choose(self, found: list[Layout], where: str, cells: Mapping[str, Any] | None) -> Layout:
         if len(found) > 1 and cells is not None:
             # Data sets that were joined have every column, with nulls in those that a row does not use.
             filled = [each for each in found if not any(is_missing(cells[n]) for n in each.required)]
@@ -149,9 +161,6 @@ class Columns:
         if len(found) > 1:
             choices = " or ".join(" with ".join(f"`{name}`" for name in each.required) for each in found)
             raise UserError(f"{where}: it is ambiguous whether to learn {choices}. Choose with {_FLAGS}.")
-        held = names if cells is None else [name for name in names if not is_missing(cells[name])]
-        read = [name for name, plain in self._signals(tuple(names)).items() if plain != marks.LABEL]
-        self._report_unused(held, found[0].required + found[0].optional, where, read)
         return found[0]
 
     def _report_unused(
@@ -164,19 +173,19 @@ class Columns:
         if unused and self._unused_notes < _MOST_UNUSED_NOTES:
             self._reported_unused.update(unused)
             self._unused_notes += 1
-            self.report(f"{where}: using {_listed(used)}, and not {_listed(unused)}.")
+            self.report(f"{where}: using {listed(used)}, and not {listed(unused)}.")
 
     def _match(self, names: tuple[str, ...]) -> list[Layout]:
         def spelled(wanted: str | None) -> str | None:
-            same = [name for name in names if wanted and _plain(name) == _plain(wanted)]
+            same = [name for name in names if wanted and plain_name(name) == plain_name(wanted)]
             if len(same) > 1 and not (self._mapped and same.count(wanted or "") == 1):
-                raise UserError(f"the columns {_listed(same)} have the same name. Rename all but one.")
+                raise UserError(f"the columns {listed(same)} have the same name. Rename all but one.")
             return wanted if len(same) > 1 else next(iter(same), None)
 
-        present = set(map(_plain, names))
-        fitting = [each for each in self._layouts if present.issuperset(map(_plain, each.required))]
+        present = set(map(plain_name, names))
+        fitting = [each for each in self._layouts if present.issuperset(map(plain_name, each.required))]
         # The original Alpaca's `text` only repeats its other columns.
-        if _ALPACA in fitting and _TEXT in fitting:
+        if ALPACA in fitting and _TEXT in fitting:
             fitting.remove(_TEXT)
         if _SEGMENTS in fitting[1:]:  # Transcripts have their `text`, and `segments` of it.
             fitting.remove(_SEGMENTS)
@@ -201,10 +210,7 @@ class Columns:
             if plain in media.COLUMNS and media.holds_any(cells[name]):
                 raise media.refusal(where, f"`{name}`", plain)
         record = self._record(layout, where, cells)
-        if pair := preference.columns_of({_plain(name): name for name in cells}):
-            if isinstance(record, Chat) and record.messages and record.messages[-1]["role"] != "assistant":
-                raise preference.refusal(pair, where)
-            self._report_once(where, preference.note(pair, _listed(layout.required)))
+        self._check_preference(record, layout, where, cells)
         for plain, name in signals.items():
             if plain in marks.RECORD_KEYS and marks.rejects_record(plain, cells[name], bool(layout.text)):
                 self._report_once(
@@ -219,6 +225,13 @@ class Columns:
                 )
         return record
 
+    def _check_preference(self, record: Record, layout: Layout, where: str, cells: Mapping[str, Any]) -> None:
+        """Of a pair, only one answer is read here: say so, or refuse a row in which that is not the record's own."""
+        if pair := preference.columns_of({plain_name(name): name for name in cells}):
+            if isinstance(record, Chat) and record.messages and record.messages[-1]["role"] != "assistant":
+                raise preference.refusal(pair, where)
+            self._report_once(where, preference.note(pair, listed(layout.required)))
+
     def _report_once(self, where: str, note: str) -> None:
         if note not in self._reported:
             self._reported.add(note)
@@ -228,7 +241,7 @@ class Columns:
         def text(column: str | None) -> str:
             return cell_text(cells[column], column, where) if column else ""
 
-        def listed(column: str | None) -> list[Any]:
+        def items(column: str | None) -> list[Any]:
             return cell_list(cells[column], column, where) if column else []
 
         def turns(column: str, role: str) -> list[Turn]:
@@ -253,13 +266,13 @@ class Columns:
             learned = tuple(index for index, turn in enumerate(turns) if turn.learned)
             if not learned and any(turn.marked for turn in turns):
                 return Unlearned(where)
-            tools = wrapped_tools(listed(layout.tools) or listed(layout.functions), where)
+            tools = wrapped_tools(items(layout.tools) or items(layout.functions), where)
             return Chat(link_calls([turn.message for turn in turns]), learned, tools, where, arguments)
 
         if layout.text:
             return Text(text(layout.text), where)
         if layout.segments:
-            return _segments(listed(layout.segments), where)
+            return _segments(items(layout.segments), where)
         system = "" if layout.system in layout.required else text(layout.system)
         arguments = _template_arguments(layout, cells, where)
         if layout.messages:
@@ -269,17 +282,14 @@ class Columns:
         if not others and _holds_messages(parse_if_messages(cells[first], first, where)):
             given = [Turn(turn.message) for turn in turns(first, "user")]
             return chat(given + turns(layout.completion, "assistant"))
-        prompt = "\n\n".join(
-            part for part in map(text, (*layout.prompt, layout.input, layout.context)) if part.strip()
-        )
-        completion = text(layout.completion)
-        if history := listed(layout.history):
-            return chat(_exchanges([*history, [prompt, completion]], where))
+        prompt, completion = layout.prompt_text(cells, where), text(layout.completion)
+        if history := items(layout.history):
+            return chat(cell_messages(exchanges([*history, [prompt, completion]], where), "history", where))
         for column in (layout.tools, layout.functions):
             if column not in layout.required:
                 pass_over(column)
         # A `completion` goes on from its `prompt` exactly as typed; an answer starts a new line.
-        as_typed = [_plain(name) for name in layout.required] == ["prompt", "completion"]
+        as_typed = [plain_name(name) for name in layout.required] == ["prompt", "completion"]
         apart = as_typed or prompt[-1:].isspace() or completion[:1].isspace()
         return Pair(prompt, completion, "" if apart else "\n", system, where, arguments)
 
@@ -287,7 +297,7 @@ class Columns:
 def _signals(names: tuple[str, ...]) -> dict[str, str]:
     """The columns that are not learned but decide whether a record is, with their plain names."""
     known = (*marks.RECORD_KEYS, *media.COLUMNS, *preference.COLUMNS)
-    return {name: _plain(name) for name in names if _plain(name) in known}
+    return {name: plain_name(name) for name in names if plain_name(name) in known}
 
 
 def _template_arguments(layout: Layout, cells: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -305,12 +315,12 @@ def _holds_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-def _exchanges(pairs: list[Any], where: str) -> list[Turn]:
+def exchanges(pairs: list[Any], where: str) -> list[dict[str, Any]]:
+    """Alpaca's `history` as messages."""
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise UserError(f"{where}: `history` must be a list of [prompt, answer] pairs. Mend it.")
     roles = ("user", "assistant")
-    messages = [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
-    return cell_messages(messages, "history", where)
+    return [{"role": r, "content": text} for pair in pairs for r, text in zip(roles, pair, strict=True)]
 
 
 def _segments(items: list[Any], where: str) -> Segments | Unlearned:

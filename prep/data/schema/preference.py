@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prep.errors import UserError
 
 # The chosen and the rejected column. With no chosen one, the record's own answer is the chosen.
-_SPELLINGS = (
+SPELLINGS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("response_chosen", "response_rejected"),
@@ -17,7 +17,7 @@ _SPELLINGS = (
     (None, "rejected_messages"),
     (None, "rejected"),
 )
-COLUMNS = frozenset(name for pair in _SPELLINGS for name in pair if name)
+COLUMNS = frozenset(name for pair in SPELLINGS for name in pair if name)
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PreferenceColumns:
 
 def columns_of(names: Mapping[str, str]) -> PreferenceColumns | None:
     """`names` maps each column's plain name to the file's spelling of it."""
-    for chosen, rejected in _SPELLINGS:
+    for chosen, rejected in SPELLINGS:
         if all(name in names for name in (chosen, rejected) if name):
             return PreferenceColumns(names.get(chosen or ""), names.get(rejected or ""))
     return None
@@ -41,10 +41,13 @@ def refusal(columns: PreferenceColumns, where: str) -> UserError:
     chosen = columns.chosen or "chosen"
     return UserError(
         f"{where}: this is preference data ({columns}), and supervised fine-tuning learns from one answer. To learn "
-        f"the chosen ones, give `--prompt-column NAME --completion-column {chosen}`, or `--messages-column {chosen}` "
-        "if that holds the whole chat."
+        f"from the pairs, give --objective dpo. To learn the chosen ones, give `--prompt-column NAME "
+        f"--completion-column {chosen}`, or `--messages-column {chosen}` if that holds the whole chat."
     )
 
 
 def note(columns: PreferenceColumns, learned: str) -> str:
-    return f"this is preference data ({columns}). Supervised fine-tuning learns from {learned} alone."
+    return (
+        f"this is preference data ({columns}). Supervised fine-tuning learns from {learned} alone, and "
+        "--objective dpo from the pairs."
+    )

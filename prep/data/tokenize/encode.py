@@ -16,7 +16,7 @@ from prep.data.chat.dialect import TRIAL
 from prep.data.chat.labels import ChatTemplate, Rendered
 from prep.data.chat.render import TemplateRefusalError
 from prep.data.chat.source import DEFAULT, TOOL_USE, templates_in_force
-from prep.data.record import Chat, Pair, Record, Segments, Span, Text
+from prep.data.record import Chat, Pair, Preference, Record, Segments, Span, Text
 from prep.data.schema.cells import check_unicode
 from prep.data.settings import RecordSettings
 from prep.data.tokenize.tokenizer import listed_ids
@@ -36,6 +36,7 @@ class Encoded:
     ids: list[int]
     supervised: list[bool]
     omitted_messages: int = 0  # those that the chat template does not print whole; the list of tools is one
+    rejected_start: int = 0  # A preference pair is two sequences, and this is where the second starts.
 
 
 class Encoder:
@@ -60,6 +61,7 @@ class Encoder:
         texts: dict[int, Text] = {}
         pairs: dict[int, Pair] = {}
         chats: dict[int, Chat] = {}
+        preferences: dict[int, Preference] = {}
         done: dict[int, Encoded] = {}
         for index, record in enumerate(records):
             if isinstance(record, Text) and record.text.strip():
@@ -73,6 +75,9 @@ class Encoder:
                 chats[index] = record
             elif isinstance(record, Segments):
                 done[index] = self._by_pieces(record.segments)
+            elif isinstance(record, Preference):
+                preferences[index] = record
+        done.update(zip(preferences, self._preferences(list(preferences.values())), strict=True))
         done.update(zip(texts, self._texts(list(texts.values())), strict=True))
         done.update(zip(pairs, self._pairs(list(pairs.values())), strict=True))
         done.update(zip(chats, self._chats(list(chats.values())), strict=True))
@@ -228,6 +233,11 @@ class Encoder:
             encoded.append(self._closed(self._opened(given), learned, answer))
         return encoded
 
+    def _preferences(self, pairs: list[Preference]) -> list[Encoded]:
+        sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+        encoded = self.encode_batch(sides) if sides else []
+        return list(map(_joined, pairs, encoded[::2], encoded[1::2]))
+
     def _continuation(self, text: str) -> list[int]:
         """Tokens for `text` without the space that SentencePiece puts before the start of a text."""
         anchor, joined, alone = self._ids(["\0", "\0" + text, text])
@@ -298,6 +308,18 @@ class Encoder:
             supervised += [is_learned] * len(new)
             before = text
         return Encoded(ids, [False, *supervised[1:]][: len(ids)])
+
+
+def _joined(pair: Preference, chosen: Encoded, rejected: Encoded) -> Encoded:
+    omitted = chosen.omitted_messages + rejected.omitted_messages
+    if not (any(chosen.supervised) and any(rejected.supervised)):
+        return Encoded([], [], omitted)
+    prompt = 0
+    if isinstance(pair.chosen, Text):
+        both = zip(chosen.ids[:-1], rejected.ids[:-1], strict=False)
+        prompt = sum(1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], both))
+    first, second = ([False] * prompt + each.supervised[prompt:] for each in (chosen, rejected))
+    return Encoded(chosen.ids + rejected.ids, first + second, omitted, len(chosen.ids))
 
 
 def _as_chat(pair: Pair) -> Chat:

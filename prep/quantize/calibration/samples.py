@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prep.console import note
 from prep.data.chat.render import TemplateRefusalError
-from prep.data.read import read_records
+from prep.data.read import holds_pairs, read_records
 from prep.data.record import Chat
 from prep.data.settings import RecordSettings
 from prep.data.tokenize.encode import Encoder
@@ -65,7 +65,8 @@ def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[T
 def _from_data(tokenizer: Any, settings: LoftqSettings, wanted: int, length: int) -> list[int]:
     """Records in a seeded random order, encoded as training encodes them."""
     pool, characters = [], 0
-    for record in read_records(settings.calibration, settings):
+    as_pairs = holds_pairs(settings.calibration, settings)
+    for record in read_records(settings.calibration, settings, as_pairs=as_pairs):
         pool.append(record)
         characters += len(repr(record))
         if len(pool) == _POOL_RECORDS or characters > _POOL_CHARACTERS:
