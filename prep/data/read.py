@@ -27,9 +27,14 @@ def read_records(
     for the caller to count. `report` is told of skipped files and titles, and of unused columns.
     `as_pairs` overrides the settings on whether the rows are preference pairs.
     """
-    located = source if isinstance(source, DataSource) else locate_data(str(source))
     as_pairs = settings.reads_pairs if as_pairs is None else as_pairs
-    return _records(located, settings, (PairColumns if as_pairs else Columns)(settings, report))
+    return read_as(source, settings, (PairColumns if as_pairs else Columns)(settings, report))
+
+
+def read_as(source: str | Path | DataSource, settings: RecordSettings, columns: Columns) -> Iterator[Record]:
+    """Like `read_records`, with the layouts of `columns`."""
+    located = source if isinstance(source, DataSource) else locate_data(str(source))
+    return _records(located, settings, columns)
 
 
 def holds_pairs(source: str | Path, settings: RecordSettings, expected: bool = False) -> bool:

@@ -28,7 +28,6 @@ class ExportSettings:
         group=Group.MODEL,
         metavar="DIR",
     )
-    step: str | None = step_option()
     format: str = option(
         MERGED,
         "merged: an ordinary transformers model. peft: a PEFT adapter. bnb: a PEFT adapter and its 4-bit "
@@ -91,6 +90,7 @@ class ExportSettings:
         group=Group.CALIBRATION,
         minimum=1,
     )
+    step: str | None = step_option()
 
     def __post_init__(self) -> None:
         validate(self)

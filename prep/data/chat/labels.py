@@ -75,6 +75,10 @@ class ChatTemplate:
         """One user's turn, up to where the assistant starts to write."""
         return self._served([said("user", text)], (), "the prompt")
 
+    def chat_prompt(self, chat: Chat) -> str:
+        """A chat so far, up to where the assistant starts to write."""
+        return self._served(self._dialect.readable(chat.messages), chat.tools, chat.where)
+
     def text(self, chat: Chat) -> str:
         return self._dialect.render([self._dialect.readable(chat.messages)], chat.tools, chat.where)[0]
 

@@ -83,12 +83,23 @@ class Encoder:
         done.update(zip(chats, self._chats(list(chats.values())), strict=True))
         return [done.get(index) or Encoded([], []) for index in range(len(records))]
 
-    def encode_prompt(self, text: str) -> list[int]:
-        """The tokens that stand before the first label when `text` is a prompt in training."""
-        check_unicode(text, "the prompt")
-        if self._uses_template(text):
-            return self._ids([self._template().prompt(text)])[0]
-        return self._opened(self._ids([text])[0]) or [self._eos]
+    def encode_prompt(self, prompt: str | Pair | Chat) -> list[int]:
+        """The tokens that stand before an answer in training. A chat ends where that answer starts."""
+        record = Pair(prompt, "") if isinstance(prompt, str) else prompt
+        if isinstance(record, Pair):
+            text = _plain_prompt(record)
+            check_unicode(text, record.where)
+            if not self._uses_template(record.prompt):
+                return self._opened(self._ids([text])[0]) or [self._eos]
+            chat = _as_chat(record)
+            record = replace(chat, messages=chat.messages[:-1], learned=())
+        text = self._template_for(record).chat_prompt(record)
+        check_unicode(text, record.where)
+        return self._ids([text])[0]
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._sources)
 
     def chat_text(self, chat: Chat) -> str:
         """The chat as the template prints it."""
@@ -221,9 +232,7 @@ class Encoder:
         ]
 
     def _pairs(self, pairs: list[Pair]) -> list[Encoded]:
-        prompts = [
-            f"{pair.system}\n\n{pair.prompt}" if pair.system.strip() else pair.prompt for pair in pairs
-        ]
+        prompts = list(map(_plain_prompt, pairs))
         answers = [pair.separator + pair.completion for pair in pairs]
         wholes = self._ids([prompt + answer for prompt, answer in zip(prompts, answers, strict=True)])
         encoded = []
@@ -320,6 +329,10 @@ def _joined(pair: Preference, chosen: Encoded, rejected: Encoded) -> Encoded:
         prompt = sum(1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], both))
     first, second = ([False] * prompt + each.supervised[prompt:] for each in (chosen, rejected))
     return Encoded(chosen.ids + rejected.ids, first + second, omitted, len(chosen.ids))
+
+
+def _plain_prompt(pair: Pair) -> str:
+    return f"{pair.system}\n\n{pair.prompt}" if pair.system.strip() else pair.prompt
 
 
 def _as_chat(pair: Pair) -> Chat:
