@@ -104,13 +104,18 @@ def _warm_up(contender: Contender, world: World, depth: int) -> None:
     for case in contender.cases:
         _switch(trainer, case, _sampler(contender, shard, case))
         _run(trainer, 2)
-    trainer.close()
-    for parameter in trainer.partitions.parameters.values():  # DeepSpeed's hooks may outlive the model.
-        parameter.ds_tensor.data = parameter.data = parameter.new_empty(0)
+    discard(trainer)
     del trainer
     gc.unfreeze()
     gc.collect()
     _forget_peak()
+
+
+def discard(trainer: Trainer) -> None:
+    trainer.close()
+    trainer.model.recompute_first(0)
+    for parameter in trainer.partitions.parameters.values():  # DeepSpeed's hooks may outlive the model.
+        parameter.ds_tensor.data = parameter.data = parameter.new_empty(0)
 
 
 def _shard(contender: Contender, world: World, depth: int, name: str = "whole") -> DrawnShard:
@@ -146,7 +151,7 @@ def _sampler(contender: Contender, shard: DrawnShard, case: Case) -> Sampler:
 
 def _switch(trainer: Trainer, case: Case, sampler: Sampler) -> None:
     counts = {"all": len(trainer.model.layers), "none": 0, "auto": trainer.info.recomputed_layers}
-    trainer.model.recompute_first(counts[case.recompute])
+    trainer.model.recompute_first(counts[case.recompute], trainer.info.offloaded_layers)
     trainer.sampler = sampler
 
 

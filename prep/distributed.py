@@ -45,6 +45,7 @@ class World:
     device_name: str = "cpu"
     ranks_per_device: int = 1
     backend: str = "gloo"
+    ranks_per_host: int = 1  # as counted when they met; not every launcher sets `local_world_size`
 
     @cached_property
     def device(self) -> "torch.device":

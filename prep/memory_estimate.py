@@ -1,6 +1,6 @@
 """Estimates of memory and disk: one rank's GPU memory in training, and the rest of what `prep plan` reports.
 
-`train --recompute auto` chooses by the same estimate how many layers get activation checkpointing.
+`train` chooses its activation checkpointing, tiling and offloading by the same estimate.
 It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
 """
 
@@ -8,9 +8,9 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from prep.format.layout import LayerSpec
+from prep.format.layout import LayerSpec, round_up
 from prep.format.manifest import Manifest
 from prep.hf.activations import PartActivations, Shapes, layer_activations
 from prep.hf.text_config import TextConfig
@@ -22,6 +22,11 @@ _MOST_GPUS = 1024
 RELEASED_LIMIT_BYTES = 2**28
 # A stack of experts is dequantized whole only up to this size.
 LARGEST_DEQUANTIZED_BYTES = 2**31
+# Enough that dequantizing an MLP's matrices again for each tile costs little.
+TILE_TOKENS = 8192
+# PyTorch rounds pinned memory up to a power of two, so an offloaded activation is stored in pieces of that size.
+PINNED_CHUNK_BYTES = 2**24
+_MOST_HEAD_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class ModelShape:
     ordinary_elements: int  # embeddings, head, norms and the like
     hidden_size: int
     vocab_size: int
+    key_value_heads: int
 
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
@@ -49,7 +55,7 @@ class ModelShape:
             }
             parts.append(layer_activations(layer, own, mixers, text))
         elements = sum(map(math.prod, ordinary.values()))
-        return cls(layers, tuple(parts), elements, text.hidden_size, text.vocab_size)
+        return cls(layers, tuple(parts), elements, text.hidden_size, text.vocab_size, text.key_value_heads)
 
     @classmethod
     def stored_in(cls, manifest: Manifest, model: Any) -> "ModelShape":
@@ -70,6 +76,14 @@ class Workload:
     scores: int = 0  # for each token of a layer, if attention keeps its whole score matrix
     full_logits: bool = False
     dropout: bool = False  # which keeps a copy of the stored adapter
+
+
+class Savings(NamedTuple):
+    """What a run does to keep its activations small."""
+
+    recomputed: int  # the first layers, which keep only their inputs
+    tiled: bool = False
+    offloaded: int = 0  # the first of those, whose inputs wait in host memory
 
 
 @dataclass(frozen=True)
@@ -95,8 +109,16 @@ def split_batch(batch_size: int, micro_batch_size: int, world_size: int) -> tupl
     return rows, rows * world_size < batch_size
 
 
-def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
-    width, layers = work.value_bytes, shape.layers
+def head_groups(key_value_heads: int) -> int:
+    """How many groups of heads tiled attention takes in turn."""
+    return max(count for count in range(1, _MOST_HEAD_GROUPS + 1) if key_value_heads % count == 0)
+
+
+def footprint(
+    shape: ModelShape, work: Workload, recomputed: int, tiled: bool = False, offloaded: int = 0
+) -> Footprint:
+    """The last three arguments are a `Savings`."""
+    width, layers, tiled = work.value_bytes, shape.layers, tiled and work.tokens > TILE_TOKENS
     layer_bytes = [layer.packed_bytes + layer.lora_elements * width for layer in layers]
     stored = sum(layer_bytes) + 2 * shape.ordinary_elements
     if work.dropout:
@@ -105,9 +127,11 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     # A float32 master and two moments, and the summed gradient.
     optimizer = work.trained_elements * (12 + (4 if work.accumulates else width)) // work.world_size
 
-    kept = [_kept_per_token(index, shape, work) * work.tokens * width for index in range(len(layers))]
+    kept = [_kept_per_token(index, shape, work, tiled) * work.tokens * width for index in range(len(layers))]
     inputs = shape.hidden_size * work.tokens * width
-    activations = recomputed * inputs + sum(kept[recomputed:]) + 3 * inputs
+    # Two offloaded inputs are on the GPU at a time: the one in use, and the one that is being fetched.
+    resident = max(recomputed - offloaded, min(recomputed, 2))
+    activations = resident * inputs + sum(kept[recomputed:]) + 3 * inputs
 
     # The peak is in the head, in a layer's backward, or in the optimizer step, when no activation is left.
     # An all-gather holds `copies` of a parameter.
@@ -126,15 +150,51 @@ def footprint(shape: ModelShape, work: Workload, recomputed: int) -> Footprint:
     gathered = 2 * copies * max(layer_bytes)
     if work.world_size > 1:
         gathered += max(min(RELEASED_LIMIT_BYTES, sum(layer_bytes)), *layer_bytes)
-    layer = gathered + dequantized + max(kept) * (2 if recomputed else 1) + 2 * width * work.largest_trained
+    backward = max(kept) * (2 if recomputed else 1)
+    if tiled:
+        backward = width * max(_tiled_backward(i, shape, work, i < recomputed) for i in range(len(layers)))
+    layer = gathered + dequantized + backward + 2 * width * work.largest_trained
     update = 8 * work.largest_trained // work.world_size - activations
     return Footprint(weights, optimizer, activations, max(head + gathered // 2, layer, update))
 
 
-def layers_to_recompute(shape: ModelShape, work: Workload, memory_bytes: int) -> int | None:
-    """The fewest layers to checkpoint for the run to fit, with a margin; None if it does not fit at all."""
-    counts = range(len(shape.layers) + 1)
-    return next((n for n in counts if footprint(shape, work, n).total <= usable_bytes(memory_bytes)), None)
+def offloaded_bytes(shape: ModelShape, work: Workload, offloaded: int) -> int:
+    """The host memory that one rank's offloaded activations take."""
+    return offloaded * round_up(shape.hidden_size * work.tokens * work.value_bytes, PINNED_CHUNK_BYTES)
+
+
+def ways_to_save(
+    shape: ModelShape,
+    work: Workload,
+    host_bytes: int | None,
+    recomputed: int | None = None,
+    tiled: bool | None = None,
+    offloaded: int | None = None,
+) -> list[Savings]:
+    """From the fastest to the leanest: more recomputed layers, then that again with tiling, then more offloaded.
+
+    The last three arguments fix a choice, and None leaves it open. An open one offloads at most `host_bytes`.
+    """
+    counts = range(offloaded or 0, len(shape.layers) + 1) if recomputed is None else [recomputed]
+    tilings = [False, True][: 1 + (work.tokens > TILE_TOKENS)] if tiled is None else [tiled]
+    ways = [Savings(count, tiling, offloaded or 0) for tiling in tilings for count in counts]
+    if offloaded is None:
+        room = counts[-1] if host_bytes is None else host_bytes // offloaded_bytes(shape, work, 1)
+        # The last two would be back on the GPU at once.
+        ways += [ways[-1]._replace(offloaded=count) for count in range(1, min(room, counts[-1] - 2) + 1)]
+    return ways
+
+
+def first_that_fits(
+    shape: ModelShape, work: Workload, ways: list[Savings], memory_bytes: int
+) -> Savings | None:
+    """With a margin."""
+    return next((w for w in ways if footprint(shape, work, *w).total <= usable_bytes(memory_bytes)), None)
+
+
+def usable_host_bytes(free_bytes: int) -> int:
+    """What may be pinned of the host's free memory. The rest is for the data, checkpoints and the system."""
+    return max(int(0.85 * free_bytes), 0)
 
 
 def usable_bytes(memory_bytes: int) -> int:
@@ -142,39 +202,73 @@ def usable_bytes(memory_bytes: int) -> int:
     return int(0.9 * memory_bytes) - 2**30
 
 
-def _kept_per_token(index: int, shape: ModelShape, work: Workload) -> int:
+def _kept_per_token(index: int, shape: ModelShape, work: Workload, tiled: bool) -> int:
     """Values that a layer keeps for backward. A score is kept in float32, rounded, and perhaps before a soft cap."""
-    kept = sum(part.fused if work.fuses(index, part) else part.stock for part in shape.parts[index])
-    return kept + 4 * work.scores
+    whole, by_token = _kept_by_kind(index, shape, work)
+    # A tiled part keeps its input, before its norm and after it.
+    return whole + (2 * shape.hidden_size if tiled and by_token else by_token)
 
 
-def predict(shape: ModelShape, settings: PlanSettings, memory_bytes: int) -> dict[str, Any]:
-    """What `prep plan --json` prints, for GPUs of `memory_bytes` each."""
+def _kept_by_kind(index: int, shape: ModelShape, work: Workload) -> tuple[int, int]:
+    """Without tiling: by the parts that mix tokens, and by the others."""
+    kept = [0, 0]
+    for part in shape.parts[index]:
+        kept[part.by_token] += part.fused if work.fuses(index, part) else part.stock
+    return kept[False] + 4 * work.scores, kept[True]
+
+
+def _tiled_backward(index: int, shape: ModelShape, work: Workload, recomputed: bool) -> int:
+    """Values in a tiled layer's backward, beyond its input and three more tensors of that size."""
+    (whole, by_token), hidden = _kept_by_kind(index, shape, work), shape.hidden_size
+    activations = max(whole - hidden, 0)
+    # A group of heads has copies of the kernel's operands, and the kernel's scratch space.
+    group = 10 * max(part.attended for part in shape.parts[index]) // head_groups(shape.key_value_heads)
+    gradients = sum(part.fused - hidden for part in shape.parts[index] if not part.by_token) + 4 * work.scores
+    in_attention = work.tokens * (gradients + group - hidden)
+    in_a_tile = work.tokens * hidden + 2 * TILE_TOKENS * by_token
+    return recomputed * work.tokens * activations + max(in_attention, in_a_tile)
+
+
+def predict(
+    shape: ModelShape, settings: PlanSettings, memory_bytes: int, ram_bytes: int | None = None
+) -> dict[str, Any]:
+    """What `prep plan --json` prints, for GPUs of `memory_bytes` each, and with `ram_bytes` for each."""
     layers = shape.layers
     weights = [sum(matrix.weight_count for matrix in layer.matrices) for layer in layers]
     stored = (
         sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers) + 2 * shape.ordinary_elements
     )
+
+    def ram_without_activations(work: Workload) -> int:
+        # Pinned host memory comes in powers of two, which wastes a third on average.
+        return _PROCESS_BYTES + (stored * 4 // 3 // work.world_size if work.offload else 0)
+
+    def choices(work: Workload) -> list[Savings]:
+        free = None if ram_bytes is None else usable_host_bytes(ram_bytes - ram_without_activations(work))
+        return ways_to_save(shape, work, free)
+
     ways = []
     for flags, work in _workloads(shape, settings, settings.gpus).items():
-        recomputed = layers_to_recompute(shape, work, memory_bytes)
+        fitting = first_that_fits(shape, work, choices(work), memory_bytes)
+        chosen = fitting or choices(work)[-1]
+        ram = ram_without_activations(work) + offloaded_bytes(shape, work, chosen.offloaded)
         ways.append(
             {
                 "flags": flags,
-                "fits": recomputed is not None,
-                "recomputed_layers": recomputed,
+                "fits": fitting is not None and (ram_bytes is None or ram <= ram_bytes),
+                "recomputed_layers": fitting.recomputed if fitting else None,
+                "tiled": chosen.tiled,
+                "offloaded_layers": chosen.offloaded,
+                "gpu_bytes": footprint(shape, work, *chosen).total,
                 "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
                 "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
-                # Pinned host memory comes in powers of two, which wastes a third on average.
-                "ram_bytes_per_rank": _PROCESS_BYTES
-                + (stored * 4 // 3 // settings.gpus if work.offload else 0),
+                "ram_bytes_per_rank": ram,
             }
         )
 
     def is_enough(gpus: int) -> bool:
-        return footprint(shape, _workloads(shape, settings, gpus)[""], len(layers)).total <= usable_bytes(
-            memory_bytes
-        )
+        work = _workloads(shape, settings, gpus)[""]
+        return first_that_fits(shape, work, choices(work)[-1:], memory_bytes) is not None
 
     # One GPU gathers nothing, so it may be enough where two are not.
     fewest = 1 if is_enough(1) else 2 + bisect_left(range(2, _MOST_GPUS + 1), True, key=is_enough)

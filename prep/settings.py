@@ -175,6 +175,12 @@ class PlanSettings:
         group=Group.HARDWARE,
         metavar="SIZE",
     )
+    ram: str | None = option(
+        None,
+        "Host memory for each GPU: a machine's RAM over its number of GPUs. It limits offloading. Default: no limit.",
+        group=Group.HARDWARE,
+        metavar="SIZE",
+    )
     bits: float = option(4, "Bits per weight, as in `prep loftq`.", group=Group.MODEL, minimum=2, maximum=16)
     rank: int = option(64, "LoRA rank, as in `prep loftq`.", group=Group.MODEL, minimum=0)
     seq_len: int = option(1024, "Sequence length in tokens, as in `train`.", group=Group.BATCHES, minimum=2)

@@ -99,6 +99,7 @@ def run_evaluation(
         pairs = Pairs(objective, sampler, sampler.steps_per_epoch)
         compute_reference(loaded.partitions, loaded.zero_config, [pairs])
         loaded.load_adapter()
+    loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
     engine = Engine(loaded.partitions, loaded.zero_config)
     evaluation = evaluate(engine, objective, sampler, sampler.steps_per_epoch)
     assert evaluation is not None

@@ -214,10 +214,12 @@ def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
         raise UserError(
             f"--layers-per-block is {settings.layers_per_block}, but the model has {layers} layers. Lower it."
         )
-    if settings.recompute.isdecimal() and int(settings.recompute) > layers:
-        raise UserError(
-            f"--recompute is {settings.recompute}, but the model has {layers} layers. Use --recompute all."
-        )
+    for flag, text in (
+        ("--recompute", settings.recompute),
+        ("--offload-activations", settings.offload_activations),
+    ):
+        if text.isdecimal() and int(text) > layers:
+            raise UserError(f"{flag} is {text}, but the model has {layers} layers. Use {flag} all.")
     if settings.keep_gathered and settings.keep_gathered.isdecimal() and int(settings.keep_gathered):
         if full:
             raise UserError(

@@ -2,16 +2,30 @@
 
 import resource
 import sys
+from contextlib import suppress
 from itertools import accumulate
+from pathlib import Path
 
 import psutil
 import torch
 
+from prep.console import size_text, warn
 from prep.distributed import World
+from prep.errors import UserError
 from prep.hf.activations import PartActivations
 from prep.hf.attention import attention_implementation
 from prep.hf.text_config import TextConfig
-from prep.memory_estimate import ModelShape, Workload, footprint, layers_to_recompute, usable_bytes
+from prep.memory_estimate import (
+    ModelShape,
+    Savings,
+    Workload,
+    first_that_fits,
+    footprint,
+    offloaded_bytes,
+    usable_bytes,
+    usable_host_bytes,
+    ways_to_save,
+)
 from train.optim import BlockPlan
 from train.settings import TrainSettings
 from train.zero.init import accelerator
@@ -19,6 +33,7 @@ from train.zero.partitions import Partitions
 
 # The estimate has been 12% too low, and keeping layers gathered must not be why a run is out of memory.
 _ESTIMATE_MARGIN = 1.15
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def peak_memory_bytes(world: World) -> int:
@@ -28,16 +43,34 @@ def peak_memory_bytes(world: World) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def choose_recomputed(
+def choose_savings(
     settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
-) -> int:
-    """The number of layers that --recompute comes to. `auto` takes the fewest with which a step fits."""
-    every = len(partitions.model.layers)
-    if settings.recompute != "auto":
-        return int({"all": every, "none": 0}.get(settings.recompute, settings.recompute))
+) -> Savings:
+    """What --recompute, --tiling and --offload-activations come to. `auto` takes the least with which a step fits."""
+    world, every = partitions.world, len(partitions.model.layers)
+    recomputed, offloaded = (
+        None if text == "auto" else int({"all": every, "none": 0}.get(text, text))
+        for text in (settings.recompute, settings.offload_activations)
+    )
+    if recomputed is not None and offloaded:
+        offloaded = min(offloaded, recomputed)
+    tiled = {"on": True, "off": False}.get(settings.tiling)
     shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
-    count = layers_to_recompute(shape, work, _memory_for_this_rank(partitions.world))
-    return every if count is None else count
+    on_gpu, memory, host = world.device.type != "cpu", _memory_for_this_rank(world), _host_memory(world)
+    if offloaded and (needed := offloaded_bytes(shape, work, offloaded)) > host:
+        raise UserError(
+            f"Offloading the activations of {offloaded} layers takes {size_text(needed)} of host memory, and this "
+            f"rank can use {size_text(host)}. Give --offload-activations auto, or a smaller number."
+        )
+    ways = ways_to_save(shape, work, host if on_gpu else 0, recomputed, tiled, offloaded)
+    fitting = first_that_fits(shape, work, ways, memory)
+    if not fitting and on_gpu and world.is_main:
+        warn(
+            f"A step may not fit: it needs about {size_text(footprint(shape, work, *ways[-1]).total)} of the GPU, of "
+            f"which {size_text(max(usable_bytes(memory), 0))} is usable, "
+            f"with {size_text(host)} of host memory to offload to."
+        )
+    return fitting or ways[-1]
 
 
 def choose_kept_gathered(
@@ -46,7 +79,7 @@ def choose_kept_gathered(
     plan: BlockPlan,
     micro_batch_size: int,
     accumulates: bool,
-    recomputed: int,
+    savings: Savings,
 ) -> list[str]:
     """The parameters that --keep-gathered comes to, the same on every rank. Every rank calls this.
 
@@ -61,7 +94,7 @@ def choose_kept_gathered(
         tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
         names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
         shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
-        needed = _ESTIMATE_MARGIN * footprint(shape, work, recomputed).total
+        needed = _ESTIMATE_MARGIN * footprint(shape, work, *savings).total
         spare = usable_bytes(_memory_for_this_rank(world)) - needed
         sizes = (partitions.parameters[name].ds_tensor.nbytes * world.world_size for name in names)
         count = sum(total <= spare for total in accumulate(sizes))
@@ -101,6 +134,27 @@ def _workload(
         dropout=settings.lora_dropout > 0,
     )
     return shape, work
+
+
+def _host_memory(world: World) -> int:
+    """What this rank may pin. A container or a Slurm job is killed at its cgroup's limit, however much is free."""
+    free = psutil.virtual_memory().available // world.ranks_per_host
+    used = psutil.Process().memory_info().rss
+    return usable_host_bytes(
+        min([free, *(limit // world.ranks_per_host - used for limit in _cgroup_limits())])
+    )
+
+
+def _cgroup_limits() -> list[int]:
+    """The memory limits of this process's cgroup and of those above it, in either version of cgroups."""
+    limits = []
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            with suppress(OSError, ValueError):  # No such file, or "max".
+                limits.append(int((_CGROUPS / controller / group / name).read_text()))
+    return limits
 
 
 def _memory_for_this_rank(world: World) -> int:

@@ -299,6 +299,20 @@ class TrainSettings(ModelSettings):
         group=Group.PERFORMANCE,
         metavar="LAYERS",
     )
+    tiling: str = option(
+        "auto",
+        "For long sequences: run MLPs and norms on 8,192 tokens at a time, and attention on a few heads at a "
+        "time. auto tiles if activation checkpointing alone does not fit.",
+        group=Group.PERFORMANCE,
+        choices=("auto", "on", "off"),
+    )
+    offload_activations: str = option(
+        "auto",
+        "How many recomputed layers keep their input in pinned CPU memory until backward: all, none, a number, "
+        "or auto for as few as GPU memory allows.",
+        group=Group.PERFORMANCE,
+        metavar="LAYERS",
+    )
     keep_gathered: str | None = option(
         None,
         "How many layers keep their frozen weights whole on every GPU, so that they are not all-gathered again: "
@@ -346,9 +360,23 @@ class TrainSettings(ModelSettings):
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
         if self.epochs == 0:
             raise UserError("--epochs must be more than 0.")
-        if self.recompute not in ("auto", "all", "none") and not _is_count(self.recompute):
+        for flag, text in (
+            ("--recompute", self.recompute),
+            ("--offload-activations", self.offload_activations),
+        ):
+            if text not in ("auto", "all", "none") and not _is_count(text):
+                raise UserError(f"{flag} must be auto, all, none or a number of layers, not {text!r}.")
+        recomputed, offloaded = (
+            text.replace("none", "0") for text in (self.recompute, self.offload_activations)
+        )
+        if (
+            _is_count(recomputed)
+            and offloaded != "auto"
+            and int(recomputed) < int(offloaded.replace("all", "1"))
+        ):
             raise UserError(
-                f"--recompute must be auto, all, none or a number of layers, not {self.recompute!r}."
+                f"--offload-activations {offloaded} offloads the inputs of recomputed layers, and --recompute is "
+                f"{self.recompute}. Raise that, or leave it out."
             )
         if self.keep_gathered not in (None, "auto", "none") and not _is_count(self.keep_gathered or ""):
             raise UserError(

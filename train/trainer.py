@@ -32,7 +32,7 @@ from train.objectives.dpo import DPO
 from train.objectives.protocol import Objective, summed
 from train.optim import Schedule
 from train.preflight import Job
-from train.recompute import choose_kept_gathered, choose_recomputed, peak_memory_bytes
+from train.recompute import choose_kept_gathered, choose_savings, peak_memory_bytes
 from train.reference import Pairs, keep_reference
 from train.run.adapter import START_NAME, best_checkpoint
 from train.run.best import best_step, evaluations_since_best, held_out_losses
@@ -82,11 +82,10 @@ class Trainer:
         warn_of_untrained_tokens(self.partitions, data)
         batching = Batching.choose(settings, self.partitions)
         sequences = rows * data.counts.sequences_per_example  # of --seq-len tokens, in a micro-batch
-        recomputed = choose_recomputed(settings, self.partitions, loaded.plan, sequences, accumulates)
-        self.model.train().recompute_first(recomputed)
-        kept = choose_kept_gathered(
-            settings, self.partitions, loaded.plan, sequences, accumulates, recomputed
-        )
+        savings = choose_savings(settings, self.partitions, loaded.plan, sequences, accumulates)
+        self.model.train().recompute_first(savings.recomputed, savings.offloaded)
+        self.model.set_tiling(savings.tiled)
+        kept = choose_kept_gathered(settings, self.partitions, loaded.plan, sequences, accumulates, savings)
         self.partitions.keep_gathered(kept)
 
         self.sampler = batching.shuffled(data, settings.batch_size, settings.seed)
@@ -107,7 +106,9 @@ class Trainer:
             micro_batch_size=rows,
             packing=batching.packing,
             dtype=str(self.model.options.dtype).removeprefix("torch."),
-            recomputed_layers=recomputed,
+            recomputed_layers=savings.recomputed,
+            tiled=savings.tiled,
+            offloaded_layers=savings.offloaded,
             kept_gathered_layers=sum(layer.packed_name in kept for layer in manifest.layers),
             gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
             paths=self.model.paths.as_json(),
@@ -315,11 +316,15 @@ class Trainer:
         info, plan, manifest = self.info, self.optimizer.plan, self.partitions.folder.manifest
         trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
         in_16_bits = gathered_bytes(manifest)[1] * passes
+        tiled = ", with tiling" if info.tiled else ""
+        offloaded = (
+            f"The inputs of {info.offloaded_layers} wait in host memory. " if info.offloaded_layers else ""
+        )
         kept = f"{info.kept_gathered_layers} layers stay gathered. " if info.kept_gathered_layers else ""
         note(
             f"{info.total_steps:,} steps ({self.sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
             f"{self.world.device.type} rank(s) in {info.dtype}, with {trainable:,} trainable parameters.\n"
-            f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers. "
+            f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers{tiled}. {offloaded}"
             f"{kept}A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
             f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
         )

@@ -17,9 +17,12 @@ def run_plan(settings: PlanSettings, as_json: bool) -> str:
     memory_bytes = parse_size(settings.gpu_memory, binary=True)
     if not memory_bytes:
         raise UserError(f"--gpu-memory must be a size such as 24GiB, not {settings.gpu_memory!r}.")
+    ram_bytes = None if settings.ram is None else parse_size(settings.ram, binary=True)
+    if ram_bytes == 0:
+        raise UserError(f"--ram must be a size such as 128GiB, not {settings.ram!r}.")
     name, shown = choose_model(settings.model)
     note(f"Model: {shown}")
-    plan = predict(_read_shape(name, settings), settings, memory_bytes)
+    plan = predict(_read_shape(name, settings), settings, memory_bytes, ram_bytes)
     return json.dumps(plan, indent=1) if as_json else _as_text(plan, settings)
 
 
@@ -63,9 +66,7 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
         f"{'':35}{'every layer':<14}{'none':<14}{'per rank':<12}Fits",
     ]
     for way in plan["training"]:
-        verdict = (
-            f"yes, recomputing {way['recomputed_layers']} of {plan['layers']} layers" if way["fits"] else "no"
-        )
+        verdict = _verdict(way, plan["layers"])
         lines.append(
             f"{'train ' + way['flags']:<35}{size_text(way['gpu_bytes_all_recomputed']):<14}"
             f"{size_text(way['gpu_bytes_none_recomputed']):<14}{size_text(way['ram_bytes_per_rank']):<12}{verdict}"
@@ -82,6 +83,17 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
     ]
     if not plan["fits"]:
         lines.append(
-            "It does not fit. Use more GPUs, fewer --bits, or a smaller --micro-batch-size, --seq-len or --rank."
+            f"It does not fit. Use more GPUs{' or RAM' if settings.ram else ''}, fewer --bits, or a smaller "
+            "--micro-batch-size, --seq-len or --rank."
         )
     return "\n".join(lines)
+
+
+def _verdict(way: dict[str, Any], layers: int) -> str:
+    if not way["fits"]:
+        return "no"
+    more = ["tiled"] * way["tiled"] + [f"offloading {way['offloaded_layers']}"] * bool(
+        way["offloaded_layers"]
+    )
+    size = f": {size_text(way['gpu_bytes'])}" if more else ""
+    return ", ".join([f"yes, recomputing {way['recomputed_layers']} of {layers} layers", *more]) + size

@@ -21,6 +21,8 @@ class PartActivations:
     stock: int
     likely_fused: bool  # a guess, for when no model is built to probe
     experts: bool = False
+    by_token: bool = True  # It treats every token alone, and so can be tiled.
+    attended: int = 0  # the width of all of attention's heads together
 
 
 def layer_activations(
@@ -45,6 +47,7 @@ def layer_activations(
         # The fused layer keeps a part's input, which is as wide as the output that it does not keep.
         outputs = sum(matrix.rows for matrix in dense)
         fused, stock, known = outputs + norm_after, 2 * outputs + 4 * width, True
+        by_token, mixed = True, 0
         if stacks:
             k, rows = text.experts_per_token, [matrix.rows for matrix in stacks]
             first = next((m.rows for m in stacks if m.columns == width), max(rows))
@@ -52,14 +55,17 @@ def layer_activations(
             known = not dense
         elif f"{layer.name}.{name}" in mixers:
             fused = stock = int(_MIXER_FACTOR * outputs)
+            by_token = False
         elif "att" in name:
             mixed = max((matrix.columns for matrix in dense if matrix.rows == width), default=width)
             normed = (
                 mixed + min(matrix.rows for matrix in dense) if any("norm" in path for path in own) else 0
             )
-            fused += mixed + normed
+            fused, by_token = fused + mixed + normed, False
         else:
             known = any(outputs - width == 2 * matrix.columns for matrix in dense)  # It is gated.
             stock += 0 if known else 2 * outputs  # GELU is often written out, and keeps each step.
-        parts.append(PartActivations(name, fused, stock, in_turn and known))
+        parts.append(
+            PartActivations(name, fused, stock, in_turn and known, by_token=by_token, attended=mixed)
+        )
     return tuple(parts)

@@ -39,6 +39,12 @@ class TextConfig:
         return self.config.num_attention_heads
 
     @property
+    def key_value_heads(self) -> int:
+        """1 where the config does not say."""
+        default = self.attention_heads if self.has_attention_heads else 1
+        return getattr(self.config, "num_key_value_heads", None) or default
+
+    @property
     def attention_chunk_size(self) -> int | None:
         return getattr(self.config, "attention_chunk_size", None)
 

@@ -22,6 +22,7 @@ CLIP = 0.5  # below the gradients' norm, so that clipping takes part
 VARIANTS = {
     "plain": {},
     "recomputed": {"recompute": "all", "micro_batch_size": 2},
+    "long context": {"recompute": "3", "tiling": "on", "offload_activations": "2"},
     "bf16": {"compute": "bf16", "recompute": "1"},
     "unpacked": {"packing": False, "micro_batch_size": 3},
     "embeddings": {"train_embeddings": True},
@@ -41,7 +42,8 @@ def run_variants(world, folder, data):
     shards = folder / f"only-{world.process_rank}"
     common = {"shards": shards, "data": data, "steps": STEPS, "max_grad_norm": CLIP}
     variants = VARIANTS if world.world_size == 2 else {"plain": {}}
-    found = {name: runs.train(world, out=folder / name, **common, **more) for name, more in variants.items()}
+    with patch("train.model.causal_lm.TILE_TOKENS", 40):
+        found = {name: runs.train(world, out=folder / name, **common, **v) for name, v in variants.items()}
     runs.train(world, out=folder / "still", **{**common, "steps": 1}, compute="bf16", lr=0.0)
     if world.world_size == 2:
         found["sharing"] = as_if_sharing_a_gpu(world, out=folder / "sharing", train_embeddings=True, **common)

@@ -9,7 +9,8 @@ from prep.distributed import PeerError
 from prep.errors import UserError
 
 MEMORY_REMEDY = (
-    "These help: --recompute all, a smaller --micro-batch-size or --seq-len, --offload, --optimizer badam, "
+    "These help: --recompute all, --tiling on and --offload-activations all for long sequences, a smaller "
+    "--micro-batch-size or --seq-len, --offload, --optimizer badam, "
     "or more ranks (--world-size N). `prep plan` says what fits."
 )
 

@@ -17,9 +17,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prep.hf.attention import sdpa_attention_forward, sdpa_mask
+from prep.memory_estimate import head_groups
 from train.kernels.attention import AttentionKernel, Gradients
 from train.kernels.attention.autograd import attention, forward_with_sinks
 from train.kernels.attention.blockwise import BlockwiseAttention
+from train.kernels.attention.head_groups import ByHeadGroups
 from train.kernels.attention.operators import (
     USUAL_WIDTHS,
     CudnnOperator,
@@ -42,6 +44,7 @@ class Segments:
     cu_seqlens: Tensor  # int32 [examples + 1], on the device
     lengths: tuple[int, ...]
     window: int | None = None  # a token sees this many tokens, itself included
+    by_head_groups: bool = False  # whether attention is to save memory by taking a few heads at a time
 
     @classmethod
     def of(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
@@ -127,6 +130,15 @@ def _choose_kernel(
     qkv: Sequence[Tensor], rows: int, segments: Segments, scale: float, softcap: float | None, has_sinks: bool
 ) -> AttentionKernel | None:
     """The one dispatch, for the stock layer and the fused one. None stands for PyTorch's SDPA."""
+    kernel = _kernel_for_heads(qkv, rows, segments, scale, softcap, has_sinks)
+    if kernel and segments.by_head_groups and (groups := head_groups(qkv[1].shape[1])) > 1:
+        return ByHeadGroups(kernel, groups)
+    return kernel
+
+
+def _kernel_for_heads(
+    qkv: Sequence[Tensor], rows: int, segments: Segments, scale: float, softcap: float | None, has_sinks: bool
+) -> AttentionKernel | None:
     query, window, capped = qkv[0], segments.binding_window, softcap is not None
     kind = AttentionKind(query.shape[2], qkv[2].shape[2], capped, not (capped or has_sinks or window))
     name = _path_of(kind, query.device, query.dtype).name
@@ -137,7 +149,8 @@ def _choose_kernel(
             len(segments.lengths) == rows and not (window or capped) and kind.width == kind.value_width
         )
         if whole_rows and cudnn_applies(query.device, kind.width, segments.lengths[0]):
-            prepare(qkv, scale, softcap)  # so that a later, packed batch does not stop to compile
+            if not segments.by_head_groups:  # Beside a long pass, a pause to compile is nothing.
+                prepare(qkv, scale, softcap)  # so that a later, packed batch does not stop to compile
             return CudnnOperator(rows, scale)
         return TritonAttention(*segments.reach, scale, softcap)
     if name == _FLASH:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,10 @@ from prep.hf.attention import attention_implementation
 from prep.hf.mixers import find_mixers
 from prep.hf.rope import rotate_examples_apart
 from prep.hf.towers import model_body
+from prep.memory_estimate import TILE_TOKENS
 from train.data.batch import MicroBatch
+from train.model.activations.offload import ActivationOffload
+from train.model.activations.tiling import tile_stock_modules
 from train.model.attention import SEGMENTED, Segments, segmented
 from train.model.head import Head
 from train.model.layer import QuantizedLayer
@@ -61,10 +65,22 @@ class QuantizedCausalLM(nn.Module):
             for layer in self.layers:
                 layer.fp8 = self.options.fp8
 
-    def recompute_first(self, count: int) -> None:
-        """Use activation checkpointing in the first `count` layers, and keep the others' activations."""
+    def recompute_first(self, count: int, offloaded: int = 0) -> None:
+        """Use activation checkpointing in the first `count` layers, and keep the others' activations.
+
+        The first `offloaded` of them keep their inputs in host memory.
+        """
+        offload = ActivationOffload(self.options.device) if offloaded else None
         for index, layer in enumerate(self.layers):
             layer.recompute = index < count
+            layer.offload = offload if index < min(offloaded, count) else None
+
+    def set_tiling(self, tiled: bool) -> None:
+        """In a pass longer than a tile, run MLPs and norms by tiles of tokens, and attention by groups of heads."""
+        tokens = TILE_TOKENS if tiled else None
+        for layer in self.layers:
+            layer.tile_tokens = tokens
+        tile_stock_modules(self._body[0], self.layers, tokens)
 
     def working_dtype(self, name: str, stored: torch.dtype) -> torch.dtype:
         """The dtype in which a stored parameter is held.
@@ -107,6 +123,8 @@ class QuantizedCausalLM(nn.Module):
         """The final states [rows, length, width]; or the logits, if asked for or if the head cannot be chunked."""
         module = self._body[0] if self._chunks_head(as_logits) else self.causal_lm
         inputs = {name: self._on_device(tensor) for name, tensor in inputs.items()}
+        if segments and (tile_tokens := self.layers[0].tile_tokens) and sum(segments.lengths) > tile_tokens:
+            segments = replace(segments, by_head_groups=True)
         with segmented(segments):
             return module(**inputs, use_cache=False)[0]
 

@@ -21,6 +21,7 @@ from prep.format.layout import LayerSpec, MatrixSpec
 from prep.format.matrix import as_in_model, dequantize, view_matrix
 from train.kernels.linear.autograd import lowbit_linear
 from train.kernels.linear.operands import LoraFactors
+from train.model.activations.offload import ActivationOffload
 from train.model.options import ModelOptions
 
 
@@ -45,6 +46,8 @@ class QuantizedLayer:
     def __init__(self, module: nn.Module, spec: LayerSpec, options: ModelOptions) -> None:
         self.module, self.spec, self.options = module, spec, options
         self.recompute = False
+        self.offload: ActivationOffload | None = None  # takes the input that a recomputation needs
+        self.tile_tokens: int | None = None
         self.dropout = 0.0  # the LoRA dropout now in force
         self.fp8 = options.fp8  # whether it is now in force
         # A faster equivalent of the whole call, recomputation included. It returns None for a call it cannot serve.
@@ -68,6 +71,12 @@ class QuantizedLayer:
         return self._parameters
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.offload is None:
+            return self._forward(hidden, *args, **kwargs)
+        with self.offload.saving(hidden):
+            return self._forward(hidden, *args, **kwargs)
+
+    def _forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.fused and (output := self.fused(hidden, *args, **kwargs)) is not None:
             return output
 
@@ -88,11 +97,11 @@ class QuantizedLayer:
     @contextmanager
     def using(self, matrices: Sequence[MatrixSpec]) -> Iterator[None]:
         """Let stock code use `matrices`, through this call's slices of them."""
-        self.operands = self._slice(matrices)
+        before, self.operands = self.operands, self._slice(matrices)
         try:
             yield
         finally:
-            self.operands = {}
+            self.operands = before
 
     def _slice(self, matrices: Sequence[MatrixSpec]) -> dict[str, Operands]:
         packed = self.module.get_parameter("packed")
@@ -131,7 +140,10 @@ class QuantizedLayer:
             and not hidden.requires_grad
             and any(p.requires_grad for p in self.parameters)
         ):
-            hidden = hidden.detach().requires_grad_()
+            if self.offload:  # The graph would keep a leaf on the GPU.
+                hidden = hidden + hidden.new_zeros((), requires_grad=True)
+            else:
+                hidden = hidden.detach().requires_grad_()
         return (hidden, *args[1:]), kwargs
 
 

@@ -23,6 +23,8 @@ class RunInfo:
     packing: bool
     dtype: str
     recomputed_layers: int
+    tiled: bool
+    offloaded_layers: int  # whose saved input waits in host memory
     kept_gathered_layers: int
     gathered_bytes_per_step: int  # of the layers, at most
     paths: dict[str, Any]  # `ComputePaths.as_json()`: which implementation each part runs, and why

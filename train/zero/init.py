@@ -98,7 +98,9 @@ def agree_on_backend(world: World, devices: list[dict[str, str | None]]) -> Worl
             "visible to it, with `nvidia-smi` and CUDA_VISIBLE_DEVICES."
         )
     ids = [device["id"] for device in devices]
-    world = replace(world, ranks_per_device=ids.count(ids[world.process_rank]))
+    hosts = [str(each).partition("/")[0] for each in ids]
+    own = world.process_rank
+    world = replace(world, ranks_per_device=ids.count(ids[own]), ranks_per_host=hosts.count(hosts[own]))
     if types[0] == "cpu":
         return world
     gpus = len({(device["id"], device["nccl_host"]) for device in devices})

@@ -45,6 +45,24 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
     assert "--rank is out of range" in plan(tmp_path, "--rank", "9" * 400)
 
 
+def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
+
+    def way(length, gpu, *more):
+        flags = "--seq-len", length, "--batch-size", 1, "--gpu-memory", gpu, *more
+        return plan(tmp_path, *flags, "--json")["training"][0]
+
+    assert [way(4096, 24)[key] for key in ("tiled", "offloaded_layers")] == [False, 0]
+    assert [way(32768, 24)[key] for key in ("tiled", "offloaded_layers")] == [True, 0]
+    for length, gpu, ram in ((131072, 24, 64), (500000, 72, 128)):
+        found = way(length, gpu, "--ram", ram)
+        assert found["fits"] and found["tiled"] and found["gpu_bytes"] < gpu * 2**30
+        assert found["offloaded_layers"] * length * 4096 * 2 < found["ram_bytes_per_rank"] < ram * 2**30
+        assert not way(length, gpu, "--ram", ram // 4)["fits"]
+    assert "tiled, offloading" in plan(tmp_path, "--seq-len", 131072)
+    assert "such as 128GiB" in plan(tmp_path, "--ram", "plenty")
+
+
 def recorded_runs():
     """The config, flags for `prep plan`, the way to train, what was recomputed, and the measured peak in bytes."""
     for path in sorted(RESULTS.glob("step*.json")):

@@ -13,6 +13,7 @@ from train.kernels.dispatch import is_hopper
 
 USUAL_WIDTHS = (64, 128, 256)
 _CUDNN_LENGTH_MULTIPLE = 1024
+_CUDNN_ANY_LENGTH_FROM = 2**16
 
 
 def flash_takes(device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> bool:
@@ -33,9 +34,11 @@ def cudnn_applies(device: torch.device, width: int, length: int) -> bool:
     """Whether rows of one example each should go to cuDNN.
 
     On Hopper it is 1.7 times as quick as FlashAttention. But it compiles for 0.2 s at each new length, so it
-    gets only the round lengths of full rows, never the endless variety of padded ones.
+    gets only the round lengths of full rows, never the endless variety of padded ones; and any length
+    at which attention takes far longer than that.
     """
-    return length % _CUDNN_LENGTH_MULTIPLE == 0 and width in USUAL_WIDTHS and _has_cudnn(device)
+    worth_compiling = length % _CUDNN_LENGTH_MULTIPLE == 0 or length >= _CUDNN_ANY_LENGTH_FROM
+    return worth_compiling and width in USUAL_WIDTHS and _has_cudnn(device)
 
 
 @functools.cache

@@ -57,9 +57,10 @@ def _survives(seed, part, token, column, DROP_BELOW: tl.constexpr):
     """Dropout's mask. It is a hash of the place, so that every kernel finds the same and none stores it.
 
     Most of the hashing is per token and per column. Philox for each element would outlast the GEMM.
+    The upper half of `seed` is the number of the first token, where these tokens are a tile of a longer pass.
     """
     key = _scramble(seed.to(tl.uint32) + part.to(tl.uint32) * 0x9E3779B9)
-    of_token = _scramble(key + token.to(tl.uint32))
+    of_token = _scramble(key + (seed.to(tl.int64) >> 32).to(tl.uint32) + token.to(tl.uint32))
     of_column = _scramble(_scramble(key + 0x9E3779B9) + column.to(tl.uint32) * 0x9E3779B9)
     mixed = (of_token ^ of_column) * 0x85EBCA6B
     return (mixed ^ (mixed >> 15)) * 0xC2B2AE35 >= DROP_BELOW
@@ -99,7 +100,8 @@ def _part_of(row, second_part, third_part):
 
 @triton.jit(do_not_specialize=["tokens", "split_steps", "seed"])
 def _lora_shrink(
-    wide, factor, out, partials, arrivals, tokens, split_steps, seed, rows, columns, second_part, third_part,
+    wide, factor, out, partials, arrivals, tokens, split_steps, seed: tl.int64,
+    rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -130,7 +132,7 @@ def _lora_shrink(
 
 @triton.jit(do_not_specialize=["tokens", "seed"])
 def _lora_expand(
-    wide, xa, factor, tokens, seed, lora_scale, rows, columns, second_part, third_part,
+    wide, xa, factor, tokens, seed: tl.int64, lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -164,7 +166,7 @@ def _lora_expand(
 
 @triton.jit(do_not_specialize=["tokens", "a_tiles", "seed"])
 def _lora_gradients(
-    x, dy, xa, dyb, da, db, partials, arrivals, tokens, a_tiles, seed,
+    x, dy, xa, dyb, da, db, partials, arrivals, tokens, a_tiles, seed: tl.int64,
     lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,

@@ -28,6 +28,7 @@ from train.model.fused.recipe import (
     StockRecipe,
 )
 from train.model.fused.stock import StockPart
+from train.model.fused.tiled import Tiled
 from train.model.layer import QuantizedLayer
 
 _PARTS: dict[type, Any] = {
@@ -51,7 +52,7 @@ _Kept = tuple[Tensor, Backward, Tensor | None]
 
 
 class FusedLayer:
-    """Computes with the layer's dropout and FP8 as they were when it was made."""
+    """Computes with the layer's dropout, FP8 and tiling as they were when it was made."""
 
     def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, device: torch.device) -> None:
         self._layer, self._recipe, module = layer, recipe, layer.module
@@ -64,9 +65,13 @@ class FusedLayer:
             weight = module.get_parameter(found.weight) if found and found.weight else None
             return RmsNorm(recipe.width, found.epsilon, weight, found.offset) if found else None
 
+        def part(found: Any) -> Part:
+            whole = _PARTS[type(found)](layer, found, device)
+            by_token = isinstance(found, MlpRecipe | ExpertsRecipe)
+            return Tiled(whole, layer.tile_tokens) if by_token and layer.tile_tokens else whole
+
         self._blocks = [
-            _Block(norm(b.before), _PARTS[type(b.part)](layer, b.part, device), norm(b.after), b.multiplier)
-            for b in recipe.blocks
+            _Block(norm(b.before), part(b.part), norm(b.after), b.multiplier) for b in recipe.blocks
         ]
 
     def __call__(self, call: Call) -> Tensor:
@@ -116,6 +121,7 @@ class FusedLayer:
                 x, normed = block.before.add_and_forward(x, update)
             else:
                 x = normed = x + update
+            del update
             wanted = finish or block is not self._blocks[-1]
             update, backward = block.part(normed, call, flat, keep=keep, update=wanted)
             if keep:

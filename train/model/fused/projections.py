@@ -24,6 +24,7 @@ class Flat:
     init: Tensor | None  # `lora` as the shards hold it; only while dropout is on
     d_lora: Tensor | None = None  # only if it is wanted
     held: Held | None = None
+    first_token: int = 0  # of the tile at hand, so that it finds its own part of dropout's masks
     factors: dict[object, LoraFactors] = field(default_factory=dict)  # the views made so far
 
 
@@ -82,14 +83,14 @@ class _GemmWithDropout(_Gemm):
             self._update.write_gradients(x, dy, xa, dyb, self._projection.view_factors(flat.d_lora), seed)
 
     def _operands(self, flat: Flat) -> tuple[LoraFactors, LoraFactors, int]:
-        """The init's factors, the update's, and this matrix's own seed."""
+        """The init's factors, the update's, and this matrix's own seed, with the first token in its upper half."""
         assert flat.lora is not None and flat.init is not None
         view, update = self._projection.view_factors, self._update
         if self not in flat.factors:
             init = flat.factors[self] = view(flat.init)
             flat.factors[update] = update.factors(view(flat.lora), init)
         seed = hash((flat.seed, self._projection.spec.lora_a_offset)) % 2**31
-        return flat.factors[self], flat.factors[update], seed
+        return flat.factors[self], flat.factors[update], seed + (flat.first_token << 32)
 
 
 # One tensor for each GEMM of a group.

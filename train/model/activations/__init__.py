@@ -1,0 +1,1 @@
+"""What makes long sequences fit: tiling, and activation offloading."""
