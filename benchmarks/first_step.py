@@ -34,6 +34,7 @@ def first_step_seconds(work: Path, name: str, length: int) -> float:
                     return round(seconds, 1)
         finally:
             process.kill()
+            process.communicate()  # until its rank has ended too, and let go of the GPU
     raise SystemExit("`train` ended before its first step.")
 
 
@@ -42,14 +43,24 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="llama-70b")
     parser.add_argument("--length", type=int, default=2048, help="tokens in each of a step's two sequences")
     parser.add_argument("--work", type=Path, help="where the shards go; default: the temporary folder")
+    parser.add_argument("--once", action="store_true", help="leave out the second run")
     parser.add_argument("--out", type=Path, help="a JSON file for the result")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.work) as name:
         work = Path(name)
+        began = time.monotonic()
         write_random_shards(work / "shards", SHAPES[options.shape])
+        print(f"Wrote the shards in {time.monotonic() - began:.0f} s.", flush=True)
         write_data(work / "data.jsonl", options.length)
-        seconds = {run: first_step_seconds(work, run, options.length) for run in ("compiling", "cached")}
-    result = {"environment": environment(), "shape": options.shape, "first_step_seconds": seconds}
+        runs = ("compiling", "cached")[: 1 if options.once else 2]
+        seconds = {run: first_step_seconds(work, run, options.length) for run in runs}
+    place = str(options.work or "the temporary folder")
+    result = {
+        "environment": environment(),
+        "shape": options.shape,
+        "shards_in": place,
+        "first_step_seconds": seconds,
+    }
     print(json.dumps(result))
     if options.out:
         options.out.write_text(json.dumps(result, indent=1) + "\n")

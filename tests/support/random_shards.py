@@ -1,6 +1,8 @@
 """Random weights in the shapes of real models, with no quantization run. The benchmarks use them too."""
 
+import hashlib
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -64,6 +66,7 @@ SHAPES = {
     "tiny": _shape("llama", 256, 512, 2, 4, num_key_value_heads=2, vocab_size=512),
 }  # fmt: skip
 WEIGHT_SIZE = 0.02
+_WRITE_BYTES = 2**27
 _POOL_ELEMENTS = 2**22 + 1  # odd, so that the rows cut from its repeats differ
 
 
@@ -227,10 +230,20 @@ def _write_rank_file(
         rank_file_name(process_rank, world_size),
         partition_entries(manifest.parameters, world_size),
     )
-    with TensorFileWriter(folder / name, entries, {"model_id": manifest.model_id, "file": name}) as writer:
+    writer = TensorFileWriter(folder / name, entries, {"model_id": manifest.model_id, "file": name})
+    writer.release()  # It has written the header. Threads write the rest while this one hashes, and nothing syncs.
+    header = (folder / name).read_bytes()
+    digest, at, writes = hashlib.sha256(header), len(header), []
+    with (folder / name).open("r+b") as file, ThreadPoolExecutor(8) as threads:
+        file.truncate(writer.size)
         for entry in entries:
             share = entry.size_bytes
             own = tensor_bytes(tensors[entry.name])[process_rank * share : (process_rank + 1) * share]
-            writer.write(own)
-            writer.write(bytes(share - len(own)))
-    return FileSpec(name, WEIGHTS, writer.size, writer.sha256)
+            for start in range(0, len(own), _WRITE_BYTES):
+                piece = own[start : start + _WRITE_BYTES]
+                writes.append((threads.submit(os.pwrite, file.fileno(), piece, at + start), len(piece)))
+            digest.update(own)
+            digest.update(bytes(share - len(own)))
+            at += share
+    assert all(write.result() == size for write, size in writes), "the disk is full"
+    return FileSpec(name, WEIGHTS, writer.size, digest.hexdigest())

@@ -61,6 +61,9 @@ def _rank(process_rank, world_size, folder, environment, function, args):
         result = function(world, *args)
         world.sum(0)
         (folder / f"result-{process_rank}").write_bytes(pickle.dumps(result))
+        # NCCL may still be sending this rank's part of that sum.
+        while world.backend == "nccl" and len(list(folder.glob("result-*"))) < world_size:
+            time.sleep(0.02)
     except BaseException:
         (folder / f"error-{process_rank}").write_text(f"rank {process_rank}: {traceback.format_exc()}")
         os._exit(1)
