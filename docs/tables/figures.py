@@ -38,26 +38,111 @@ def _gib(size_bytes: float) -> str:
 
 # The training step
 
-_CHECKPOINTING = {"all": "Activation checkpointing on", "none": "Activation checkpointing off"}
-_TUNED = "PEFT + bitsandbytes + ZeRO-3, tuned"
-_FASTER_HOST = "the same, on a faster host"
+_CHECKPOINTING = {"all": "on", "none": "off", "auto": "off"}  # `auto` recomputed nothing in these runs.
+_SHAPES = {
+    "llama-8b": "Llama-3-8B",
+    "gemma3-4b": "Gemma-3-4B",
+    "phi4-14b": "Phi-4",
+    "gemma4-12b": "Gemma-4-12B",
+    "qwen3.5-9b": "Qwen3.5-9B",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B",
+}
+_SPEED = "{tokens_per_second:,}, {peak}"
+_SPEED_AND_RANGE = "{tokens_per_second:,} ({slowest:,}–{fastest:,}), {peak}"
+
+
+def _speed(run: Any, form: str = _SPEED_AND_RANGE) -> str:
+    return form.format(**run, peak=_gib(run["peak_memory_bytes"])) if run else ""
+
+
+def _families() -> list[tuple[Any, Any]]:
+    """Each of our runs, with the peer's run of the same shape and case in the same file, if there is one."""
+    pairs = []
+    for name in ("step-families-h100.json", "step-moe-h100.json"):
+        runs = _read(name)["steps"]
+        peers = {(r["shape"].removesuffix("-as-llama"), r["case"]): r for r in runs if r["stack"] != "ours"}
+        pairs += [(run, peers.get((run["shape"], run["case"]))) for run in runs if run["stack"] == "ours"]
+    return sorted(pairs, key=lambda pair: (list(_SHAPES).index(pair[0]["shape"]), _variant(pair[0])[0]))
+
+
+def _variant(run: Any) -> tuple[str, str]:
+    """What differs from 2×2048 tokens with the default options, and whether layers are recomputed."""
+    size, recompute = run["case"].split(", recompute ")
+    flags = [f"`--{k.replace('_', '-')} {v}`" for k, v in run["options"].items() if k != "timed_steps"]
+    sizes = [] if size == "2x2048" else [f"{size.replace('x', '×')} tokens"]
+    return "".join(f", {each}" for each in (*flags, *sizes)), _CHECKPOINTING[recompute]
+
+
+def _ratio(ours: Any, peer: Any) -> str:
+    if peer is None or "lora_dropout" in ours["options"]:  # The peer ran without dropout.
+        return ""
+    return f"{ours['tokens_per_second'] / peer['tokens_per_second']:.2f}× {peer['stack']}"
+
+
+@table
+def step_families() -> Rows:
+    yield ["Shape", "Checkpointing", "loftshard", "Peer", "Ratio"]
+    for ours, peer in _families():
+        (variant, checkpointing), ratio = _variant(ours), _ratio(ours, peer)
+        mine = _speed(ours) + (" \\*" if ours["peers_compiling"] else "")
+        yield [_SHAPES[ours["shape"]] + variant, checkpointing, mine, _speed(peer) if ratio else "", ratio]
+
+
+@table
+def step_headline() -> Rows:
+    cells = {
+        (ours["shape"], _variant(ours)): ", ".join(filter(None, (_speed(ours, _SPEED), _ratio(ours, peer))))
+        for ours, peer in _families()
+    }
+    yield ["Shape", "Activation checkpointing on", "Activation checkpointing off"]
+    for shape, label in _SHAPES.items():
+        yield [label, *(cells[shape, ("", checkpointing)] for checkpointing in ("on", "off"))]
+
+
+@table
+def step_profile() -> Rows:
+    labels = {
+        "products": "GEMMs of the layers and the head",
+        "attention": "Attention",
+        "linear attention": "Linear attention",
+        "MoE routing and gates": "MoE routing and gates",
+        "LoRA's small products": "LoRA's GEMMs",
+        "dequantization": "Dequantization",
+        "norm, rotary, SwiGLU, loss": "RMSNorm, RoPE, SwiGLU, cross entropy",
+        "Adam": "Adam",
+        "copies, sums and the rest": "Gradient reduction, copies and other kernels",
+    }
+    runs = [ours for ours, _ in _families() if "busy_ms" in ours]
+    totals = [1000 * 2 * 2048 / run["tokens_per_second"] for run in runs]
+    yield ["Milliseconds", *(_SHAPES[run["shape"]] for run in runs)]
+    for kind, label in labels.items():
+        yield [label, *(f"{ms:.0f}" if (ms := run["busy_ms"].get(kind)) else "" for run in runs)]
+    rest = (total - sum(run["busy_ms"].values()) for total, run in zip(totals, runs, strict=True))
+    yield [
+        "Remainder: waiting for the host, and the lower clock of a long run",
+        *(f"{ms:.0f}" for ms in rest),
+    ]
+    yield ["**The whole step**", *(f"**{total:.0f}**" for total in totals)]
+    yield ["Kernel launches", *(f"{run['launches']:,}" for run in runs)]
+
+
+_FASTER_HOST = "the same, on a host with a faster CPU"
 _STACKS = {
     "ours": "**loftshard**, ZeRO-3",
-    "ours, fp8": "with `--compute fp8`",
     "ours, 3 bits": "at 3 bits",
     "ours, 2 bits": "at 2 bits",
     "ours, offload": "with `--offload`",
     "ours, examples of about 400": "with sequence packing, examples of about 400 tokens",
-    "Unsloth": "Unsloth, no ZeRO",
     "PEFT + bitsandbytes": "PEFT + bitsandbytes + Liger, no ZeRO",
     "PEFT + bitsandbytes + ZeRO-3, as usual": "PEFT + bitsandbytes, ZeRO-3, usual set-up",
-    _TUNED: "PEFT + bitsandbytes + Liger, ZeRO-3, tuned",
-    _FASTER_HOST: "the same, on a host with a faster CPU",
+    "PEFT + bitsandbytes + ZeRO-3, tuned": "PEFT + bitsandbytes + Liger, ZeRO-3, tuned",
+    _FASTER_HOST: _FASTER_HOST,
 }
 
 
 def _steps() -> dict[tuple[str, str, str], Any]:
-    """By stack, batch shape, and the layers recomputed."""
+    """Llama's runs by stack, batch shape, and the layers recomputed."""
     faster = [{**run, "stack": _FASTER_HOST} for run in _read("step-h100-faster-host.json")["steps"]]
     found = {}
     for run in _read("step-h100.json")["steps"] + faster:
@@ -66,51 +151,12 @@ def _steps() -> dict[tuple[str, str, str], Any]:
     return found
 
 
-def _step_rows(size: str, stacks: list[str], cell: str) -> Rows:
+@table
+def step_stacks() -> Rows:
     steps = _steps()
-    for stack in stacks:
-        runs = [steps.get((stack, size, recompute)) for recompute in _CHECKPOINTING]
-        if any(runs):
-            cells = [cell.format(**run, peak=_gib(run["peak_memory_bytes"])) if run else "" for run in runs]
-            yield [_STACKS[stack], *cells]
-
-
-@table
-def step(size: str) -> Rows:
-    yield [f"{size.replace('x', '×')} tokens", *_CHECKPOINTING.values()]
-    yield from _step_rows(size, list(_STACKS), "{tokens_per_second:,} ({slowest:,}–{fastest:,}), {peak}")
-
-
-@table
-def step_headline() -> Rows:
-    yield ["Stack", *_CHECKPOINTING.values()]
-    stacks = ["ours", "Unsloth", _TUNED, _FASTER_HOST]
-    yield from _step_rows("2x2048", stacks, "{tokens_per_second:,} tokens/s, {peak}")
-
-
-@table
-def step_profile() -> Rows:
-    labels = {
-        "products": "GEMMs of the layers and the head",
-        "LoRA's small products": "LoRA's GEMMs",
-        "SwiGLU's backward, with three LoRA gradients": "SwiGLU backward, fused with three LoRA gradients",
-        "attention": "Attention",
-        "norm, rotary, SwiGLU, loss": "RMSNorm, RoPE, SwiGLU forward, cross entropy",
-        "dequantization": "Dequantization",
-        "FP8 casts": "Casting activations to FP8",
-        "copies, sums and the rest": "Gradient reduction, copies and other kernels",
-    }
-    runs = [_steps()[stack, "2x2048", "none"] for stack in ("ours", "ours, fp8")]
-    totals = [1000 * 2 * 2048 / run["tokens_per_second"] for run in runs]
-    yield ["Milliseconds", "bf16", "FP8"]
-    for kind in runs[0]["busy_ms"]:
-        yield [labels.get(kind, kind), *(f"{run['busy_ms'][kind]:.1f}" for run in runs)]
-    rest = (total - sum(run["busy_ms"].values()) for total, run in zip(totals, runs, strict=True))
-    yield [
-        "Remainder: gaps between kernels, and the lower clock of a long run",
-        *(f"{ms:.1f}" for ms in rest),
-    ]
-    yield ["**The whole step**", *(f"**{total:.1f}**" for total in totals)]
+    yield ["Llama-3-8B", "Activation checkpointing on", "Activation checkpointing off"]
+    for stack, label in _STACKS.items():
+        yield [label, *(_speed(steps.get((stack, "2x2048", recompute))) for recompute in ("all", "none"))]
 
 
 @table
