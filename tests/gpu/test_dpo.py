@@ -1,0 +1,78 @@
+"""DPO on the fused path: its first loss, and its gradients against stock PEFT in float32."""
+
+import math
+
+import pytest
+import torch
+
+from prep.format.matrix import view_lora
+from prep.format.reader import ModelFolder
+from tests.support import reference, trl_reference
+from tests.support.shards import make_shards
+from train.data.batch import filler
+from train.data.cache import tokenize
+from train.data.sampler import Sampler
+from train.data.settings import DataSettings
+from train.model.build import assemble_whole
+from train.model.options import ModelOptions
+from train.objectives.dpo import DPO, answer_logprobs
+
+JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
+BETA = 0.1
+
+
+def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
+    device, dtype, count, seq_len = torch.device("cuda", 0), torch.bfloat16, 60, 512
+    shards = make_shards(tmp_path, model_details=JOINED)
+    folder = ModelFolder(shards)
+    source = trl_reference.write_preferences(tmp_path / "pairs.jsonl", count)
+    data = tokenize(source, shards, DataSettings(objective="dpo", seq_len=seq_len))
+    sizes = {"seq_len": seq_len, "batch_size": count, "micro_batch_size": count}
+    (batch,) = (
+        Sampler(data, packing=True, seed=0, process_rank=0, world_size=1, **sizes).step(0).micro_batches
+    )
+
+    # With a margin of 0, the loss has the slope -1/2.
+    stock = reference.peft_model(shards)
+    for index in range(count):
+        for sign, sequence in zip((1, -1), data.sequences(index), strict=True):
+            ids, supervised = map(torch.from_numpy, sequence)
+            loss = reference.mean_loss(stock, [(ids, torch.where(supervised, ids, -100))]) * supervised.sum()
+            (sign * BETA / 2 * loss).backward()
+
+    trained = frozenset(layer.lora_name for layer in folder.manifest.layers)
+    has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
+    for fp8, recomputed in [(False, 0), (False, 1), (True, 1)][: 3 if has_fp8 else 2]:
+        model = assemble_whole(folder, ModelOptions(device, dtype, trained, fp8=fp8), folder.read).train()
+        assert {path.name for path in model.paths.layers} == {"fused"}
+        model.recompute_first(recomputed)
+        objective = DPO(BETA, count)
+        with torch.no_grad():
+            objective.reference[batch.examples] = answer_logprobs(model(batch), batch).cpu().numpy()
+        logprobs = model(batch)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            loss, metrics = objective.loss(logprobs, batch), objective.metrics(logprobs.detach(), batch)
+            (d_logprobs,) = torch.autograd.grad(loss, logprobs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        logprobs.backward(d_logprobs)
+        assert loss.item() / count == pytest.approx(math.log(2), abs=1e-5), (fp8, recomputed)
+        assert metrics["reward_margin"].item() / count == pytest.approx(0, abs=1e-5)
+
+        found, expected = [], []
+        for layer in folder.manifest.layers:
+            gradient = model.causal_lm.get_parameter(layer.lora_name).grad.float().cpu()
+            for matrix in layer.matrices:
+                module = stock.get_submodule(matrix.label)
+                found += view_lora(gradient, matrix)
+                expected += [module.lora_A.default.weight.grad, module.lora_B.default.weight.grad]
+        found, expected = (torch.cat([each.flatten() for each in part]) for part in (found, expected))
+        error = float((found - expected).norm() / expected.norm())
+        assert error < (0.2 if fp8 else 0.04), (fp8, recomputed, error)
+
+    idle = filler()  # A rank with no pair left still runs the objective, forward and backward.
+    nothing = torch.zeros(0, device=device, requires_grad=True)
+    loss = objective.loss(nothing, idle)
+    loss.backward()
+    assert loss.item() == objective.metrics(nothing, idle)["reward_accuracy"].item() == 0
