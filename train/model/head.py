@@ -29,6 +29,8 @@ _CPU_CHUNK_ELEMENTS = 2**23
 _TILE_TOKENS = 128
 
 HeadInputs = tuple[Tensor, Tensor, Tensor | None]  # hidden [tokens, width], weight and bias
+# Is shown the final float32 logits [tokens, vocabulary] and the targets, a few tokens at a time and in order.
+Observer = Callable[[Tensor, Tensor], object]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ def _losses_and_gradients(
     transform: LogitTransform,
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
+    observe: Observer | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each token's float32 cross entropy, and the `wanted` gradients of their weighted sum."""
     hidden, weight, bias = inputs
@@ -63,6 +66,8 @@ def _losses_and_gradients(
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
+        if observe:
+            show_logits(observe, logits, targets[chunk], transform)
         losses[chunk], d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
         if token_weights is not None:
             d_logits.mul_(token_weights[chunk, None])
@@ -74,6 +79,15 @@ def _losses_and_gradients(
             d_bias += d_logits.sum(0)
         del logits, d_logits  # before the next chunk's are made
     return losses, [d_hidden, d_weight, d_bias]
+
+
+@torch.no_grad()
+def show_logits(
+    observe: Observer, logits: Tensor, targets: Tensor, transform: Callable[[Tensor], Tensor] = lambda x: x
+) -> None:
+    for start in range(0, len(targets), _TILE_TOKENS):
+        tile = slice(start, start + _TILE_TOKENS)
+        observe(transform(logits[tile].float()), targets[tile])
 
 
 def _shared_weight(d_logprobs: Tensor) -> Tensor | None:
@@ -122,7 +136,9 @@ class _TrainedHeadLogprobs(torch.autograd.Function):
             d_weight, d_bias = (None if summed is None else summed * shared for summed in (d_weight, d_bias))
         else:
             wanted = (False, *ctx.wanted[1:])
-            _, (_, d_weight, d_bias) = ctx.compute(inputs, wanted=wanted, token_weights=-d_logprobs)
+            _, (_, d_weight, d_bias) = ctx.compute(
+                inputs, wanted=wanted, token_weights=-d_logprobs, observe=None
+            )
         return None, None, None if d_hidden is None else _scale_rows(d_hidden, d_logprobs), d_weight, d_bias
 
 
@@ -168,7 +184,7 @@ class Head(nn.Module):
             return nn.functional.linear(hidden, self.weight.to(hidden.dtype), self.bias)
         return use((hidden, self.weight, self.bias))
 
-    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def logprobs(self, hidden: Tensor, targets: Tensor, observe: Observer | None = None) -> Tensor:
         """The float32 log-probability of each of `targets` [tokens], from `hidden` [tokens, width]."""
         assert self.transform is not None
         # `self.weight` would gather the weight here, and keep it for the whole pass.
@@ -179,7 +195,7 @@ class Head(nn.Module):
             torch.is_grad_enabled() and wish
             for wish in (hidden.requires_grad, "weight" in trained, "bias" in trained)
         ]
-        compute = partial(_losses_and_gradients, targets=targets, transform=self.transform)
+        compute = partial(_losses_and_gradients, targets=targets, transform=self.transform, observe=observe)
         if trained:
             return self(hidden, lambda inputs: _TrainedHeadLogprobs.apply(compute, wanted, *inputs))
         # A frozen head stays out of the graph, or ZeRO-3 would gather it again for a backward that never reads it.
