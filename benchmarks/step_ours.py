@@ -175,7 +175,7 @@ def _run(trainer: Trainer, steps: int) -> list[StepMetrics]:
     trainer.global_step, taken = 0, []
     with ExitStack() as stack:
         run = RunFolder(Path(stack.enter_context(TemporaryDirectory(dir="."))))
-        logger = RunLogger(run, 0, steps, False, stack)
+        logger = RunLogger(run, 0, steps, trainer.settings, stack)
         for _ in range(steps):
             taken.append(trainer.step())
             logger.step(taken[-1])

@@ -1,11 +1,13 @@
 """The `train` command. Torch is imported inside the commands, so that `--help` is instant."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
+from prep.distributed import world_from_environment
 from prep.errors import UserError
 from prep.options import GroupedCommands, click_options, typed_values, user_path
 from train.data.settings import DataSettings
@@ -13,6 +15,15 @@ from train.export.settings import ExportSettings
 from train.settings import GENERATE_OPTIONS, EvalSettings, GenerateSettings, ModelSettings, TrainSettings
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_RESULT = (
+    "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens. "
+    "Token accuracy {token_accuracy:.1%}."
+)
+_PAIRS_RESULT = (
+    "DPO loss {loss:.4f}, reward accuracy {reward_accuracy:.1%}, reward margin {reward_margin:.3f}. The chosen "
+    "answers have perplexity {perplexity:.3f} and token accuracy {token_accuracy:.1%}, over {tokens:,} tokens."
+)
+_MATCH_RESULT = "Exact match {exact_match:.1%}, {matches:,} of {prompts:,}. The answers are in {answers}."
 
 
 @click.group(
@@ -74,18 +85,26 @@ def data(files: tuple[str, ...], shards: str, as_json: bool, **values: Any) -> N
 @click_options(EvalSettings)
 @_JSON
 def evaluate(as_json: bool, **values: Any) -> None:
-    """Compute loss and perplexity on a data file, or DPO's rewards on pairs."""
+    """Compute loss, perplexity and token accuracy on a data file, or DPO's rewards on pairs.
+
+    With --generate, also answer each prompt and match the answers with the references.
+    """
+    from train.generate.score import Scorer
     from train.launcher.job import run_job
     from train.preflight import resolve_eval_settings
 
-    if result := run_job(resolve_eval_settings(typed_values(values))):
-        text = "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens."
-        if "reward_margin" in result:
-            text = (
-                "DPO loss {loss:.4f}, reward accuracy {reward_accuracy:.1%}, reward margin {reward_margin:.3f}. "
-                "The chosen answers have perplexity {perplexity:.3f}, over {tokens:,} tokens."
-            )
-        click.echo(json.dumps(result) if as_json else text.format(**result))
+    settings = resolve_eval_settings(typed_values(values))
+    world = world_from_environment()
+    scorer = Scorer(settings) if settings.generate and (world is None or world.is_main) else None
+    if not (result := run_job(settings)):
+        return
+    text = _PAIRS_RESULT if "reward_margin" in result else _RESULT
+    if scorer or not as_json:  # now, in case the answers fail
+        click.echo(text.format(**result), err=as_json)
+    if scorer:
+        result |= scorer.score()
+    if scorer or as_json:
+        click.echo(json.dumps(result) if as_json else _MATCH_RESULT.format(**result))
 
 
 @main.command()
@@ -93,14 +112,18 @@ def evaluate(as_json: bool, **values: Any) -> None:
 def generate(**values: Any) -> None:
     """Generate text from the quantized model and its adapter.
 
-    Runs in one process, which holds the whole quantized model.
+    Answers --prompt, or each prompt of --input. With neither, on a terminal, it holds a conversation. Runs in one
+    process, which holds the whole quantized model.
     """
     settings = GenerateSettings(**values)
-    if not settings.prompt:
-        raise UserError("`train generate` needs --prompt TEXT, the text to answer.")
-    from train.generate import generate_answer
+    converses = settings.prompt is None and not settings.output and sys.stdin.isatty()
+    if not (settings.prompt or settings.input is not None or converses):
+        raise UserError(
+            "`train generate` needs --prompt TEXT or --input FILE. A conversation needs a terminal, and no --output."
+        )
+    from train.generate import command
 
-    generate_answer(settings)
+    command.generate(settings)
 
 
 @main.command("export")

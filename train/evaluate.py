@@ -1,4 +1,4 @@
-"""Loss and perplexity on held-out data, over all ranks: during training, and as `train eval`."""
+"""Loss, perplexity and token accuracy on held-out data, over all ranks: during training, and as `train eval`."""
 
 import math
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from prep.console import Progress, note
@@ -30,7 +31,8 @@ from train.zero.loading import ShardLoader
 class Evaluation:
     loss: float  # the objective's mean
     perplexity: float
-    tokens: int  # supervised; under DPO, this and the perplexity are the chosen answers'
+    tokens: int  # supervised; under DPO, this, the perplexity and the accuracy are the chosen answers'
+    token_accuracy: float  # the share of them that the model finds likeliest
     details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
 
     def row(self) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def evaluate(
     ):
         for index in progress.track(range(steps)):
             step = sampler.step(index)
-            own = summed([_sums(objective, forward(batch), batch) for batch in step.micro_batches])
+            own = summed([_sums(objective, forward, batch) for batch in step.micro_batches])
             stops, *values = world.sum(interrupted(), *own.values())
             if stops:
                 return None
@@ -69,16 +71,20 @@ def evaluate(
             terms += objective.normalizer(step)
     tokens = round(totals.pop("tokens"))
     perplexity = math.exp(min(totals.pop("cross_entropy") / tokens, 700))
+    accuracy = totals.pop("hits") / tokens
     means = {name: total / terms for name, total in totals.items()}
-    return Evaluation(means.pop("loss"), perplexity, tokens, means)
+    return Evaluation(means.pop("loss"), perplexity, tokens, accuracy, means)
 
 
-def _sums(objective: Objective, logprobs: Tensor, batch: MicroBatch) -> dict[str, Tensor]:
+def _sums(objective: Objective, forward: Callable[..., Tensor], batch: MicroBatch) -> dict[str, Tensor]:
+    hits: list[Tensor] = []
+    logprobs = forward(batch, observe=lambda logits, targets: hits.append(logits.argmax(-1) == targets))
     desired = objective.desired(batch)
     return {
         "loss": objective.loss(logprobs, batch),
         "cross_entropy": -logprobs[desired].sum(),
         "tokens": desired.sum(),
+        "hits": torch.cat(hits)[desired].sum() if hits else desired.sum(),  # With no labels, both are 0.
         **objective.metrics(logprobs, batch),
     }
 

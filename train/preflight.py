@@ -101,7 +101,14 @@ def resolve_eval_settings(typed: Mapping[str, Any]) -> EvalSettings:
     saved = RunFolder(settings.run).saved_settings()
     names = {spec.name for spec in options_of(DataSettings)} & saved.keys()
     names -= {"trust_remote_code", "chat_template", "chat_template_kwargs"}  # `as_trained` has the last two.
-    return EvalSettings(**{**{name: saved[name] for name in names}, **typed})
+    own = EvalSettings(**{name: saved[name] for name in names})
+    for name in sorted(names & typed.keys() - {"seq_len", "packing"}) if saved.get("eval_split") else ():
+        if getattr(own, name) != getattr(settings, name):  # Other records would be split otherwise.
+            raise UserError(
+                f"The held-out split of {settings.run} can only be read as the run read it. Leave "
+                f"--{name.replace('_', '-')} out, or give --data."
+            )
+    return replace(own, **typed)
 
 
 def _layered(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
@@ -229,8 +236,9 @@ def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
             raise UserError(
                 f"--keep-gathered is {settings.keep_gathered}, but the model has {layers} layers. Lower it."
             )
-    if settings.tensorboard and not importlib.util.find_spec("tensorboard"):
-        import_extra("tensorboard", "tensorboard", "--tensorboard")
+    for tracker in settings.trackers:
+        if not importlib.util.find_spec(tracker):
+            import_extra(tracker, tracker, f"Logging to {tracker}")
     if settings.out and settings.out.resolve() == folder.path.resolve():
         raise UserError(f"--out is the shard folder {folder.path}. Choose another, such as runs/NAME.")
 

@@ -116,22 +116,49 @@ class EvalSettings(ModelSettings):
         metavar="RUN",
     )
     step: str | None = step_option()
+    generate: bool = option(
+        False,
+        "Also answer each prompt, write the answers, and report exact match. This holds the whole quantized model "
+        "on one device.",
+        group=Group.GENERATION,
+    )
+    output: Path | None = option(
+        None,
+        "The JSONL file to write the answers to. Default: stdout for `train generate`, and for `train eval` a file in "
+        "the run's folder.",
+        group=Group.GENERATION,
+        metavar="FILE",
+    )
+    max_new_tokens: int = option(
+        256, "Maximum number of tokens in an answer.", group=Group.GENERATION, minimum=1
+    )
+    batch_size: int = option(16, "Prompts to answer at once.", group=Group.GENERATION, minimum=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_step(self.step, self.run)
+        if self.output and not self.generate:
+            raise UserError("--output is for the answers of --generate. Add that, or leave --output out.")
 
 
 @dataclass(frozen=True)
 class GenerateSettings(EvalSettings):
+    generate: bool = True
     prompt: str | None = option(
         None,
-        "The prompt. It is sent as a user message if there is a chat template. Required.",
+        "The prompt. It is sent as a user message if there is a chat template.",
         group=Group.GENERATION,
         metavar="TEXT",
     )
-    max_new_tokens: int = option(
-        256, "Maximum number of tokens to generate.", group=Group.GENERATION, minimum=1
+    input: str | None = option(
+        None,
+        "Prompts to answer, instead of --prompt: a text file with one on each line, or a data file or dataset, which "
+        "needs no answers.",
+        group=Group.GENERATION,
+        metavar="FILE",
+    )
+    system: str | None = option(
+        None, "The system prompt, where a record has none of its own.", group=Group.GENERATION, metavar="TEXT"
     )
     temperature: float = option(
         0.0, "Sampling temperature. 0 is greedy decoding.", group=Group.GENERATION, minimum=0
@@ -145,9 +172,15 @@ class GenerateSettings(EvalSettings):
     )
     seed: int = option(0, "Random seed for sampling.", group=Group.GENERATION, minimum=0, maximum=2**32 - 1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt is not None and self.input is not None:
+            raise UserError("--prompt and --input both say what to answer. Give one of them.")
+
 
 GENERATE_OPTIONS = (
     *("shards", "run", "step", "prompt", "max_new_tokens", "temperature", "top_p", "seed"),
+    *("system", "input", "output", "batch_size", "prompt_column", "text_unit", "encoding", "dataset_config"),
     *("chat_template", "chat_template_kwargs", "compute", "trust_remote_code"),
 )
 
@@ -341,7 +374,14 @@ class TrainSettings(ModelSettings):
         "With --resume, go on with a run from an earlier release whose data now gets corrected labels.",
         group=Group.OUTPUT,
     )
-    tensorboard: bool = option(False, "Also write TensorBoard logs, to RUN/tensorboard.", group=Group.OUTPUT)
+    report_to: tuple[str, ...] = option(
+        (),
+        "Also log the metrics to this tracker. Repeat the flag for several. none turns a resumed run's off.",
+        group=Group.OUTPUT,
+        choices=("tensorboard", "wandb", "mlflow", "none"),
+        metavar="TRACKER",
+    )
+    tensorboard: bool = option(False, "The same as --report-to tensorboard.", group=Group.OUTPUT)
     out: Path | None = option(
         None,
         "Folder for the adapter, checkpoints and metrics. Default: the next free runs/run-NNN.",
@@ -386,6 +426,10 @@ class TrainSettings(ModelSettings):
             if self.optimizer != "badam" and getattr(self, name) != getattr(TrainSettings, name):
                 flag = "--" + name.replace("_", "-")
                 raise UserError(f"{flag} belongs to BAdam. Add --optimizer badam, or leave {flag} out.")
+
+    @property
+    def trackers(self) -> list[str]:
+        return sorted({*self.report_to, "tensorboard" if self.tensorboard else "none"} - {"none"})
 
 
 def _is_count(text: str) -> bool:

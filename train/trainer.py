@@ -268,7 +268,7 @@ class Trainer:
             (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
         if not settings.init_from:
             (run.path / START_NAME).unlink(missing_ok=True)
-        return RunLogger(run, self.global_step, self.schedule.total_steps, settings.tensorboard, stack)
+        return RunLogger(run, self.global_step, self.schedule.total_steps, settings, stack)
 
     def _evaluate_if_due(self, logger: NullLogger, interrupted: Callable[[], bool]) -> bool:
         """Returns whether this made the step the best so far."""

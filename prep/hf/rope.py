@@ -19,6 +19,11 @@ def rotate_examples_apart(causal_lm: Any) -> None:
             module.register_forward_hook(partial(_by_example, limit), with_kwargs=True)
 
 
+def fixed_rope_length(causal_lm: Any) -> int | None:
+    """The length up to which all of a model's frequencies are fixed; None if they always are."""
+    return min(filter(None, map(_unscaled_length, causal_lm.modules())), default=None)
+
+
 def _unscaled_length(module: Any) -> int | None:
     """The length up to which a rotary embedding's frequencies are fixed; None if they always are."""
     kinds = getattr(module, "rope_type", None)

@@ -1,5 +1,6 @@
 """`train generate` and the Python API on a GPU, against stock PEFT in float32 on the CPU."""
 
+import json
 from unittest.mock import patch
 
 import pytest
@@ -16,6 +17,8 @@ from tests.support.matrices import error
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.cli import main
+from train.generate.generator import Generator
+from train.settings import GenerateSettings
 
 STEPS, RATE = 3, 3e-3
 IDS = torch.randint(4, 260, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -38,6 +41,38 @@ def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
     logits = reference.peft_model(shards)(torch.cat([prompt, *answer])[None]).logits[0, len(prompt) - 1 : -1]
     chosen = logits.gather(1, torch.stack(answer)).flatten()
     assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
+
+
+def test_a_padded_batch_and_its_sampling_are_as_one_by_one(tmp_path, device):
+    (tmp_path / "prompts.txt").write_text("Why?\nWhat is the capital of France?\nAdd 12 and 30.\n")
+    flags = [
+        "generate",
+        "--shards",
+        str(shards := make_shards(tmp_path)),
+        "--input",
+        str(tmp_path / "prompts.txt"),
+    ]
+
+    def answers(*more):
+        result = CliRunner().invoke(main, [*flags, "--max-new-tokens", "3", *more], catch_exceptions=False)
+        return [json.loads(line)["answer"] for line in result.stdout.split("\n") if line]
+
+    # In float32, rounding is too small to change a draw.
+    sampling = ("--compute", "fp32", "--temperature", "1", "--top-p", "0.9")
+    assert answers(*sampling) == answers(*sampling, "--batch-size", "1")
+
+    # In the default dtype, each row's tokens are those that stock PEFT prefers for that prompt alone.
+    generator, model = (
+        Generator(GenerateSettings(shards=shards, max_new_tokens=3)),
+        reference.peft_model(shards),
+    )
+    prompts = [row[:length].tolist() for row, length in zip(IDS, (30, 14, 4), strict=False)]
+    with spy(Generator, "_decoded") as decoded:
+        list(generator.answer_all(prompts))
+    for prompt, call in zip(prompts, decoded.call_args_list, strict=True):
+        logits = model(torch.tensor([prompt + call.args[1]])).logits[0, len(prompt) - 1 : -1]
+        chosen = logits.gather(1, torch.tensor(call.args[1])[:, None]).flatten()
+        assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()
 
 
 def own_loop(_, shards, run):

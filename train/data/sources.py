@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from prep.console import note
 from prep.data.read import holds_pairs, read_records
 from prep.data.record import Record
 from prep.data.settings import RecordSettings
@@ -69,9 +68,9 @@ class Sources:
     split: Split | None = None
     held_out: bool = False
 
-    def records(self, settings: RecordSettings, quiet: bool = False) -> list[Iterator[Record]]:
+    def records(self, settings: RecordSettings) -> list[Iterator[Record]]:
         """One stream for each source."""
-        streams = [read_records(name, settings, (lambda _: None) if quiet else note) for name in self.names]
+        streams = [read_records(name, settings) for name in self.names]
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
 
     def with_objective(self, settings: DataSettings, expected: str | None = None) -> DataSettings:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from prep.console import note
-from prep.data.locate import locate_data
+from prep.data.record import Record
 from prep.data.settings import RecordSettings
 from prep.distributed import joined_world
 from prep.errors import UserError
@@ -122,7 +122,8 @@ class _TrainedSource(SourceModel):
 def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tuple[Tensor, Tensor]]:
     """The data's name; and the windows to calibrate on and to measure on, encoded as the run encoded its own."""
     saved = RunFolder(settings.run).saved_settings() if settings.run else {}
-    data = settings.calibration or _training_data(saved, settings)
+    streams = [] if settings.calibration else _training_records(saved, settings)
+    data = settings.calibration or ", ".join(name for name, _ in streams) or SYNTHETIC
     plain = LoftqSettings(
         calibration=data,
         calibration_tokens=settings.calibration_tokens,
@@ -134,21 +135,26 @@ def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tu
     if settings.calibration and mapped != plain:
         with suppress(UserError):  # Another file need not have the run's columns.
             return data, calibration_windows(source, mapped)
-    return data, calibration_windows(source, plain if settings.calibration else mapped)
+    return data, calibration_windows(
+        source, plain if settings.calibration else mapped, [each for _, each in streams]
+    )
 
 
-def _training_data(saved: Mapping[str, Any], settings: ExportSettings) -> str:
+def _training_records(
+    saved: Mapping[str, Any], settings: ExportSettings
+) -> list[tuple[str, Iterator[Record]]]:
+    """Each source's name and records, without those that --eval-split held out."""
     if not saved:  # There is no run, or a program saved it through the Python API.
         note(
             "No training data is on record, so calibration uses synthetic text. --calibration FILE does better."
         )
-        return SYNTHETIC
-    data = data_sources(TrainSettings(**saved))[0].names[0]
+        return []
+    trained = TrainSettings(**saved)
+    sources = data_sources(trained)[0]
     try:
-        locate_data(data)
+        return list(zip(sources.names, sources.records(trained), strict=True))
     except UserError as error:
         raise UserError(
             f"{settings.run} was trained on data that is needed for calibration. {error} If it has moved, give "
             "it as --calibration FILE; or use --calibration synthetic."
         ) from error
-    return data

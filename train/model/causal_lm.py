@@ -18,7 +18,7 @@ from train.data.batch import MicroBatch
 from train.model.activations.offload import ActivationOffload
 from train.model.activations.tiling import tile_stock_modules
 from train.model.attention import SEGMENTED, Segments, segmented
-from train.model.head import Head
+from train.model.head import Head, Observer, show_logits
 from train.model.layer import QuantizedLayer
 from train.model.options import ModelOptions
 from train.model.paths import ComputePaths
@@ -41,7 +41,7 @@ class QuantizedCausalLM(nn.Module):
         self.has_mixers = bool(find_mixers(causal_lm))
         self.leak = leak  # why sequence packing is unsafe, where building the model has shown that
         self._body = (model_body(causal_lm),)  # in a tuple, or it would be registered a second time
-        self._takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
+        self.takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
 
     @property
     def config(self) -> Any:
@@ -96,14 +96,16 @@ class QuantizedCausalLM(nn.Module):
         large = name.endswith(".weight") and isinstance(head, Head) and (module is head or table)
         return stored if large or name.endswith(".packed") else self.options.dtype
 
-    def forward(self, batch: MicroBatch, states_only: bool = False) -> Tensor:
+    def forward(
+        self, batch: MicroBatch, states_only: bool = False, observe: Observer | None = None
+    ) -> Tensor:
         """The float32 log-probability of each of `batch.targets`, differentiable under any weighting of them.
 
         Where all labels weigh the same, call `.sum()` first and scale after: a trained head then makes its
         logits once, not twice. `states_only` gives the labels' rows of `outputs` instead.
         """
         inputs, segments = {"input_ids": batch.input_ids}, None
-        if self._takes_positions:
+        if self.takes_positions:
             inputs["position_ids"] = batch.position_ids
         # With neither a mask nor a cache, transformers' own attention tells examples apart by their positions.
         if self.takes_segments or self.has_mixers:
@@ -115,7 +117,7 @@ class QuantizedCausalLM(nn.Module):
             )
         positions, targets = self._on_device(batch.label_positions), self._on_device(batch.targets)
         rows = self.outputs(inputs, segments).flatten(0, 1).index_select(0, positions)
-        return rows if states_only else self.logprobs(rows, targets)
+        return rows if states_only else self.logprobs(rows, targets, observe=observe)
 
     def outputs(
         self, inputs: dict[str, Tensor], segments: Segments | None, as_logits: bool = False
@@ -128,10 +130,14 @@ class QuantizedCausalLM(nn.Module):
         with segmented(segments):
             return module(**inputs, use_cache=False)[0]
 
-    def logprobs(self, rows: Tensor, targets: Tensor, as_logits: bool = False) -> Tensor:
+    def logprobs(
+        self, rows: Tensor, targets: Tensor, as_logits: bool = False, observe: Observer | None = None
+    ) -> Tensor:
         """The log-probability of each target, from its row of `outputs` with the same `as_logits`."""
         if self._chunks_head(as_logits):
-            return self.causal_lm.get_output_embeddings().logprobs(rows, targets)
+            return self.causal_lm.get_output_embeddings().logprobs(rows, targets, observe)
+        if observe:
+            show_logits(observe, rows, targets)
         return -nn.functional.cross_entropy(rows.float(), targets, reduction="none")
 
     def _chunks_head(self, as_logits: bool) -> bool:

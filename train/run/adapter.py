@@ -90,13 +90,18 @@ def find_weights(run: Path, step: str | None = None, flag: str = "--run") -> Pat
         started_elsewhere = recorded(run).get("settings", {}).get("init_from")
         return run / START_NAME if started_elsewhere or (run / START_NAME).exists() else None
     if adapter.is_file() and int(step) not in kept:
-        kept.setdefault(int(TensorFile(adapter).metadata.get("step", 0)), adapter)
+        kept.setdefault(step_of(adapter), adapter)
     if int(step) not in kept:
         steps = ", ".join(map(str, sorted({0, *kept})))
         raise UserError(
             f"{run} has no checkpoint of step {step}. Give {step_flag} one of {steps}, or {BEST}."
         )
     return kept[int(step)]
+
+
+def step_of(weights: Path | None) -> int:
+    """Of what `find_weights` has found."""
+    return int(TensorFile(weights).metadata.get("step", 0)) if weights else 0
 
 
 def open_adapter(run: Path, shards: ModelFolder, step: str | None = None) -> TensorFile | None:

@@ -108,7 +108,7 @@ class RunFolder:
         out = Path(values.get("out") or self.path)
         # If the run's own relative path still leads to it, so do the others: even in a project that has moved.
         if "directory" in record and (out.is_absolute() or out.resolve() != self.path.resolve()):
-            for name in _PATH_SETTINGS:
+            for name in values.keys() & _PATH_SETTINGS:
                 values[name] = _resolve_from(Path(record["directory"]), values.get(name))
             for name in _DATA_SETTINGS:
                 sources = [values[name]] if isinstance(values.get(name), str) else values.get(name) or []

@@ -1,4 +1,4 @@
-"""What a run reports: `metrics.jsonl`, `eval.jsonl`, TensorBoard, the loss chart and the progress bar."""
+"""What a run reports: `metrics.jsonl`, `eval.jsonl`, trackers, the loss chart and the progress bar."""
 
 import json
 import os
@@ -11,6 +11,8 @@ from train.evaluate import Evaluation
 from train.run.best import EVAL_NAME
 from train.run.chart import loss_chart
 from train.run.folder import METRICS_NAME, RunFolder
+from train.run.trackers import TrackedRun, Tracker
+from train.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,16 @@ class NullLogger:
 class RunLogger(NullLogger):
     """Logs the steps after `start`. Existing lines past it are from work that was lost, and are dropped."""
 
-    def __init__(self, run: RunFolder, start: int, total: int, tensorboard: bool, stack: ExitStack) -> None:
+    def __init__(
+        self, run: RunFolder, start: int, total: int, settings: TrainSettings, stack: ExitStack
+    ) -> None:
         self._run = run
         self._losses = {
             name: self._truncate(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)
         }
+        tracked = TrackedRun(run, start, settings)
+        self._trackers = [stack.enter_context(Tracker(name, tracked)) for name in settings.trackers]
         self._progress = stack.enter_context(Progress("Training", total, "step", initial=start, leave=True))
-        self._board: Any = None
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = stack.enter_context(SummaryWriter(run.path / "tensorboard", purge_step=start + 1))
 
     def start(self) -> None:
         """Called just before the first step, to keep the first evaluation out of the time left."""
@@ -75,8 +76,8 @@ class RunLogger(NullLogger):
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
         self._log(EVAL_NAME, "eval", {"step": step, **evaluation.row()})
         note(
-            f"Held-out loss after {step} steps: {evaluation.loss:.4f} (perplexity {evaluation.perplexity:.3f})"
-            f"{_rewards(evaluation.details)}"
+            f"Held-out loss after {step} steps: {evaluation.loss:.4f} (perplexity {evaluation.perplexity:.3f}, "
+            f"token accuracy {evaluation.token_accuracy:.1%}){_rewards(evaluation.details)}"
         )
 
     def flush(self) -> None:
@@ -91,8 +92,8 @@ class RunLogger(NullLogger):
         with (self._run.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
         self._losses[name][row["step"]] = row["loss"]
-        for key in row.keys() - {"step"} if self._board else ():
-            self._board.add_scalar(f"{section}/{key}", row[key], row["step"])
+        for tracker in self._trackers:
+            tracker.log(row["step"], {f"{section}/{key}": row[key] for key in row if key != "step"})
 
     def _truncate(self, name: str, last_step: int) -> dict[int, float]:
         path = self._run.path / name

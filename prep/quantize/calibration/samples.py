@@ -1,7 +1,9 @@
 """The windows of tokens that calibration runs: from the user's data, or synthetic."""
 
+import itertools
 import json
 import random
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from prep.console import note
 from prep.data.chat.render import TemplateRefusalError
 from prep.data.read import holds_pairs, read_records
-from prep.data.record import Chat
+from prep.data.record import Chat, Record
 from prep.data.settings import RecordSettings
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import load_tokenizer
@@ -26,8 +28,13 @@ _ZIPF_OFFSET = 200
 PROBE_TOKENS = 2048  # to measure sensitivity on, for mixed precision
 
 
-def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[Tensor, Tensor]:
-    """Token ids [windows, length] to calibrate on, and a few more windows to measure sensitivity on."""
+def calibration_windows(
+    source: SourceModel, settings: LoftqSettings, streams: Sequence[Iterable[Record]] = ()
+) -> tuple[Tensor, Tensor]:
+    """Token ids [windows, length] to calibrate on, and a few more windows to measure sensitivity on.
+
+    `streams` are records that the caller reads, in the place of the data that `settings` names.
+    """
     vocabulary, width = source.meta_model.get_input_embeddings().weight.shape
     budget = settings.calibration_tokens or min(max(16 * width, 8192), 65536)
     positions = source.structure.text.max_positions or 2048
@@ -46,7 +53,10 @@ def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[T
                 f"{source.location.name} has no tokenizer to read {settings.calibration} with. "
                 "Put the model's tokenizer files in its folder, or use --calibration synthetic."
             )
-        ids = _from_data(tokenizer, settings, wanted, length)
+        if not streams:
+            as_pairs = holds_pairs(settings.calibration, settings)
+            streams = [read_records(settings.calibration, settings, as_pairs=as_pairs)]
+        ids = _from_data(tokenizer, settings, streams, wanted, length)
         if len(ids) < count * (length - len(opening)):
             note(
                 f"{settings.calibration} has only {len(ids):,} tokens: synthetic ones fill it up to {budget:,}."
@@ -62,11 +72,13 @@ def calibration_windows(source: SourceModel, settings: LoftqSettings) -> tuple[T
     return windows[:count], windows[count:]
 
 
-def _from_data(tokenizer: Any, settings: LoftqSettings, wanted: int, length: int) -> list[int]:
+def _from_data(
+    tokenizer: Any, settings: LoftqSettings, streams: Sequence[Iterable[Record]], wanted: int, length: int
+) -> list[int]:
     """Records in a seeded random order, encoded as training encodes them."""
     pool, characters = [], 0
-    as_pairs = holds_pairs(settings.calibration, settings)
-    for record in read_records(settings.calibration, settings, as_pairs=as_pairs):
+    # From each in turn, or a large one would fill the pool before the next is reached.
+    for record in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*streams))):
         pool.append(record)
         characters += len(repr(record))
         if len(pool) == _POOL_RECORDS or characters > _POOL_CHARACTERS:

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prep.errors import UserError
 from tests.support.stage_one import write_text_data
 from train.export import low_bit
+from train.preflight import data_sources
+from train.settings import TrainSettings
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 
@@ -110,6 +112,18 @@ def test_calibration_is_on_the_runs_data_as_the_run_read_it(train, windows, tmp_
         calibration_text()
     assert calibration_text(calibration=str(moved)) == text
     assert "of mine" not in calibration_text(calibration="synthetic")
+
+    names = [str(moved), str(tmp_path / "more.csv")]
+    moved.write_text("body\n" + "".join(f"<{n}>\n" for n in range(10)))
+    (tmp_path / "more.csv").write_text("body\n" + "".join(f"<{n}>\n" for n in range(10, 20)))
+    settings |= {"data": names, "eval_split": 0.25}
+    (trained.run / "settings.json").write_text(json.dumps(record))
+    trained_with = TrainSettings(**settings)
+    held_out = {
+        each.text for stream in data_sources(trained_with)[1].records(trained_with) for each in stream
+    }
+    text = calibration_text()
+    assert {f"<{n}>" for n in range(20) if f"<{n}>" not in text} == held_out and len(held_out) == 5
 
 
 def test_a_model_with_nothing_to_quantize_is_refused(family_run, tmp_path):

@@ -1,0 +1,84 @@
+"""Several sources, and --eval-split."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from prep.data.split import Split
+from prep.errors import UserError
+from tests.support.models import tiny_tokenizer
+from train.data.settings import DataSettings
+from train.data.show import show_data
+from train.data.sources import Sources
+
+SETTINGS, TOKENIZER = DataSettings(seq_len=32), tiny_tokenizer()
+
+
+def pairs(numbers):
+    return [{"prompt": f"{n}=", "completion": "x" * (n % 5 + 1)} for n in numbers]
+
+
+def texts(data):
+    return [TOKENIZER.decode(data.example(n)[0], skip_special_tokens=True) for n in range(len(data))]
+
+
+@pytest.fixture
+def sides(byte_tokenizer):
+    def divide(*names, share=0.25, seed=0):
+        split = Split(names, SETTINGS, share, seed)
+        return [
+            texts(Sources(names, split, side).tokenize(byte_tokenizer, SETTINGS)) for side in (False, True)
+        ]
+
+    return divide
+
+
+def test_sources_are_as_one_file_of_them_all_and_are_counted_apart(jsonl, byte_tokenizer, capsys):
+    records = pairs(range(7)), [{"text": "é" * 40}, {"text": ""}]
+    names = jsonl(records[0], "a.jsonl"), jsonl(records[1], "b.jsonl")
+    joined, whole = (
+        Sources(each).tokenize(byte_tokenizer, SETTINGS)
+        for each in (names, [jsonl([*records[0], *records[1]])])
+    )
+    assert texts(joined) == texts(whole) and joined.counts == whole.counts
+    assert joined.supervised_token_ids() == whole.supervised_token_ids()
+    assert [line.partition(" example")[0] for line in joined.description("Data").splitlines()] == [
+        "Data in total: 10",
+        f"  {names[0]}: 7",
+        f"  {names[1]}: 3",
+    ]
+    show_data(names, byte_tokenizer, SETTINGS, as_json=True)
+    report = json.loads(capsys.readouterr().out)
+    assert [report["examples"], *(each["examples"] for each in report["sources"])] == [10, 7, 3]
+
+
+def test_a_split_is_an_exact_share_whatever_the_files_order_and_format(jsonl, sides, tmp_path):
+    records = pairs(range(40))
+    trained, held_out = sides(jsonl(records))
+    assert len(held_out) == 10
+    assert sorted(trained + held_out) == sorted(row["prompt"] + row["completion"] for row in records)
+    table = tmp_path / "rest.csv"
+    table.write_text(
+        "completion,prompt\n" + "".join(f"{r['completion']},{r['prompt']}\n" for r in records[:0:-1])
+    )
+    assert sorted(sides(str(table), jsonl(records[:1], "first.jsonl"))[1]) == sorted(held_out)
+    assert set(sides(jsonl(records), seed=1)[1]) != set(held_out)
+
+
+def test_nothing_that_is_held_out_is_also_trained_on(jsonl, sides):
+    trained, held_out = sides(jsonl(pairs(range(30)), "a.jsonl"), jsonl(pairs(range(10, 20)) * 3, "b.jsonl"))
+    assert len(trained) + len(held_out) == 60 and not set(trained) & set(held_out)
+    assert 4 in Counter(held_out).values()
+    # Each of these texts is three examples.
+    trained, held_out = sides(jsonl([{"text": letter * 80} for letter in "abcd"]))
+    assert len(held_out) == 3 and not set("".join(trained)) & set("".join(held_out))
+
+
+def test_each_side_gets_a_record_or_the_split_is_refused(jsonl, sides):
+    three = jsonl([*pairs(range(3)), {"text": ""}])
+    assert [len(sides(three, share=share)[1]) for share in (0.01, 0.99)] == [1, 2]
+    with pytest.raises(UserError, match="two different records"):
+        sides(jsonl(pairs([1, 1]), "same.jsonl"))
+    with pytest.raises(UserError, match=r"empty\.jsonl holds no records"):
+        sides(three, jsonl([], "empty.jsonl"))

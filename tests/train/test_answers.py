@@ -1,0 +1,159 @@
+"""Files of prompts, conversations, and `train eval --generate`."""
+
+import io
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support.shards import make_shards
+from tests.train.test_generate import TEMPLATE, generate, stock_answer
+from train.cli import main
+from train.evaluate import Evaluation
+from train.generate.command import generate as generate_with
+from train.generate.match import is_match
+from train.settings import GenerateSettings
+
+PROMPTS = ["Why?", "What is the capital of France?", "How?", "é", "Add 12 and 30."]
+SOLVED = "She sells 9 eggs, for 9 * 2 = $<<9*2=18>>18.\n#### 18"
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 10,
+    "long_factor": [9.0] * 10,
+}
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return make_shards(
+        tmp_path_factory.mktemp("answers"), "qwen2", model_details={"max_position_embeddings": 160}
+    )
+
+
+@pytest.fixture
+def chat(shards, tmp_path):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    return "--shards", shards, "--chat-template", tmp_path / "chat.jinja", "--max-new-tokens", 6
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def rows_of(text):
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+def answer_to(shards, *turns):
+    text = "".join(f"<s>{role}:{content}</s>" for role, content in turns)
+    return stock_answer(shards, f"{text}<s>assistant:", 6)[:-1]
+
+
+@pytest.mark.parametrize(
+    ("family", "details"),
+    [
+        ("gemma2", {}),
+        ("gpt2", {"n_positions": 34}),  # which leaves the longest prompt room for four tokens
+        ("lfm2", {}),
+        ("llama", {"rope_parameters": {**LONG_ROPE, "original_max_position_embeddings": 24}}),
+    ],
+)
+def test_a_batch_gets_the_answers_that_its_prompts_get_alone(tmp_path, family, details):
+    flags = ("--shards", make_shards(tmp_path, family, model_details=details), "--max-new-tokens", 8)
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS), encoding="utf-8")
+    # Sampled, because a tiny model's greedy answer hardly depends on its prompt.
+    flags += ("--temperature", 0.7, "--top-p", 0.9)
+    rows = rows_of(generate(*flags, "--input", tmp_path / "prompts.txt", "--seed", 5))
+    alone = [generate(*flags, "--prompt", prompt, "--seed", 5 + n)[:-1] for n, prompt in enumerate(PROMPTS)]
+    assert [(row["prompt"], row["answer"]) for row in rows] == list(zip(PROMPTS, alone, strict=True))
+
+
+def test_prompts_come_in_any_layout_and_take_a_system_prompt(shards, chat, tmp_path):
+    said = [
+        {"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, "abcd", strict=True)
+    ]
+    records = [{"question": "Why?"}, {"instruction": "Add", "input": "1 2", "output": "3", "system": "Own"}]
+    records += [{"prompt": " "}, {"messages": said[:3]}, {"messages": said}]
+    given, output = write_rows(tmp_path / "in.jsonl", records), tmp_path / "new" / "out.jsonl"
+    assert generate(*chat, "--system", "Be brief", "--input", given, "--output", output) == ""
+    system, turns = ("system", "Be brief"), [("user", "a"), ("assistant", "b"), ("user", "c")]
+    expected = [
+        [system, ("user", "Why?")],
+        [("system", "Own"), ("user", "Add\n\n1 2")],
+        *[[system, *turns]] * 2,
+    ]
+    answers = [row["answer"] for row in rows_of(output.read_text(encoding="utf-8"))]
+    assert answers == [answer_to(shards, *each) for each in expected] and len(set(answers)) == 3
+    assert generate(*chat, "--system", "Be brief", "--prompt", "Why?") == answers[0] + "\n"
+
+    before = output.read_bytes()
+    long = write_rows(tmp_path / "long.jsonl", [{"prompt": "a"}, {"prompt": "a" * 200}])
+    assert "long.jsonl, line 2" in generate(*chat, "--input", long, "--output", output)
+    assert "overwrite" in generate(*chat, "--input", output, "--output", output)
+    assert "--prompt-column" in generate(*chat, "--input", write_rows(tmp_path / "odd.jsonl", [{"q": "a"}]))
+    assert "one of them" in generate(*chat, "--input", given, "--prompt", "Why?")
+    assert output.read_bytes() == before
+
+
+def test_a_conversation_remembers_until_it_is_cleared_or_too_long(shards, chat, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"Why?\n\nHow?\n{'x' * 200}\n{'y' * 110}\n/clear\nHow?\n"))
+    generate_with(GenerateSettings(shards=shards, chat_template=chat[3], max_new_tokens=6, system="Hi"))
+    system, first = ("system", "Hi"), answer_to(shards, ("system", "Hi"), ("user", "Why?"))
+    second = answer_to(shards, system, ("user", "Why?"), ("assistant", first), ("user", "How?"))
+    afresh = [answer_to(shards, system, ("user", text)) for text in ("y" * 110, "How?")]
+    said = capsys.readouterr()
+    assert said.out == "".join(f"{answer}\n" for answer in (first, second, *afresh)) and second != afresh[1]
+    assert "Shorten it" in said.err and "oldest exchange" in said.err
+
+
+def test_eval_answers_each_prompt_and_counts_the_matches(shards, chat, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The ranks' part is tested in tests/distributed.
+    monkeypatch.setattr("train.launcher.job.run_job", lambda _: Evaluation(1.0, 2.7, 9, 0.5).row())
+    answers = [answer_to(shards, ("user", prompt)) for prompt in PROMPTS[:3]]
+    turns = [{"role": "user", "content": PROMPTS[1]}, {"role": "assistant", "content": answers[1]}]
+    records = [
+        {"prompt": PROMPTS[0], "completion": f" {answers[0]}</s>"},
+        {"messages": turns},
+        {"text": "No prompt"},
+    ]
+    data = write_rows(tmp_path / "test.jsonl", [*records, {"question": PROMPTS[2], "answer": SOLVED}])
+
+    def evaluate(data):
+        return CliRunner().invoke(
+            main, ["eval", *map(str, chat), "--data", str(data), "--generate", "--json"]
+        )
+
+    result = evaluate(data)
+    report = json.loads(result.stdout)
+    assert (report["loss"], report["exact_match"], report["prompts"]) == (1.0, 2 / 3, 3)
+    assert "test.jsonl, line 3" in result.stderr
+    rows = rows_of((tmp_path / report["answers"]).read_text(encoding="utf-8"))
+    assert [(row["answer"], row["match"]) for row in rows] == list(
+        zip(answers, (True, True, False), strict=True)
+    )
+    assert "no record with a prompt" in evaluate(write_rows(data, records[2:])).stderr
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("Paris", [" Paris\n", "<think>Lyon?</think>Paris"], ["paris", "Paris.", "It is Paris", ""]),
+        ("42", ["42"], ["142", "not 42"]),
+        (
+            SOLVED,
+            ["Another way.\n#### 18", "#### $18.00", "So she makes $18.", "9 + 9 = \\boxed{18} in 1 day",
+             "#### 18\nQuestion: more?\n#### 7", "#### Step 1\nIt is 18", "#### 18 dollars", "20-18"],
+            ["18 eggs.\n#### 17", "#### -18", "It is 180", "It is 0.18", "18, or 19", "#### 17 or 18", ""],
+        ),
+        ("#### 1,000", ["1000", "It costs $1,000."], ["1", "100"]),
+        ("So \\boxed{\\frac{1}{2}}.", ["\\boxed{ \\frac{1}{2} }", "\\frac{1}{2}"], ["\\boxed{\\frac{1}{3}}", "2"]),
+    ],
+)  # fmt: skip
+def test_exact_match(reference, right, wrong):
+    assert [answer for answer in (reference, *right, *wrong) if is_match(answer, reference)] == [
+        reference,
+        *right,
+    ]

@@ -1,0 +1,208 @@
+"""Answer prompts, one by one or in batches, from weights that stay packed.
+
+An answer does not depend on the batch that its prompt is in, except for rounding: each prompt has its own random
+stream, and prompts are padded to one length only where the model cannot tell.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, TextStreamer, TopPLogitsWarper
+
+from prep.console import Progress, note
+from prep.data.prompts import Prompt
+from prep.data.tokenize.encode import Encoder
+from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
+from prep.errors import UserError
+from prep.format.hub import open_folder
+from prep.hf.meta_model import load_config
+from prep.hf.rope import fixed_rope_length
+from prep.hf.text_config import TextConfig
+from train.load import load_whole
+from train.model.causal_lm import QuantizedCausalLM
+from train.run.folder import as_trained
+from train.settings import EvalSettings, GenerateSettings
+
+_COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.
+_SORTED_BATCHES = (
+    16  # Prompts are sorted by length within this many batches, so answers come out as work goes on.
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finished: bool  # or else it was cut short
+
+    def as_json(self) -> dict[str, str]:
+        return {"answer": self.text, "finish_reason": "stop" if self.finished else "length"}
+
+
+class Generator:
+    """The weights load at the first answer, so that a bad prompt is refused before that."""
+
+    def __init__(self, settings: EvalSettings) -> None:
+        self.settings, self._folder = settings, open_folder(settings.shards)
+        self.tokenizer = load_tokenizer(self._folder.path, settings.trust_remote_code)
+        self.encoder = Encoder(self.tokenizer, as_trained(settings, settings.run))
+        config = TextConfig.of(load_config(self._folder.path, settings.trust_remote_code))
+        self.max_positions = config.max_positions or 2**62
+        self._stops = sorted({*self.encoder.stop_ids, *_own_stop_ids(self._folder.path, config)})
+        self._special_tokens = [
+            each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special
+        ]
+        self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+    @cached_property
+    def model(self) -> QuantizedCausalLM:
+        settings = self.settings
+        try:
+            return load_whole(settings, self._folder, self._device, settings.run, settings.step)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                "The quantized model does not fit on one device. Export it with `train export`, and serve it "
+                "from there."
+            ) from error
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        ids = self.encoder.encode_prompt(prompt.record)
+        if len(ids) >= self.max_positions:
+            raise UserError(
+                f"{prompt.record.where}: it has {len(ids):,} tokens, and the model has {self.max_positions:,} "
+                "positions. Shorten it."
+            )
+        return ids
+
+    def without_special_tokens(self, text: str) -> str:
+        """As an answer is decoded. Data that has been through a chat template spells them out."""
+        for token in self._special_tokens:
+            text = text.replace(token, "")
+        return text
+
+    def stream(self, prompt: list[int], number: int = 0) -> Answer:
+        """Write the answer to stdout as it comes. `number` is added to the seed."""
+        return self._answer([prompt], [number], _AnswerStreamer(self.tokenizer, self.encoder.stop_text))[0]
+
+    def answer_all(self, prompts: Sequence[list[int]]) -> Iterator[Answer]:
+        """In the prompts' order."""
+        size, longest_padded = self.settings.batch_size, self._longest_padded()
+        if size > 1 and len(prompts) > 1 and longest_padded <= 0:
+            note("Padding could change this model's answers, so only prompts of one length share a batch.")
+
+        def kind(number: int) -> int:
+            return 0 if len(prompts[number]) <= longest_padded else len(prompts[number])
+
+        with Progress("Answering", len(prompts), "prompt") as progress:
+            for window in _pieces(range(len(prompts)), size * _SORTED_BATCHES):
+                answers: dict[int, Answer] = {}
+                by_length = sorted(window, key=lambda number: -len(prompts[number]))
+                for _, alike in itertools.groupby(by_length, kind):
+                    for batch in _pieces(list(alike), size):
+                        answers.update(
+                            zip(batch, self._answer([prompts[n] for n in batch], batch), strict=True)
+                        )
+                        progress.update(len(batch))
+                yield from (answers[number] for number in window)
+
+    def _longest_padded(self) -> int:
+        """Padding runs through recurrences. And a long prompt would set its batch's RoPE, or cut its answers short."""
+        if self.model.has_mixers or not self.model.takes_positions:
+            return 0
+        limit = min(self.max_positions, fixed_rope_length(self.model.causal_lm) or self.max_positions)
+        return limit - self.settings.max_new_tokens
+
+    def _answer(
+        self, prompts: Sequence[list[int]], numbers: Sequence[int], streamer: TextStreamer | None = None
+    ) -> list[Answer]:
+        causal_lm, settings, pad = self.model.causal_lm, self.settings, self._stops[0]
+        width = max(map(len, prompts))
+        ids = torch.tensor([[pad] * (width - len(each)) + each for each in prompts], device=self._device)
+        mask = torch.tensor(
+            [[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=self._device
+        )
+        config = GenerationConfig(
+            max_new_tokens=min(settings.max_new_tokens, self.max_positions - width),
+            eos_token_id=self._stops,
+            pad_token_id=pad,
+            stop_strings=self.encoder.stop_text or None,
+            use_cache=True,
+            do_sample=False,
+        )
+        processors = LogitsProcessorList()
+        if isinstance(settings, GenerateSettings) and settings.temperature >= _COLDEST:
+            processors.append(_Sampler(settings, numbers, self._device))
+        try:
+            rows = causal_lm.generate(
+                ids,
+                attention_mask=mask,
+                generation_config=config,
+                logits_processor=processors,
+                streamer=streamer,
+                tokenizer=self.tokenizer,
+            )
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"The GPU ran out of memory for {len(prompts)} prompt(s) of up to {width:,} tokens. Lower "
+                "--batch-size or --max-new-tokens."
+            ) from error
+        return [self._decoded(row) for row in rows[:, width:].tolist()]
+
+    def _decoded(self, ids: list[int]) -> Answer:
+        """A row that ends before the others is filled up with a stop token."""
+        end = next((index + 1 for index, token in enumerate(ids) if token in self._stops), None)
+        text, ending = self.tokenizer.decode(ids[:end], skip_special_tokens=True), ""
+        if self.encoder.stop_text:
+            text, ending, _ = text.partition(self.encoder.stop_text)
+        return Answer(text, finished=bool(end or ending))
+
+
+class _Sampler:
+    """Draws each row's token from that row's own random stream, and leaves greedy decoding no other choice."""
+
+    def __init__(self, settings: GenerateSettings, numbers: Sequence[int], device: torch.device) -> None:
+        self._temperature = settings.temperature
+        self._nucleus = TopPLogitsWarper(settings.top_p) if settings.top_p < 1 else None
+        self._streams = [torch.Generator(device).manual_seed(settings.seed + number) for number in numbers]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores = scores / self._temperature
+        rows = (self._nucleus(input_ids, scores) if self._nucleus else scores).softmax(-1)
+        drawn = [
+            torch.multinomial(row, 1, generator=own) for row, own in zip(rows, self._streams, strict=True)
+        ]
+        return torch.full_like(scores, -torch.inf).scatter_(1, torch.stack(drawn), 0.0)
+
+
+class _AnswerStreamer(TextStreamer):
+    """Holds back whatever may yet turn out to be `ending`, and never prints that."""
+
+    def __init__(self, tokenizer: Any, ending: str) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._ending, self._held = ending, ""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self._ending:
+            answer, ending, _ = (self._held + text).partition(self._ending)
+            shown = len(answer) if ending or stream_end else max(len(answer) - len(self._ending), 0)
+            text, self._held = answer[:shown], answer[shown:] + ending
+        click.echo(text, nl=stream_end)  # `print` would fail in an ASCII locale.
+
+
+def _own_stop_ids(folder: Path, config: TextConfig) -> list[int]:
+    """Those at which the source model stops, and so its export."""
+    path = folder / "generation_config.json"
+    if path.is_file():
+        return listed_ids(json.loads(path.read_bytes()).get("eos_token_id"))
+    return listed_ids(config.eos_token_id)
+
+
+def _pieces(numbers: Sequence[int], size: int) -> Iterator[Sequence[int]]:
+    return (numbers[start : start + size] for start in range(0, len(numbers), size))

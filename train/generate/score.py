@@ -1,0 +1,55 @@
+"""`train eval --generate`: answer each prompt greedily, write the answers, and match them with the references."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from prep.console import warn
+from prep.data.prompts import with_reference
+from train.generate.files import check_output, collect_prompts, writing_rows
+from train.generate.match import is_match
+from train.preflight import data_sources
+from train.run.adapter import find_weights, step_of
+from train.run.info import recorded
+from train.settings import EvalSettings
+
+
+class Scorer:
+    """Made before the loss is computed, so that data with no prompts or a bad --output is refused at once."""
+
+    def __init__(self, settings: EvalSettings) -> None:
+        self._settings, (sources,) = settings, data_sources(settings)
+        trained_with = recorded(settings.run).get("settings", {}).get("objective") if settings.run else None
+        records = itertools.chain(*sources.records(sources.with_objective(settings, trained_with)))
+        self._prompts = collect_prompts(
+            records, with_reference, ", ".join(sources.names), "a prompt and an answer"
+        )
+        self._output = settings.output or _default_output(settings)
+        check_output(self._output, sources.names)
+
+    def score(self) -> dict[str, Any]:
+        from train.generate.generator import Generator
+
+        generator, prompts = Generator(self._settings), self._prompts
+        answers = generator.answer_all([generator.encode(prompt) for prompt in prompts])
+        matches = cut = 0
+        with writing_rows(self._output) as write:
+            for prompt, answer in zip(prompts, answers, strict=True):
+                match = is_match(answer.text, generator.without_special_tokens(prompt.reference or ""))
+                write({**prompt.as_json(), "reference": prompt.reference, **answer.as_json(), "match": match})
+                matches, cut = matches + match, cut + (not answer.finished)
+        if cut:
+            warn(f"{cut:,} of {len(prompts):,} answers were cut short. Raise --max-new-tokens.")
+        counts = {"matches": matches, "prompts": len(prompts), "cut_short": cut}
+        return {"exact_match": matches / len(prompts), **counts, "answers": str(self._output)}
+
+
+def _default_output(settings: EvalSettings) -> Path:
+    """Named for the data and the step, so that the two sides of a comparison do not replace each other."""
+    data = (
+        "+".join(re.sub(r"[^\w.-]+", "-", Path(name).stem)[:40] for name in settings.data[:4]) or "held-out"
+    )
+    if settings.run is None:
+        return Path(f"answers-{data}-untrained.jsonl")
+    return settings.run / f"answers-{data}-step-{step_of(find_weights(settings.run, settings.step))}.jsonl"
