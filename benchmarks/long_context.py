@@ -86,6 +86,7 @@ def measure(world: World, work: Path, shape: dict[str, Any], case: str) -> dict[
         "peak_memory_bytes": peak, "planned_bytes": _planned(built, length, savings),
         "peak_active_bytes": stats.get("active_bytes.all.peak"),
         "peak_reserved_bytes": stats.get("reserved_bytes.all.peak"),
+        "allocator_retries": stats.get("num_alloc_retries"),
         "pinned_bytes": sum(chunk.nbytes for chunk in offload.free_chunks) if offload else 0,
         "paths": trainer.model.paths.text(),
     }  # fmt: skip
@@ -136,6 +137,8 @@ def main() -> None:
         report["cases"].append(result)
         if options.out:
             options.out.write_text(json.dumps(report, indent=1) + "\n")
+    if any("failure" in result for result in report["cases"]):
+        raise SystemExit("Some cases ran out of memory.")
 
 
 if __name__ == "__main__":

@@ -59,15 +59,15 @@ def test_offloading_is_ordered_whichever_stream_is_slow(tmp_path):
     expected = [gradients(model, batch, 4)[1] for batch in batches]
     model.recompute_first(4, offloaded=4)
     offload, trained = model.layers[0].offload, [layer.module.lora for layer in model.layers]
-    copy = offload.copy
+    catch_up = offload.catch_up
     for slow in (offload._stream, torch.cuda.current_stream()):
 
-        def after_a_pause(*args, slow=slow, **details):
+        def after_a_pause(slow=slow):
             with torch.cuda.stream(slow):
                 torch.cuda._sleep(3 * 10**7)
-            copy(*args, **details)
+            catch_up()
 
-        offload.copy = after_a_pause
+        offload.catch_up = after_a_pause
         found = [torch.cat(torch.autograd.grad(model(batch).sum(), trained)) for batch in batches]
         assert max(map(error, found, expected)) < 2e-3
     assert len(offload.free_chunks) == 4  # Every pass reused them.

@@ -40,6 +40,7 @@ class ActivationOffload:
         def unpack(saved: Any) -> Tensor:
             return saved if isinstance(saved, Tensor) else saved.take()
 
+        self.catch_up()  # Now: autograd may call `pack` only when all the layer's work is queued.
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 yield
@@ -47,13 +48,16 @@ class ActivationOffload:
             self.wait()  # before the memory of `hidden` is reused
 
     def copy(self, tensor: Tensor, chunks: list[Tensor], to_host: bool) -> None:
-        """Start to copy between `tensor` and its chunks, behind the work queued so far."""
-        self._stream.wait_stream(self._backend.current_stream())
+        """Start to copy between `tensor` and its chunks."""
         pieces = tensor.view(-1).view(torch.uint8).split(PINNED_CHUNK_BYTES)
         with self._backend.stream(self._stream):
             for piece, chunk in zip(pieces, chunks, strict=True):
                 target, source = (chunk[: len(piece)], piece) if to_host else (piece, chunk[: len(piece)])
                 target.copy_(source, non_blocking=True)
+
+    def catch_up(self) -> None:
+        """Put later copies behind the work queued so far."""
+        self._stream.wait_stream(self._backend.current_stream())
 
     def wait(self) -> None:
         """Put later work behind the copies started so far."""
@@ -85,6 +89,7 @@ class _Offloaded:
     def _fetch(self) -> Tensor:
         if self._fetched is None:
             self._fetched = torch.empty(self._shape, dtype=self._dtype, device=self._offload.device)
+            self._offload.catch_up()  # Queued work may still use that memory.
             self._offload.copy(self._fetched, self._chunks, to_host=False)
         return self._fetched
 
