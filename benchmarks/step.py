@@ -5,7 +5,7 @@
 A contender is a shape of tests/support/random_shards.py, followed by any of these, with commas between:
 
     a stack     ours (the default), unsloth, peft, peft-zero3, peft-zero3-default
-    cases       ROWSxLENGTH:RECOMPUTE[:examplesLENGTH][:profile]; by default 2x2048:all,2x2048:none:profile
+    cases       ROWSxLENGTH:RECOMPUTE[:examplesLENGTH][:dpo][:profile]; by default 2x2048:all,2x2048:none:profile
     options     a setting of `train` (compute=fp8, offload=true), bits=3, lora_rank=16, timed_steps=8,
                 config.num_hidden_layers=4, or an environment variable in capitals
 

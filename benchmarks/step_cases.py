@@ -27,7 +27,7 @@ STACKS = {
     "peft-zero3": "PEFT + bitsandbytes + ZeRO-3, tuned",
     "peft-zero3-default": "PEFT + bitsandbytes + ZeRO-3, as usual",
 }
-_CASE = re.compile(r"(\d+)x(\d+):(all|none|auto)(?::examples(\d+))?(:profile)?")
+_CASE = re.compile(r"(\d+)x(\d+):(all|none|auto)(?::examples(\d+))?(:dpo)?(:profile)?")
 _USUAL_CASES = ("2x2048:all", "2x2048:none:profile")
 
 
@@ -38,18 +38,22 @@ class Case:
     recompute: str  # "all", "none" or, for our stack only, "auto"
     example_length: int | None = None  # rows are packed from examples of about this length
     profile: bool = False
+    dpo: bool = False  # for our stack only: each two rows are a pair's chosen and rejected sequence
 
     @classmethod
     def parse(cls, text: str) -> "Case":
         if not (found := _CASE.fullmatch(text)):
             raise ValueError(f"{text!r} is not a stack, an option or a case such as 2x2048:all")
-        rows, length, recompute, examples, profile = found.groups()
-        return cls(int(rows), int(length), recompute, int(examples) if examples else None, bool(profile))
+        rows, length, recompute, examples, dpo, profile = found.groups()
+        if dpo and int(rows) % 2:
+            raise ValueError(f"{text!r} needs an even number of rows, two for each pair")
+        example_length = int(examples) if examples else None
+        return cls(int(rows), int(length), recompute, example_length, bool(profile), bool(dpo))
 
     @property
     def name(self) -> str:
         packed = f", examples of about {self.example_length}" if self.example_length else ""
-        return f"{self.rows}x{self.length}, recompute {self.recompute}{packed}"
+        return f"{self.rows}x{self.length}, recompute {self.recompute}{packed}{', DPO' if self.dpo else ''}"
 
 
 @dataclass(frozen=True)

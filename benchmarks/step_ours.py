@@ -23,10 +23,13 @@ from prep.memory_estimate import ModelShape, predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import DrawnShard
 from train.data.sampler import Sampler
+from train.evaluate import objective_for
+from train.objectives.dpo import DPO
 from train.preflight import Job, open_job
+from train.reference import Pairs, score_step
 from train.run.folder import RunFolder
 from train.run.metrics import RunLogger, StepMetrics
-from train.settings import TrainSettings
+from train.settings import DEFAULT_BETA, TrainSettings
 from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world
@@ -49,16 +52,22 @@ _KINDS = {
 }
 
 
-def write_data(path: Path, length: int, example_length: int | None = None) -> str:
-    """Texts that fill rows of `length` tokens exactly, or that vary around `example_length`."""
+def write_data(path: Path, length: int, example_length: int | None = None, pairs: bool = False) -> str:
+    """Texts that fill rows of `length` tokens exactly, or that vary around `example_length`.
+
+    As `pairs`, they have a prompt of one token, and so as many labels.
+    """
     draw = random.Random(0)
     sizes = [
         draw.randint(example_length // 4, example_length * 7 // 4) if example_length else length
         for _ in range(100)
     ]
     # One token a letter, and one to end the text.
-    texts = ("".join(draw.choices(string.ascii_letters, k=size - 1)) for size in sizes)
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    texts = ["".join(draw.choices(string.ascii_letters, k=size - 1)) for size in sizes]
+    rows = [{"text": text} for text in texts]
+    if pairs:
+        rows = [{"prompt": text[0], "chosen": text[1:], "rejected": text[:0:-1]} for text in texts]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
 
 
@@ -74,7 +83,7 @@ def measure(contender: Contender, referee: Referee) -> None:
     trainer = _trainer(contender, shard, world)
     packed, unpacked = gathered_bytes(shard.manifest)
     for case in contender.cases:
-        _switch(trainer, case, samplers[case])
+        _switch(trainer, case, samplers[case], contender.steps)
         _run(trainer, 1)  # The first step of all also sets up the optimizer.
         _forget_peak()
         steps = _run(trainer, contender.steps)
@@ -93,7 +102,7 @@ def measure(contender: Contender, referee: Referee) -> None:
         )
     for case in contender.cases:  # Last, because the profiler leaves launches slower.
         if case.profile:
-            _switch(trainer, case, samplers[case])
+            _switch(trainer, case, samplers[case], contender.steps)
             referee.report({"case": case.name, **_profile(trainer)})
 
 
@@ -102,7 +111,7 @@ def _warm_up(contender: Contender, world: World, depth: int) -> None:
     shard = _shard(contender, world, depth, "shallow")
     trainer = _trainer(contender, shard, world)
     for case in contender.cases:
-        _switch(trainer, case, _sampler(contender, shard, case))
+        _switch(trainer, case, _sampler(contender, shard, case), 2)
         _run(trainer, 2)
     discard(trainer)
     del trainer
@@ -124,11 +133,12 @@ def _shard(contender: Contender, world: World, depth: int, name: str = "whole") 
 
 
 def _job(contender: Contender, shard: DrawnShard, case: Case) -> Job[TrainSettings]:
-    path = Path(f"data-{case.length}-{case.example_length}.jsonl").resolve()
+    path = Path(f"data-{case.length}-{case.example_length}-{case.dpo}.jsonl").resolve()
     given = {key: value for key, value in contender.options.items() if hasattr(TrainSettings, key)}
+    rows, objective = (case.rows // 2, "dpo") if case.dpo else (case.rows, "sft")
     settings = TrainSettings(
-        shards=shard.path, data=write_data(path, case.length, case.example_length), seq_len=case.length,
-        batch_size=case.rows, micro_batch_size=case.rows, recompute=case.recompute, steps=1000, lr=2e-4, **given,
+        shards=shard.path, data=write_data(path, case.length, case.example_length, case.dpo), seq_len=case.length,
+        objective=objective, batch_size=rows, micro_batch_size=rows, recompute=case.recompute, steps=1000, **given,
     )  # fmt: skip
     return replace(open_job(settings), folder=shard)
 
@@ -141,18 +151,25 @@ def _trainer(contender: Contender, shard: DrawnShard, world: World) -> Trainer:
 
 
 def _sampler(contender: Contender, shard: DrawnShard, case: Case) -> Sampler:
+    job = _job(contender, shard, case)
     sampler = Sampler(
-        _job(contender, shard, case).tokenize()[0], seq_len=case.length, batch_size=case.rows,
-        micro_batch_size=case.rows, packing=True, seed=0, process_rank=0, world_size=1,
+        job.tokenize()[0], seq_len=case.length, batch_size=job.settings.batch_size,
+        micro_batch_size=job.settings.batch_size, packing=True, seed=0, process_rank=0, world_size=1,
     )  # fmt: skip
     assert case.example_length or sampler.step(0).token_count == case.rows * case.length
     return sampler
 
 
-def _switch(trainer: Trainer, case: Case, sampler: Sampler) -> None:
+def _switch(trainer: Trainer, case: Case, sampler: Sampler, steps: int) -> None:
+    """Under DPO, this also makes the reference pass over the first `steps` steps."""
     counts = {"all": len(trainer.model.layers), "none": 0, "auto": trainer.info.recomputed_layers}
     trainer.model.recompute_first(counts[case.recompute], trainer.info.offloaded_layers)
-    trainer.sampler = sampler
+    trainer.sampler, trainer.objective = sampler, objective_for(sampler.data, DEFAULT_BETA)
+    if isinstance(trainer.objective, DPO):
+        pairs = Pairs(trainer.objective, sampler, steps)
+        with trainer.optimizer.engine_for(0).evaluating() as forward:
+            for step in pairs.unscored_steps():
+                score_step(forward, trainer.partitions, pairs, step)
 
 
 def _planned_bytes(contender: Contender, shard: DrawnShard, case: Case) -> int | None:
