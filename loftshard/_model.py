@@ -1,4 +1,4 @@
-"""This rank's shard as a ZeRO-3 model, for a user's own loop or for `transformers.Trainer`."""
+"""This rank's shard as a ZeRO-3 model, for a user's own loop, `transformers.Trainer` or TRL."""
 
 import copy
 import os
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard._hf_trainer import adapt_trainer
+from loftshard._trl import adapt_trl
 from prep.distributed import World, world_from_environment
 from prep.errors import UserError, explain_os_errors
 from prep.options import user_path
@@ -57,9 +58,7 @@ class ShardedModel(nn.Module):
         num_items_in_batch: Tensor | int | None = None,
     ) -> CausalLMOutput:
         """The arguments mean what they do in transformers. In training mode, with labels, `logits` is None."""
-        # The program may have made a new engine since the last call.
-        self._partitions.check_engine()
-        self._partitions.restore_masters()
+        self._check_engine()
         wants_logits = labels is None or not self.training
         total, logits = run_padded(
             self._packed, input_ids, attention_mask, position_ids, labels, wants_logits
@@ -70,6 +69,11 @@ class ShardedModel(nn.Module):
         return CausalLMOutput(
             loss=total / torch.as_tensor(count).to(total.device).clamp(min=1), logits=logits
         )
+
+    def _check_engine(self) -> None:
+        """Before each forward pass, since the program may have made a new engine."""
+        self._partitions.check_engine()
+        self._partitions.restore_masters()
 
     def get_input_embeddings(self) -> nn.Module:
         """Trainer hooks NEFTune's noise to this."""
@@ -133,6 +137,7 @@ def load_model(
     partitions.train_only(loaded.plan.names)
     allow_repeated_forward(partitions.parameters.values())
     adapt_trainer(ShardedModel, save_adapter)
+    adapt_trl(ShardedModel)
     # A program's own loop relies on the timers' host sync, to all-gather only weights that are already updated.
     del config["timers"]
     return ShardedModel(partitions, config).train()

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from train.model.attention import Segments
 from train.model.causal_lm import QuantizedCausalLM
+from train.model.head import Observer
 
 
 def run_padded(
@@ -16,15 +17,46 @@ def run_padded(
     wants_logits: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The summed loss if there are labels, and the logits if they are wanted."""
-    given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-    inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
-    outputs = model.outputs(inputs, _segments(model, input_ids, attention_mask, position_ids), wants_logits)
+    outputs = _outputs(model, input_ids, attention_mask, position_ids, wants_logits)
     logits = outputs if wants_logits else None
     if labels is None:
         return None, logits
-    targets = labels[:, 1:].to(model.options.device)
+    rows, targets, _ = _labelled(outputs, labels)
+    return -model.logprobs(rows, targets, wants_logits).sum(), logits
+
+
+def label_logprobs(
+    model: QuantizedCausalLM,
+    input_ids: Tensor,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    labels: Tensor,
+    observe: Observer | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each label's log-probability; and which of the [rows, length - 1] next tokens are labels."""
+    outputs = _outputs(model, input_ids, attention_mask, position_ids, False)
+    rows, targets, supervised = _labelled(outputs, labels)
+    return model.logprobs(rows, targets, observe=observe), supervised
+
+
+def _outputs(
+    model: QuantizedCausalLM,
+    input_ids: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    as_logits: bool,
+) -> Tensor:
+    given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
+    inputs = {name: tensor for name, tensor in given.items() if tensor is not None}
+    return model.outputs(inputs, _segments(model, input_ids, attention_mask, position_ids), as_logits)
+
+
+def _labelled(outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows that predict a label, those labels, and their mask."""
+    targets = labels[:, 1:].to(outputs.device)
     supervised = targets != -100
-    return -model.logprobs(outputs[:, :-1][supervised], targets[supervised], wants_logits).sum(), logits
+    return outputs[:, :-1][supervised], targets[supervised], supervised
 
 
 def _segments(

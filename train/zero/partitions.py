@@ -1,6 +1,7 @@
 """Hand what a rank has read from the shards to ZeRO-3 as its partitions, with no full tensor and no collective."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from prep.distributed import World
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
-from train.model.build import assign, keep_lora_init
+from train.model.build import assemble, assign, keep_lora_init
 from train.model.causal_lm import QuantizedCausalLM
 from train.zero.config import refuse_unsafe
 from train.zero.init import accelerator, import_deepspeed
@@ -72,6 +73,14 @@ class Partitions:
         self._exact.pop(name, None)
         if name in self.model.options.trained and value.element_size() > working.itemsize:
             self._exact[name] = value.cpu()
+
+    def frozen_copy(self) -> "Partitions":
+        """Another model with the present weights. It shares the partitions that no training changes."""
+        options = self.model.options
+        own = ((name, parameter.ds_tensor.detach()) for name, parameter in self.parameters.items())
+        stored = ((name, each.clone() if name in options.trained else each) for name, each in own)
+        model = assemble(self.folder, replace(options, lora_dropout=0.0))
+        return Partitions(model, self.folder, self.world, stored, self._offload)
 
     @property
     def gathers(self) -> bool:
