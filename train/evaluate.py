@@ -101,11 +101,11 @@ def run_evaluation(
         job, world, run=settings.run, step=settings.step, data=[data], loader=loader, as_started=is_dpo
     )
     sampler = Batching.choose(settings, loaded.partitions).in_order(data)
+    loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
     if isinstance(objective, DPO):
         pairs = Pairs(objective, sampler, sampler.steps_per_epoch)
         compute_reference(loaded.partitions, loaded.zero_config, [pairs])
         loaded.load_adapter()
-    loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
     engine = Engine(loaded.partitions, loaded.zero_config)
     evaluation = evaluate(engine, objective, sampler, sampler.steps_per_epoch)
     assert evaluation is not None
