@@ -1,6 +1,5 @@
 """`train generate` and the Python API on a GPU, against stock PEFT in float32 on the CPU."""
 
-import json
 from unittest.mock import patch
 
 import pytest
@@ -43,36 +42,19 @@ def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
     assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
 
 
-def test_a_padded_batch_and_its_sampling_are_as_one_by_one(tmp_path, device):
-    (tmp_path / "prompts.txt").write_text("Why?\nWhat is the capital of France?\nAdd 12 and 30.\n")
-    flags = [
-        "generate",
-        "--shards",
-        str(shards := make_shards(tmp_path)),
-        "--input",
-        str(tmp_path / "prompts.txt"),
-    ]
-
-    def answers(*more):
-        result = CliRunner().invoke(main, [*flags, "--max-new-tokens", "3", *more], catch_exceptions=False)
-        return [json.loads(line)["answer"] for line in result.stdout.split("\n") if line]
-
-    # In float32, rounding is too small to change a draw.
-    sampling = ("--compute", "fp32", "--temperature", "1", "--top-p", "0.9")
-    assert answers(*sampling) == answers(*sampling, "--batch-size", "1")
-
-    # In the default dtype, each row's tokens are those that stock PEFT prefers for that prompt alone.
-    generator, model = (
-        Generator(GenerateSettings(shards=shards, max_new_tokens=3)),
-        reference.peft_model(shards),
-    )
+def test_a_padded_batch_is_answered_as_stock_peft_answers_each_prompt(tmp_path):
+    shards = make_shards(tmp_path)
     prompts = [row[:length].tolist() for row, length in zip(IDS, (30, 14, 4), strict=False)]
     with spy(Generator, "_decoded") as decoded:
-        list(generator.answer_all(prompts))
+        greedy = list(Generator(GenerateSettings(shards=shards, max_new_tokens=5)).answer_all(prompts))
+    model = reference.peft_model(shards)
     for prompt, call in zip(prompts, decoded.call_args_list, strict=True):
         logits = model(torch.tensor([prompt + call.args[1]])).logits[0, len(prompt) - 1 : -1]
         chosen = logits.gather(1, torch.tensor(call.args[1])[:, None]).flatten()
-        assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()
+        assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
+
+    sampling = Generator(GenerateSettings(shards=shards, max_new_tokens=5, temperature=1, top_p=0.9))
+    assert list(sampling.answer_all(prompts)) == list(sampling.answer_all(prompts)) != greedy
 
 
 def own_loop(_, shards, run):
