@@ -1,5 +1,6 @@
 """Stacked low-bit experts and their LoRA factors as one autograd function, over pairs sorted by `Routing`."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from train.kernels.linear.torch_path import dequantize_portable
 from train.kernels.moe.routing import Addend, Routing
 
 
-class ExpertGemms(Protocol):
+class ExpertGemms(Hashable, Protocol):
     """Grouped GEMMs, in which each run of rows meets its own expert. Activations are contiguous [pairs, width]."""
 
     def multiply(self, x: Tensor, weights: Tensor, routing: Routing, addend: Addend | None = None) -> Tensor:
