@@ -57,13 +57,13 @@ class _Tiled:
         run = partial(checkpoint, self._run, use_reentrant=False) if torch.is_grad_enabled() else self._run
         tiles = [run(tile[None]) for tile in args[0].flatten(0, 1).split(self._tokens)]
         if isinstance(tiles[0], Tensor):
-            return torch.cat(tiles, -2).view_as(args[0])
+            return torch.cat(tiles, -2).view(*args[0].shape[:2], -1)
         # An MoE block may also return its router's scores, with a row for each token.
         output, *more = (
             None if each[0] is None else torch.cat(each, -2) for each in zip(*tiles, strict=True)
         )
         assert output is not None
-        return output.view_as(args[0]), *more
+        return output.view(*args[0].shape[:2], -1), *more
 
     def _run(self, tile: Tensor) -> Any:
         with self._using():  # Backward runs this again, when the layer's own call is over.
