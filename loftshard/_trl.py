@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from prep.console import note
 from prep.errors import UserError
 from prep.format.safetensors_io import tensor_bytes
 from train.model.padded import label_logprobs
@@ -63,6 +64,7 @@ def _wrap(trainer_class: Any, model_class: type) -> None:
             if stock_head is None:
                 raise UserError("This version of TRL is not supported. Run `pip install trl==1.15.0`.")
             _prepare(model, given.get("args"), given.get("peft_config"))
+            _precompute_only_on_disk(model, given)
             if "ref_model" in signature.parameters and given.get("ref_model") is None:
                 given["ref_model"] = _frozen_copy(model)
         if isinstance(reference := given.get("ref_model"), model_class):
@@ -112,6 +114,20 @@ def _prepare(model: Any, arguments: Any, peft_config: Any) -> None:
     model.generation_config = packed.causal_lm.generation_config
     model.add_model_tags = packed.causal_lm.add_model_tags
     model.is_gradient_checkpointing = False  # or TRL would turn it off for each pass with no gradients
+
+
+def _precompute_only_on_disk(model: Any, given: dict[str, Any]) -> None:
+    """TRL hands rank 0's log-probabilities to the others in a file beside the data set, so that must have a folder."""
+    world, held_out = model._partitions.world, given.get("eval_dataset")
+    data_sets = [
+        given.get("train_dataset"),
+        *(held_out.values() if isinstance(held_out, dict) else [held_out]),
+    ]
+    in_memory = any(getattr(each, "cache_files", None) == [] for each in data_sets)
+    if getattr(given["args"], "precompute_ref_log_probs", False) and in_memory and world.world_size > 1:
+        given["args"].precompute_ref_log_probs = False
+        if world.is_main:
+            note("The data set is in memory, so the reference's log-probabilities are computed at each step.")
 
 
 def _frozen_copy(model: Any) -> Any:

@@ -55,14 +55,14 @@ class Pairs:
         return [step for step in steps if np.isnan(self.objective.reference[self.examples(step)]).any()]
 
 
-def score_step(engine_forward: Any, partitions: Partitions, pairs: Pairs, step: int) -> None:
+def score_step(forward: Any, partitions: Partitions, pairs: Pairs, step: int) -> None:
     """Fill in the reference of one step's pairs, on every rank, from the weights as they now are."""
     world, examples, reference = partitions.world, pairs.examples(step), pairs.objective.reference
     found = torch.zeros(len(examples), 2, device=world.device)
     with partitions.model.without_fp8() if pairs.held_out else nullcontext():
         for batch in pairs.sampler.step(step).micro_batches:
             places = torch.from_numpy(np.searchsorted(examples, batch.examples))
-            found[places] = answer_logprobs(engine_forward(batch), batch)
+            found[places] = answer_logprobs(forward(batch), batch)
     if world.world_size > 1:
         torch.distributed.all_reduce(found)
     scores, known = found.cpu().numpy(), reference[examples]
@@ -85,6 +85,11 @@ def compute_reference(
     world, work = partitions.world, [(pairs, step) for pairs in data_sets for step in pairs.unscored_steps()]
     if not work:
         return True
+    if world.is_main:
+        count = sum(len(pairs.examples(step)) for pairs, step in work)
+        note(
+            f"Computing the reference's log-probabilities of {count:,} pair(s), with the model as the run starts."
+        )
     with ExitStack() as stack:
         engine = stack.enter_context(closing(Engine(partitions, zero_config)))
         forward = stack.enter_context(engine.evaluating())

@@ -55,7 +55,9 @@ def on_ranks(world, folder, example):
 
     logs = {}
     for kind in ROWS:
-        trainer = trainer_of(kind, folder, None if kind == "SFT" else folder / "SFT")
+        # TRL cannot precompute for a data set in memory, and KTO must run all the same.
+        options = {"precompute_ref_log_probs": True} if kind == "KTO" else {}
+        trainer = trainer_of(kind, folder, None if kind == "SFT" else folder / "SFT", **options)
         logs[kind] = trained(trainer)
         trainer.save_model()
         if kind == "DPO":
