@@ -52,6 +52,7 @@ def run_variants(world, folder, data):
         found[f"watched {recompute}"] = watch_memory(
             world, out=folder / "unused", recompute=recompute, **common
         )
+    found["freed inputs"] = watch_inputs(world, **common, **VARIANTS["long context"])
     return found
 
 
@@ -64,6 +65,21 @@ def as_if_sharing_a_gpu(world, **settings):
         patch("deepspeed.runtime.zero.stage3.reduce_scatter_coalesced", side_effect=AssertionError),
     ):
         return runs.train(world, deepspeed_config=config, **settings)
+
+
+def watch_inputs(world, **settings):
+    """Whether each layer's input has been freed when the head runs."""
+    trainer, inputs, freed = runs.trainer(world, **settings), [], []
+    for layer in trainer.model.layers:
+        layer.module.register_forward_pre_hook(
+            lambda _, args: inputs.append(StorageWeakRef(args[0].untyped_storage()))
+        )
+    trainer.model.causal_lm.lm_head.register_forward_hook(
+        lambda *_: freed.append([each.expired() for each in inputs[-4:]])
+    )
+    trainer.step()
+    trainer.close()
+    return freed
 
 
 def watch_memory(world, **settings):
@@ -171,6 +187,13 @@ def test_no_gathered_layer_outlives_its_forward(trained_on, world_size, recomput
         alive = result[f"watched {recompute}"]["alive"]
         assert len(alive) >= 3
         assert all(set(layers) <= {3} for layers in alive), "only the last layer is in the prefetch window"
+
+
+def test_nothing_keeps_an_offloaded_input_on_the_device(ranks):
+    for result in ranks[1]:
+        assert result["freed inputs"] and all(
+            freed[:3] == [True, True, False] for freed in result["freed inputs"]
+        )
 
 
 def test_training_leaves_the_frozen_bytes_alone(ranks):
