@@ -45,8 +45,8 @@ _SHAPES = {
     "phi4-14b": "Phi-4",
     "gemma4-12b": "Gemma-4-12B",
     "qwen3.5-9b": "Qwen3.5-9B",
-    "gpt-oss-20b": "gpt-oss-20b",
-    "qwen3-30b-a3b": "Qwen3-30B-A3B",
+    "gpt-oss-20b": "gpt-oss-20b, on an H200",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B, on an H200",
 }
 _SPEED = "{tokens_per_second:,}, {peak}"
 _SPEED_AND_RANGE = "{tokens_per_second:,} ({slowest:,}–{fastest:,}), {peak}"
@@ -57,12 +57,12 @@ def _speed(run: Any, form: str = _SPEED_AND_RANGE) -> str:
 
 
 def _families() -> list[tuple[Any, Any]]:
-    """Each of our runs, with the peer's run of the same shape and case in the same file, if there is one."""
-    pairs = []
-    for name in ("step-families-h100.json", "step-moe-h100.json"):
-        runs = _read(name)["steps"]
-        peers = {(r["shape"].removesuffix("-as-llama"), r["case"]): r for r in runs if r["stack"] != "ours"}
-        pairs += [(run, peers.get((run["shape"], run["case"]))) for run in runs if run["stack"] == "ours"]
+    """Each of our runs, with the peer's run of the same shape and case on the same machine, if there is one."""
+    runs = _read("step-families-h100.json")["steps"]
+    peers = {(r["shape"].removesuffix("-as-llama"), r["case"]): r for r in runs if r["stack"] != "ours"}
+    pairs = [(run, peers.get((run["shape"], run["case"]))) for run in runs if run["stack"] == "ours"]
+    moe = (run for run in _read("step-h200.json")["steps"] if run["shape"] != "llama-8b")
+    pairs += [(run, None) for run in sorted(moe, key=lambda run: run["case"])]
     return sorted(pairs, key=lambda pair: (list(_SHAPES).index(pair[0]["shape"]), _variant(pair[0])[0]))
 
 
@@ -97,7 +97,7 @@ def step_headline() -> Rows:
     }
     yield ["Shape", "Activation checkpointing on", "Activation checkpointing off"]
     for shape, label in _SHAPES.items():
-        yield [label, *(cells[shape, ("", checkpointing)] for checkpointing in ("on", "off"))]
+        yield [label, *(cells.get((shape, ("", checkpointing)), "") for checkpointing in ("on", "off"))]
 
 
 @table
