@@ -41,14 +41,18 @@ _REFUSED = {
 
 @functools.cache
 def adapt_trl(model_class: type) -> None:
-    def visit(cls: type) -> None:
-        if cls.__module__.startswith("trl.") and cls.__name__ in _TRAINERS:
+    def visit(cls: Any) -> None:
+        if cls.__module__.startswith("trl.trainer.") and cls.__name__ in _TRAINERS:
             _wrap(cls, model_class)
         for subclass in cls.__subclasses__():
             visit(subclass)
 
+    def init_subclass(cls: Any, **options: Any) -> None:
+        super(Trainer, cls).__init_subclass__(**options)
+        visit(cls)
+
     visit(Trainer)
-    Trainer.__init_subclass__ = classmethod(visit)  # type: ignore[assignment, method-assign, arg-type]
+    Trainer.__init_subclass__ = classmethod(init_subclass)
 
 
 def _wrap(trainer_class: Any, model_class: type) -> None:

@@ -116,6 +116,7 @@ def keep_reference(
 ) -> bool:
     """Load the run's reference, and compute and save what it lacks. The model must be as the run starts."""
     assert settings.out
+    partitions.restart_dropout()  # or the first step's model would not be the reference
     world, path, metadata = partitions.world, settings.out / REFERENCE_NAME, {}
     with world.sync_errors():
         if world.is_main:

@@ -67,9 +67,9 @@ def on_one_rank(world, folder):
     runs.train(world, **in_parts(folder, "parts", resume=True))
     (folder / "moved").rename(folder / "sft")
     # An attempt that takes no step leaves a reference, which a run from another model must not use.
-    assert not runs.trainer(world, **dpo(folder, "badam")).train(lambda: True)
+    assert not runs.trainer(world, **dpo(folder, "badam", init_from=None)).train(lambda: True)
     others = {"optimizer": "badam", "switch_every": 1, "lora_dropout": 0.1, "train_head": True}
-    runs.train(world, **dpo(folder, "badam", init_from=None, **others))
+    runs.train(world, **dpo(folder, "badam", **others))
     for change, cause in (
         ({"beta": 0.1}, "--beta 0.3"),
         ({"objective": "sft", "beta": None}, "--objective dpo"),

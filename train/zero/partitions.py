@@ -118,6 +118,13 @@ class Partitions:
         partition.copy_(value)
         self._keep_exact(name, value, partition.dtype)
 
+    def restart_dropout(self) -> None:
+        """Make LoRA dropout spare the adapter as it now is, and not only its init. No engine may be running."""
+        for layer in self.model.layers:
+            if hasattr(layer.module, "lora_start"):
+                spared: Any = layer.module.lora_start
+                spared.ds_tensor.copy_(self.parameters[layer.spec.lora_name].ds_tensor)
+
     def restore_masters(self) -> None:
         """An engine makes its fp32 master weights from the bf16 parameters. Restore their full precision."""
         for name in [name for name in self._exact if _has_master(self.parameters[name])]:
