@@ -90,6 +90,16 @@ def step_families() -> Rows:
 
 
 @table
+def step_dpo() -> Rows:
+    runs = {run["case"]: run for run in _read("step-h200.json")["steps"] if run["shape"] == "llama-8b"}
+    yield ["Activation checkpointing", "SFT", "DPO", "Ratio"]
+    for recompute in ("all", "none"):
+        sft, dpo = (runs[f"2x2048, recompute {recompute}{objective}"] for objective in ("", ", DPO"))
+        ratio = dpo["tokens_per_second"] / sft["tokens_per_second"]
+        yield [_CHECKPOINTING[recompute], _speed(sft), _speed(dpo), f"{ratio:.2f}×"]
+
+
+@table
 def step_headline() -> Rows:
     cells = {
         (ours["shape"], _variant(ours)): ", ".join(filter(None, (_speed(ours, _SPEED), _ratio(ours, peer))))
