@@ -178,6 +178,39 @@ def start_up() -> Rows:
 
 
 @table
+def long_context() -> Rows:
+    memory = "Peak allocated", "Estimated", "Reserved", "Pinned RAM"
+    yield ["Tokens", "GPU", "Layers", "Examples", "Offloaded", *memory, "Step"]
+    for run in _read("long-context-h200.json")["cases"]:
+        sizes = (
+            run[key] for key in ("peak_memory_bytes", "planned_bytes", "peak_reserved_bytes", "pinned_bytes")
+        )
+        counts = run["layers"], run["tokens"] // run["example_tokens"], run["offloaded"]
+        yield [f"{run['tokens']:,}", _gpu_limit(run), *counts, *map(_gib, sizes), f"{run['seconds']:.1f} s"]
+
+
+@table
+def long_context_extrapolated() -> Rows:
+    yield ["Tokens", "GPU", "From", "Offloaded", "Peak allocated", "RAM", "Step"]
+    for run in _read("long-context-h200.json")["cases"]:
+        if whole := run.get("whole_model"):
+            sizes = _gib(whole["peak_memory_bytes"]), _gib(whole["ram_bytes"])
+            origin = f"{run['layers']} of 32 layers"
+            yield [
+                f"{run['tokens']:,}",
+                _gpu_limit(run),
+                origin,
+                whole["offloaded"],
+                *sizes,
+                f"{whole['seconds']} s",
+            ]
+
+
+def _gpu_limit(run: Any) -> str:
+    return f"{run['case'].split('gpu_gib=')[1].split(',')[0]} GiB"
+
+
+@table
 def all_gather() -> Rows:
     yield ["Bits", "All-gathered per micro-batch, adapters included", "Relative to 16-bit ZeRO-3"]
     for bits, stack in ((4, "ours"), (3, "ours, 3 bits"), (2, "ours, 2 bits")):
