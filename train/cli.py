@@ -96,7 +96,7 @@ def evaluate(as_json: bool, **values: Any) -> None:
     settings = resolve_eval_settings(typed_values(values))
     world = world_from_environment()
     scorer = Scorer(settings) if settings.generate and (world is None or world.is_main) else None
-    if not (result := run_job(settings)):
+    if not (result := run_job(scorer.settings if scorer else settings)):
         return
     text = _PAIRS_RESULT if "reward_margin" in result else _RESULT
     if scorer or not as_json:  # now, in case the answers fail

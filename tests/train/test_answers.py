@@ -119,7 +119,10 @@ def test_eval_answers_each_prompt_and_counts_the_matches(shards, chat, tmp_path,
         {"messages": turns},
         {"text": "No prompt"},
     ]
-    data = write_rows(tmp_path / "test.jsonl", [*records, {"question": PROMPTS[2], "answer": SOLVED}])
+    data = write_rows(
+        tmp_path / "test.jsonl",
+        [*records, {"question": PROMPTS[2], "answer": SOLVED}, {"prompt": "a" * 200, "completion": "b"}],
+    )
 
     def evaluate(data):
         return CliRunner().invoke(
@@ -129,7 +132,7 @@ def test_eval_answers_each_prompt_and_counts_the_matches(shards, chat, tmp_path,
     result = evaluate(data)
     report = json.loads(result.stdout)
     assert (report["loss"], report["exact_match"], report["prompts"]) == (1.0, 2 / 3, 3)
-    assert "test.jsonl, line 3" in result.stderr
+    assert "test.jsonl, line 3" in result.stderr and "test.jsonl, line 5" in result.stderr
     rows = rows_of((tmp_path / report["answers"]).read_text(encoding="utf-8"))
     assert [(row["answer"], row["match"]) for row in rows] == list(
         zip(answers, (True, True, False), strict=True)

@@ -93,6 +93,10 @@ def test_mlflow_has_every_step_in_one_run(tmp_path):
     ] == LOSSES
     assert (run.data.metrics["train/margin"], run.data.metrics["eval/loss"]) == (-1.5, 2.5)
 
+    (tmp_path / "first" / "mlflow.id").write_text("0" * 32)  # as if it had started on another store
+    log_run(tmp_path / "first", {4: {5: 1.0}}, report_to="mlflow")
+    assert client.get_run((tmp_path / "first" / "mlflow.id").read_text()).data.metrics["train/loss"] == 1.0
+
 
 def test_real_clients_that_cannot_start_are_warnings(tmp_path, monkeypatch, capsys):
     (tmp_path / "run").mkdir()

@@ -56,13 +56,14 @@ def _fitted(
     generator: Generator, history: list[Message], line: str, system: str | None
 ) -> tuple[list[Message], list[int]]:
     """The latest exchanges that leave room for an answer, and the tokens of the prompt."""
+    alone = generator.encode(Prompt(Pair(line, "")).with_system(system))
     room = generator.max_positions - min(generator.settings.max_new_tokens, generator.max_positions // 2)
     for start in range(0, len(history) if generator.encoder.has_template else 0, 2):
         chat = Prompt(Chat((*history[start:], _said("user", line)), (), where="the conversation"))
         if len(ids := generator.encoder.encode_prompt(chat.with_system(system).record)) <= room:
             return history[start:], ids
         note("The conversation has filled the model's context, so its oldest exchange is dropped.")
-    return [], generator.encode(Prompt(Pair(line, "")).with_system(system))
+    return [], alone
 
 
 def _said(role: str, text: str) -> Message:

@@ -19,6 +19,7 @@ from transformers import GenerationConfig, LogitsProcessorList, TextStreamer, To
 
 from prep.console import Progress, note
 from prep.data.prompts import Prompt
+from prep.data.record import Pair
 from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
@@ -75,8 +76,9 @@ class Generator:
     def encode(self, prompt: Prompt) -> list[int]:
         ids = self.encoder.encode_prompt(prompt.record)
         if len(ids) >= self.max_positions:
+            where = "" if prompt.record.where == Pair.where else f"{prompt.record.where}: "
             raise UserError(
-                f"{prompt.record.where}: it has {len(ids):,} tokens, and the model has {self.max_positions:,} "
+                f"{where}The prompt has {len(ids):,} tokens, and the model has {self.max_positions:,} "
                 "positions. Shorten it."
             )
         return ids

@@ -2,24 +2,29 @@
 
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.console import warn
+from prep.console import note, warn
 from prep.data.prompts import with_reference
+from prep.errors import UserError
 from train.generate.files import check_output, collect_prompts, writing_rows
 from train.generate.match import is_match
 from train.preflight import data_sources
 from train.run.adapter import find_weights, step_of
 from train.run.info import recorded
-from train.settings import EvalSettings
+from train.settings import BEST, EvalSettings
 
 
 class Scorer:
     """Made before the loss is computed, so that data with no prompts or a bad --output is refused at once."""
 
     def __init__(self, settings: EvalSettings) -> None:
-        self._settings, (sources,) = settings, data_sources(settings)
+        if settings.run and settings.step == BEST:  # once: a run that is still training may find a better one
+            settings = replace(settings, step=str(step_of(find_weights(settings.run, BEST))))
+            note(f"Using step {settings.step}, the best checkpoint of {settings.run}.")
+        self.settings, (sources,) = settings, data_sources(settings)
         trained_with = recorded(settings.run).get("settings", {}).get("objective") if settings.run else None
         records = itertools.chain(*sources.records(sources.with_objective(settings, trained_with)))
         self._prompts = collect_prompts(
@@ -31,8 +36,18 @@ class Scorer:
     def score(self) -> dict[str, Any]:
         from train.generate.generator import Generator
 
-        generator, prompts = Generator(self._settings), self._prompts
-        answers = generator.answer_all([generator.encode(prompt) for prompt in prompts])
+        generator, prompts, encoded, refusals = Generator(self.settings), [], [], []
+        for prompt in self._prompts:
+            try:
+                encoded.append(generator.encode(prompt))
+                prompts.append(prompt)
+            except UserError as error:  # The loss, too, leaves out a prompt that is too long.
+                refusals.append(error)
+        if not prompts:
+            raise refusals[0]
+        if refusals:
+            warn(f"{len(refusals):,} prompt(s) are not answered. The first is {refusals[0]}")
+        answers = generator.answer_all(encoded)
         matches = cut = 0
         with writing_rows(self._output) as write:
             for prompt, answer in zip(prompts, answers, strict=True):

@@ -41,10 +41,10 @@ class TrackedRun:
     def name(self) -> str:
         return self.folder.path.resolve().name
 
-    def id_in(self, tracker: str, make: Callable[[], str]) -> str:
-        """A resumed run goes on under the id that it had."""
+    def id_in(self, tracker: str, make: Callable[[], str], exists: Callable[[str], bool] = bool) -> str:
+        """A resumed run goes on under the id that it had, if the tracker still knows that."""
         path = self.folder.path / f"{tracker}.id"
-        if not (self.start and path.is_file()):
+        if not (self.start and path.is_file() and exists(path.read_text(encoding="utf-8").strip())):
             self.folder.write_text(path.name, make())
         return path.read_text(encoding="utf-8").strip()
 
@@ -117,8 +117,17 @@ def _mlflow(run: TrackedRun, failed: Callable[[], bool]) -> Iterator[Log]:
         ]
         client.log_batch(run_id, metrics=metrics)
 
+    def exists(known: str) -> bool:
+        """The default store is in the working directory, and a run may resume from another."""
+        try:
+            return client.get_run(known).info.lifecycle_stage == "active"
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
     client = mlflow.MlflowClient()
-    run_id = run.id_in("mlflow", create)
+    run_id = run.id_in("mlflow", create, exists)
     client.update_run(run_id, status="RUNNING")
     note(f"Logging to MLflow as run {run_id}.")
     try:
