@@ -31,11 +31,12 @@ def write_examples(folder: Path, examples: Iterable[Encoded]) -> None:
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for example in examples:
             words = np.array(example.ids, dtype=_WORD)
-            words[np.array(example.supervised, dtype=bool)] |= _LABEL_BIT
+            marks = bytes(example.supervised)
+            words[np.frombuffer(marks, dtype=bool)] |= _LABEL_BIT
             if example.rejected_start:
                 words[example.rejected_start] |= _REJECTED_BIT
             tokens.write(words.tobytes())
-            index.write(np.array([len(words), sum(example.supervised)], dtype=_WORD).tobytes())
+            index.write(np.array([len(words), marks.count(1)], dtype=_WORD).tobytes())
 
 
 def write_counts(folder: Path, counts: Counts, notes: list[str]) -> None:

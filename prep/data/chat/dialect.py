@@ -54,6 +54,7 @@ REASONED_IN_TAGS = said("assistant", f"<think>{THOUGHT}</think>{ANSWER}")
 class _Form:
     parts: frozenset[str] = frozenset()  # the roles whose content is a list of parts
     reasoning_part: bool = False
+    empty_reasoning: bool = False  # for an answer that has none
     bare_tools: bool = False
     whole_schemas: bool = False
     bare_calls: bool = False
@@ -135,7 +136,9 @@ class Dialect:
         if self._tools:
             adopt(prints([_TOOL_NAME], ASKED, ANSWERED), {"bare_tools": True})
         exchange = prints([QUESTION, ANSWER], ASKED, ANSWERED)
-        adopt(exchange, parts("user", "assistant"), parts("user"), parts("assistant"))
+        adopt(
+            exchange, parts("user", "assistant"), parts("user"), parts("assistant"), {"empty_reasoning": True}
+        )
         adopt(prints([SYSTEM], said("system", SYSTEM), ASKED, ANSWERED), parts("system", "developer"))
         adopt(prints([THOUGHT], ASKED, REASONED), {"reasoning_part": True})
         if self._tools:
@@ -181,7 +184,7 @@ def _messages(messages: Sequence[Message], form: _Form) -> list[Message]:
     calls: dict[Any, tuple[str, str]] = {}  # by its id in the file, the latest call's id and name
     count = 0
     for message in messages:
-        if len(message) == 2 and not form.parts:
+        if len(message) == 2 and not (form.parts or form.empty_reasoning):
             result.append(message)
             continue
         formed = {key: value for key, value in message.items() if key not in (CALLS_AS_TYPED, UNLEARNED)}
@@ -202,8 +205,8 @@ def _messages(messages: Sequence[Message], form: _Form) -> list[Message]:
             formed["content"] = text
         if (reasoning := message.get(REASONING)) and form.reasoning_part:
             formed["content"] = [{"type": "thinking", "thinking": formed.pop(REASONING)}, *text]
-        elif reasoning:
-            formed |= dict.fromkeys(REASONING_KEYS, reasoning)
+        elif reasoning or (form.empty_reasoning and message["role"] == "assistant"):
+            formed |= dict.fromkeys(REASONING_KEYS, reasoning or "")
         result.append(formed)
     return result
 

@@ -84,14 +84,21 @@ class Frame:
         if answered.count(ANSWER) != 1:
             raise UserError("The chat template does not print an answer. Use another --chat-template.")
         lead = _tail(answered.partition(ANSWER)[0])
+        continued = dialect.trial(ASKED, ANSWERED, said("user", VALUE), ANSWERED).partition(ANSWER)[2]
+        self._after_answer = answered.partition(ANSWER)[2], continued
+        # Some templates end every chat in the generation prompt, whose last tag opens no user's turn.
+        last_tags = set(self._tag.findall(_tail(unprompted))[1:][-1:]) & set(self._tag.findall(lead))
+        always_prompts = any(tag in _tail(answered) and tag not in _head(continued) for tag in last_tags)
         # With no generation prompt, what stands before an answer is a header, which `train generate` has to add.
         is_header = (
             self._asked == unprompted and QUESTION in self._asked and lead.startswith(_tail(unprompted))
         )
         lead = lead[len(_tail(unprompted)) :]
-        self.unserved_header = lead if is_header and lead.strip() else ""
+        self.unserved_header = lead if is_header and lead.strip() and not always_prompts else ""
         closing, self.header = self._split(_tail(self._asked) + self.unserved_header, _tail(unprompted))
-        self._closers = self._tag.findall(closing)[: None if self.header.strip() else 1]
+        self._closers = self._tag.findall(closing)[
+            : None if self.header.strip() and not always_prompts else 1
+        ]
         self._openers = set(self._tag.findall(closing + self.header)) - set(self._closers)
 
     def opening(self, role: str) -> Opening:
@@ -102,9 +109,7 @@ class Frame:
 
     @cached_property
     def answer_ending(self) -> Ending:
-        last = self._dialect.trial(ASKED, ANSWERED).partition(ANSWER)[2]
-        earlier = self._dialect.trial(ASKED, ANSWERED, said("user", VALUE), ANSWERED).partition(ANSWER)[2]
-        return self._ending(last, earlier, self._in_reasoning, None)
+        return self._ending(*self._after_answer, self._in_reasoning, None)
 
     @cached_property
     def call_ending(self) -> Ending:
@@ -167,7 +172,7 @@ class Frame:
 
     def _ending(self, last: str, earlier: str, inside: set[str], answer_stop: str | None) -> Ending:
         """`last` follows the turn's text at the end of a chat, and `earlier` where another message comes next."""
-        earlier = ANCHOR.split(earlier)[0] if ANCHOR.search(earlier) else last
+        earlier = _head(earlier) if ANCHOR.search(earlier) else last
         shared, follower = self._split(earlier, last)
         in_shared, in_last = self._tag.findall(shared), self._tag.findall(last[len(shared) :])
         stop = self._stop(in_shared, inside, answer_stop) or self._stop(in_last, inside, answer_stop)
@@ -180,7 +185,7 @@ class Frame:
         if stop not in shared or not stop:
             # An earlier turn may close with a token of its own, or with the token that opens the next turn.
             closes = tags and (tags[0] in self._stops or tags[0] in self._closers)
-            if closes or (stop and tags[1:] and tags[0] not in self._asked):
+            if closes or ((stop or answer_stop is None) and tags[1:] and tags[0] not in self._asked):
                 markers.append(tags[0])
                 if not stop and last == shared and tags[0] not in inside:
                     stop, unprinted = tags[0], follower[: follower.index(tags[0]) + len(tags[0])]
@@ -192,6 +197,11 @@ class Frame:
         known = (tag for tag in tags if tag == answer_stop or (tag in self._stops and tag not in inside))
         own = [tag for tag in tags[::-1] if tag not in inside | self._openers and tags.count(tag) == 1]
         return next(known, "") or min(own, key=lambda tag: tag in self._in_calls, default="")
+
+
+def _head(text: str) -> str:
+    """What comes before the first anchor."""
+    return ANCHOR.split(text)[0]
 
 
 def _tail(text: str) -> str:

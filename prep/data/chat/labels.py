@@ -275,9 +275,7 @@ class ChatTemplate:
                         f"the chat template rewrites a chat as it grows: a server's prompt for message {index + 1} "
                         f"{_difference(served, text, turn)}. {_ONE_TURN_EACH}"
                     )
-                elif not (written := answered[len(served) :]).startswith(
-                    label.removesuffix(self._open_end(message))
-                ):
+                elif not self._is_same_turn(label, written := answered[len(served) :], message):
                     notes["earlier turn"] = (
                         f"the chat template rewrites a chat as it grows: as a last turn, message {index + 1} "
                         f"{_difference(written, label)}. {_ONE_TURN_EACH}"
@@ -294,8 +292,11 @@ class ChatTemplate:
                 "the chat template has no token that ends a tool call, so the model cannot learn to stop after one."
             )
 
-    def _open_end(self, message: Message) -> str:
-        return (self.frame.call_ending if "tool_calls" in message else self.frame.answer_ending).unprinted
+    def _is_same_turn(self, label: str, written: str, message: Message) -> bool:
+        """Whether the label is what the template prints for the message as a chat's last, through the stop token."""
+        ending = self.frame.call_ending if "tool_calls" in message else self.frame.answer_ending
+        lacks_stop = ending.stop in written and ending.stop not in label
+        return written.startswith(label.removesuffix(ending.unprinted)) and not lacks_stop
 
 
 def _silent_before(messages: Sequence[Message], anchored: Anchored, index: int) -> Sequence[Message]:

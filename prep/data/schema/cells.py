@@ -51,8 +51,8 @@ def check_unicode(text: str, where: str) -> None:
 
 
 def cell_list(value: Any, column: str, where: str) -> list[Any]:
-    """A list, which a table may hold as JSON text. A missing value is empty."""
-    if isinstance(value, str):
+    """A list, which may have been written as JSON text, even more than once. A missing value is empty."""
+    while isinstance(value, str):
         value = parse_json_cell(value, column, where) if value.strip() else None
     if is_missing(value):
         return []

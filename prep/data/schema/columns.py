@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from prep.data.record import Chat, Pair, Record, Segments, Text, Unlearned
@@ -38,12 +38,12 @@ class Layout:
     arguments: str | None = "chat_template_kwargs"
     thinking: str | None = "enable_thinking"
 
-    @property
+    @functools.cached_property
     def required(self) -> tuple[str, ...]:
         parts = (self.text, self.messages, self.segments, *self.prompt, self.completion, self.rejected)
         return tuple(name for name in parts if name)
 
-    @property
+    @functools.cached_property
     def optional(self) -> tuple[str, ...]:
         parts = (self.input, self.context, self.history, self.system, self.tools, self.functions)
         return tuple(name for name in (*parts, self.arguments, self.thinking) if name)
@@ -69,6 +69,7 @@ PAIRS = (
 CHATS = tuple(Layout(messages=name) for name in ("messages", "conversations", "conversation"))
 
 
+@functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """`Question `, `QUESTION` and `question` are one name; so are `my_text` and `My text`."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", " ", name).strip().casefold().replace(" ", "_")
@@ -149,7 +150,11 @@ class Columns:
             raise self.unknown(names, where)
         layout = self._choose(found, where, cells)
         held = names if cells is None else [name for name in names if not is_missing(cells[name])]
-        read = [name for name, plain in self._signals(tuple(names)).items() if plain != marks.LABEL]
+        read = [
+            name
+            for name, plain in self._signals(tuple(names)).items()
+            if plain != marks.LABEL or (cells and marks.rejects_record(plain, cells[name], bool(layout.text)))
+        ]
         self._report_unused(held, layout.required + layout.optional, where, read)
         return layout
 
@@ -192,7 +197,7 @@ class Columns:
         return [
             Layout(
                 prompt=tuple(spelled(name) or name for name in each.prompt),
-                **{part: spelled(name) for part, name in vars(each).items() if part != "prompt"},
+                **{part: spelled(name) for part, name in asdict(each).items() if part != "prompt"},
             )
             for each in fitting
         ]
@@ -252,8 +257,9 @@ class Columns:
             return cell_messages(messages, column, where)
 
         def pass_over(column: str | None) -> None:
-            used = [name for name in layout.required + layout.optional if name != column]
-            self._report_unused([column] if column and cells[column] else [], used, where)
+            if column and cells[column]:
+                used = [name for name in layout.required + layout.optional if name != column]
+                self._report_unused([column], used, where)
 
         def chat(turns: list[Turn]) -> Chat | Unlearned:
             if system.strip() and turns:
@@ -266,6 +272,12 @@ class Columns:
             learned = tuple(index for index, turn in enumerate(turns) if turn.learned)
             if not learned and any(turn.marked for turn in turns):
                 return Unlearned(where)
+            for key in (
+                key for index in learned for key, value in turns[index].message.items() if value is False
+            ):
+                self._report_once(
+                    where, f"an answer's `{key}` is false, but it is learned. To skip one, write `weight: 0`."
+                )
             tools = wrapped_tools(items(layout.tools) or items(layout.functions), where)
             return Chat(link_calls([turn.message for turn in turns]), learned, tools, where, arguments)
 

@@ -27,7 +27,7 @@ def truth(value: Any) -> bool | None:
 
 def take_mark(fields: dict[str, Any], where: str) -> bool:
     """Remove a turn's or a part's marks from it, and say whether they allow it to be learned."""
-    learned = True
+    learned = not (LABEL in fields and rejects_record(LABEL, fields[LABEL], False))
     for key in [key for key in fields if key in _KEYS or key == _INVERSE_KEY]:
         if is_missing(value := fields.pop(key)):
             continue
@@ -35,6 +35,17 @@ def take_mark(fields: dict[str, Any], where: str) -> bool:
             raise UserError(f"{where}: `{key}` is {value!r}. Use 1 to learn the turn, or 0 to skip it.")
         learned &= mark != (key == _INVERSE_KEY)
     return learned
+
+
+def spread_marks(fields: dict[str, Any], parts: list[dict[str, Any]], where: str) -> None:
+    """Move ms-swift's lists of marks from a turn to its parts."""
+    for key in [key for key in _KEYS if isinstance(fields.get(key), list)]:
+        if len(listed := fields.pop(key)) != len(parts):
+            raise UserError(
+                f"{where}: `{key}` has {len(listed)} marks for {len(parts)} parts of the content. Give one for each."
+            )
+        for part, mark in zip(parts, listed, strict=True):
+            part[key] = mark
 
 
 def rejects_record(key: str, value: Any, is_plain_text: bool) -> bool:

@@ -5,8 +5,12 @@ from typing import Any
 from prep.errors import UserError
 
 _KINDS = {"image": "an image", "img": "an image", "audio": "audio", "video": "a video"}
-_ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
-COLUMNS = frozenset(kind + ending for kind in _KINDS for ending in _ENDINGS)
+_STARTS = ("", "decoded_", "input_", "question_", "source_")
+_ENDINGS = (
+    *("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_filepath", "_filename", "_list"),
+    *("_bytes", "_base64", "_b64", "0", "1", "_0", "_1"),  # Of numbered columns, the first is enough.
+)
+COLUMNS = frozenset(start + kind + ending for start in _STARTS for kind in _KINDS for ending in _ENDINGS)
 
 
 def kind_of(name: str) -> str | None:

@@ -26,8 +26,9 @@ _CONTENT_KEYS = ("content", "value")
 _EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"))
 _TEXT_KEYS = ("text", "value", "content")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING_PARTS = ("reasoning", "thinking", "think", "reasoning_text", "reasoning_content")
+_REASONING_PARTS = ("reasoning", "thinking", "think", "reasoning_text", "reasoning_content", "summary_text")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_REPLY_PARTS = ("tool_result", "tool_response")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 
@@ -90,7 +91,7 @@ def cell_messages(value: Any, column: str, where: str) -> list[Turn]:
         if plain := _plain_turn(item, place):
             turns.append(plain)
             continue
-        for fields in _one_or_exchange(_fields(item)):
+        for fields in _messages_in(_fields(item)):
             speaker = str(fields.get("role") or fields.get("from")).strip().lower()
             turn = _turn(fields, speaker, place)
             # ms-swift gives each call a message of its own, after the text that it belongs to.
@@ -110,7 +111,14 @@ def _plain_turn(item: Any, where: str) -> Turn | None:
     return None
 
 
-def _one_or_exchange(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _messages_in(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """An item may be a whole exchange, or hold tools' replies as parts of its content."""
+    content = fields.get("content")
+    if isinstance(content, list) and fields.get("role") != "assistant" and any(map(_is_reply, content)):
+        yield from map(_reply, filter(_is_reply, content))
+        fields["content"] = [part for part in content if not _is_reply(part)]
+        if not fields["content"]:
+            return
     if "role" not in fields and "from" not in fields:
         for question, answer in _EXCHANGE_KEYS:
             if question in fields and answer in fields:
@@ -122,6 +130,23 @@ def _one_or_exchange(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield fields
 
 
+def _is_reply(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _REPLY_PARTS
+
+
+def _reply(part: Mapping[str, Any]) -> dict[str, Any]:
+    """Anthropic's part has the reply's fields itself, and Axolotl's has them in its `value`."""
+    value = part.get("value")
+    body = value if isinstance(value, Mapping) and "content" in value else part
+    call = body.get("tool_use_id") or body.get("tool_call_id") or body.get("id")
+    return {
+        "role": "tool",
+        "content": body.get("content", value),
+        "tool_call_id": call,
+        "name": body.get("name"),
+    }
+
+
 def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
     has_content = _has_content(fields)
     # Arrow gives every message every key, with null where the file had none.
@@ -131,29 +156,31 @@ def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
         raise UserError(f"{where}: a message needs `role` and `content`, or `from` and `value`. Add them.")
     if (role := _ROLES.get(speaker)) is None:
         raise UserError(f"{where}: unknown role `{given}`. Use system, user, assistant or tool.")
-    if value is None and role == "user":
+    if value in (None, []) and role == "user":
         raise UserError(f"{where}: the user's content is null. Add the text, or remove the record.")
     for key in fields:
         if key in media.COLUMNS and media.holds_any(fields[key]):
             raise media.refusal(where, f"`{key}`", key)
-    allowed = marks.take_mark(fields, where)
     content, reasoning = _Text(), _Text(_take_reasoning(fields, where))
     calls = list(cell_list(fields.pop("tool_calls", None), "tool_calls", where))
     if function := fields.pop("function_call", None):  # OpenAI's older form, which no template reads
         calls.append(function)
     if (role in ("tool", "ipython") and _is_data(value)) or (speaker in _CALLERS and _is_data(value)):
         value = json.dumps(value, ensure_ascii=False, default=str)
-    if isinstance(value, list):
-        allowed &= _read_parts(value, content, reasoning, calls, where)
+    if isinstance(value, list | Mapping):
+        parts = _parts(value)
+        marks.spread_marks(fields, parts, where)
+        allowed = _read_parts(parts, content, reasoning, calls, where)
     else:
-        content.text = cell_text(value, "content", where)
+        allowed, content.text = True, cell_text(value, "content", where)
+    allowed &= marks.take_mark(fields, where)
     content.unlearned += marks.take_details(fields, marks.CONTENT_DETAILS, content.text, where)
     reasoning.unlearned += marks.take_details(fields, marks.REASONING_DETAILS, reasoning.text, where)
     fields.pop(UNLEARNED, None)
     if speaker in _CALLERS:
-        thought, typed = typed_calls(content.text)
+        other, typed, whole = typed_calls(content.text)
         if typed:
-            fields[CALLS_AS_TYPED], content, calls = content.text, _Text(thought), [*calls, *typed]
+            fields[CALLS_AS_TYPED], content, calls = whole, _Text(other), [*calls, *typed]
     message = {"role": role, "content": content.text, **fields}
     if calls:
         message["tool_calls"] = [wrapped_call(call, where) for call in calls]
@@ -186,18 +213,24 @@ def _joined(first: Turn, calls: Turn) -> Turn:
     return Turn(message, not marked and (first.learned or calls.learned), marked)
 
 
-def _read_parts(parts: list[Any], content: _Text, reasoning: _Text, calls: list[Any], where: str) -> bool:
+def _parts(value: Any) -> list[dict[str, Any]]:
+    items = value if isinstance(value, list) else [value]
+    parts = ({"text": item} if isinstance(item, str) else _fields(item) for item in items)
+    return [{key: each for key, each in part.items() if each is not None} for part in parts]
+
+
+def _read_parts(
+    parts: list[dict[str, Any]], content: _Text, reasoning: _Text, calls: list[Any], where: str
+) -> bool:
     """Add each part to where it belongs. False if a call is marked as not to be learned."""
     calls_allowed = True
-    for item in parts:
-        part = {"text": item} if isinstance(item, str) else _fields(item)
-        part = {key: value for key, value in part.items() if value is not None}
-        kind = str(part.pop("type", "text")).lower()
+    for part in parts:
+        kind = str(part.pop("type", "reasoning" if part.get("thought") is True else "text")).lower()
         held = next((key for key in part if key in media.COLUMNS and media.holds_any(part[key])), kind)
         if media.kind_of(held):
             raise media.refusal(where, f"the part `{held}`", held)
         is_learned = marks.take_mark(part, where)
-        text = next((part[key] for key in (*_TEXT_KEYS, kind) if key in part), None)
+        text = next((part[key] for key in (*_TEXT_KEYS, kind, "summary") if key in part), None)
         if kind in _CALL_PARTS:
             calls.append(part if text is None else text)
             calls_allowed &= is_learned
@@ -209,15 +242,32 @@ def _read_parts(parts: list[Any], content: _Text, reasoning: _Text, calls: list[
         elif text is None:
             raise UserError(f"{where}: a part of the content has no `text` or `value`. Add it.")
         else:
-            (content if kind in _TEXT_PARTS else reasoning).add(cell_text(text, "content", where), is_learned)
+            (content if kind in _TEXT_PARTS else reasoning).add(
+                _joined_text(text, "content", where), is_learned
+            )
     return calls_allowed
 
 
 def _take_reasoning(fields: dict[str, Any], where: str) -> str:
     """An empty one stays, since a template may print an empty block for it."""
-    keys = [key for key in REASONING_KEYS if isinstance(fields.get(key), str) and fields[key]]
+    keys = [
+        key for key in REASONING_KEYS if isinstance(fields.get(key), str | list | Mapping) and fields[key]
+    ]
     texts = [fields.pop(key) for key in keys]
-    return cell_text(texts[0], keys[0], where) if texts else ""
+    return _joined_text(texts[0], keys[0], where) if texts else ""
+
+
+def _joined_text(value: Any, key: str, where: str) -> str:
+    """Reasoning may have parts of its own."""
+    if not isinstance(value, list | Mapping):
+        return cell_text(value, key, where)
+    text = _Text()
+    _read_parts(_parts(value), text, text, [], where)
+    if text.unlearned:
+        raise UserError(
+            f"{where}: a part inside `{key}` is marked. Mark a part of the message's content instead."
+        )
+    return text.text
 
 
 def _is_data(value: Any) -> bool:

@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from prep.data.readers.json import parse_json_cell
 from prep.data.record import Message
 from prep.data.schema.cells import cell_object
 from prep.errors import UserError
 
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_TAGGED_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+_ENCODED_TWICE = re.compile(r'[\s\[]*"')
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
@@ -52,16 +55,40 @@ def wrapped_call(item: Any, where: str) -> dict[str, Any]:
     return {**call, "type": call.get("type") or "function", "function": function}
 
 
-def typed_calls(text: str) -> tuple[str, list[Any]]:
-    """ShareGPT and ms-swift hold a call, or a list of them, as JSON in the turn's text, after any reasoning."""
-    thought = match[0] if (match := _THOUGHT.match(text)) else ""
-    try:
-        value = json.loads(text[len(thought) :])
-    except (ValueError, RecursionError):
-        return text, []
-    calls = value if isinstance(value, list) else [value]
-    is_calls = all(isinstance(each, dict) and ("name" in each or "function" in each) for each in calls)
-    return (thought, calls) if calls and is_calls else (text, [])
+def typed_calls(text: str) -> tuple[str, list[Any], str]:
+    """ShareGPT and ms-swift hold calls as JSON in the turn's text: after any reasoning, or in LLaMA-Factory's tags.
+
+    Returns the other text, the calls, and the whole as it is learned under a template that prints no calls.
+    """
+    if bodies := _TAGGED_CALL.findall(text):
+        other = _TAGGED_CALL.sub("", text).rstrip()
+    else:
+        other = match[0] if (match := _THOUGHT.match(text)) else ""
+        bodies = [text[len(other) :]]
+    calls = list(_decoded(bodies))
+    if not (
+        calls and all(isinstance(each, dict) and ("name" in each or "function" in each) for each in calls)
+    ):
+        return text, [], text
+    if _ENCODED_TWICE.match(bodies[0]):
+        text = other + json.dumps(calls if calls[1:] else calls[0], ensure_ascii=False)
+    return other, calls, text
+
+
+def _decoded(value: Any) -> Iterator[Any]:
+    """The values in lists and in lines of JSON, however often they were encoded. None for a text that is no JSON."""
+    if isinstance(value, str):
+        try:
+            value = parse_json_cell(value.strip(), "content", "a call")
+        except UserError:
+            lines = [line for line in value.split("\n") if line.strip()]
+            value = lines if lines[1:] else None
+        yield from _decoded(value)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _decoded(item)
+    else:
+        yield value
 
 
 def link_calls(messages: list[dict[str, Any]]) -> tuple[Message, ...]:

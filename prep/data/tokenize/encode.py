@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from prep.console import note
@@ -19,11 +18,11 @@ from prep.data.chat.source import DEFAULT, TOOL_USE, templates_in_force
 from prep.data.record import Chat, Pair, Preference, Record, Segments, Span, Text
 from prep.data.schema.cells import check_unicode
 from prep.data.settings import RecordSettings
-from prep.data.tokenize.tokenizer import listed_ids
+from prep.data.tokenize.tokenizer import listed_ids, media_placeholders, stored_config
 from prep.errors import UserError
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
-ENCODER_VERSION = 6
+ENCODER_VERSION = 7
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,9 @@ class Encoder:
         self._arguments = settings.template_arguments
         self._templates = functools.lru_cache(maxsize=64)(self._make_template)
         self._added = {index: token for token, index in tokenizer.get_added_vocab().items() if token.strip()}
+        self._placeholders = {
+            i: kind for i, kind in media_placeholders(tokenizer).items() if i in self._added
+        }
         bare, dressed = self._ids(["a"])[0], tokenizer("a")["input_ids"]
         # What the tokenizer itself puts before a text: BOS for Llama, nothing for GPT-2 and Qwen.
         self.opening: list[int] = dressed[: dressed.index(bare[0])] if bare and bare[0] in dressed else []
@@ -81,6 +83,12 @@ class Encoder:
         done.update(zip(texts, self._texts(list(texts.values())), strict=True))
         done.update(zip(pairs, self._pairs(list(pairs.values())), strict=True))
         done.update(zip(chats, self._chats(list(chats.values())), strict=True))
+        for index in sorted(done) if self._placeholders else ():
+            for held in self._placeholders.keys() & done[index].ids:
+                raise UserError(
+                    f"{records[index].where}: {self._added[held]!r} stands for {self._placeholders[held]} in this "
+                    "model, and only text can be trained on. Remove the record, or that token."
+                )
         return [done.get(index) or Encoded([], []) for index in range(len(records))]
 
     def encode_prompt(self, prompt: str | Pair | Chat) -> list[int]:
@@ -183,10 +191,8 @@ class Encoder:
     @functools.cached_property
     def _own_stops(self) -> set[str]:
         """The tokens at which the model stops as it was published."""
-        ids = [self._tokenizer.eos_token_id]
-        folder = self._tokenizer.name_or_path
-        if folder and (path := Path(folder) / "generation_config.json").is_file():
-            ids += listed_ids(json.loads(path.read_bytes()).get("eos_token_id"))
+        stated = stored_config(self._tokenizer, "generation_config.json").get("eos_token_id")
+        ids = [self._tokenizer.eos_token_id, *listed_ids(stated)]
         return {self._added[index] for index in ids if index in self._added}
 
     @functools.cached_property
@@ -209,10 +215,8 @@ class Encoder:
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return self._tokenized(texts)["input_ids"] if texts else []
 
-    def _tokenized(self, texts: list[str], **options: bool) -> Any:
-        return self._tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **options
-        )
+    def _tokenized(self, texts: list[str]) -> Any:
+        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
@@ -261,30 +265,34 @@ class Encoder:
             return [
                 replace(self._by_pieces(_pieces(each)), omitted_messages=each.omitted) for each in rendered
             ]
-        batch = self._tokenized([each.text for each in rendered], return_offsets_mapping=True)
-        return list(map(self._labelled, rendered, batch["input_ids"], batch["offset_mapping"]))
+        batch = self._tokenized([each.text for each in rendered])
+        return list(map(self._labelled, rendered, batch["input_ids"], batch.encodings))
 
     def _warn_once(self, kind: str, text: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
             self._report(text)
 
-    def _labelled(self, rendered: Rendered, ids: list[int], offsets: list[Span]) -> Encoded:
-        ends = [end for _, end in offsets]
+    def _labelled(self, rendered: Rendered, ids: list[int], encoding: Any) -> Encoded:
+        """Only the tokens at the spans' edges are looked up: listing every token's offsets is slow."""
+        tokens, offsets = range(len(ids)), encoding.token_to_chars
         supervised, straddling = [False] * len(ids), []
 
+        def ends(index: int) -> int:
+            return offsets(index)[1]
+
         def overlapping(start: int, end: int) -> Span:
-            first, last = bisect.bisect_right(ends, start), bisect.bisect_right(ends, end)
-            while last < len(ids) and offsets[last][0] < end:
+            first, last = (bisect.bisect_right(tokens, edge, key=ends) for edge in (start, end))
+            while last < len(ids) and offsets(last)[0] < end:
                 last += 1
             return first, last
 
         for start, end in rendered.spans:
             first, last = overlapping(start, end)
-            if 0 < first < last and ends[first - 1] < start:
+            if 0 < first < last and ends(first - 1) < start:
                 if ids[first] not in self._added:
                     straddling.append((first, start))
-                elif offsets[first][0] < start:
+                elif offsets(first)[0] < start:
                     first += 1  # A header token that strips the whitespace after it reaches into the answer.
             first = max(first, 1)
             supervised[first:last] = [True] * (last - first)
@@ -292,9 +300,9 @@ class Encoder:
             supervised[first:last] = [False] * (last - first)
         # A server tokenizes the prompt alone, so no token may hold both its end and the answer's start.
         for index, start in reversed(straddling):
-            fed, written = rendered.text[ends[index - 1] : start], rendered.text[start : ends[index]]
-            is_stripped = offsets[index][0] >= start and not self._spelling(ids, index).startswith(fed)
-            if not is_stripped and ends[index] not in ends[index + 1 : index + 2]:
+            fed, written = rendered.text[ends(index - 1) : start], rendered.text[start : ends(index)]
+            is_stripped = offsets(index)[0] >= start and not self._spelling(ids, index).startswith(fed)
+            if not is_stripped and (index == tokens[-1] or ends(index + 1) != ends(index)):
                 left, right = self._continuation(fed), self._continuation(written)
                 ids[index : index + 1] = left + right
                 supervised[index : index + 1] = [False] * len(left) + [supervised[index]] * len(right)

@@ -79,7 +79,9 @@ class Shown:
         *({key: 0} for key in ("weight", "loss_mask", "loss_scale", "loss_weight")),
         *({key: False} for key in ("train", "training", "loss", "output_with_loss")),
         *({"masked": True}, {"loss": "false"}, {"Loss_Weight": 0.0}),
+        {"label": False},
         {"content": [{"type": "text", "text": "No", "train": False}]},
+        {"content": ["N", "o"], "loss": [False, False]},
         {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]},
     ],
 )
@@ -98,6 +100,7 @@ def test_a_marked_part_is_not_learned(tokenizer):
 
     parts = [part("Paris is", weight=1), part(" wrong, so", train=False), part(" Yes")]
     assert labels(bot(parts)) == ["Paris is", "Yes<|eot|>"]
+    assert labels(bot(["Paris is", " wrong, so", " Yes"], loss_scale=[1, 0, 1])) == ["Paris is", "Yes<|eot|>"]
     assert labels(bot([part("<think>No</think>", weight=0), part("Yes")])) == ["Yes<|eot|>"]
     assert labels(bot([part("No", "reasoning", train=False), part("Yes")])) == [
         "<think>",
@@ -153,7 +156,14 @@ def test_parts_are_read_as_what_they_are():
         f"<think>Hm</think>Wait{CALLED}<|eot|>"
     ]
     thinking = [{"type": "thinking", "thinking": "Hm"}, {"type": "output_text", "text": "Yes"}]
-    for answer in (bot(thinking), bot(thinking="Hm"), bot(reasoning_content="Hm")):
+    nested = [{"type": "text", "text": "Hm"}]
+    for answer in (
+        *(bot(thinking), bot(thinking="Hm"), bot(reasoning_content="Hm"), bot(reasoning_content=nested)),
+        bot([{"type": "thinking", "thinking": nested}, "Yes"]),
+        bot([{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]}, "Yes"]),
+        bot([{"text": "Hm", "thought": True}, {"text": "Yes"}]),
+        bot({"type": "text", "text": "Yes"}, reasoning="Hm"),
+    ):
         assert Shown([user(), answer]).labels == ["<think>Hm</think>Yes<|eot|>"]
         dropping = Shown([user(), answer], template())
         assert dropping.labels == ["Yes<|eot|>"] and "leaves out the answers' reasoning" in dropping.noted
@@ -176,6 +186,10 @@ def test_think_tags_get_a_note_where_the_template_has_its_own():
     ("row", "cause"),
     [
         ({"messages": [user(), bot()], "images": ["a.png"]}, "`images` holds an image"),
+        ({"text": "A dog", "audio_filepath": "a.wav"}, "`audio_filepath` holds audio"),
+        ({"question": "a", "answer": "b", "image_1": "a.png"}, "`image_1` holds an image"),
+        ([user([]), bot()], "the user's content is null"),
+        ([user(), bot(["a", "b"], loss=[True])], "1 marks for 2 parts"),
         ({"text": "A dog", "Image": {"bytes": "x"}}, "`Image` holds an image"),
         ({"prompt": "a", "completion": "b", "audios": ["a.wav"]}, "`audios` holds audio"),
         ({"messages": [user(videos=["a.mp4"]), bot()]}, "`videos` holds a video"),
@@ -235,6 +249,29 @@ def sharegpt(*turns, tools=(TOOL,)):
             *(("tool_response", "LOW"), ("assistant", "Low.")),
             tools=[json.dumps(TOOL)],
         ),
+        *(
+            sharegpt(("human", "Hi"), ("function_call", call), ("observation", "LOW"), ("gpt", "Low."))
+            for call in (
+                json.dumps(json.dumps(FUNCTION)),
+                json.dumps([json.dumps(FUNCTION)]),
+                f"<tool_call>\n{json.dumps(FUNCTION)}\n</tool_call>",
+                """{"name": "tide", "arguments": '{"port": "Oban"}'}""",
+            )
+        ),
+        TOOL_CHAT | {"tools": json.dumps(json.dumps([TOOL]))},
+        *(
+            TOOL_CHAT | {"messages": [user(), bot([call]), reply, bot("Low.")]}
+            for call, reply in (
+                (
+                    {"type": "tool_use", "id": "a", "name": "tide", "input": {"port": "Oban"}},
+                    user([{"type": "tool_result", "tool_use_id": "a", "content": [{"text": "LOW"}]}]),
+                ),
+                (
+                    {"type": "tool_call", "value": FUNCTION},
+                    REPLY | {"content": [{"type": "tool_response", "value": {"content": "LOW"}}]},
+                ),
+            )
+        ),
         {
             "messages": [
                 user(),
@@ -258,6 +295,30 @@ def sharegpt(*turns, tools=(TOOL,)):
 def test_every_form_of_a_tool_chat_gives_the_same_tokens(row):
     shown = Shown(row)
     assert (shown.text, shown.notes) == (Shown(TOOL_CHAT).text, [])
+
+
+def test_a_calls_text_may_have_several_lines_and_is_never_learned_escaped():
+    call = json.dumps(FUNCTION)
+    assert Shown(sharegpt(("human", "Hi"), ("function_call", f"{call}\n{call}"))).labels == [
+        f"{CALLED * 2}<|eot|>"
+    ]
+    twice = sharegpt(("human", "Hi"), ("function_call", json.dumps(call)))
+    assert Shown(twice, template()).labels == [f"{call}<|eot|>"]
+
+
+def test_a_flag_that_is_no_known_mark_gets_a_note():
+    shown = Shown([user(), bot(keep=False)])
+    assert shown.labels == ["Yes<|eot|>"] and "`keep` is false" in shown.noted
+
+
+def test_a_placeholder_for_an_image_is_refused(tmp_path):
+    tokenizer = make_tokenizer(template=FULL)
+    tokenizer.name_or_path = str(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"image_token_id": tokenizer.encode("<|user|>")[-1]}))
+    assert Shown([user(), bot()], tokenizer=tokenizer).labels
+    for row in ([user("<|user|>What is it?"), bot()], {"text": "<|user|>A dog"}):
+        with pytest.raises(UserError, match=r"line 7: .* stands for an image"):
+            Shown(row, tokenizer=tokenizer)
 
 
 def test_calls_in_messages_of_their_own_are_one_turn_and_replies_find_their_calls():
@@ -330,6 +391,28 @@ def test_a_token_that_also_closes_the_reasoning_is_no_stop_token(end, earlier, s
     assert shown.labels == [f"Yes<|eom|>{earlier}", f"<think>Hm<|eom|>Yes<|eom|>{last}"]
     assert shown.stops == ["</s>", *stops]
     assert ("cannot learn to stop" in shown.noted) == (not end)
+    assert ("as a last turn, message 2" in shown.noted) == ("loop.last" in end)
+
+
+@pytest.mark.parametrize("header", ["", "<say>"])
+def test_a_prompt_that_ends_every_chat_is_no_part_of_a_turn(header):
+    body = "{{ '<say>' if m.role == 'assistant' }}{{ m.content }}"
+    source = template(body, prompt="<|start|><assistant>{{ '" + header + "' if add_generation_prompt }}")
+    shown = Shown([user(), bot()] * 2, source.replace("{{ m.role }}<|stop|>", "<{{ m.role }}>"))
+    assert shown.labels == [("" if header else "<say>") + "Yes<|eot|>"] * 2
+    assert shown.stops == ["</s>", "<|eot|>"]
+
+
+def test_a_turn_that_only_the_next_one_closes_still_learns_its_end():
+    end = "{{ '<|eom|>' if m.role == 'user' else '' if loop.last else '<|eot|>' }}"
+    shown = Shown([user(), bot()] * 2, template(end=end))
+    assert (shown.labels, shown.stops) == (["Yes<|eot|>"] * 2, ["</s>", "<|eot|>"])
+
+
+def test_a_template_may_demand_reasoning_of_every_answer():
+    demand = "{{ raise_exception('None') if m.role == 'assistant' and m.reasoning is not defined }}"
+    shown = Shown([user(), bot(), user(), bot(reasoning="Hm")], FULL.replace(THOUGHT, demand + THOUGHT))
+    assert shown.labels == ["Yes<|eot|>", "<think>Hm</think>Yes<|eot|>"]
 
 
 def test_a_turn_may_end_with_the_models_own_stop_token_that_opens_the_next(tmp_path):
