@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -110,7 +112,12 @@ def build_meta_model(
     if "attn_implementation" in details and "text_config" in config.sub_configs:  # A tower may not take it.
         details["attn_implementation"] = dict.fromkeys(("", "text_config"), details["attn_implementation"])
     try:
-        with _without_zero3_init(), init_empty_weights(include_buffers=False), towers_optional(config):
+        with (
+            _without_zero3_init(),
+            init_empty_weights(include_buffers=False),
+            _StacksOnMeta(),
+            towers_optional(config),
+        ):
             model = auto_class(config).from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
             )
@@ -129,6 +136,20 @@ def build_meta_model(
     model.required_buffers = []  # parameters that became buffers, which a checkpoint must still hold
     _constants_to_buffers(model)
     return model.requires_grad_(False).eval()
+
+
+class _StacksOnMeta(TorchFunctionMode):
+    """A parameter moves to meta only after it is made, and some families fill a stack of experts with zeros first.
+
+    That can be tens of GiB. No buffer has three real dimensions at such a size.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.ones, torch.randn) and args:
+            shape = args if isinstance(args[0], int) else args[0]
+            if sum(size > 1 for size in shape) > 2 and math.prod(shape) >= 2**24:
+                kwargs = {**(kwargs or {}), "device": "meta"}
+        return func(*args, **kwargs or {})
 
 
 @contextmanager

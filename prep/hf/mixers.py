@@ -23,8 +23,13 @@ class Kernel:
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """transformers' own PyTorch code. Callers also pass keywords that only the package knows."""
-        known = inspect.signature(self.pytorch).parameters
-        return self.pytorch(*args, **{name: value for name, value in kwargs.items() if name in known})
+        signature = inspect.signature(self.pytorch)
+        call = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters})
+        call.apply_defaults()
+        # A scan pads to a whole chunk, at a quadratic cost. At a real model's width that is gigabytes in a dry run.
+        if chunk_size := call.arguments.get("chunk_size"):
+            call.arguments["chunk_size"] = min(chunk_size, call.args[0].shape[1])
+        return self.pytorch(*call.args, **call.kwargs)
 
     def __call__(self, first: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The packages run only on a GPU, but transformers 5.17 gives them CPU tensors too."""

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
 from prep.hf.dry_run import TOKENS, dry_run, replaced_forward
@@ -90,3 +91,19 @@ def test_sizes_come_from_a_nested_text_config():
     sizes = {"vocab_size": 300, "hidden_size": 64, "max_position_embeddings": 99}
     text = TextConfig.of(AutoConfig.for_model("gemma3", text_config=sizes))
     assert (text.vocab_size, text.hidden_size, text.max_positions, text.has_rope) == (300, 64, 99, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama4_text", {"num_local_experts": 4}),  # fills its experts with zeros
+        ("falcon_h1", {"mamba_d_ssm": 128, "mamba_d_state": 16}),  # pads 128 heads' scan to a chunk of 256
+    ],
+)
+def test_a_real_layers_structure_is_read_without_large_allocations(family, sizes):
+    config = AutoConfig.for_model(family, num_hidden_layers=1, **sizes)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        read_structure(build_meta_model(config))
+    # The largest of those that are written to; `empty` only reserves addresses.
+    written = (event.cpu_memory_usage for event in recording.events() if event.name != "aten::empty")
+    assert max(written) < 2**24
