@@ -68,7 +68,8 @@ def recorded_runs():
     for path in sorted(RESULTS.glob("step*.json")):
         for row in json.loads(path.read_text()).get("steps", ()):
             # A row with an environment variable in its options tried code that was not kept.
-            if row["stack"] != "ours" or "planned_bytes" not in row or any(map(str.isupper, row["options"])):
+            is_current = "planned_bytes" in row or row["shape"] == "qwen3.5-9b"
+            if row["stack"] != "ours" or not is_current or any(map(str.isupper, row["options"])):
                 continue
             options, (size, recompute, *_) = row["options"], row["case"].split(", ")
             rows, length = size.split("x")
@@ -114,4 +115,4 @@ def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
             recomputed,
             ratio,
         )
-    assert families >= {"llama", "gpt_oss", "qwen3_moe"}
+    assert families >= {"llama", "gpt_oss", "qwen3_moe", "qwen3_5_text"}
