@@ -22,11 +22,11 @@ from prep.distributed import World
 from prep.memory_estimate import ModelShape, predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import DrawnShard
+from train.batching import Batches
 from train.data.sampler import Sampler
-from train.evaluate import objective_for
-from train.objectives.dpo import DPO
+from train.objectives.choose import objective_for
 from train.preflight import Job, open_job
-from train.reference import Pairs, score_step
+from train.reference import score_step, unscored_steps
 from train.run.folder import RunFolder
 from train.run.metrics import RunLogger, StepMetrics
 from train.settings import DEFAULT_BETA, TrainSettings
@@ -165,11 +165,11 @@ def _switch(trainer: Trainer, case: Case, sampler: Sampler, steps: int) -> None:
     counts = {"all": len(trainer.model.layers), "none": 0, "auto": trainer.info.recomputed_layers}
     trainer.model.recompute_first(counts[case.recompute], trainer.info.offloaded_layers)
     trainer.sampler, trainer.objective = sampler, objective_for(sampler.data, DEFAULT_BETA)
-    if isinstance(trainer.objective, DPO):
-        pairs = Pairs(trainer.objective, sampler, steps)
+    batches = Batches(trainer.objective, sampler, steps)
+    if unscored := unscored_steps(batches):
         with trainer.optimizer.engine_for(0).evaluating() as forward:
-            for step in pairs.unscored_steps():
-                score_step(forward, trainer.partitions, pairs, step)
+            for step in unscored:
+                score_step(forward, trainer.partitions, batches, step)
 
 
 def _planned_bytes(contender: Contender, shard: DrawnShard, case: Case) -> int | None:

@@ -19,6 +19,8 @@ LAYERS = [
     "train.export",
     "train.generate",
     "train.trainer",
+    "train.run.messages",
+    "train.run.writer",
     "train.run.metrics",
     "train.evaluate",
     "train.reference",

@@ -11,10 +11,21 @@ from prep.memory_estimate import default_micro_batch_size
 from train.data.sampler import Sampler
 from train.data.store import TokenizedData
 from train.model.isolation import probe_isolation
+from train.objectives.protocol import Objective
 from train.settings import ModelSettings
 from train.zero.config import zero_config
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The first `steps` steps of a data set, and the objective that scores them."""
+
+    objective: Objective
+    sampler: Sampler
+    steps: int
+    held_out: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,14 @@ from torch import Tensor
 from prep.console import Progress, note
 from prep.distributed import World
 from prep.errors import UserError
-from train.batching import Batching
+from train.batching import Batches, Batching
 from train.data.batch import MicroBatch
-from train.data.sampler import Sampler
 from train.data.store import TokenizedData
 from train.load import load_partitioned
-from train.objectives.dpo import DPO
+from train.objectives.choose import objective_for
 from train.objectives.protocol import Objective, summed
-from train.objectives.sft import SFT
 from train.preflight import Job
-from train.reference import Pairs, compute_reference
+from train.reference import compute_reference
 from train.settings import EvalSettings
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
@@ -41,19 +39,11 @@ class Evaluation:
         return row | details
 
 
-def objective_for(data: TokenizedData, beta: float) -> Objective:
-    return DPO(beta, len(data)) if data.counts.pairs else SFT()
-
-
 def evaluate(
-    engine: Engine,
-    objective: Objective,
-    sampler: Sampler,
-    steps: int,
-    interrupted: Callable[[], bool] = lambda: False,
+    engine: Engine, batches: Batches, interrupted: Callable[[], bool] = lambda: False
 ) -> Evaluation | None:
-    """The loss over the sampler's first `steps` steps; None if any rank was interrupted."""
-    world = engine.partitions.world
+    """None if any rank was interrupted."""
+    world, objective, steps = engine.partitions.world, batches.objective, batches.steps
     totals: dict[str, float] = defaultdict(float)
     terms = 0
     with (
@@ -61,7 +51,7 @@ def evaluate(
         Progress("Evaluating", steps, "step", shown=world.is_main) as progress,
     ):
         for index in progress.track(range(steps)):
-            step = sampler.step(index)
+            step = batches.sampler.step(index)
             own = summed([_sums(objective, forward, batch) for batch in step.micro_batches])
             stops, *values = world.sum(interrupted(), *own.values())
             if stops:
@@ -95,19 +85,18 @@ def run_evaluation(
     """`train eval`, on one rank."""
     if world.is_main:
         note(data.description("Data"))
-    objective, is_dpo = objective_for(data, job.beta), data.counts.pairs > 0
-    settings = replace(job.settings, objective="dpo" if is_dpo else "sft")
+    objective = objective_for(data, job.beta)
+    settings, compares = replace(job.settings, objective=objective.name), objective.reference.size > 0
     loaded = load_partitioned(
-        job, world, run=settings.run, step=settings.step, data=[data], loader=loader, as_started=is_dpo
+        job, world, run=settings.run, step=settings.step, data=[data], loader=loader, as_started=compares
     )
     sampler = Batching.choose(settings, loaded.partitions).in_order(data)
+    batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
-    if isinstance(objective, DPO):
-        pairs = Pairs(objective, sampler, sampler.steps_per_epoch)
-        compute_reference(loaded.partitions, loaded.zero_config, [pairs])
+    if compares:
+        compute_reference(loaded.partitions, loaded.zero_config, [batches])
         loaded.load_adapter()
-    engine = Engine(loaded.partitions, loaded.zero_config)
-    evaluation = evaluate(engine, objective, sampler, sampler.steps_per_epoch)
+    evaluation = evaluate(Engine(loaded.partitions, loaded.zero_config), batches)
     assert evaluation is not None
     if not math.isfinite(evaluation.loss):
         remedy = (

@@ -8,38 +8,31 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn, cast
 
 import torch
 
-from prep.console import note, quoted, size_text, warn
-from prep.data.chat.source import given_template
+from prep.console import note
 from prep.data.tokenize.encode import ENCODER_VERSION
 from prep.distributed import World
-from prep.errors import UserError
-from prep.format.layout import round_up
 from prep.memory_estimate import split_batch
-from train.batching import Batching, micro_batch_size
+from train.batching import Batches, Batching, micro_batch_size
 from train.data.batch import Step
-from train.data.sampler import Sampler
 from train.data.store import TokenizedData
 from train.data.untrained_tokens import warn_of_untrained_tokens
-from train.evaluate import evaluate, objective_for
+from train.evaluate import evaluate
 from train.load import load_partitioned
-from train.objectives.dpo import DPO
-from train.objectives.protocol import Objective, summed
+from train.objectives.choose import objective_for
+from train.objectives.protocol import summed
 from train.optim import Schedule
 from train.preflight import Job
 from train.recompute import choose_kept_gathered, choose_savings, peak_memory_bytes
-from train.reference import Pairs, keep_reference
-from train.run.adapter import START_NAME, best_checkpoint
-from train.run.best import best_step, evaluations_since_best, held_out_losses
-from train.run.checkpoint import resume, save_adapter, save_checkpoint
-from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path, starting_point
+from train.reference import keep_reference
+from train.run.folder import starting_point
 from train.run.info import RunInfo
-from train.run.metrics import NullLogger, RunLogger, StepMetrics
+from train.run.messages import print_closing, print_opening
+from train.run.metrics import StepMetrics
+from train.run.writer import RunWriter
 from train.settings import TrainSettings
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
@@ -89,9 +82,11 @@ class Trainer:
         self.partitions.keep_gathered(kept)
 
         self.sampler = batching.shuffled(data, settings.batch_size, settings.seed)
-        self._eval_batches = None if eval_data is None else _eval_batches(job, batching, eval_data)
-        self._zero_config = loaded.zero_config
         self.schedule = _schedule(settings, self.sampler.steps_per_epoch)
+        training = Batches(self.objective, self.sampler, self.schedule.total_steps)
+        self._held_out = None if eval_data is None else _held_out_batches(job, batching, eval_data)
+        self._batches = [training, self._held_out] if self._held_out else [training]
+        self._zero_config = loaded.zero_config
         self.optimizer = BlockOptimizer(
             self.partitions, loaded.zero_config, loaded.plan, settings.weight_decay
         )
@@ -117,22 +112,10 @@ class Trainer:
             else f"{eval_data.fingerprint}/{settings.eval_sequences or 'all'}",
         )
         if world.is_main:
-            self._print_summary(passes)
+            print_opening(settings, self.info, self.optimizer, training, passes)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
-        self._held_out_losses: dict[int, float] = {}  # by step
         self._stopping = False
         self._timed_from = time.perf_counter()
-
-    @property
-    def run(self) -> RunFolder:
-        assert self.settings.out, "`train` chooses the default folder"
-        return RunFolder(self.settings.out)
-
-    @property
-    def _done(self) -> bool:
-        """At the last step, or out of --patience."""
-        waited = evaluations_since_best(self._held_out_losses) if self.settings.patience else 0
-        return self.global_step == self.schedule.total_steps or waited >= (self.settings.patience or math.inf)
 
     def step(self, batch: Step | None = None, interrupted: Callable[[], bool] = lambda: False) -> StepMetrics:
         """Take the next optimizer step, on the sampler's batch unless one is given."""
@@ -163,218 +146,75 @@ class Trainer:
         loss, peak = means.pop("loss"), peak_memory_bytes(world)
         return StepMetrics(self.global_step, loss, lr, grad_norm, speed, peak, gathered, means)
 
-    def train(self, interrupted: Callable[[], bool] = lambda: False) -> bool:
-        """Train until the run is done or a rank is `interrupted`, and save. Returns whether it is done."""
-        if self.settings.out is None:
-            self._claim_default_folder()
+    def train(self, interrupted: Callable[[], bool] = lambda: False) -> Path | None:
+        """Train until the run is done or a rank is `interrupted`, and save. Returns its folder if it is done."""
+        total = self.schedule.total_steps
         with ExitStack() as stack:
-            self._lock_run(stack)
-            if not self._keep_reference(interrupted):
-                return False
-            self._loop(self._open_run(stack), interrupted)
-            save_adapter(self.partitions, self.run.path, self.global_step)
-            self._prune_checkpoints()
+            run = RunWriter(self.settings, self.info, self.optimizer, stack)
+            # Before a checkpoint is loaded, while the model is as the run starts.
+            if not keep_reference(
+                self.partitions, self._zero_config, self._batches, run.settings, interrupted
+            ):
+                return None
+            self.global_step = run.begin(self.objective.metrics_text)
+            self._loop(run, interrupted)
+            run.finish(self.global_step)
         if self.world.is_main:
-            self._print_next_command()
-        return self._done
+            print_closing(run, self.global_step, total)
+        return run.folder.path if self._is_done(run) else None
 
     def close(self) -> None:
         """Free the gradients and the optimizer state."""
         self.optimizer.close()
 
-    def _loop(self, logger: NullLogger, interrupted: Callable[[], bool]) -> None:
+    def _loop(self, run: RunWriter, interrupted: Callable[[], bool]) -> None:
         self._stopping, just_saved = False, True
-        self._evaluate_if_due(logger, interrupted)  # before the first step, or one that a stop cut short
-        logger.start()
+        self._evaluate_if_due(run, interrupted)  # before the first step, or one that a stop cut short
+        run.logger.start()
         self._timed_from = time.perf_counter()
-        while not (self._done or self._stopping):
+        while not (self._is_done(run) or self._stopping):
             metrics = self.step(interrupted=interrupted)
+            step = metrics.step
             if not (math.isfinite(metrics.loss) and math.isfinite(metrics.grad_norm)):
-                self._fail_diverged(
-                    f"The loss or its gradient is not finite at step {metrics.step} (loss {metrics.loss:.4g})",
-                    metrics.step - 1,
-                )
-            logger.step(metrics)
+                finding = f"The loss or its gradient is not finite at step {step} (loss {metrics.loss:.4g})"
+                run.fail_diverged(finding, step - 1)
+            run.logger.step(metrics)
             # An old checkpoint is deleted only once a step has shown that the newest one is good.
             if just_saved:
-                self._prune_checkpoints()
-            is_best = self._evaluate_if_due(logger, interrupted)
-            if ending := self._done or self._stopping:
-                self._check_last_update()
-            if just_saved := ending or is_best or _is_due(metrics.step, self.settings.save_every):
-                logger.flush()
-                save_checkpoint(self.optimizer, self.run, metrics.step)
+                run.prune_checkpoints()
+            self._evaluate_if_due(run, interrupted)
+            if ending := self._is_done(run) or self._stopping:
+                self._check_last_update(run)
+            if just_saved := ending or run.is_best(step) or _is_due(step, self.settings.save_every):
+                run.save_checkpoint(step)
                 self._timed_from = time.perf_counter()
 
-    def _claim_default_folder(self) -> None:
-        """Only now, so that a job that fails to load leaves no folder behind."""
-        out = None
-        with self.world.sync_errors():
-            if self.world.is_main:
-                out = str(claim_run_path())
-                note(f"The run's folder is {out}.")
-        self.settings = replace(self.settings, out=Path(self.world.broadcast_json(out)))
+    def _is_done(self, run: RunWriter) -> bool:
+        return self.global_step == self.schedule.total_steps or run.out_of_patience
 
-    def _lock_run(self, stack: ExitStack) -> None:
-        settings, world, run = self.settings, self.world, self.run
-        with world.sync_errors():
-            if world.is_main:
-                stack.enter_context(run.locked())
-                # Again, now under the lock: another job may have used the folder while the model loaded.
-                run.check_usable(settings, self.info.model_id)
-                run.check_same_data(settings, self.info)
-                if not run.has_work():  # so that --resume works even if the job stops before its first step
-                    run.save_settings(settings, self.info)
-
-    def _keep_reference(self, interrupted: Callable[[], bool]) -> bool:
-        """Before a checkpoint is loaded, while the model is as the run starts. Returns False if interrupted."""
-        if not isinstance(self.objective, DPO):
-            return True
-        data_sets = [Pairs(self.objective, self.sampler, self.schedule.total_steps)]
-        if self._eval_batches:
-            objective, sampler, steps = self._eval_batches
-            data_sets.append(Pairs(cast(DPO, objective), sampler, steps, held_out=True))
-        return keep_reference(self.partitions, self._zero_config, data_sets, self.settings, interrupted)
-
-    def _open_run(self, stack: ExitStack) -> NullLogger:
-        """Resume if asked to, and write the settings. Returns this rank's logger."""
-        settings, world, run, total = self.settings, self.world, self.run, self.schedule.total_steps
-        if settings.resume:
-            self.global_step = resume(self.optimizer, run)
-        if self.global_step > total:
-            raise UserError(
-                f"{run.path} is already at step {self.global_step}, past this run's {total}. Raise --steps."
-            )
-        with world.sync_errors():
-            logger = self._start_files(stack) if world.is_main else NullLogger()
-        if settings.init_from and self.global_step == 0:
-            save_adapter(self.partitions, run.path, 0, START_NAME)
-        first, losses = world.broadcast_json(
-            world.is_main and [self.info.first_compared_step, [*held_out_losses(run.path).items()]]
-        )
-        self.info, self._held_out_losses = replace(self.info, first_compared_step=first), dict(losses)
-        return logger
-
-    def _start_files(self, stack: ExitStack) -> RunLogger:
-        settings, run = self.settings, self.run
-        self.info = replace(
-            self.info, first_compared_step=run.first_compared_step(self.info, self.global_step)
-        )
-        run.save_settings(settings, self.info)
-        # An attempt that failed before its first step may have left either file.
-        if template := given_template(settings):
-            run.write_text(CHAT_TEMPLATE_NAME, template)
-        else:
-            (run.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
-        if not settings.init_from:
-            (run.path / START_NAME).unlink(missing_ok=True)
-        return RunLogger(run, self.global_step, self.schedule.total_steps, settings, stack)
-
-    def _evaluate_if_due(self, logger: NullLogger, interrupted: Callable[[], bool]) -> bool:
-        """Returns whether this made the step the best so far."""
-        step, losses = self.global_step, self._held_out_losses
+    def _evaluate_if_due(self, run: RunWriter, interrupted: Callable[[], bool]) -> None:
+        step = self.global_step
         due = step in (0, self.schedule.total_steps) or _is_due(step, self.settings.eval_every)
-        done_before = step in losses or step < self.info.first_compared_step
-        if self._eval_batches is None or not due or done_before or self._stopping:
-            return False
+        if self._held_out is None or not due or run.has_evaluated(step) or self._stopping:
+            return
         engine = self.optimizer.engine_for(max(step - 1, 0))
         with self.model.without_fp8():
-            evaluation = evaluate(engine, *self._eval_batches, interrupted)
+            evaluation = evaluate(engine, self._held_out, interrupted)
         if evaluation:
             if not math.isfinite(evaluation.loss):
-                self._fail_diverged(f"The held-out loss is not finite after step {step}", step)
-            logger.evaluation(step, evaluation)
-            losses[step] = evaluation.loss
+                run.fail_diverged(f"The held-out loss is not finite after step {step}", step)
+            run.log_evaluation(step, evaluation)
         # A run stops where it was interrupted, so that resuming makes up the evaluation. Step 0 has no checkpoint.
         self._stopping, self._timed_from = evaluation is None and step > 0, time.perf_counter()
-        return best_step(losses) == step
 
-    def _check_last_update(self) -> None:
+    def _check_last_update(self, run: RunWriter) -> None:
         """No later step will show whether the weights that are about to be saved still work."""
         index = self.global_step - 1
         batch = self.sampler.step(index).micro_batches[0]
         with self.optimizer.engine_for(index).evaluating() as forward:
             (loss,) = self.world.sum(self.objective.loss(forward(batch), batch))
         if not math.isfinite(loss):
-            self._fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
-
-    def _prune_checkpoints(self) -> None:
-        if self.world.is_main:
-            self.run.keep_newest(self.settings.keep_checkpoints)
-
-    def _fail_diverged(self, finding: str, steps_taken: int) -> NoReturn:
-        """The weights after `steps_taken` steps are the ones that failed."""
-        with self.world.sync_errors():
-            if self.world.is_main:
-                self.run.set_aside_diverged(steps_taken)
-        raise UserError(
-            f"{finding}, so the run stops. The checkpoints before it are kept: continue with --resume and a "
-            "lower --lr."
-        )
-
-    def _print_summary(self, passes: int) -> None:
-        info, plan, manifest = self.info, self.optimizer.plan, self.partitions.folder.manifest
-        trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
-        in_16_bits = gathered_bytes(manifest)[1] * passes
-        tiled = ", with tiling" if info.tiled else ""
-        offloaded = (
-            f"The inputs of {info.offloaded_layers} wait in host memory. " if info.offloaded_layers else ""
-        )
-        kept = f"{info.kept_gathered_layers} layers stay gathered. " if info.kept_gathered_layers else ""
-        note(
-            f"{info.total_steps:,} steps ({self.sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
-            f"{self.world.device.type} rank(s) in {info.dtype}, with {trainable:,} trainable parameters.\n"
-            f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers{tiled}. {offloaded}"
-            f"{kept}A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
-            f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
-        )
-        note(self.model.paths.text())
-        if pairs := self.sampler.data.counts.pairs:
-            each = pairs / self.sampler.steps_per_epoch
-            note(f"DPO with beta {self.settings.beta:g}, on about {each:,.0f} pair(s) a step.")
-        _warn_of_idle_ranks(self.settings.batch_size, info.world_size)
-        if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
-            warn(
-                f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "
-                "so some will not be trained. Lower --switch-every, raise --layers-per-block, or train longer."
-            )
-
-    def _print_next_command(self) -> None:
-        done, total, losses = self.global_step, self.schedule.total_steps, self._held_out_losses
-        shards, out = quoted(self.settings.shards), quoted(self.run.path)
-        best = best_checkpoint(self.run.path)
-        verdict = step_flag = ""
-        if best in losses and best != done:
-            last = f", against {losses[done]:.4f} at the last" if done in losses else ""
-            verdict = f"The best step is {best}, with a held-out loss of {losses[best]:.4f}{last}. "
-            step_flag = " --step best"
-        if best in losses and losses[best] >= losses.get(0, math.inf):
-            warn(f"No step has lowered the held-out loss of {losses[0]:.4f} that the run started with.")
-        if not self._done:
-            note(
-                f"Stopped and saved after step {done} of {total}. {verdict}Continue with: train --resume --out {out}"
-            )
-            return
-        if done < total:
-            note(
-                f"Stopped early, after step {done} of {total}: {evaluations_since_best(losses)} evaluation(s) in a "
-                "row have not lowered the held-out loss. To go on, use --resume with a higher --patience."
-            )
-        note(
-            f"Done. {verdict}Next: train export --shards {shards} --run {out}{step_flag} --format merged "
-            "--base original --out DIR\n"
-            "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
-        )
-
-
-def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:
-    full = round_up(batch_size, world_size)
-    if batch_size != full:
-        when = "" if batch_size < world_size else " for part of each step"
-        warn(
-            f"--batch-size {batch_size} counts the sequences of all ranks together, so it leaves "
-            f"{full - batch_size} of the {world_size} idle{when}. Use a multiple of {world_size}, such as {full}."
-        )
+            run.fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
 
 
 def _is_due(step: int, every: int) -> bool:
@@ -388,12 +228,9 @@ def _schedule(settings: TrainSettings, steps_per_epoch: int) -> Schedule:
     return Schedule(settings.lr, settings.schedule, warmup, steps)
 
 
-def _eval_batches(
-    job: Job[TrainSettings], batching: Batching, data: TokenizedData
-) -> tuple[Objective, Sampler, int]:
-    """The held-out data's objective and sampler, and how many of its steps make one evaluation."""
+def _held_out_batches(job: Job[TrainSettings], batching: Batching, data: TokenizedData) -> Batches:
     objective, limit = objective_for(data, job.beta), job.settings.eval_sequences
     if limit:  # one step of a fixed shuffle: a fair sample, the same at any world size
-        return objective, batching.shuffled(data, limit, seed=0), 1
+        return Batches(objective, batching.shuffled(data, limit, seed=0), 1, held_out=True)
     sampler = batching.in_order(data)
-    return objective, sampler, sampler.steps_per_epoch
+    return Batches(objective, sampler, sampler.steps_per_epoch, held_out=True)

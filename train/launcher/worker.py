@@ -70,7 +70,8 @@ def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
         held_out = data[1] if len(data) > 1 else None
         trainer = Trainer(cast(Job[TrainSettings], job), world, data[0], held_out, loader)
         stop.defer()
-        result = str(trainer.run.path) if trainer.train(stop) else None
+        finished = trainer.train(stop)
+        result = finished and str(finished)
     world.barrier()
     watchdog.close()
     leave_world(world)

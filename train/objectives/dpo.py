@@ -4,6 +4,8 @@ reward(answer) = beta * (log p(answer | prompt) - log p_reference(answer | promp
 loss = -log sigmoid(reward(chosen) - reward(rejected))
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,11 +15,16 @@ from train.data.batch import MicroBatch, Step
 
 
 class DPO:
-    """For one data set of `pairs` pairs. `train/reference.py` fills `reference`, whose rows are NaN until then."""
+    """For one data set of `pairs` pairs."""
+
+    name = "dpo"
 
     def __init__(self, beta: float, pairs: int) -> None:
         self.beta = beta
-        self.reference = np.full((pairs, 2), np.nan, dtype=np.float32)  # as `answer_logprobs` gives them
+        self.reference: np.ndarray = np.full((pairs, 2), np.nan, dtype=np.float32)
+
+    def scores(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
+        return answer_logprobs(logprobs, batch)
 
     def loss(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
         chosen, rejected = self._rewards(answer_logprobs(logprobs, batch), batch).unbind(1)
@@ -42,6 +49,12 @@ class DPO:
 
     def normalizer(self, step: Step) -> int:
         return step.example_count
+
+    def description(self, examples_per_step: float) -> str:
+        return f"DPO with beta {self.beta:g}, on about {examples_per_step:,.0f} pair(s) a step."
+
+    def metrics_text(self, means: Mapping[str, float]) -> str:
+        return ", reward accuracy {reward_accuracy:.1%}, margin {reward_margin:.3f}".format(**means)
 
     def _rewards(self, answers: Tensor, batch: MicroBatch) -> Tensor:
         reference = torch.from_numpy(self.reference[batch.examples]).to(answers.device, non_blocking=True)

@@ -1,8 +1,9 @@
 """What the training step and evaluation need from an objective."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,15 @@ class Objective(Protocol):
 
     So it does not depend on the world size or the micro-batch size. No method may wait for the GPU.
     """
+
+    name: str  # as in --objective
+    # float32 [examples, k]: the `scores` of the model as the run starts, for a loss that compares with those.
+    # `train/reference.py` fills the rows, which are NaN until then. It is empty if the loss needs none.
+    reference: np.ndarray
+
+    def scores(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
+        """float32 [len(batch.examples), k]: the rows of `reference`."""
+        ...
 
     def loss(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
         """A micro-batch's summed loss, from the log-probability of each of `batch.targets`.
@@ -33,6 +43,14 @@ class Objective(Protocol):
 
     def normalizer(self, step: Step) -> int:
         """The number of terms in the step's loss, over all ranks."""
+        ...
+
+    def description(self, examples_per_step: float) -> str:
+        """A line for the start of a run, or nothing."""
+        ...
+
+    def metrics_text(self, means: Mapping[str, float]) -> str:
+        """What the console shows of `metrics`, to follow the loss."""
         ...
 
 

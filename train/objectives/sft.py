@@ -1,5 +1,8 @@
 """Supervised fine-tuning: the mean cross entropy of the supervised tokens."""
 
+from collections.abc import Mapping
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,6 +10,12 @@ from train.data.batch import MicroBatch, Step
 
 
 class SFT:
+    name = "sft"
+    reference: np.ndarray = np.empty((0, 0), dtype=np.float32)
+
+    def scores(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
+        return logprobs.new_empty(len(batch.examples), 0)
+
     def loss(self, logprobs: Tensor, batch: MicroBatch) -> Tensor:
         # Sum first, then negate: the head sees that all tokens weigh the same, and makes its logits only once.
         return -logprobs.sum()
@@ -19,3 +28,9 @@ class SFT:
 
     def normalizer(self, step: Step) -> int:
         return step.label_count
+
+    def description(self, examples_per_step: float) -> str:
+        return ""
+
+    def metrics_text(self, means: Mapping[str, float]) -> str:
+        return ""

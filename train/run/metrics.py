@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -32,12 +33,6 @@ class StepMetrics:
         return row | details
 
 
-def _rewards(details: dict[str, float]) -> str:
-    if "reward_margin" not in details:
-        return ""
-    return ", reward accuracy {reward_accuracy:.1%}, margin {reward_margin:.3f}".format(**details)
-
-
 class NullLogger:
     """The logger of every rank but rank 0."""
 
@@ -54,9 +49,15 @@ class RunLogger(NullLogger):
     """Logs the steps after `start`. Existing lines past it are from work that was lost, and are dropped."""
 
     def __init__(
-        self, run: RunFolder, start: int, total: int, settings: TrainSettings, stack: ExitStack
+        self,
+        run: RunFolder,
+        start: int,
+        total: int,
+        settings: TrainSettings,
+        stack: ExitStack,
+        metrics_text: Callable[[Mapping[str, float]], str] = lambda _: "",
     ) -> None:
-        self._run = run
+        self._run, self._metrics_text = run, metrics_text
         self._losses = {
             name: self._truncate(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)
         }
@@ -70,14 +71,14 @@ class RunLogger(NullLogger):
 
     def step(self, metrics: StepMetrics) -> None:
         self._log(METRICS_NAME, "train", metrics.row())
-        loss = f"loss {metrics.loss:.4f}{_rewards(metrics.details)}"
+        loss = f"loss {metrics.loss:.4f}{self._metrics_text(metrics.details)}"
         self._progress.update(detail=f"{loss}, {metrics.tokens_per_second:,.0f} tokens/s")
 
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
         self._log(EVAL_NAME, "eval", {"step": step, **evaluation.row()})
         note(
             f"Held-out loss after {step} steps: {evaluation.loss:.4f} (perplexity {evaluation.perplexity:.3f}, "
-            f"token accuracy {evaluation.token_accuracy:.1%}){_rewards(evaluation.details)}"
+            f"token accuracy {evaluation.token_accuracy:.1%}){self._metrics_text(evaluation.details)}"
         )
 
     def flush(self) -> None:

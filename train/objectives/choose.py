@@ -1,0 +1,10 @@
+"""Which objective a data set is for."""
+
+from train.data.store import TokenizedData
+from train.objectives.dpo import DPO
+from train.objectives.protocol import Objective
+from train.objectives.sft import SFT
+
+
+def objective_for(data: TokenizedData, beta: float) -> Objective:
+    return DPO(beta, len(data)) if data.counts.pairs else SFT()

@@ -1,0 +1,84 @@
+"""What `train` says as a run starts, and as it ends."""
+
+import math
+
+from prep.console import note, quoted, size_text, warn
+from prep.format.layout import round_up
+from train.batching import Batches
+from train.run.adapter import best_checkpoint
+from train.run.best import evaluations_since_best
+from train.run.info import RunInfo
+from train.run.writer import RunWriter
+from train.settings import TrainSettings
+from train.zero.config import gathered_bytes
+from train.zero.engine import BlockOptimizer
+
+
+def print_opening(
+    settings: TrainSettings, info: RunInfo, optimizer: BlockOptimizer, batches: Batches, passes: int
+) -> None:
+    """`passes` is the number of micro-batches in a step."""
+    partitions, plan, sampler = optimizer.partitions, optimizer.plan, batches.sampler
+    manifest = partitions.folder.manifest
+    trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
+    in_16_bits = gathered_bytes(manifest)[1] * passes
+    tiled = ", with tiling" if info.tiled else ""
+    offloaded = (
+        f"The inputs of {info.offloaded_layers} wait in host memory. " if info.offloaded_layers else ""
+    )
+    kept = f"{info.kept_gathered_layers} layers stay gathered. " if info.kept_gathered_layers else ""
+    note(
+        f"{info.total_steps:,} steps ({sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
+        f"{partitions.world.device.type} rank(s) in {info.dtype}, with {trainable:,} trainable parameters.\n"
+        f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers{tiled}. {offloaded}"
+        f"{kept}A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
+        f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
+    )
+    note(partitions.model.paths.text())
+    if text := batches.objective.description(len(sampler.data) / sampler.steps_per_epoch):
+        note(text)
+    _warn_of_idle_ranks(settings.batch_size, info.world_size)
+    if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
+        warn(
+            f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "
+            "so some will not be trained. Lower --switch-every, raise --layers-per-block, or train longer."
+        )
+
+
+def print_closing(run: RunWriter, done: int, total: int) -> None:
+    """After `done` of the `total` steps: why the run has ended, its best step, and the next command."""
+    losses = run.held_out_losses
+    shards, out = quoted(run.settings.shards), quoted(run.folder.path)
+    best = best_checkpoint(run.folder.path)
+    verdict = step_flag = ""
+    if best in losses and best != done:
+        last = f", against {losses[done]:.4f} at the last" if done in losses else ""
+        verdict = f"The best step is {best}, with a held-out loss of {losses[best]:.4f}{last}. "
+        step_flag = " --step best"
+    if best in losses and losses[best] >= losses.get(0, math.inf):
+        warn(f"No step has lowered the held-out loss of {losses[0]:.4f} that the run started with.")
+    if done < total and not run.out_of_patience:
+        note(
+            f"Stopped and saved after step {done} of {total}. {verdict}Continue with: train --resume --out {out}"
+        )
+        return
+    if done < total:
+        note(
+            f"Stopped early, after step {done} of {total}: {evaluations_since_best(losses)} evaluation(s) in a "
+            "row have not lowered the held-out loss. To go on, use --resume with a higher --patience."
+        )
+    note(
+        f"Done. {verdict}Next: train export --shards {shards} --run {out}{step_flag} --format merged "
+        "--base original --out DIR\n"
+        "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
+    )
+
+
+def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:
+    full = round_up(batch_size, world_size)
+    if batch_size != full:
+        when = "" if batch_size < world_size else " for part of each step"
+        warn(
+            f"--batch-size {batch_size} counts the sequences of all ranks together, so it leaves "
+            f"{full - batch_size} of the {world_size} idle{when}. Use a multiple of {world_size}, such as {full}."
+        )

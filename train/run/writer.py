@@ -1,0 +1,121 @@
+"""A run's folder while it trains: locked, resumed, and given its settings, logs, checkpoints and adapter."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from prep.console import note
+from prep.data.chat.source import given_template
+from prep.errors import UserError
+from train.evaluate import Evaluation
+from train.run.adapter import START_NAME
+from train.run.best import best_step, evaluations_since_best, held_out_losses
+from train.run.checkpoint import resume, save_adapter, save_checkpoint
+from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path
+from train.run.info import RunInfo
+from train.run.metrics import NullLogger, RunLogger
+from train.settings import TrainSettings
+from train.zero.engine import BlockOptimizer
+
+
+class RunWriter:
+    """Every rank makes one, and calls the same methods in the same order. Only rank 0 touches the folder.
+
+    The folder stays locked, and the logger open, until `stack` closes.
+    """
+
+    def __init__(
+        self, settings: TrainSettings, info: RunInfo, optimizer: BlockOptimizer, stack: ExitStack
+    ) -> None:
+        self._info, self._optimizer, self._stack = info, optimizer, stack
+        self._world = optimizer.partitions.world
+        self.folder = RunFolder(settings.out or self._claim_default_folder())
+        self.settings = settings = replace(settings, out=self.folder.path)
+        self.logger = NullLogger()
+        self.held_out_losses: dict[int, float] = {}  # by step
+        with self._world.sync_errors():
+            if self._world.is_main:
+                stack.enter_context(self.folder.locked())
+                # Again, now under the lock: another job may have used the folder while the model loaded.
+                self.folder.check_usable(settings, info.model_id)
+                self.folder.check_same_data(settings, info)
+                if not self.folder.has_work():  # so that --resume works even if no step is ever taken
+                    self.folder.save_settings(settings, info)
+
+    def begin(self, metrics_text: Callable[[Mapping[str, float]], str]) -> int:
+        """Resume if asked to, write the settings and open the logs. Returns the number of steps already taken."""
+        world, path, total = self._world, self.folder.path, self._info.total_steps
+        step = resume(self._optimizer, self.folder) if self.settings.resume else 0
+        if step > total:
+            raise UserError(f"{path} is already at step {step}, past this run's {total}. Raise --steps.")
+        with world.sync_errors():
+            if world.is_main:
+                self._write_settings(step)
+                self.logger = RunLogger(self.folder, step, total, self.settings, self._stack, metrics_text)
+        if self.settings.init_from and step == 0:
+            save_adapter(self._optimizer.partitions, path, 0, START_NAME)
+        first, losses = world.broadcast_json(
+            world.is_main and [self._info.first_compared_step, [*held_out_losses(path).items()]]
+        )
+        self._info, self.held_out_losses = replace(self._info, first_compared_step=first), dict(losses)
+        return step
+
+    def has_evaluated(self, step: int) -> bool:
+        return step in self.held_out_losses or step < self._info.first_compared_step
+
+    def log_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        self.logger.evaluation(step, evaluation)
+        self.held_out_losses[step] = evaluation.loss
+
+    def is_best(self, step: int) -> bool:
+        return best_step(self.held_out_losses) == step
+
+    @property
+    def out_of_patience(self) -> bool:
+        patience = self.settings.patience
+        return patience is not None and evaluations_since_best(self.held_out_losses) >= patience
+
+    def save_checkpoint(self, step: int) -> None:
+        self.logger.flush()
+        save_checkpoint(self._optimizer, self.folder, step)
+
+    def prune_checkpoints(self) -> None:
+        if self._world.is_main:
+            self.folder.keep_newest(self.settings.keep_checkpoints)
+
+    def finish(self, step: int) -> None:
+        save_adapter(self._optimizer.partitions, self.folder.path, step)
+        self.prune_checkpoints()
+
+    def fail_diverged(self, finding: str, steps_taken: int) -> NoReturn:
+        """The weights after `steps_taken` steps are the ones that failed."""
+        with self._world.sync_errors():
+            if self._world.is_main:
+                self.folder.set_aside_diverged(steps_taken)
+        raise UserError(
+            f"{finding}, so the run stops. The checkpoints before it are kept: continue with --resume and a "
+            "lower --lr."
+        )
+
+    def _claim_default_folder(self) -> Path:
+        """Only now, so that a job that fails to load leaves no folder behind."""
+        out = None
+        with self._world.sync_errors():
+            if self._world.is_main:
+                out = str(claim_run_path())
+                note(f"The run's folder is {out}.")
+        return Path(self._world.broadcast_json(out))
+
+    def _write_settings(self, step: int) -> None:
+        settings, folder = self.settings, self.folder
+        self._info = replace(self._info, first_compared_step=folder.first_compared_step(self._info, step))
+        folder.save_settings(settings, self._info)
+        # An attempt that failed before its first step may have left either file.
+        if template := given_template(settings):
+            folder.write_text(CHAT_TEMPLATE_NAME, template)
+        else:
+            (folder.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
+        if not settings.init_from:
+            (folder.path / START_NAME).unlink(missing_ok=True)
