@@ -1,10 +1,11 @@
 """Hold out a seeded share of the records of several sources.
 
-A record's side depends on a hash of its texts. So it is the same in any order, file format and world size, the
-copies of a record stay together, and no long text or preference pair is cut in two.
+A record's side depends on a hash of its prompt, or of its texts if it has none. So it is the same in any order, file
+format and world size, the answers to one prompt stay together, and no long text or preference pair is cut in two.
 """
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
@@ -14,9 +15,11 @@ import numpy as np
 
 from prep.data.locate import locate_data
 from prep.data.read import read_records
-from prep.data.record import Record
+from prep.data.record import Chat, Pair, Preference, Record
 from prep.data.settings import RecordSettings
 from prep.errors import UserError
+
+_ANSWERS_TO_A_PROMPT = 16  # Sampled answers and ranked pairs seldom come in larger groups.
 
 
 @dataclass(frozen=True)
@@ -31,39 +34,68 @@ class Split:
     @cached_property
     def identity(self) -> list[Any]:
         """Changes whenever a record's side may have."""
-        return [sorted(locate_data(source).identity() for source in self.sources), self.share, self.seed]
+        sources = sorted(locate_data(source).identity() for source in self.sources)
+        return [sources, self.share, self.seed, _ANSWERS_TO_A_PROMPT]
 
     def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
         for record in records:
-            place = self._hash(record)
-            if (place is not None and place <= self._highest_held_out) == held_out:
+            if self._is_held_out(record) == held_out:
                 yield record
 
+    def _is_held_out(self, record: Record) -> bool:
+        if (hashes := self._hashes(record)) is None:
+            return False
+        (prompt, whole), (common_prompts, highest) = hashes, self._boundary
+        return (whole if prompt in common_prompts else prompt) <= highest
+
     @cached_property
-    def _highest_held_out(self) -> int:
-        hashes = np.sort(np.concatenate([self._hashes(source) for source in self.sources]))
-        wanted = hashes[: max(round(self.share * len(hashes)), 1)]
-        held_out = wanted[wanted < hashes.max(initial=0)]  # One record at least is left to train on.
+    def _boundary(self) -> tuple[set[int], int]:
+        """The prompts whose records are placed one by one, and the highest hash that is held out.
+
+        Such a prompt, as "Write a poem.", has so many answers that holding them all out would miss the share by far.
+        """
+        prompts, wholes = np.concatenate([self._hashes_of(source) for source in self.sources]).T
+        count = max(round(self.share * len(prompts)), 1)
+        distinct, sizes = np.unique(prompts, return_counts=True)
+        common = distinct[sizes > max(min(max(count, _ANSWERS_TO_A_PROMPT), len(prompts) // 3), 1)]
+        hashes = np.sort(np.where(np.isin(prompts, common), wholes, prompts))
+        held_out = hashes[:count][hashes[:count] < hashes[-1]]  # One record at least is left to train on.
         if not len(held_out):
             raise UserError(
                 f"--eval-split needs two different records, and {', '.join(self.sources)} has fewer. "
                 "Give more data, or leave --eval-split out."
             )
-        return int(held_out[-1])
+        return set(common.tolist()), int(held_out[-1])
 
-    def _hashes(self, source: str) -> np.ndarray:
-        hashes = map(self._hash, read_records(source, self.settings, lambda _: None))
-        found = np.fromiter((each for each in hashes if each is not None), dtype=np.int64)
+    def _hashes_of(self, source: str) -> np.ndarray:
+        """int64 [records, 2]."""
+        hashes = map(self._hashes, read_records(source, self.settings, lambda _: None))
+        found = np.fromiter(filter(None, hashes), dtype=(np.int64, 2))
         if not len(found):
             raise UserError(f"{source} holds no records to learn. Check that it is the file you meant.")
         return found
 
-    def _hash(self, record: Record) -> int | None:
-        """None for a record with no text, which is dropped and so must not take a held-out place."""
-        if not (text := "\0".join(_texts(record))):
+    def _hashes(self, record: Record) -> tuple[int, int] | None:
+        """Of its prompt and of all of it. A record with no text is dropped, and must not take a held-out place."""
+        if not (whole := "\0".join(_texts(record))):
             return None
+        return self._hash("\0".join(_texts(_prompt(record))) or whole), self._hash(whole)
+
+    def _hash(self, text: str) -> int:
         digest = hashlib.sha256(f"{self.seed}\0{text}".encode(errors="surrogatepass")).digest()
         return int.from_bytes(digest[:7], "big")
+
+
+def _prompt(record: Record) -> list[str]:
+    """What stands before the first answer, which is the same whether it is written as columns or as a chat."""
+    if isinstance(record, Preference):
+        return _prompt(record.chosen)
+    if isinstance(record, Pair):
+        return [record.system, record.prompt]
+    messages = record.messages if isinstance(record, Chat) else ()
+    return [
+        each["content"] for each in itertools.takewhile(lambda each: each["role"] != "assistant", messages)
+    ]
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """Several sources, and --eval-split."""
 
+import itertools
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -73,6 +75,37 @@ def test_nothing_that_is_held_out_is_also_trained_on(jsonl, sides):
     # Each of these texts is three examples.
     trained, held_out = sides(jsonl([{"text": letter * 80} for letter in "abcd"]))
     assert len(held_out) == 3 and not set("".join(trained)) & set("".join(held_out))
+
+
+def test_the_answers_to_one_prompt_stay_together_in_any_form(jsonl):
+    def chat(*texts):
+        roles = ("user", "assistant") * 2
+        return {
+            "messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        }
+
+    def held_out(names, settings):
+        (stream, *others) = Sources(names, Split(names, settings, 0.2, 0), held_out=True).records(settings)
+        return Counter(re.search(r"<\d+>", repr(record))[0] for record in itertools.chain(stream, *others))
+
+    prompts = [f"<{n}>" for n in range(20)]
+    columns = jsonl(
+        [{"prompt": p, "completion": answer} for p in prompts for answer in "ab"], "columns.jsonl"
+    )
+    chats = jsonl(
+        [each for p in prompts for each in (chat(p, "c"), chat(p, "c", "Why?", "d"))], "chats.jsonl"
+    )
+    ranked = [{"prompt": p, "chosen": a, "rejected": b} for p in prompts for a, b in ("ab", "ac", "bc")]
+    found = held_out([columns, chats], SETTINGS)
+    assert list(found.values()) == [4] * 4
+    # So a second stage is not evaluated on prompts that the first was trained on.
+    assert held_out([jsonl(ranked)], DataSettings(objective="dpo")) == dict.fromkeys(found, 3)
+
+
+def test_a_prompt_that_many_records_share_does_not_upset_the_share(jsonl, sides):
+    poems = [{"prompt": "A poem:", "completion": str(n)} for n in range(20)]
+    assert len(sides(jsonl(poems))[1]) == 5
+    assert {len(sides(jsonl(poems + pairs(range(20))), seed=seed)[1]) for seed in range(3)} == {10}
 
 
 def test_each_side_gets_a_record_or_the_split_is_refused(jsonl, sides):
