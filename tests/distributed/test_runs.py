@@ -48,6 +48,9 @@ def on_one_rank(world, folder):
     runs.train(world, out=folder / "stopped", resume=True, **both)
     shutil.copytree(folder / "stopped", folder / "changed")
     found["again"] = runs.train(world, out=folder / "stopped", resume=True, **both)
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        runs.trainer(world, **both, init_from=folder / "overfit").close()
+    found["said at the start"] = said.getvalue()
     changed = {**both, "steps": len(found["again"]) + 1, "eval_sequences": 1}
     runs.train(world, out=folder / "changed", resume=True, **changed)
 
@@ -168,6 +171,7 @@ def test_the_best_checkpoint_is_kept_named_and_used(folder, found, tmp_path):
     assert list(checkpoints_of(run)) == [last, best["step"]]
     assert f"Stopped early, after step {last}" in found["said"]
     assert f"The best step is {best['step']}," in found["said"] and "--step best" in found["said"]
+    assert f"at its step {last}.\nWarning: Step {best['step']} of" in found["said at the start"]
     assert (found["best"].loss, found["best"].token_accuracy) == (best["loss"], best["token_accuracy"])
     assert best["token_accuracy"] > rows[0]["token_accuracy"]
     model = peft_with(folder / "shards", checkpoints_of(run)[best["step"]])

@@ -5,8 +5,9 @@ import math
 from prep.console import note, quoted, size_text, warn
 from prep.format.layout import round_up
 from train.batching import Batches
-from train.run.adapter import best_checkpoint
+from train.run.adapter import best_checkpoint, find_weights, step_of
 from train.run.best import evaluations_since_best
+from train.run.folder import starting_point
 from train.run.info import RunInfo
 from train.run.writer import RunWriter
 from train.settings import TrainSettings
@@ -35,6 +36,7 @@ def print_opening(
         f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
     )
     note(partitions.model.paths.text())
+    _note_starting_point(settings)
     if text := batches.objective.description(len(sampler.data) / sampler.steps_per_epoch):
         note(text)
     _warn_of_idle_ranks(settings.batch_size, info.world_size)
@@ -72,6 +74,16 @@ def print_closing(run: RunWriter, done: int, total: int) -> None:
         "--base original --out DIR\n"
         "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
     )
+
+
+def _note_starting_point(settings: TrainSettings) -> None:
+    run, chosen = starting_point(settings)
+    if run is None or run == settings.out:
+        return
+    step, best = step_of(find_weights(run, chosen)), best_checkpoint(run)
+    note(f"Starting from the weights of {run} at its step {step}.")
+    if chosen is None and best not in (None, step):
+        warn(f"Step {best} of {run} has a lower held-out loss. To start from that, give --init-step best.")
 
 
 def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:
