@@ -290,10 +290,11 @@ def predict(
 
 def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str, Workload]:
     """Each way to train, by the flags that choose it, from the fastest to the leanest."""
-    micro_batch_size = settings.micro_batch_size or default_micro_batch_size(settings.seq_len)
+    row_len = settings.seq_len * (2 if settings.objective == "dpo" else 1)
+    micro_batch_size = settings.micro_batch_size or default_micro_batch_size(row_len)
     rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
     trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
-    adamw = Workload(gpus, rows * settings.seq_len, sum(trained), max(trained), accumulates=accumulates)
+    adamw = Workload(gpus, rows * row_len, sum(trained), max(trained), accumulates=accumulates)
     badam = replace(adamw, trained_elements=max(trained))
     return {
         "": adamw,

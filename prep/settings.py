@@ -183,6 +183,12 @@ class PlanSettings:
     )
     bits: float = option(4, "Bits per weight, as in `prep loftq`.", group=Group.MODEL, minimum=2, maximum=16)
     rank: int = option(64, "LoRA rank, as in `prep loftq`.", group=Group.MODEL, minimum=0)
+    objective: str = option(
+        "sft",
+        "As in `train`. Under dpo, a sequence of the batch holds twice --seq-len tokens.",
+        group=Group.BATCHES,
+        choices=("sft", "dpo"),
+    )
     seq_len: int = option(1024, "Sequence length in tokens, as in `train`.", group=Group.BATCHES, minimum=2)
     batch_size: int = option(
         8, "Global batch size: sequences per optimizer step, over all GPUs.", group=Group.BATCHES, minimum=1

@@ -45,6 +45,13 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
     assert "--rank is out of range" in plan(tmp_path, "--rank", "9" * 400)
 
 
+def test_a_row_of_preference_pairs_costs_what_two_sequences_do(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
+    common = tmp_path, "--seq-len", 8192, "--json"
+    pairs = plan(*common, "--objective", "dpo", "--batch-size", 4)
+    assert pairs == plan(*common, "--batch-size", 8, "--micro-batch-size", 2) != plan(*common)
+
+
 def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
 
