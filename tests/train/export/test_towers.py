@@ -6,12 +6,15 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from prep.commands.plan import run_plan
 from prep.errors import UserError
 from prep.format.reader import ModelFolder
+from prep.hf.towers import towers_optional
 from prep.settings import PlanSettings
-from tests.support.models import IMAGE_TOKEN, load_stock, save_tiny_model
+from tests.support.matrices import error
+from tests.support.models import IMAGE_TOKEN, load_stock, save_tiny_model, tiny_tokenizer
 from tests.support.shards import reshard
 from tests.support.stage_one import prepare
 from train.export.command import export
@@ -111,3 +114,34 @@ def test_a_mixers_rates_stay_float32_in_bf16_training_and_may_not_be_missing(tmp
     save_file(stored, source / "model.safetensors")
     with pytest.raises(UserError, match=f"no tensor for {key}"):
         prepare(source, tmp_path / "again", calibration="none")
+
+
+@torch.no_grad()
+def test_a_tower_that_needs_another_package_is_carried_without_it(tmp_path):
+    """Gemma 3n's needs timm. Its layers also have several residual streams, and share keys and values."""
+    text = {
+        **WHOLE_BLOCKS,
+        **{"num_hidden_layers": 3, "num_attention_heads": 2, "head_dim": 16, "num_kv_shared_layers": 1},
+        **{"vocab_size": 268, "vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8},
+        **{"layer_types": ["full_attention"] * 3, "activation_sparsity_pattern": [0.95, 0.0, 0.0]},
+    }
+    small = {"hidden_size": 32, "vocab_size": 4}
+    config = AutoConfig.for_model(
+        "gemma3n",
+        text_config=text,
+        vision_config=small | {"vocab_offset": 260, "architecture": "mobilenetv3_small_050"},
+        audio_config=small | {"vocab_offset": 264, "conf_num_hidden_layers": 1},
+    )
+    with towers_optional(config):
+        stock = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
+    source, key = tmp_path / "source", "model.vision_tower.timm_model.stem.weight"
+    stock.save_pretrained(source)
+    tiny_tokenizer().save_pretrained(source)
+    stored = load_file(source / "model.safetensors") | {key: torch.randn(3, 5)}
+    save_file(stored, source / "model.safetensors", {"format": "pt"})
+
+    folder = ModelFolder(prepare(source, tmp_path / "loftq", bits=16, calibration="none"))
+    model = assemble_whole(folder, ModelOptions(torch.device("cpu"), torch.bfloat16), folder.read)
+    assert error(model.causal_lm(TEXT, use_cache=False).logits, stock(TEXT, use_cache=False).logits) < 0.02
+    exported = load_file(export(ExportSettings(folder.path, out=tmp_path / "out")) / "model.safetensors")
+    torch.testing.assert_close(exported, stored, atol=0, rtol=0)
