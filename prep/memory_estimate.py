@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from prep.format.layout import LayerSpec, round_up
 from prep.format.manifest import Manifest
-from prep.hf.activations import PartActivations, Shapes, layer_activations
+from prep.hf.layer.activations import PartActivations, Shapes, layer_activations
 from prep.hf.text_config import TextConfig
 from prep.settings import PlanSettings
 
@@ -41,7 +41,7 @@ class ModelShape:
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
         """`ordinary` has the shape of each parameter that is not quantized. `model` is transformers'."""
-        from prep.hf.mixers import find_mixers  # It imports torch, which the command line must not.
+        from prep.hf.layer.mixers import find_mixers  # It imports torch, which the command line must not.
 
         text, parts = TextConfig.of(model.config), []
         found = set(find_mixers(model))

@@ -12,8 +12,8 @@ import torch
 from prep.console import size_text, warn
 from prep.distributed import World
 from prep.errors import UserError
-from prep.hf.activations import PartActivations
-from prep.hf.attention import attention_implementation
+from prep.hf.layer.activations import PartActivations
+from prep.hf.layer.attention import attention_implementation
 from prep.hf.text_config import TextConfig
 from prep.memory_estimate import (
     ModelShape,

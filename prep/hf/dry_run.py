@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import Conv1D
 
 from prep.errors import first_line
-from prep.hf.moe import holds_experts
+from prep.hf.layer.moe import holds_experts
 
 TOKENS = 4
 

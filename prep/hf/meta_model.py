@@ -25,8 +25,8 @@ from transformers import (
 from transformers.integrations import deepspeed as zero3_integration
 
 from prep.errors import UserError
-from prep.hf.mixers import find_mixers, route_kernels
-from prep.hf.moe import adopt_dense_experts
+from prep.hf.layer.mixers import find_mixers, route_kernels
+from prep.hf.layer.moe import adopt_dense_experts
 from prep.hf.text_config import TextConfig
 from prep.hf.towers import is_multimodal, remove_towers, towers_optional
 

@@ -12,9 +12,9 @@ from transformers import Conv1D
 from prep.console import warn
 from prep.errors import UserError
 from prep.hf.dry_run import TOKENS, counting_calls, dry_run
+from prep.hf.layer.mixers import find_mixers
+from prep.hf.layer.moe import holds_experts
 from prep.hf.meta_model import SUPPORTED
-from prep.hf.mixers import find_mixers
-from prep.hf.moe import holds_experts
 from prep.hf.text_config import TextConfig
 from prep.hf.towers import Tower, is_multimodal
 

@@ -24,8 +24,8 @@ from prep.data.tokenize.encode import Encoder
 from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from prep.errors import UserError
 from prep.format.hub import open_folder
+from prep.hf.layer.rope import fixed_rope_length
 from prep.hf.meta_model import load_config
-from prep.hf.rope import fixed_rope_length
 from prep.hf.text_config import TextConfig
 from train.load import load_whole
 from train.model.causal_lm import QuantizedCausalLM

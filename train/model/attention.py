@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from prep.hf.attention import sdpa_attention_forward, sdpa_mask
+from prep.hf.layer.attention import sdpa_attention_forward, sdpa_mask
 from prep.memory_estimate import head_groups
 from train.kernels.attention import AttentionKernel, Gradients
 from train.kernels.attention.autograd import attention, forward_with_sinks

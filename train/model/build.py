@@ -11,8 +11,8 @@ from torch import nn
 from prep.errors import FormatError
 from prep.format.layout import BLOCK_SIZE, LayerSpec
 from prep.format.reader import ModelFolder
-from prep.hf.attention import attention_implementation, has_plain_attention
 from prep.hf.dry_run import TOKENS, dry_run
+from prep.hf.layer.attention import attention_implementation, has_plain_attention
 from prep.hf.meta_model import build_meta_model, load_config
 from train.kernels.dispatch import triton_reads, why_not_triton
 from train.model.attention import SEGMENTED, RecordingSegments, segmented

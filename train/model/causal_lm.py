@@ -9,9 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from prep.hf.attention import attention_implementation
-from prep.hf.mixers import find_mixers
-from prep.hf.rope import rotate_examples_apart
+from prep.hf.layer.attention import attention_implementation
+from prep.hf.layer.mixers import find_mixers
+from prep.hf.layer.rope import rotate_examples_apart
 from prep.hf.towers import model_body
 from prep.memory_estimate import TILE_TOKENS
 from train.data.batch import MicroBatch

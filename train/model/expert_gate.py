@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from prep.hf.moe import activate
+from prep.hf.layer.moe import activate
 from train.kernels.moe.gate import Gate
 
 _LARGE = 1e4  # beyond any clamp

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prep.hf.dry_run import TOKENS, dry_run
-from prep.hf.mixers import find_mixers
+from prep.hf.layer.mixers import find_mixers
 from train.data.batch import MicroBatch
 from train.model.attention import Segments, segmented
 

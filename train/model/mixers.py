@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.torch_version import TorchVersion
 
 from prep.errors import first_line
-from prep.hf.mixers import Function, Kernel, find_mixers, kernels_of, route_kernels
+from prep.hf.layer.mixers import Function, Kernel, find_mixers, kernels_of, route_kernels
 from train.model.attention import Segments, current_segments, segmented
 from train.model.layer import QuantizedLayer
 from train.model.options import ModelOptions

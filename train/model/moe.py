@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from prep.errors import UserError
 from prep.format.layout import MatrixSpec
-from prep.hf.moe import activate, has_output_norm, normalize_output
+from prep.hf.layer.moe import activate, has_output_norm, normalize_output
 from train.kernels.dispatch import triton_runs_on
 from train.kernels.moe.autograd import ExpertGemms, LoopedGemms, expert_linear, gemms_for
 from train.kernels.moe.routing import Routing

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from prep.hf.dry_run import replaced_forward
+from prep.hf.layer.moe import activate
 from prep.hf.meta_model import build_meta_model
-from prep.hf.moe import activate
 from prep.hf.source import SourceModel
 
 Weights = Mapping[str, Tensor]  # by the parameter's name in the model

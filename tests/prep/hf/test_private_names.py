@@ -11,7 +11,8 @@ from accelerate import PartialState
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, Trainer, TrainingArguments
 from transformers.integrations import deepspeed as zero3_integration
 
-from prep.hf import attention, moe, weights
+from prep.hf import weights
+from prep.hf.layer import attention, moe
 from prep.hf.meta_model import build_meta_model
 from tests.support.models import FAMILIES
 

@@ -14,8 +14,8 @@ from prep.format.layout import MatrixSpec
 from prep.format.manifest import Manifest
 from prep.format.reader import ModelFolder
 from prep.format.safetensors_io import TensorEntry
-from prep.hf.mixers import find_mixers
-from prep.hf.moe import is_adopted
+from prep.hf.layer.mixers import find_mixers
+from prep.hf.layer.moe import is_adopted
 from prep.hf.towers import is_multimodal, tower_paths
 from train.export.formats.base import ExportFormat
 from train.export.hf_weights import Packers, model_pieces

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from prep.hf.mixers import find_mixers
+from prep.hf.layer.mixers import find_mixers
 from train.model.layer import QuantizedLayer
 
 

@@ -6,8 +6,8 @@ from transformers import MODEL_MAPPING
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from prep.hf.layer.mixers import kernels_of
 from prep.hf.meta_model import model_class
-from prep.hf.mixers import kernels_of
 from prep.hf.text_config import TextConfig
 
 __all__ = ["attention_implementation", "has_plain_attention", "sdpa_attention_forward", "sdpa_mask"]
