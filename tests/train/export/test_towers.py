@@ -121,9 +121,15 @@ def test_a_tower_that_needs_another_package_is_carried_without_it(tmp_path):
     """Gemma 3n's needs timm. Its layers also have several residual streams, and share keys and values."""
     text = {
         **WHOLE_BLOCKS,
-        **{"num_hidden_layers": 3, "num_attention_heads": 2, "head_dim": 16, "num_kv_shared_layers": 1},
-        **{"vocab_size": 268, "vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8},
-        **{"layer_types": ["full_attention"] * 3, "activation_sparsity_pattern": [0.95, 0.0, 0.0]},
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "head_dim": 16,
+        "num_kv_shared_layers": 1,
+        "vocab_size": 268,
+        "vocab_size_per_layer_input": 260,
+        "hidden_size_per_layer_input": 8,
+        "layer_types": ["full_attention"] * 3,
+        "activation_sparsity_pattern": [0.95, 0.0, 0.0],
     }
     small = {"hidden_size": 32, "vocab_size": 4}
     config = AutoConfig.for_model(
