@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.step_cases import environment
-from benchmarks.step_ours import write_data
+from benchmarks.environment import environment
+from benchmarks.random_data import write_data
 from prep.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.settings import TrainSettings

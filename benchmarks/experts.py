@@ -22,8 +22,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.step_cases import environment
-from benchmarks.step_ours import write_data
+from benchmarks.environment import environment
+from benchmarks.random_data import write_data
 from prep.distributed import World
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.data.batch import Step, collate

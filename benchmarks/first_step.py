@@ -1,6 +1,7 @@
-"""Seconds from starting `train` to the end of its first step, on random shards that are in the page cache.
+"""Seconds from starting `train` until it has read the data, loaded its shard and ended its first step,
+on random shards that are in the page cache.
 
-    python -m benchmarks.first_step --shape llama-70b --out benchmarks/results/first-step-h100.json
+    python -m benchmarks.first_step --shape llama-70b --out first-step.json
 
 The first run compiles the Triton kernels into an empty cache, and the second finds them there. Each line that
 `train` prints is shown with its time.
@@ -15,23 +16,27 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.step_cases import environment
-from benchmarks.step_ours import write_data
+from benchmarks.environment import environment
+from benchmarks.random_data import write_data
 from tests.support.random_shards import SHAPES, write_random_shards
 
+# What `train` prints on reaching each.
+MILESTONES = {"data_read": "Data:", "loaded": " per epoch)", "first_step": "Training: 1/"}
 
-def first_step_seconds(work: Path, name: str, length: int) -> float:
+
+def launch_seconds(work: Path, name: str, length: int) -> dict[str, float]:
     command = [sys.executable, "-m", "train", "--shards", work / "shards", "--data", work / "data.jsonl"]
     command += ["--seq-len", str(length), "--batch-size", "2", "--steps", "1000", "--out", work / name]
     caches = {"TRITON_CACHE_DIR": str(work / "triton"), "LOFTSHARD_CACHE": str(work / "cache")}
-    began = time.monotonic()
+    reached, began = {}, time.monotonic()
     with subprocess.Popen(command, env=os.environ | caches, stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr or ():
                 seconds = time.monotonic() - began
                 print(f"{seconds:6.1f} s  {line.rstrip()}", flush=True)
-                if line.startswith("Training: 1/"):
-                    return round(seconds, 1)
+                reached |= {key: round(seconds, 1) for key, text in MILESTONES.items() if text in line}
+                if "first_step" in reached:
+                    return reached
         finally:
             process.kill()
             process.communicate()  # until its rank has ended too, and let go of the GPU
@@ -52,14 +57,14 @@ def main() -> None:
         write_random_shards(work / "shards", SHAPES[options.shape])
         print(f"Wrote the shards in {time.monotonic() - began:.0f} s.", flush=True)
         write_data(work / "data.jsonl", options.length)
-        runs = ("compiling", "cached")[: 1 if options.once else 2]
-        seconds = {run: first_step_seconds(work, run, options.length) for run in runs}
+        runs = ("cold", "warm")[: 1 if options.once else 2]
+        seconds = [{"caches": run, **launch_seconds(work, run, options.length)} for run in runs]
     place = str(options.work or "the temporary folder")
     result = {
         "environment": environment(),
         "shape": options.shape,
         "shards_in": place,
-        "first_step_seconds": seconds,
+        "launch_seconds": seconds,
     }
     print(json.dumps(result))
     if options.out:

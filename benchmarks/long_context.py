@@ -27,8 +27,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.step_cases import environment
-from benchmarks.step_ours import discard, write_data
+from benchmarks.environment import environment
+from benchmarks.random_data import write_data
+from benchmarks.step.ours import discard
 from prep.distributed import World
 from prep.memory_estimate import TILE_TOKENS, ModelShape, Savings, Workload, footprint, predict
 from prep.settings import PlanSettings

@@ -25,7 +25,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from benchmarks.quality_inits import DEVICE, describe_machine
+from benchmarks.environment import DEVICE, describe_machine
 from prep.commands.loftq import run_loftq
 from prep.format.codebook import NF4
 from prep.format.layout import MatrixSpec

@@ -17,7 +17,7 @@ from prep.quantize.solver.hessian import Hessian, times_hessian
 LoraAB = tuple[Tensor, Tensor]  # A [batch, r, columns] and B [batch, rows, r]
 
 # Under principal-subspace init B holds a real part of W, so each step of A moves the outputs far. A longer A and a
-# shorter B even that out: in benchmarks/quality_finetune.py, at 4 bits, 6 gave a loss 0.01 lower than 2.
+# shorter B even that out: in benchmarks/quality/finetune.py, at 4 bits, 6 gave a loss 0.01 lower than 2.
 _PRINCIPAL_A_LENGTH = 6.0
 
 

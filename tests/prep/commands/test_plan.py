@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.step_cases import Contender
+from benchmarks.step.cases import Contender
 from prep.cli import main
 from tests.support.random_shards import SHAPES
 from tests.support.shards import make_shards

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.environment import DEVICE
 from prep.commands.loftq import run_loftq
 from prep.format.matrix import dequantize, view_lora, view_matrix
 from prep.format.reader import ModelFolder
 from prep.settings import DEFAULT_MODEL, LoftqSettings
 
 WINDOW = 512
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 # For each linear layer's module path: the frozen matrix, A and B, with LoRA's scale at 1.
 Init = dict[str, tuple[Tensor, Tensor, Tensor]]
@@ -116,8 +116,3 @@ def peer_inits(model: Any, lora_rank: int) -> dict[str, Init]:
             name: loftq_init(linear.weight.data, 4, lora_rank) for name, linear in linears.items()
         },
     }
-
-
-def describe_machine() -> str:
-    name = torch.get_device_module(DEVICE).get_device_name() if DEVICE.type != "cpu" else "CPU"
-    return f"{name}, torch {torch.__version__}"

@@ -1,6 +1,6 @@
 """Fine-tune a real model in bf16, in FP8 and with BAdam on full weights, and print the held-out losses.
 
-    python -m benchmarks.real_model --data train.jsonl --eval-data test.jsonl --out real_model.json
+    python -m benchmarks.quality.real_model --data train.jsonl --eval-data test.jsonl --out real_model.json
 
 It needs a GPU. Nothing is timed, so the runs share the GPU. `held_out` is each run's own curve, on the start of
 the file. `whole_file` scores each finished run as its export computes, and an FP8 run in FP8 as well.
@@ -14,7 +14,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.step_cases import environment
+from benchmarks.environment import environment
 
 FLAGS = "--steps 120 --batch-size 4 --seq-len 1024 --eval-every 30 --eval-sequences 24 --save-every 0"
 PREPARATIONS = {"4-bit": "--bits 4 --rank 64", "16-bit": "--bits 16 --rank 0"}

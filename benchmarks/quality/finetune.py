@@ -1,7 +1,7 @@
 """Held-out GSM8K loss after fine-tuning from each init, at each of several learning rates: on the weights
 that it was trained on (Q + BA), and on the original ones (W + BA − B₀A₀), as `train export --base original` gives.
 
-    python -m benchmarks.quality_finetune --gsm8k data/gsm8k --out finetune.json
+    python -m benchmarks.quality.finetune --gsm8k data/gsm8k --out finetune.json
 
 Each loss is the mean of several runs, on different draws of the training windows: one run's loss varies by a
 tenth or more of the gap. Every init and rate sees the same draws, with AdamW, clipping at 1, warm-up
@@ -22,11 +22,10 @@ import torch
 from torch import Tensor, nn
 from transformers import get_cosine_schedule_with_warmup
 
-from benchmarks.quality_inits import (
-    DEVICE,
+from benchmarks.environment import DEVICE, describe_machine
+from benchmarks.quality.inits import (
     Init,
     argument_parser,
-    describe_machine,
     gsm8k_text,
     load_model,
     peer_inits,

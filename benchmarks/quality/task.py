@@ -1,6 +1,6 @@
 """Fine-tune a model on GSM8K through the real commands, and score its exports: held-out loss and exact match.
 
-    python -m benchmarks.quality_task --gsm8k data/gsm8k --out task.json
+    python -m benchmarks.quality.task --gsm8k data/gsm8k --out task.json
 
 Every method goes through `prep` and `train`, so all see the same batches. 16-bit LoRA is `--bits 16`. QLoRA is the
 same on weights that bitsandbytes has rounded to NF4, which is what its layers multiply by. Each run is scored in
@@ -25,8 +25,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.quality_inits import DEVICE, describe_machine, linear_layers, load_model, nf4_rounded
-from benchmarks.real_model import command
+from benchmarks.environment import DEVICE, describe_machine
+from benchmarks.quality.inits import linear_layers, load_model, nf4_rounded
+from benchmarks.quality.real_model import command
 from prep.atomic import atomic_file
 from train.data.cache import tokenize
 from train.data.settings import DataSettings

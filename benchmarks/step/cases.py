@@ -5,21 +5,9 @@ import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any, Protocol
 
 WARM_UP_STEPS = 3
-_PACKAGES = (
-    "torch",
-    "triton",
-    "transformers",
-    "deepspeed",
-    "peft",
-    "bitsandbytes",
-    "unsloth",
-    "liger-kernel",
-    "fla-core",
-)
 STACKS = {
     "ours": "ours",
     "unsloth": "Unsloth",
@@ -125,13 +113,3 @@ def summary(case: Case, tokens_per_second: Sequence[float], peak_bytes: int, los
         "peak_memory_bytes": peak_bytes,
         "last_loss": round(loss, 4),
     }
-
-
-def environment() -> dict[str, Any]:
-    import torch
-
-    def version(package: str) -> str | None:
-        return next((found.version for found in metadata.distributions(name=package)), None)
-
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    return {"card": card, "cuda": torch.version.cuda, "versions": {name: version(name) for name in _PACKAGES}}

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from benchmarks.kernels_timing import (
+from benchmarks.environment import environment
+from benchmarks.kernels.timing import (
     copies_for,
     gpu_microseconds,
     matrix_spec,
@@ -28,7 +29,6 @@ from benchmarks.kernels_timing import (
     rotating,
     wall_microseconds,
 )  # fmt: skip
-from benchmarks.step_cases import environment
 from train.kernels.linear.autograd import lowbit_linear
 from train.kernels.linear.dequantize import Dequantize
 from train.kernels.linear.gemm import LowBitGemm

@@ -1,6 +1,6 @@
 """KL from the full model to each init, on held-out GSM8K and WikiText-2, beside PEFT's LoftQ.
 
-python -m benchmarks.quality --gsm8k data/gsm8k --wikitext data/wiki.test.raw
+python -m benchmarks.quality.kl --gsm8k data/gsm8k --wikitext data/wiki.test.raw
 """
 
 from collections.abc import Mapping
@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.quality_inits import (
-    DEVICE,
+from benchmarks.environment import DEVICE, describe_machine
+from benchmarks.quality.inits import (
     Init,
     argument_parser,
-    describe_machine,
     gsm8k_text,
     load_model,
     peer_inits,

@@ -17,7 +17,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from benchmarks.step_cases import Case, Contender, Referee, summary, warm_up_depth
+from benchmarks.step.cases import Case, Contender, Referee, summary, warm_up_depth
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
