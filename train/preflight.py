@@ -18,7 +18,7 @@ from prep.options import options_of, read_toml, table_values, user_path
 from train.data.settings import DPO, SAMPLE_PATH, DataSettings
 from train.optim import trains_full_weights
 from train.run.adapter import check_run_metadata, find_weights
-from train.run.folder import RunFolder, as_trained, latest_run_path, starting_point
+from train.run.folder import RunFolder, as_trained, latest_run_path, starting_point, trained_settings
 from train.settings import (
     DEFAULT_BETA,
     DEFAULT_FULL_LR,
@@ -70,8 +70,7 @@ class Job(Generic[Settings_co]):
 
 def _run_settings(settings: ModelSettings) -> dict[str, Any]:
     """Those of the run that an evaluation is of."""
-    run = settings.run if isinstance(settings, EvalSettings) else None
-    return RunFolder(run).saved_settings() if run else {}
+    return trained_settings(settings.run if isinstance(settings, EvalSettings) else None)
 
 
 def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
@@ -98,7 +97,7 @@ def resolve_eval_settings(typed: Mapping[str, Any]) -> EvalSettings:
     settings = EvalSettings(**typed)
     if settings.data or not settings.run:
         return settings
-    saved = RunFolder(settings.run).saved_settings()
+    saved = trained_settings(settings.run)
     names = {spec.name for spec in options_of(DataSettings)} & saved.keys()
     names -= {"trust_remote_code", "chat_template", "chat_template_kwargs"}  # `as_trained` has the last two.
     own = EvalSettings(**{name: saved[name] for name in names})

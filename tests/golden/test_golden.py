@@ -5,6 +5,7 @@
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -31,10 +32,13 @@ def test_the_folders_are_whole_and_pack_to_the_same_bytes(tmp_path, sample):
         assert path.read_bytes() == (sample / "shards" / path.name).read_bytes()
 
 
-def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path):
-    merged = export(
-        ExportSettings(shards=V1 / "shards", run=V1 / "run", out=tmp_path / "merged", dtype="float32")
-    )
+@pytest.mark.parametrize("damaged", [False, True], ids=["whole", "settings cut short"])
+def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path, capsys, damaged):
+    run = shutil.copytree(V1 / "run", tmp_path / "run")
+    if damaged:
+        os.truncate(run / "settings.json", 100)
+    merged = export(ExportSettings(shards=V1 / "shards", run=run, out=tmp_path / "merged", dtype="float32"))
+    assert capsys.readouterr().err.count("settings.json is damaged") == damaged
     expected = load_file(V1 / "logits.safetensors")
     logits = AutoModelForCausalLM.from_pretrained(merged)(expected["input_ids"]).logits
     torch.testing.assert_close(logits, expected["logits"], atol=1e-5, rtol=1e-5)

@@ -33,7 +33,7 @@ from train.export import markdown
 from train.export.settings import ExportSettings
 from train.export.weights import TrainedModel
 from train.preflight import data_sources
-from train.run.folder import RunFolder, as_trained
+from train.run.folder import as_trained, trained_settings
 from train.settings import TrainSettings
 
 
@@ -121,7 +121,7 @@ class _TrainedSource(SourceModel):
 
 def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tuple[Tensor, Tensor]]:
     """The data's name; and the windows to calibrate on and to measure on, encoded as the run encoded its own."""
-    saved = RunFolder(settings.run).saved_settings() if settings.run else {}
+    saved = trained_settings(settings.run)
     streams = [] if settings.calibration else _training_records(saved, settings)
     data = settings.calibration or ", ".join(name for name, _ in streams) or SYNTHETIC
     plain = LoftqSettings(

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from prep.console import warn
 from prep.data.settings import NO_TEMPLATE
 from prep.hf.meta_model import auto_class
 from train.data.settings import DPO
 from train.export import markdown
 from train.export.formats.base import ExportFormat
 from train.export.settings import ORIGINAL
-from train.run.info import SETTINGS_NAME
+from train.run.info import recorded
 
 
 def model_card(plan: ExportFormat) -> str:
@@ -33,7 +32,7 @@ def model_card(plan: ExportFormat) -> str:
     }
     if plan.low_bit:
         remarks.insert(0, plan.low_bit.report())
-    trained_with = _run_settings(run / SETTINGS_NAME) if run else {}
+    trained_with = recorded(run).get("settings", {}) if run else {}
     if trained_with.get("objective") == DPO:
         remarks.append("This model was tuned on preference pairs, by direct preference optimization (DPO).")
     if trained_with.get("chat_template") == NO_TEMPLATE:
@@ -64,16 +63,6 @@ def _front_matter(plan: ExportFormat) -> str:
         plain = re.fullmatch(r"\w[\w.-]*/[\w.-]+", plan.base_model, re.ASCII)
         lines.append(f"base_model: {plan.base_model if plain else json.dumps(plan.base_model)}")
     return "\n".join(["---", *lines, "---\n"])
-
-
-def _run_settings(path: Path) -> Mapping[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())["settings"])
-    except FileNotFoundError:
-        return {}
-    except (ValueError, TypeError, KeyError, RecursionError):
-        warn(f"{path} is damaged, so the model card leaves out the run's settings.")
-        return {}
 
 
 def _table(title: str, values: Mapping[str, Any]) -> str:

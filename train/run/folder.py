@@ -1,5 +1,6 @@
 """A run's folder: its saved settings, its checkpoints' paths, and the checks before it is written or resumed."""
 
+import functools
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from prep.atomic import PARTIAL, atomic_file, lock, refuse_links
-from prep.console import note
+from prep.console import note, warn
 from prep.data.settings import NO_TEMPLATE, RecordSettings
 from prep.errors import FormatError, UserError
 from prep.format.hub import HUB_PREFIX
@@ -52,6 +53,10 @@ _FIRST_ENCODER_VERSION = 5  # that of the runs which record none
 _PATH_SETTINGS = ("shards", "init_from", "chat_template", "deepspeed_config")
 _DATA_SETTINGS = ("data", "eval_data")  # Each is saved as null, as one name, or as a list of several.
 _RUNS = Path("runs")
+
+
+class _DamagedRecordError(FormatError):
+    pass
 
 
 def latest_run_path() -> Path:
@@ -227,7 +232,9 @@ class RunFolder:
         try:
             record = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
-            raise FormatError(f"{path} is damaged ({error}). Restore it, or choose another --out.") from None
+            raise _DamagedRecordError(
+                f"{path} is damaged ({error}). Restore it, or choose another --out."
+            ) from None
         if not isinstance(record, dict) or "loftshard_run_version" not in record:
             return {}
         if record["loftshard_run_version"] != RUN_FORMAT_VERSION:
@@ -251,18 +258,33 @@ def starting_point(settings: TrainSettings) -> tuple[Path | None, str | None]:
     return settings.init_from, settings.init_step
 
 
+def trained_settings(run: Path | None) -> dict[str, Any]:
+    """The saved settings of a run whose weights are to be used. Those serve without them, though not to resume."""
+    try:
+        return RunFolder(run).saved_settings() if run else {}
+    except _DamagedRecordError:
+        assert run
+        _warn_of_damage(run / SETTINGS_NAME)
+        return {}
+
+
+@functools.cache
+def _warn_of_damage(path: Path) -> None:
+    warn(f"{path} is damaged, so the run's settings are not used, such as its chat template's arguments.")
+
+
 def with_run_template(run: Path | None, given: str | None) -> str | None:
     """The `--chat-template` for using a run: the one given, else the one it was trained with."""
     if given or run is None:
         return given
     if (run / CHAT_TEMPLATE_NAME).is_file():
         return str(run / CHAT_TEMPLATE_NAME)
-    return NO_TEMPLATE if RunFolder(run).saved_settings().get("chat_template") == NO_TEMPLATE else None
+    return NO_TEMPLATE if trained_settings(run).get("chat_template") == NO_TEMPLATE else None
 
 
 def as_trained(settings: Settings, run: Path | None) -> Settings:
     """The settings with the run's chat template and its arguments, where they give no others."""
-    saved = RunFolder(run).saved_settings().get("chat_template_kwargs") if run else None
+    saved = trained_settings(run).get("chat_template_kwargs")
     arguments = RecordSettings(chat_template_kwargs=saved).template_arguments | settings.template_arguments
     return replace(
         settings,
