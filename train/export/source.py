@@ -4,6 +4,7 @@
 """
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -61,8 +62,11 @@ def _search(model: TrainedModel, settings: ExportSettings) -> tuple[str, str | N
     return next(((str(f.resolve()), None) for f in folders if (f / "config.json").is_file()), None)
 
 
-def original_weights(model: TrainedModel, settings: ExportSettings) -> Checkpoint | None:
-    """The source's weights, checked. None after full fine-tuning, which leaves no matrix of the source."""
+def original_weights(model: TrainedModel, settings: ExportSettings, quick: bool = False) -> Checkpoint | None:
+    """The source's weights, checked. None after full fine-tuning, which leaves no matrix of the source.
+
+    A `quick` check reads only the first layer's matrices.
+    """
     manifest = model.manifest
     if all(layer.packed_name in model.weights.trained for layer in manifest.layers):
         return None
@@ -76,7 +80,7 @@ def original_weights(model: TrainedModel, settings: ExportSettings) -> Checkpoin
     if manifest.added_tokens:
         tokenizer = load_tokenizer(source.location.folder, settings.trust_remote_code)
         source.add_tokens(tokenizer, list(manifest.added_tokens))
-    if difference := _other_shape(model, source) or _other_weights(model, source.checkpoint):
+    if difference := _other_shape(model, source) or _other_weights(model, source.checkpoint, quick):
         revision = f" at revision {manifest.source.revision}" if manifest.source.revision else ""
         raise UserError(
             f"{found[0]} is not the model that {settings.shards} was made from: {difference}. Give --model the "
@@ -97,7 +101,7 @@ def _other_shape(model: TrainedModel, source: SourceModel) -> str | None:
     return None
 
 
-def _other_weights(model: TrainedModel, checkpoint: Checkpoint) -> str | None:
+def _other_weights(model: TrainedModel, checkpoint: Checkpoint, quick: bool) -> str | None:
     """The shards hold all but the matrices as they were. Of those, any but an older folder has a digest."""
     for parameter in model.manifest.ordinary_parameters:
         ours = model.shards.read(parameter.name)
@@ -106,6 +110,8 @@ def _other_weights(model: TrainedModel, checkpoint: Checkpoint) -> str | None:
         ):
             return f"it has other values in {parameter.name}"
     matrices, recorded = model.manifest.matrices, model.manifest.settings.get(SOURCE_MATRICES)
+    if quick:
+        matrices, recorded = model.manifest.layers[0].matrices, None
     if recorded:
         with Progress("Checking the source", len(matrices), "weight") as progress:
             digests = {
@@ -113,18 +119,21 @@ def _other_weights(model: TrainedModel, checkpoint: Checkpoint) -> str | None:
             }
         if json_digest(digests) == recorded:
             return None
-    unfit = _first_unfit(model, checkpoint) or (recorded and "its matrices")
+    unfit = _first_unfit(model, checkpoint, matrices) or (recorded and "its matrices")
     return unfit and f"it has other values in {unfit}"
 
 
-def _first_unfit(model: TrainedModel, checkpoint: Checkpoint) -> str | None:
+def _first_unfit(model: TrainedModel, checkpoint: Checkpoint, matrices: Sequence[MatrixSpec]) -> str | None:
     """A matrix that Q + sB₀A₀ cannot have been fitted to.
 
     sB₀A₀ is a projection of W − Q, so the error that remains is orthogonal to B₀, and the least change to W
     shows. With error propagation the fit aimed only near W, except in the very first matrices to run.
     """
-    matrices, calibration = model.manifest.matrices, model.manifest.settings.get("calibration")
-    exact = calibration == NO_CALIBRATION or (calibration == SYNTHETIC and all(m.bits >= 4 for m in matrices))
+    calibration, fewest_bits = (
+        model.manifest.settings.get("calibration"),
+        min(m.bits for m in model.manifest.matrices),
+    )
+    exact = calibration == NO_CALIBRATION or (calibration == SYNTHETIC and fewest_bits >= 4)
     first_layer, off_target = model.manifest.layers[0].matrices, set()
     with Progress("Comparing the source with Q", len(matrices), "weight") as progress:
         for spec in progress.track(matrices):

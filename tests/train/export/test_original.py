@@ -154,6 +154,17 @@ def test_another_model_is_refused_by_name(family_run, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_adapter_does_not_name_a_namesake_of_its_source(train, tmp_path, monkeypatch):
+    trained = train()
+    edit_manifest(trained, source=replace(trained.shards.manifest.source, name="source"))
+    namesake = trained.export(tmp_path / "elsewhere/source", base="original")
+    monkeypatch.chdir(namesake.parent)
+    with pytest.raises(UserError, match=f"{namesake} is not the model.*--model"):
+        adapter(trained, tmp_path / "out")
+    (namesake / "model.safetensors").unlink()  # With no weights there is nothing to compare.
+    assert config_of(adapter(trained, tmp_path / "out"))["base_model_name_or_path"] == str(namesake)
+
+
 def test_a_source_that_is_an_earlier_export_is_not_replaced(family_run, tmp_path):
     trained = family_run("llama")
     source = trained.export(tmp_path / "source", base="original", run=None)

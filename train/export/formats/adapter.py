@@ -92,7 +92,7 @@ class PlainAdapterFormat(ExportFormat):
         )
 
     def _find_base(self) -> tuple[str, str | None]:
-        """The weights are not needed. A folder that the user points to is still checked."""
+        """The weights are not needed. A folder that has them is still checked: it may only share the name."""
         model, settings = self.model, self.settings
         found = find_source(model, settings)
         if found is None:
@@ -105,6 +105,8 @@ class PlainAdapterFormat(ExportFormat):
             original_weights(model, settings)
         elif settings.model is not None and not found[1]:
             self.warnings = [f"{found[0]} was not downloaded, so it was not checked to be the source model."]
+        elif not found[1] and any(Path(found[0]).glob("*.safetensors")):
+            original_weights(model, settings, quick=True)
         return found
 
     def _factors(self, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
