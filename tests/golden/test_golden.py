@@ -1,7 +1,8 @@
 """What a release stored must open in every later one. Each sample was written once, and is never written again.
 
 `v1/` holds a one-layer model with random weights and a matrix at each width, and a run stopped after step 2 of 4.
-`v2/` holds one from an FP8 source, with an added token and carried tensors.
+`v2/` holds one from an FP8 source, with an added token and carried tensors. Its run, stopped at the same step, is DPO
+on two files, with a held-out split and its own chat template. The run that it started from was not kept.
 """
 
 import json
@@ -21,6 +22,7 @@ from tests.support.ranks import run_ranks
 from tests.support.shards import reshard
 from train.export.command import export
 from train.export.settings import ExportSettings
+from train.preflight import resolve_train_settings
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
 
@@ -53,14 +55,16 @@ def test_version_2_shards_give_the_same_logits_and_carried_tensors(tmp_path):
     torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=1e-5, rtol=1e-5)
 
 
-def resume(world, run):
-    return runs.train(
-        world, shards=V1 / "shards", data=str(V1 / "pairs.jsonl"), steps=4, out=run, resume=True
-    )
+def resume(world, samples):
+    for sample in samples:
+        os.chdir(sample)
+        runs.train(world, **vars(resolve_train_settings({"out": Path("run"), "resume": True}, None)))
 
 
-def test_a_version_1_checkpoint_resumes_to_the_same_losses(tmp_path):
-    metrics = run_ranks(2, resume, shutil.copytree(V1 / "run", tmp_path / "run"))[0]
-    assert runs.column(metrics, "loss") == pytest.approx(
-        json.loads((V1 / "losses.json").read_text()), rel=1e-5
-    )
+def test_the_runs_resume_from_their_own_settings_to_the_same_losses(tmp_path):
+    first, second = (shutil.copytree(sample, tmp_path / sample.name) for sample in (V1, V2))
+    run_ranks(2, resume, (first, second))
+    expected = {first / "run" / "metrics.jsonl": json.loads((V1 / "losses.json").read_text())}
+    expected |= {second / "run" / n: v for n, v in json.loads((V2 / "losses.json").read_text()).items()}
+    for log, losses in expected.items():
+        assert runs.column(runs.read_metrics(log.parent, log.name), "loss") == pytest.approx(losses, rel=1e-5)
