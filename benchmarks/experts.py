@@ -24,6 +24,7 @@ from torch import Tensor
 
 from benchmarks.environment import environment
 from benchmarks.random_data import write_data
+from benchmarks.step.cases import WARM_UP_STEPS
 from prep.distributed import World
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.data.batch import Step, collate
@@ -32,7 +33,6 @@ from train.preflight import open_job
 from train.settings import TrainSettings
 from train.zero.init import join_world, leave_world
 
-_WARM_UP_STEPS = 3
 _LR = 1e-5
 _TINY = {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 16, "num_attention_heads": 4}
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -110,7 +110,7 @@ def time_steps(stack: Stack, batches: Tensor, on_gpu: bool, left_over: int) -> d
         if on_gpu:
             torch.cuda.synchronize()
         speeds.append(tokens.numel() / (time.perf_counter() - began))
-    timed = speeds[_WARM_UP_STEPS:]
+    timed = speeds[WARM_UP_STEPS:]
     return {
         "tokens_per_second": round(statistics.median(timed)),
         "slowest": round(min(timed)),
@@ -158,7 +158,7 @@ def main() -> None:
     shape |= _TINY if options.tiny else {}
     length = 16 if options.tiny else 2048
     torch.manual_seed(0)
-    steps = _WARM_UP_STEPS + options.steps
+    steps = WARM_UP_STEPS + options.steps
     cases = {f"{rows}x{length}": torch.randint(3, vocab_size, (steps, rows, length)) for rows in (1, 2, 8)}
     world = join_world(World())
     on_gpu = world.device.type == "cuda"

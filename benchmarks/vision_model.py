@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageDraw
-from transformers import AutoModelForImageTextToText, AutoProcessor
-
 from benchmarks.real_model import command
 from benchmarks.step_cases import environment
+from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 PREP = "run default --world-size 2 --bits 4 --rank 16 --iters 1 --calibration-tokens 2048"
 TRAIN = "--steps 16 --batch-size 2 --seq-len 256 --lr 5e-4"

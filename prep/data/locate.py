@@ -11,9 +11,9 @@ from typing import Literal
 from prep.data.readers.files import suffix_of, visible_files
 from prep.data.readers.hub import hub_revision
 from prep.errors import UserError, explain_os_errors
+from prep.format.hub import HUB_PREFIX
 from prep.format.safetensors_io import file_sha256
 
-_HUB_PREFIX = "hf:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIX = re.compile(r".*\.[A-Za-z]\w{0,8}")
 
@@ -52,8 +52,8 @@ def locate_data(source: str) -> DataSource:
         return DataSource("folder", name)
     if os.path.exists(name):
         raise UserError(f"{source} is a pipe or a device, which can be read only once. Save it to a file.")
-    forced = name.startswith(_HUB_PREFIX)
-    location, _, split = name.removeprefix(_HUB_PREFIX).partition(":")
+    forced = name.startswith(HUB_PREFIX)
+    location, _, split = name.removeprefix(HUB_PREFIX).partition(":")
     if not forced and os.path.isdir(location):
         return DataSource("folder", location, split or "train")
     looks_local = _FILE_SUFFIX.fullmatch(location) or os.path.isdir(location.partition("/")[0])
