@@ -1,6 +1,6 @@
 """Tune a real vision-language model on text, and judge its export with stock transformers.
 
-    python -m benchmarks.vision_model --data train.jsonl --eval-data test.jsonl --out vision_model.json
+    python -m benchmarks.quality.vision_model --data train.jsonl --eval-data test.jsonl --out vision_model.json
 
 The files have GSM8K's columns. It needs Pillow and no GPU. The source and the exports are scored on the held-out
 answers, and asked for the colour of two drawn circles.
@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks.real_model import command
-from benchmarks.step_cases import environment
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from benchmarks.environment import environment
+from benchmarks.quality.real_model import command
 
 PREP = "run default --world-size 2 --bits 4 --rank 16 --iters 1 --calibration-tokens 2048"
 TRAIN = "--steps 16 --batch-size 2 --seq-len 256 --lr 5e-4"
