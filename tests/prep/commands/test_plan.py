@@ -75,7 +75,7 @@ def recorded_runs():
     for path in sorted(RESULTS.glob("step*.json")):
         for row in json.loads(path.read_text()).get("steps", ()):
             # A row with an environment variable in its options tried code that was not kept.
-            is_current = "planned_bytes" in row or row["shape"] == "qwen3.5-9b"
+            is_current = "planned_bytes" in row or row.get("shape") == "qwen3.5-9b"
             if row["stack"] != "ours" or not is_current or any(map(str.isupper, row["options"])):
                 continue
             options, (size, recompute, *_) = row["options"], row["case"].split(", ")
