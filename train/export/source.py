@@ -111,7 +111,7 @@ def _other_weights(model: TrainedModel, checkpoint: Checkpoint, quick: bool) -> 
             return f"it has other values in {parameter.name}"
     matrices, recorded = model.manifest.matrices, model.manifest.settings.get(SOURCE_MATRICES)
     if quick:
-        matrices, recorded = model.manifest.layers[0].matrices, None
+        matrices, recorded = list(model.manifest.layers[0].matrices), None
     if recorded:
         with Progress("Checking the source", len(matrices), "weight") as progress:
             digests = {
