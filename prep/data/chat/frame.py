@@ -176,15 +176,20 @@ class Frame:
         shared, follower = self._split(earlier, last)
         in_shared, in_last = self._tag.findall(shared), self._tag.findall(last[len(shared) :])
         stop = self._stop(in_shared, inside, answer_stop) or self._stop(in_last, inside, answer_stop)
+        tags = self._tag.findall(follower)
         if answer_stop is None and not self._tag.search(last):
             stop = shared.strip().partition("\n")[0].strip()
-        elif answer_stop and not stop and answer_stop in last:
-            stop = answer_stop
+        elif (
+            answer_stop and stop not in self._stops
+        ):  # A call's closing tag ends the turn only if nothing else does.
+            if answer_stop in last:
+                stop = answer_stop
+            elif tags[:1] == [answer_stop] and last == shared:
+                stop = ""
         markers, unprinted = [stop] if stop else [], ""
-        tags = self._tag.findall(follower)
         if stop not in shared or not stop:
             # An earlier turn may close with a token of its own, or with the token that opens the next turn.
-            closes = tags and (tags[0] in self._stops or tags[0] in self._closers)
+            closes = tags and (tags[0] in self._stops or tags[0] in (*self._closers, answer_stop))
             if closes or ((stop or answer_stop is None) and tags[1:] and tags[0] not in self._asked):
                 markers.append(tags[0])
                 if not stop and last == shared and tags[0] not in inside:

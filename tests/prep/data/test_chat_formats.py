@@ -409,6 +409,19 @@ def test_a_turn_that_only_the_next_one_closes_still_learns_its_end():
     assert (shown.labels, shown.stops) == (["Yes<|eot|>"] * 2, ["</s>", "<|eot|>"])
 
 
+@pytest.mark.parametrize(
+    ("end", "stop"),
+    [
+        ("[end[", "[end["),
+        ("{{ '<|eom|>' if m.role == 'user' else '' if loop.last else '<|eot|>' }}", "<|eot|>"),
+    ],
+)
+def test_a_call_ends_as_an_answer_does_and_not_at_its_own_tag(end, stop):
+    calls = "{% if m.tool_calls %}<calls>" + CALLS + "</calls>{% endif %}"
+    shown = Shown(TOOL_CHAT, template("{{ m.content }}" + calls, end))
+    assert shown.labels == [f"<calls>{CALLED}</calls>{stop}", f"Low.{stop}"]
+
+
 def test_a_template_may_demand_reasoning_of_every_answer():
     demand = "{{ raise_exception('None') if m.role == 'assistant' and m.reasoning is not defined }}"
     shown = Shown([user(), bot(), user(), bot(reasoning="Hm")], FULL.replace(THOUGHT, demand + THOUGHT))
