@@ -117,8 +117,17 @@ class Frame:
             return text.partition(VALUE if VALUE in text else NAME)[2]
 
         last = after_call(self._dialect.trial(ASKED, calling()))
+        if self._turn_opener:  # A template may end every chat with a message of its own.
+            last = last.partition(self._turn_opener)[0]
         earlier = after_call(self._dialect.trial(ASKED, calling(), replying(), ANSWERED))
         return self._ending(last, earlier, self._in_reasoning | self._in_calls, self.answer_ending.stop)
+
+    @cached_property
+    def _turn_opener(self) -> str:
+        """The tag after an answer's stop token, if it opens the assistant's turns as well as the user's."""
+        stop, continued = self.answer_ending.stop, _head(self._after_answer[1])
+        tags = self._tag.findall(continued.partition(stop)[2]) if stop else []
+        return tags[0] if tags and tags[0] in _tail(self._asked) else ""
 
     def shared(self, first: str, second: str) -> str:
         """Their common start."""
@@ -189,7 +198,8 @@ class Frame:
         markers, unprinted = [stop] if stop else [], ""
         if stop not in shared or not stop:
             # An earlier turn may close with a token of its own, or with the token that opens the next turn.
-            closes = tags and (tags[0] in self._stops or tags[0] in (*self._closers, answer_stop))
+            of_answers = (answer_stop, self._turn_opener) if answer_stop else ()
+            closes = tags and tags[0] in (*self._stops, *self._closers, *of_answers)
             if closes or ((stop or answer_stop is None) and tags[1:] and tags[0] not in self._asked):
                 markers.append(tags[0])
                 if not stop and last == shared and tags[0] not in inside:

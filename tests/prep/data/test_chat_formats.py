@@ -422,6 +422,16 @@ def test_a_call_ends_as_an_answer_does_and_not_at_its_own_tag(end, stop):
     assert shown.labels == [f"<calls>{CALLED}</calls>{stop}", f"Low.{stop}"]
 
 
+@pytest.mark.parametrize("length", [2, 4])
+@pytest.mark.parametrize("closing_words", ["", "<|start|>system<|stop|>Obey.</s>"])
+def test_a_call_that_nothing_ends_stops_where_the_next_turn_opens(length, closing_words):
+    body = "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls else eos_token }}"
+    source = template(body, end="", prompt=closing_words + PROMPT)
+    shown = Shown(TOOL_CHAT["messages"][:length], source)
+    assert shown.labels == [json.dumps(FUNCTION) + "<|start|>", "Low.</s>"][: length // 2]
+    assert shown.stops == ["</s>", "<|start|>"]
+
+
 def test_a_template_may_demand_reasoning_of_every_answer():
     demand = "{{ raise_exception('None') if m.role == 'assistant' and m.reasoning is not defined }}"
     shown = Shown([user(), bot(), user(), bot(reasoning="Hm")], FULL.replace(THOUGHT, demand + THOUGHT))
