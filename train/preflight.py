@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from prep.console import quoted
 from prep.data.locate import locate_data
 from prep.distributed import World, world_from_environment
 from prep.errors import UserError, import_extra
@@ -78,7 +79,7 @@ def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None)
     from_file = {}
     if settings_file:
         from_file = table_values(TrainSettings, read_toml(user_path(settings_file)), str(settings_file))
-    values = _layered(from_file, typed)
+    values = given = _layered(from_file, typed)
     out = TrainSettings(out=values.get("out") or None).out  # With none, the trainer claims a folder.
     saved = {}
     if values.get("resume"):
@@ -86,8 +87,18 @@ def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None)
         saved = RunFolder(out).saved_settings()
         if world_from_environment():  # The launcher decides, whatever the run was started with.
             saved.pop("world_size", None)
+        if values.get("eval_data") and saved.get("eval_split"):
+            raise UserError(
+                f"{out} holds out a share of its data with --eval-split, and cannot resume with --eval-data. To "
+                f"evaluate on other data, use `train eval --run {quoted(out)} --data FILE`."
+            )
         values = _layered(saved, values)
-    settings = TrainSettings(**{**values, "out": out})
+    try:
+        settings = TrainSettings(**{**values, "out": out})
+    except UserError:
+        if out and saved:  # The error may be about a saved setting that depends on a changed one.
+            RunFolder(out).check_unchanged(given)
+        raise
     # A second stage writes its chats as the first did. Once it has started, it has that on record.
     return as_trained(settings, settings.init_from) if settings.init_from and not saved else settings
 

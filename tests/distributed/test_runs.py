@@ -49,7 +49,7 @@ def on_one_rank(world, folder):
     shutil.copytree(folder / "stopped", folder / "changed")
     found["again"] = runs.train(world, out=folder / "stopped", resume=True, **both)
     with contextlib.redirect_stderr(io.StringIO()) as said:
-        runs.trainer(world, **both, init_from=folder / "overfit").close()
+        runs.trainer(world, **{**both, "steps": 6}, init_from=folder / "overfit").close()
     found["said at the start"] = said.getvalue()
     changed = {**both, "steps": len(found["again"]) + 1, "eval_sequences": 1}
     runs.train(world, out=folder / "changed", resume=True, **changed)
@@ -172,6 +172,7 @@ def test_the_best_checkpoint_is_kept_named_and_used(folder, found, tmp_path):
     assert f"Stopped early, after step {last}" in found["said"]
     assert f"The best step is {best['step']}," in found["said"] and "--step best" in found["said"]
     assert f"at its step {last}.\nWarning: Step {best['step']} of" in found["said at the start"]
+    assert "cannot stop" in found["said at the start"] and "cannot stop" not in found["said"]
     assert (found["best"].loss, found["best"].token_accuracy) == (best["loss"], best["token_accuracy"])
     assert best["token_accuracy"] > rows[0]["token_accuracy"]
     model = peft_with(folder / "shards", checkpoints_of(run)[best["step"]])
@@ -195,7 +196,15 @@ def test_weights_that_are_not_there_or_not_for_these_shards_are_refused(folder, 
     assert "another base model" in train("--shards", other, "--init-from", folder / "first").stderr
     first = ("--shards", folder / "shards", "--run", folder / "first")
     assert "no best step" in train("eval", *first, "--step", "best").stderr
-    assert "one of 0, 2, or best" in train("export", *first, "--step", 1, "--out", tmp_path / "out").stderr
+    assert "one of 0, 2." in train("export", *first, "--step", 1, "--out", tmp_path / "out").stderr
+    checkpoint = checkpoints_of(folder / "first")[2]
+    for path, words in (
+        (checkpoint, "first --init-step 2."),
+        (checkpoint.parent, "first."),
+        (folder / "first/adapter.safetensors", "first."),
+        (folder / "shards", "do not serve."),
+    ):
+        assert train("--shards", folder / "shards", "--init-from", path).stderr.strip().endswith(words)
     assert "has no held-out data" in train("eval", *first).stderr
 
 

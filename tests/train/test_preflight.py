@@ -143,6 +143,21 @@ def test_a_usual_deepspeed_config_is_merged(tmp_path):
     assert len(notes) == 1 and "--max-grad-norm" in notes[0]
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--objective sft", "started with --objective dpo"),
+        ("--optimizer adamw", "started with --optimizer badam"),
+        ("--eval-data a.jsonl", "cannot resume with --eval-data"),
+    ],
+)
+def test_a_refused_resume_blames_the_typed_flag_and_no_saved_one(refusal, tmp_path, flags, words):
+    values = {"objective": "dpo", "beta": 0.2, "optimizer": "badam", "switch_every": 5, "eval_split": 0.1}
+    RunFolder(tmp_path).save_settings(resolve_train_settings(values, None), BLANK_INFO)
+    (tmp_path / "metrics.jsonl").write_text("{}\n")
+    assert words in refusal("--resume", "--out", tmp_path, *flags.split())
+
+
 def test_typed_flags_override_the_file_which_overrides_a_resumed_run(tmp_path):
     started = resolve_train_settings(
         {"epochs": 2, "lr": 1.0, "seed": 3, "batch_size": 2, "out": tmp_path}, None

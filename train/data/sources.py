@@ -89,9 +89,10 @@ class Sources:
         data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
         if self.split and not len(data):
             side, remedy = ("to evaluate on", "Raise") if self.held_out else ("to train on", "Lower")
+            remedy = "Raise --seq-len" if data.counts.dropped_long_prompt else f"{remedy} it"
             raise UserError(
                 f"--eval-split {self.split.share:g} leaves no usable example {side} ({data.counts.summary()}). "
-                f"{remedy} it, or see why with `train data`."
+                f"{remedy}, or see why with `train data`."
             )
         if self.split and self.held_out:
             data.notes = []  # The other side has given them.

@@ -17,7 +17,7 @@ from prep.format.replaced import find_replaced
 from prep.format.safetensors_io import TensorFile
 from train.run.best import best_step, held_out_losses
 from train.run.checksummed import open_checksummed
-from train.run.info import recorded
+from train.run.info import SETTINGS_NAME, recorded
 from train.settings import BEST
 
 if TYPE_CHECKING:
@@ -67,11 +67,13 @@ def best_checkpoint(run: Path) -> int | None:
 
 def find_weights(run: Path, step: str | None = None, flag: str = "--run") -> Path | None:
     """The file of a run's weights at a `--step`, by default its adapter. None stands for the shards' own."""
-    if not run.is_dir():
+    if not run.exists():
         raise FormatError(f"The run folder {run} does not exist. Give {flag} the folder that `train` wrote.")
     adapter, kept = run / ADAPTER_NAME, checkpoints_of(run)
     step_flag = "--step" if flag == "--run" else "--init-step"
-    if not (adapter.is_file() or (step is not None and (kept or recorded(run)))):
+    if not (adapter.is_file() or kept or (run / SETTINGS_NAME).is_file()):
+        raise _not_a_run(run, flag, step_flag)
+    if not adapter.is_file() and step is None:
         other = f" Or choose a checkpoint, as with {step_flag} {max(kept)}." if kept else ""
         raise FormatError(
             f"{run} has no {ADAPTER_NAME}. Give {flag} the folder of a run that has ended, "
@@ -92,11 +94,22 @@ def find_weights(run: Path, step: str | None = None, flag: str = "--run") -> Pat
     if adapter.is_file() and int(step) not in kept:
         kept.setdefault(step_of(adapter), adapter)
     if int(step) not in kept:
-        steps = ", ".join(map(str, sorted({0, *kept})))
-        raise UserError(
-            f"{run} has no checkpoint of step {step}. Give {step_flag} one of {steps}, or {BEST}."
-        )
+        steps = ", ".join(map(str, sorted({0, *kept}))) + (f", or {BEST}" if best_checkpoint(run) else "")
+        raise UserError(f"{run} has no checkpoint of step {step}. Give {step_flag} one of {steps}.")
     return kept[int(step)]
+
+
+def _not_a_run(path: Path, flag: str, step_flag: str) -> FormatError:
+    """Other trainers take the path of a checkpoint or of a PEFT adapter here."""
+    for run in path.parents[:2]:
+        steps = [step for step, file in checkpoints_of(run).items() if file == path]
+        if steps or path in (run / ADAPTER_NAME, run / "checkpoints"):
+            chosen = f" {step_flag} {steps[0]}" if steps else ""
+            return FormatError(f"{path} is only a part of a run. Give {flag} {quoted(run)}{chosen}.")
+    return FormatError(
+        f"{path} is not a run: it has no {ADAPTER_NAME}. Give {flag} the folder that was the --out of `train`. "
+        "Shards, exports and PEFT adapters do not serve."
+    )
 
 
 def step_of(weights: Path | None) -> int:

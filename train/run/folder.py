@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -149,13 +149,18 @@ class RunFolder:
                 f"{self.path} was trained on another base model than {settings.shards}. "
                 f"{own_shards_remedy(settings.shards, record['model_id'])}; or choose another --out."
             )
-        for spec in options_of(TrainSettings):
-            saved, given = record["settings"].get(spec.name, spec.default), getattr(settings, spec.name)
-            if spec.name in FIXED_SETTINGS and saved != given:
-                raise self._changed(spec.flag, saved, given)
+        self.check_unchanged(vars(settings))
         saved, given = self.saved_settings().get("init_from"), settings.init_from
         if (saved and Path(saved).resolve()) != (given and given.resolve()):
             raise self._changed("--init-from", saved, given)
+
+    def check_unchanged(self, values: Mapping[str, Any]) -> None:
+        """Refuse those of `values` that a run cannot resume with."""
+        record = self._record()
+        for spec in options_of(TrainSettings) if record and self.has_work() else ():
+            saved = record["settings"].get(spec.name, spec.default)
+            if spec.name in FIXED_SETTINGS and values.get(spec.name, saved) != saved:
+                raise self._changed(spec.flag, saved, values[spec.name])
 
     def _changed(self, flag: str, saved: Any, given: Any) -> UserError:
         started = f"without {flag}" if saved is None else f"with {flag} {saved}"

@@ -40,6 +40,12 @@ def print_opening(
     if text := batches.objective.description(len(sampler.data) / sampler.steps_per_epoch):
         note(text)
     _warn_of_idle_ranks(settings.batch_size, info.world_size)
+    # The first evaluation of trained weights is a best, and the last step ends the run anyway.
+    if settings.patience and (settings.patience + 1) * settings.eval_every >= info.total_steps:
+        warn(
+            f"--patience {settings.patience} cannot stop a run of {info.total_steps:,} steps early, with an evaluation "
+            f"every {settings.eval_every:,}. Lower --eval-every."
+        )
     if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
         warn(
             f"BAdam needs {plan.switch_every * len(plan.blocks):,} steps to visit its {len(plan.blocks)} blocks, "

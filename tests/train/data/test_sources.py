@@ -108,10 +108,13 @@ def test_a_prompt_that_many_records_share_does_not_upset_the_share(jsonl, sides)
     assert {len(sides(jsonl(poems + pairs(range(20))), seed=seed)[1]) for seed in range(3)} == {10}
 
 
-def test_each_side_gets_a_record_or_the_split_is_refused(jsonl, sides):
+def test_each_side_gets_a_record_or_the_split_is_refused(jsonl, sides, byte_tokenizer):
     three = jsonl([*pairs(range(3)), {"text": ""}])
     assert [len(sides(three, share=share)[1]) for share in (0.01, 0.99)] == [1, 2]
     with pytest.raises(UserError, match="two different records"):
         sides(jsonl(pairs([1, 1]), "same.jsonl"))
+    long = jsonl([{"prompt": letter * 40, "completion": "x"} for letter in "ab"], "long.jsonl")
+    with pytest.raises(UserError, match=r"Raise --seq-len"):
+        Sources([long], Split([long], SETTINGS, 0.5, 0), held_out=True).tokenize(byte_tokenizer, SETTINGS)
     with pytest.raises(UserError, match=r"empty\.jsonl holds no records"):
         sides(three, jsonl([], "empty.jsonl"))
