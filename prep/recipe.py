@@ -1,4 +1,4 @@
-"""Recipes: TOML files that hold the options of both stages. docs/recipes.md describes them."""
+"""Recipes: TOML files that hold the options of both stages. docs/prep/recipes.md describes them."""
 
 from dataclasses import dataclass
 from importlib import resources
