@@ -28,7 +28,7 @@ def device(monkeypatch, request):
     if not INTERPRETED:
         return torch.device("cuda", 0)
     # That file tests the dequantizer itself, and the others only use it.
-    mend_interpreter(monkeypatch.setattr, gpu_tiles=request.path.name == "test_lowbit_kernels.py")
+    mend_interpreter(monkeypatch.setattr, gpu_tiles=request.path.name == "test_lowbit.py")
     return torch.device("cpu")
 
 

@@ -243,7 +243,7 @@ def run_examples(world, folder, examples):
 
 
 def test_the_documented_examples_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
     prepare, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     # A folder of the example's name comes before the hub, so a tiny model stands in for the real one.

@@ -101,7 +101,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     (folder / "out").symlink_to(make_shards(folder, world_size=2))
     Dataset.from_list(PAIRS).save_to_disk(folder / "pairs")
-    page = (Path(__file__).parents[2] / "docs" / "trl.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "trl.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     logs = run_ranks(2, on_ranks, folder, example, variables_of=lambda _: trl_reference.NO_TELEMETRY)
     return folder, logs[0]
