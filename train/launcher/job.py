@@ -22,6 +22,7 @@ def run_job(settings: ModelSettings) -> Any:
             check_job(job)
         if is_main and isinstance(settings, TrainSettings):
             data = ", ".join(settings.data) or "the packaged sample (give --data for your own)"
-            note(f"Training {settings.shards} on {data}{f', into {settings.out}' if settings.out else ''}.")
+            into = f", into {settings.out}" if settings.out else ""
+            note(f"Training the shards in {settings.shards} on {data}{into}.")
         result = run_rank(settings, world) if world else launch(settings, job.world_size)
     return result if is_main else None

@@ -28,11 +28,13 @@ def print_opening(
         f"The inputs of {info.offloaded_layers} wait in host memory. " if info.offloaded_layers else ""
     )
     kept = f"{info.kept_gathered_layers} layers stay gathered. " if info.kept_gathered_layers else ""
+    fetches = info.world_size > 1 or settings.offload
+    gathers = "A step all-gathers" if fetches else "On several ranks, a step would all-gather"
     note(
         f"{info.total_steps:,} steps ({sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
         f"{partitions.world.device.type} rank(s) in {info.dtype}, with {trainable:,} trainable parameters.\n"
         f"Activation checkpointing on {info.recomputed_layers} of {len(manifest.layers)} layers{tiled}. {offloaded}"
-        f"{kept}A step all-gathers {size_text(info.gathered_bytes_per_step)} of layer weights, "
+        f"{kept}{gathers} {size_text(info.gathered_bytes_per_step)} of layer weights, "
         f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
     )
     note(partitions.model.paths.text())
