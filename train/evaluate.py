@@ -26,17 +26,22 @@ from train.zero.loading import ShardLoader
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    loss: float  # the objective's mean
-    perplexity: float
-    tokens: int  # supervised; under DPO, this, the perplexity and the accuracy are the chosen answers'
-    token_accuracy: float  # the share of them that the model finds likeliest
-    details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
+class Measurement:
+    """A row of a run's log. A subclass has `details`, which the row holds beside its other fields."""
 
     def row(self) -> dict[str, Any]:
         row = asdict(self)
         details = row.pop("details")
         return row | details
+
+
+@dataclass(frozen=True)
+class Evaluation(Measurement):
+    loss: float  # the objective's mean
+    perplexity: float
+    tokens: int  # supervised; under DPO, this, the perplexity and the accuracy are the chosen answers'
+    token_accuracy: float  # the share of them that the model finds likeliest
+    details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
 
 
 def evaluate(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.data.record import Chat, Pair, Preference, Record, Text
-from prep.data.schema.cells import is_missing
 from prep.data.schema.columns import CHATS, PAIRS, Columns, Layout, listed
 from prep.data.settings import RecordSettings
 from prep.errors import UserError
@@ -68,7 +67,9 @@ def unanswered(record: Record) -> Prompt | None:
 
 
 class PromptColumns(Columns):
-    """Training's layouts, without their answers. Of several that fit a row, the first serves."""
+    """Training's layouts, without their answers."""
+
+    _first_fit_serves = True
 
     def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
         super().__init__(settings, report)
@@ -85,10 +86,6 @@ class PromptColumns(Columns):
             f"{where}: the columns are {listed(names) or 'none'}, but expected `prompt`, `question`, `instruction`, "
             "`messages` or `text`. Name your own with --prompt-column."
         )
-
-    def _choose(self, found: list[Layout], where: str, cells: Mapping[str, Any] | None) -> Layout:
-        filled = (each for each in found if cells and not any(is_missing(cells[n]) for n in each.required))
-        return next(filled, found[0])
 
     def _check_preference(self, *_: Any) -> None:
         """Neither answer of a pair is read."""

@@ -14,13 +14,9 @@ from train.export.weights import TrainedModel
 Packers = Mapping[str, Callable[[str], Piece]]
 
 
-def model_pieces(
-    model: TrainedModel, merged: bool | Collection[str], packers: Packers | None = None
-) -> list[Piece]:
-    """Every weight. A matrix with no packer is dequantized: to Q + sBA if `merged` is true or names it, else to Q."""
+def model_pieces(model: TrainedModel, merged: Collection[str], packers: Packers | None = None) -> list[Piece]:
+    """Every weight. A matrix with no packer is dequantized: to Q + sBA if `merged` names it, else to Q."""
     packers = packers or {}
-    if isinstance(merged, bool):
-        merged = model.matrices if merged else ()
     pieces = []
     for shapes in model.parts():
         for group in saved_groups(model.skeleton, shapes):

@@ -49,9 +49,8 @@ class TrainedModel:
         state = self.skeleton.state_dict()
         own = {name: buffer for name, buffer in self.skeleton.named_buffers() if name in state}
         self._buffers = own | shards.buffers()
-        if (
-            self.dtype is torch.float32
-        ):  # These are parameters to transformers, which may load them as stored.
+        if self.dtype is torch.float32:
+            # These are parameters to transformers, which may load them as stored.
             self._buffers |= {name: self._buffers[name].float() for name in self.skeleton.required_buffers}
         self._shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         self._check_names()

@@ -13,7 +13,7 @@ from train.generate.files import check_output, collect_prompts, writing_rows
 from train.generate.match import is_match
 from train.preflight import data_sources
 from train.run.adapter import find_weights, step_of
-from train.run.info import recorded
+from train.run.folder import trained_settings
 from train.settings import BEST, EvalSettings
 
 
@@ -25,7 +25,7 @@ class Scorer:
             settings = replace(settings, step=str(step_of(find_weights(settings.run, BEST))))
             note(f"Using step {settings.step}, the best checkpoint of {settings.run}.")
         self.settings, (sources,) = settings, data_sources(settings)
-        trained_with = recorded(settings.run).get("settings", {}).get("objective") if settings.run else None
+        trained_with = trained_settings(settings.run).get("objective")
         records = itertools.chain(*sources.records(sources.with_objective(settings, trained_with)))
         self._prompts = collect_prompts(
             records, with_reference, ", ".join(sources.names), "a prompt and an answer"

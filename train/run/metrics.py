@@ -4,11 +4,11 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from prep.console import Progress, note
-from train.evaluate import Evaluation
+from train.evaluate import Evaluation, Measurement
 from train.run.best import EVAL_NAME
 from train.run.chart import loss_chart
 from train.run.folder import METRICS_NAME, RunFolder
@@ -17,7 +17,7 @@ from train.settings import TrainSettings
 
 
 @dataclass(frozen=True)
-class StepMetrics:
+class StepMetrics(Measurement):
     step: int
     loss: float
     lr: float
@@ -26,11 +26,6 @@ class StepMetrics:
     peak_memory_bytes: int
     gathered_bytes: int  # the size of all that the step all-gathered
     details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
-
-    def row(self) -> dict[str, Any]:
-        row = asdict(self)
-        details = row.pop("details")
-        return row | details
 
 
 class NullLogger:

@@ -86,6 +86,8 @@ class Columns:
     `report` takes the notes for the user on what is skipped.
     """
 
+    _first_fit_serves = False  # of several layouts that fit a row; or else the row is ambiguous
+
     def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
         self.report = report
         self._reported_unused: set[str] = set()
@@ -163,7 +165,7 @@ class Columns:
             # Data sets that were joined have every column, with nulls in those that a row does not use.
             filled = [each for each in found if not any(is_missing(cells[n]) for n in each.required)]
             found = filled or found[:1]
-        if len(found) > 1:
+        if len(found) > 1 and not self._first_fit_serves:
             choices = " or ".join(" with ".join(f"`{name}`" for name in each.required) for each in found)
             raise UserError(f"{where}: it is ambiguous whether to learn {choices}. Choose with {_FLAGS}.")
         return found[0]

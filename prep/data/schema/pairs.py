@@ -33,6 +33,8 @@ _OPENAI_ANSWER = "preferred_output"
 class PairColumns(Columns):
     """In these layouts, `completion` is the chosen answer. Where it is None, that ends the chat in `messages`."""
 
+    _first_fit_serves = True
+
     def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
         super().__init__(settings, report)
         if settings.text_column or settings.completion_column:
@@ -52,12 +54,6 @@ class PairColumns(Columns):
             f"{where}: {found}, but DPO needs pairs of answers, in `chosen` and `rejected`. Name your own columns "
             f"with {_FLAGS}; or, for data with one answer to each prompt, use --objective sft."
         )
-
-    def _choose(self, found: list[Layout], where: str, cells: Mapping[str, Any] | None) -> Layout:
-        def is_filled(layout: Layout) -> bool:
-            return cells is None or not any(is_missing(cells[name]) for name in layout.required)
-
-        return next(filter(is_filled, found), found[0])
 
     def _check_preference(self, record: Record, layout: Layout, where: str, cells: Mapping[str, Any]) -> None:
         pass

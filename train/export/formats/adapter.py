@@ -25,6 +25,8 @@ from train.export.formats.peft import (
     adapted_matrices,
     adapter_config,
     adapter_pieces,
+    refused_by_peft,
+    unadaptable,
 )
 from train.export.model_files import GENERATION_NAME, place_adapter_tokenizer, write_model_files
 from train.export.settings import ExportSettings
@@ -62,6 +64,8 @@ class PlainAdapterFormat(ExportFormat):
         self._base, self._revision = self._find_base()
         if self._revision or (settings.model and is_hub_id(self._base)):
             self.base_model = self._base
+        if refused := refused_by_peft(model):  # There is no base here to merge them into.
+            raise unadaptable(refused[0])
         self._lora_rank = max(_rank_of_update(matrix) for matrix in adapted_matrices(model))
         self._matrices = [
             replace(m, lora_rank=self._lora_rank, lora_scale=1.0) for m in adapted_matrices(model)

@@ -65,7 +65,7 @@ class CompressedTensorsFormat(ExportFormat):
             name: partial(self._piece, model.matrices[name]) for name in self._packed
         }
         packers |= {name: self._whole_stack for name in self._experts if name not in packers}
-        self._weights = model_pieces(model, merged=True, packers=packers)
+        self._weights = model_pieces(model, merged=model.matrices, packers=packers)
         self.size_bytes = total_bytes(self._weights)
         self.base_model = hub_id(model.manifest)
         self.low_bit = LowBitModel(model, settings, dict.fromkeys(self._packed, W4A16))

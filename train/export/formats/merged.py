@@ -31,7 +31,7 @@ class MergedFormat(ExportFormat):
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         super().__init__(model, settings)
-        self._weights = model_pieces(model, merged=True)
+        self._weights = model_pieces(model, merged=model.matrices)
         self.size_bytes = total_bytes(self._weights)
         self.base_model = hub_id(model.manifest)
 

@@ -76,7 +76,7 @@ class PeftFormat(ExportFormat):
         refused = refused_by_peft(model)
         self._matrices = [matrix for matrix in adapted_matrices(model) if matrix not in refused]
         if not self._matrices:
-            raise _unadaptable(refused[0])
+            raise unadaptable(refused[0])
         if refused:
             self.warnings = [
                 f"PEFT refuses to adapt {len(refused)} of the matrices, such as {refused[0].label}, so their "
@@ -155,7 +155,7 @@ def _peft_adapts(model: TrainedModel, leaf: str) -> bool:
     return True
 
 
-def _unadaptable(matrix: MatrixSpec) -> UserError:
+def unadaptable(matrix: MatrixSpec) -> UserError:
     return UserError(
         f"PEFT refuses to adapt {matrix.label} in this kind of model, so it could not load the adapter. Use "
         f"--format merged; or prepare the model again, with a --target-modules that leaves out {_leaf(matrix.label)}."
@@ -201,10 +201,8 @@ def adapter_config(model: TrainedModel, matrices: Sequence[MatrixSpec], base: st
 
 
 def adapter_pieces(model: TrainedModel, matrices: Sequence[MatrixSpec], factors: Factors) -> list[Piece]:
-    pieces, refused = [], {matrix.name for matrix in refused_by_peft(model)}
+    pieces = []
     for matrix in matrices:
-        if matrix.name in refused:
-            raise _unadaptable(matrix)
         prefix = f"{KEY_PREFIX}{_wrapper_path(model, matrix)}"
         width = (matrix.experts or 1) * matrix.lora_rank
         # Nothing tells PEFT that such a stack is transposed, so it gets the factors of the transpose.
