@@ -106,7 +106,7 @@ def load_model(
     shards: str | os.PathLike[str],
     *,
     run: str | os.PathLike[str] | None = None,
-    compute: Literal["auto", "bf16", "fp32", "fp8"] = "auto",
+    compute: Literal["auto", "bf16", "fp32", "fp8", "int8"] = "auto",
     recompute: bool = True,
     lora_dropout: float = 0.0,
     train_embeddings: bool = False,

@@ -143,7 +143,9 @@ def _identify(reference: Any) -> None:
     """TRL caches log-probabilities under a hash of the `state_dict`, which under ZeRO-3 holds no weights."""
     partitions: Partitions = reference._partitions
     options = partitions.model.options
-    digest = hashlib.sha256(f"{partitions.folder.manifest.model_id} {options.dtype} {options.fp8}".encode())
+    digest = hashlib.sha256(
+        f"{partitions.folder.manifest.model_id} {options.dtype} {options.eight_bit}".encode()
+    )
     for name in sorted(options.trained):
         digest.update(tensor_bytes(partitions.parameters[name].ds_tensor.detach().cpu()))
     (total,) = partitions.world.sum(int.from_bytes(digest.digest()[:5]))

@@ -222,9 +222,9 @@ def _check_training(settings: TrainSettings, folder: ModelFolder) -> None:
         )
     if settings.lora_dropout and not has_lora:
         raise UserError(f"--lora-dropout needs LoRA, and {folder.path} has none (rank 0). Leave it out.")
-    if settings.compute == "fp8" and not any(matrix.quantized for matrix in manifest.matrices):
+    if settings.compute in ("fp8", "int8") and not any(matrix.quantized for matrix in manifest.matrices):
         raise UserError(
-            f"--compute fp8 unpacks low-bit codes, and {folder.path} is in 16 bits. Leave it out."
+            f"--compute {settings.compute} unpacks low-bit codes, and {folder.path} is in 16 bits. Leave it out."
         )
     layers = len(manifest.layers)
     if settings.layers_per_block > layers:

@@ -42,7 +42,7 @@ def score_step(forward: Any, partitions: Partitions, batches: Batches, step: int
     """Fill in the reference of one step's examples, on every rank, from the weights as they now are."""
     world, examples, reference = partitions.world, _examples(batches, step), batches.objective.reference
     found = torch.zeros(len(examples), reference.shape[1], device=world.device)
-    with partitions.model.without_fp8() if batches.held_out else nullcontext():
+    with partitions.model.without_eight_bit() if batches.held_out else nullcontext():
         for batch in batches.sampler.step(step).micro_batches:
             places = torch.from_numpy(np.searchsorted(examples, batch.examples))
             found[places] = batches.objective.scores(forward(batch), batch)
@@ -149,7 +149,7 @@ def _origin(partitions: Partitions, settings: TrainSettings) -> dict[str, str]:
             file.seek(-CHECKSUM.size_bytes, 2)
             checksum = file.read()
     options = partitions.model.options
-    return {"start": checksum.hex(), "compute": "fp8" if options.fp8 else str(options.dtype)}
+    return {"start": checksum.hex(), "compute": options.eight_bit or str(options.dtype)}
 
 
 def _load(path: Path, data_sets: Sequence[Batches], required_metadata: dict[str, str]) -> None:

@@ -75,10 +75,11 @@ class ModelSettings(DataSettings):
     )
     compute: str = option(
         "auto",
-        "Compute precision. auto is bf16 on a GPU and fp32 on CPU. fp8 runs the GEMMs of the frozen "
-        "weights in FP8 and the rest in bf16, and needs compute capability 8.9 or later.",
+        "Compute precision. auto is bf16 on a GPU and fp32 on CPU. fp8 and int8 run the GEMMs of the frozen "
+        "weights in 8 bits and the rest in bf16. fp8 needs compute capability 8.9 or later, and int8 8.0. "
+        "int8 has not been tested on a GPU.",
         group=Group.PERFORMANCE,
-        choices=("auto", "bf16", "fp32", "fp8"),
+        choices=("auto", "bf16", "fp32", "fp8", "int8"),
     )
     offload: bool = option(
         False,

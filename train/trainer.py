@@ -198,7 +198,7 @@ class Trainer:
         if self._held_out is None or not due or run.has_evaluated(step) or self._stopping:
             return
         engine = self.optimizer.engine_for(max(step - 1, 0))
-        with self.model.without_fp8():
+        with self.model.without_eight_bit():
             evaluation = evaluate(engine, self._held_out, interrupted)
         if evaluation:
             if not math.isfinite(evaluation.loss):

@@ -1,9 +1,9 @@
-"""Fine-tune a real model in bf16, in FP8 and with BAdam on full weights, and print the held-out losses.
+"""Fine-tune a real model in bf16, FP8, INT8 and with BAdam on full weights, and print the held-out losses.
 
     python -m benchmarks.quality.real_model --data train.jsonl --eval-data test.jsonl --out real_model.json
 
 It needs a GPU. Nothing is timed, so the runs share the GPU. `held_out` is each run's own curve, on the start of
-the file. `whole_file` scores each finished run as its export computes, and an FP8 run in FP8 as well.
+the file. `whole_file` scores each finished run as its export computes, and an 8-bit run in 8 bits as well.
 """
 
 import argparse
@@ -22,7 +22,11 @@ RUNS = {
     **{
         f"{compute}, seed {seed}": ("4-bit", f"--lr 3e-4 --compute {compute} --seed {seed}")
         for seed in range(3)
-        for compute in ("bf16", "fp8")
+        for compute in ("bf16", "fp8", "int8")
+    },
+    **{
+        f"{compute}, at a high rate": ("4-bit", f"--lr 2e-3 --compute {compute}")
+        for compute in ("bf16", "fp8", "int8")
     },
     "BAdam on full weights": ("16-bit", "--lr 2e-4 --optimizer badam --switch-every 20 --layers-per-block 5"),
 }
@@ -59,7 +63,7 @@ def main() -> None:
 
         def final_losses(name: str) -> dict[str, float]:
             run = ("--shards", work / RUNS[name][0], "--run", work / name, "--data", options.eval_data)
-            computes = ("bf16", "fp8") if name.startswith("fp8") else ("bf16",)
+            computes = ["bf16", *(kind for kind in ("fp8", "int8") if name.startswith(kind))]
             scores = {c: json.loads(command("train", f"eval --json --compute {c}", *run)) for c in computes}
             return {f"in {compute}": round(score["loss"], 4) for compute, score in scores.items()}
 

@@ -43,7 +43,7 @@ _KINDS = {
     "MoE routing and gates": ("_route", "_sort_pairs", "_collect_rows", "_expert_gate"),
     "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients", "grouped_weight_gradient"),
     "dequantization": ("_dequantize", "_unpack"),
-    "FP8 casts": ("_quantize_fp8",),
+    "8-bit casts": ("_quantize_fp8", "_quantize_int8"),
     "norm, rotary, SwiGLU, loss": ("_norm_", "_rotate", "_swiglu_", "_cross_entropy"),
     "Adam": ("multi_tensor",),
     "copies, sums and the rest": ("",),

@@ -42,8 +42,10 @@ def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
 
     trained = frozenset(layer.lora_name for layer in folder.manifest.layers)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
-    for fp8, recomputed in [(False, 0), (False, 1), (True, 1)][: 3 if has_fp8 else 2]:
-        model = assemble_whole(folder, ModelOptions(device, dtype, trained, fp8=fp8), folder.read).train()
+    for kind, recomputed in [(None, 0), (None, 1), ("int8", 1), ("fp8", 1)][: 4 if has_fp8 else 3]:
+        model = assemble_whole(
+            folder, ModelOptions(device, dtype, trained, eight_bit=kind), folder.read
+        ).train()
         assert {path.name for path in model.paths.layers} == {"fused"}
         model.recompute_first(recomputed)
         objective = DPO(BETA, count)
@@ -57,7 +59,7 @@ def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         logprobs.backward(d_logprobs)
-        assert loss.item() / count == pytest.approx(math.log(2), abs=1e-5), (fp8, recomputed)
+        assert loss.item() / count == pytest.approx(math.log(2), abs=1e-5), (kind, recomputed)
         assert metrics["reward_margin"].item() / count == pytest.approx(0, abs=1e-5)
 
         found, expected = [], []
@@ -69,7 +71,7 @@ def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
                 expected += [module.lora_A.default.weight.grad, module.lora_B.default.weight.grad]
         found, expected = (torch.cat([each.flatten() for each in part]) for part in (found, expected))
         error = float((found - expected).norm() / expected.norm())
-        assert error < (0.2 if fp8 else 0.04), (fp8, recomputed, error)
+        assert error < {None: 0.04, "int8": 0.08, "fp8": 0.2}[kind], (kind, recomputed, error)
 
     idle = filler()  # A rank with no pair left still runs the objective, forward and backward.
     nothing = torch.zeros(0, device=device, requires_grad=True)

@@ -232,20 +232,31 @@ def test_fp8_stays_near_stock_transformers(tmp_path):
     expected_loss, expected = stock(folder, rows, torch.bfloat16)
     plain = ours(folder, rows, device, torch.bfloat16)[1]
     for fuse in (True, False):
-        loss, gradient = ours(folder, rows, device, torch.bfloat16, fp8=True, fuse=fuse)
+        loss, gradient = ours(folder, rows, device, torch.bfloat16, eight_bit="fp8", fuse=fuse)
         assert error(loss.cpu(), expected_loss) < 5e-3
         assert 2 * error(plain.cpu(), expected) < error(gradient.cpu(), expected) < 0.15
 
 
+def test_int8_stays_near_stock_transformers(tmp_path, device, dtype):
+    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED))
+    rows = examples([[triton_path.CROSSOVER_TOKENS + 9]])
+    expected_loss, expected = stock(folder, rows, dtype)
+    for fuse, recomputed in [(True, 0), (True, 1), (False, 0)][: 3 if device.type == "cuda" else 1]:
+        loss, gradient = ours(folder, rows, device, dtype, recomputed, eight_bit="int8", fuse=fuse)
+        assert error(loss.cpu(), expected_loss) < 2e-3
+        assert 3e-3 < error(gradient.cpu(), expected) < 0.05
+
+
 @pytest.mark.parametrize("fuse", [True, False])
-def test_fp8_can_be_set_aside(tmp_path, fuse):
-    if torch.cuda.get_device_capability() < (8, 9):
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+def test_eight_bit_gemms_can_be_set_aside(tmp_path, kind, fuse):
+    if kind == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
     folder, batch = ModelFolder(make_shards(tmp_path, model_details=JOINED)), collate(examples([[700]]))
     options = ModelOptions(torch.device("cuda", 0), torch.bfloat16, fuse=fuse)
-    plain, model = (assemble_whole(folder, replace(options, fp8=fp8), folder.read) for fp8 in (False, True))
+    plain, model = (assemble_whole(folder, replace(options, eight_bit=k), folder.read) for k in (None, kind))
     with torch.no_grad():
         rounded = model(batch)
-        with model.without_fp8():
+        with model.without_eight_bit():
             assert torch.equal(model(batch), plain(batch)) and not torch.equal(plain(batch), rounded)
         assert torch.equal(model(batch), rounded)

@@ -2,12 +2,16 @@
 
 import os
 from functools import cache
+from typing import Literal
 
 import torch
 
 from prep.console import warn
 from prep.errors import UserError, first_line
 from prep.format.layout import BLOCK_SIZE, MatrixSpec
+
+EightBit = Literal["fp8", "int8"]  # the types that the frozen GEMMs can run in, instead of bf16
+EIGHT_BIT: dict[str, EightBit] = {"fp8": "fp8", "int8": "int8"}
 
 
 @cache
@@ -51,19 +55,19 @@ def tensor_cores_take(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype.itemsize == 2 or device.type == "cpu"
 
 
-def require_fp8(device: torch.device) -> None:
-    """Refuse a device that cannot multiply in FP8."""
+def require_eight_bit(kind: EightBit, device: torch.device) -> None:
+    """Refuse a device that cannot multiply in that type."""
     device = torch.device(device)
-    capable = (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
-    )
-    if not capable:
+    if kind == "int8" and triton_runs_on(device):
+        return
+    needed, examples = ((8, 9), "L40, RTX 4090, H100") if kind == "fp8" else ((8, 0), "A100, RTX 3090, H100")
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < needed:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
         raise UserError(
-            "--compute fp8 needs an NVIDIA GPU of compute capability 8.9 or later (L40, RTX 4090, H100), "
-            f"and this run is on {name}. Leave the option out."
+            f"--compute {kind} needs an NVIDIA GPU of compute capability {needed[0]}.{needed[1]} or later "
+            f"({examples}), and this run is on {name}. Leave the option out."
         )
     if not triton_runs_on(device):
         raise UserError(
-            "--compute fp8 needs Triton, which cannot run here. Install it, or leave the option out."
+            f"--compute {kind} needs Triton, which cannot run here. Install it, or leave the option out."
         )

@@ -41,8 +41,9 @@ def compiling_together() -> Iterator[None]:
         yield
 
 
-def _launches_early() -> bool:
-    return not interpreting() and triton.runtime.driver.active.get_current_target().arch >= 90
+def architecture() -> int:
+    """The compute capability that kernels are compiled for, such as 90; or 0 in the interpreter."""
+    return 0 if interpreting() else triton.runtime.driver.active.get_current_target().arch
 
 
 class Launch:
@@ -57,7 +58,7 @@ class Launch:
 
     def __init__(self, kernel: Any, **fixed: Any) -> None:
         if "EARLY" in kernel.arg_names:
-            fixed["EARLY"] = fixed["launch_pdl"] = _launches_early()
+            fixed["EARLY"] = fixed["launch_pdl"] = architecture() >= 90
         # The default until Triton 3.10, and what the kernels were tuned and tested with.
         self._kernel, self._fixed = kernel, {"enable_fp_fusion": True, **fixed}
         trailing = [fixed[name] for name in kernel.arg_names if name in fixed]
@@ -80,11 +81,15 @@ class Launch:
                 low_bits |= value
             arguments.append(value)
         if low_bits & 15 or self._interpreted:  # the compiled kernel takes its pointers to be aligned
-            self._kernel[grid](*leading, **self._fixed)
+            self.through_triton(grid, *leading)
             return
         if self._start is None:
             self._start = _starter(self.compile(*leading), leading[0].device)
         self._start(grid, arguments + self._trailing)
+
+    def through_triton(self, grid: LaunchGrid, *leading: Any) -> None:
+        """Slower, but it takes any argument, such as a tensor descriptor."""
+        self._kernel[grid](*leading, **self._fixed)
 
 
 def _starter(compiled: Any, device: torch.device) -> Callable[[LaunchGrid, list[Any]], None]:

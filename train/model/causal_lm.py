@@ -55,15 +55,15 @@ class QuantizedCausalLM(nn.Module):
         return self
 
     @contextmanager
-    def without_fp8(self) -> Iterator[None]:
+    def without_eight_bit(self) -> Iterator[None]:
         """Compute as the exported model does."""
         for layer in self.layers:
-            layer.fp8 = False
+            layer.eight_bit = None
         try:
             yield
         finally:
             for layer in self.layers:
-                layer.fp8 = self.options.fp8
+                layer.eight_bit = self.options.eight_bit
 
     def recompute_first(self, count: int, offloaded: int = 0) -> None:
         """Use activation checkpointing in the first `count` layers, and keep the others' activations.

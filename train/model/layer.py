@@ -49,7 +49,7 @@ class QuantizedLayer:
         self.offload: ActivationOffload | None = None  # takes the input that a recomputation needs
         self.tile_tokens: int | None = None
         self.dropout = 0.0  # the LoRA dropout now in force
-        self.fp8 = options.fp8  # whether it is now in force
+        self.eight_bit = options.eight_bit  # the one now in force
         # A faster equivalent of the whole call, recomputation included. It returns None for a call it cannot serve.
         self.fused: Callable[..., Any] | None = None
         self.operands: dict[str, Operands] = {}
@@ -174,7 +174,7 @@ class LowBitLinear(nn.Module):
         if operands.weight is not None:
             return nn.functional.linear(x, operands.weight, self.bias)
         a, b = operands.lora_a, operands.lora_b
-        y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, fp8=layer.fp8)
+        y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, eight_bit=layer.eight_bit)
         if operands.lora_init and a is not None and b is not None:
             scale = self.spec.lora_scale
             y = y + dropout_term(x, layer.dropout, (a, b), operands.lora_init, scale, nn.functional.linear)

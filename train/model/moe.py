@@ -30,9 +30,9 @@ def swap_experts(causal_lm: nn.Module, layer: QuantizedLayer) -> None:
         if matrix.experts is not None:
             path, _, attribute = matrix.name.rpartition(".")
             stacks.setdefault(path, {})[attribute] = matrix
-    if stacks and layer.options.fp8:
+    if stacks and (kind := layer.options.eight_bit):
         raise UserError(
-            "--compute fp8 does not cover stacked experts, which do most of this model's work. "
+            f"--compute {kind} does not cover stacked experts, which do most of this model's work. "
             "Leave the option out."
         )
     for path, matrices in stacks.items():

@@ -67,7 +67,7 @@ def test_every_tile_config_matches_float64_and_repeats(device, dtype, rounding, 
 @pytest.mark.parametrize("tokens", [5, CROSSOVER_TOKENS + 3])
 def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bits, lora_rank, tokens):
     matrices = stored([128, 128, 40], 200, bits, lora_rank, device, dtype)
-    projection = Projection(matrices.specs, device, dtype, fp8=False)
+    projection = Projection(matrices.specs, device, dtype, eight_bit=None)
     x, dy = (draw(tokens, width, device=device, dtype=dtype) for width in (200, 296))
     factors, d_lora = projection.view_factors(matrices.lora), torch.zeros_like(matrices.lora)
     y, xa = projection.forward(x, matrices.packed, factors)
@@ -84,7 +84,7 @@ def test_joined_matrices_give_each_one_its_own_lora(device, dtype, rounding, bit
 
 def test_a_held_matrix_serves_one_backward_and_is_then_let_go(device, dtype):
     matrix, held = stored(70, 100, device=device, dtype=dtype), {}
-    projection = Projection(matrix.specs, device, dtype, fp8=False)
+    projection = Projection(matrix.specs, device, dtype, eight_bit=None)
     x, dy = (draw(CROSSOVER_TOKENS + 1, width, device=device, dtype=dtype) for width in (100, 70))
     factors = projection.view_factors(matrix.lora)
     expected = projection.input_gradient(dy, matrix.packed, factors)[0]
@@ -140,7 +140,8 @@ def test_fp8_gemms_are_within_two_roundings_of_float64():
         assert error(y / sizes, x.double() @ weight / sizes) < 0.04  # e4m3 leaves 2.7% in each operand
 
 
-def test_a_new_token_count_compiles_nothing(monkeypatch):
+@pytest.mark.parametrize("eight_bit", [None, "int8"])
+def test_a_new_token_count_compiles_nothing(monkeypatch, eight_bit):
     import triton
 
     device = torch.device("cuda", 0)
@@ -153,7 +154,7 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
                 triton.knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["repr"])
             )
         x = draw(tokens, 1024, device=device, dtype=torch.bfloat16).requires_grad_()
-        lowbit_linear(x, matrix.packed, matrix.spec, *factors).sum().backward()
+        lowbit_linear(x, matrix.packed, matrix.spec, *factors, eight_bit=eight_bit).sum().backward()
     assert compiled == []
 
 

@@ -22,6 +22,7 @@ VARIANTS = {
     "one rank, dropout": (1, "--recompute 1 --lora-dropout 0.1", 0.003, 0.05),
     "one rank, heavy dropout": (1, "--recompute 1 --lora-dropout 0.6", 0.01, 0.1),
     "two ranks": (2, "--recompute none", 1e-3, 0.01),
+    "two ranks, int8": (2, "--recompute 1 --compute int8", 0.003, 0.02),
     "two ranks, slow streams": (2, "--recompute none", 1e-3, 0.01),
     "two ranks, recomputed and accumulated": (2, "--recompute all --micro-batch-size 1", 1e-3, 0.01),
 }

@@ -26,6 +26,7 @@ from train.kernels.launch import Launch  # noqa: E402
 from train.kernels.linear.dequantize import Dequantize  # noqa: E402
 from train.kernels.linear.fp8 import Fp8Gemm  # noqa: E402
 from train.kernels.linear.gemm import LowBitGemm  # noqa: E402
+from train.kernels.linear.int8.matrix import Int8Matrix  # noqa: E402
 from train.kernels.linear.lora import TritonLoraGemms  # noqa: E402
 from train.kernels.linear.triton_path import TILE_CONFIGS  # noqa: E402
 from train.kernels.moe.gate import Gate, WeightedGate  # noqa: E402
@@ -101,6 +102,13 @@ def test_the_dense_gemms_use_tensor_cores(architecture):
     for kernel in (*kernels, Dequantize(spec, CPU, [spec.rows])):
         check(compiled := kernel.compile(BF16), architecture, tensor_cores=True)
         assert compiled.metadata.launch_pdl == (architecture >= 90)
+
+
+@on(86, 90, 100)
+def test_the_int8_kernels_use_tensor_cores(architecture):
+    matrix = Int8Matrix(spec_of(BITS[architecture], lora_rank=128), [2048, 1024, 1024], CPU, BF16)
+    for kernel in matrix.directions[True][0 if architecture == 90 else -1 :]:  # on the others, the GEMM alone
+        check(kernel.compile(), architecture, tensor_cores=True)
 
 
 @on(86, 100, 120)

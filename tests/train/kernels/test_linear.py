@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from prep.errors import UserError
 from prep.format.matrix import view_lora, view_matrix
 from tests.support.matrices import draw, error, stored
-from train.kernels.dispatch import require_fp8
+from train.kernels.dispatch import require_eight_bit
 from train.kernels.linear.autograd import lowbit_linear
 from train.kernels.linear.projection import joinable
 from train.kernels.linear.torch_path import dequantize_portable
@@ -64,9 +64,10 @@ def test_only_matrices_that_lie_as_one_are_joined():
     assert not joinable(stored([128, 128], 200, lora_rank=3).specs)  # padding parts the two A
 
 
-def test_fp8_is_refused_where_there_is_none():
-    with pytest.raises(UserError, match=r"compute capability 8\.9.*on the CPU"):
-        require_fp8(torch.device("cpu"))
+@pytest.mark.parametrize(("kind", "capability"), [("fp8", "8.9"), ("int8", "8.0")])
+def test_eight_bit_gemms_are_refused_where_there_are_none(kind, capability):
+    with pytest.raises(UserError, match=f"--compute {kind} .*compute capability {capability}.*on the CPU"):
+        require_eight_bit(kind, torch.device("cpu"))
 
 
 def test_the_pytorch_path_needs_no_triton():

@@ -149,7 +149,7 @@ def test_dropout_reaches_the_experts_and_survives_recomputation(whole):
 
 def test_fp8_is_refused_for_stacked_experts(whole):
     with pytest.raises(UserError, match="fp8 does not cover stacked experts"):
-        whole("olmoe", bits=4, options={"fp8": True})
+        whole("olmoe", bits=4, options={"eight_bit": "fp8"})
 
 
 def test_an_index_past_the_last_expert_adds_nothing(whole):

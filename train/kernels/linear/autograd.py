@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from prep.format.layout import MatrixSpec
+from train.kernels.dispatch import EightBit
 from train.kernels.linear.projection import Projection, projection_for
 
 
@@ -48,7 +49,7 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 _apply = super(torch.autograd.Function, _LowBitLinear).apply
 
 # Hashing a spec costs as much as a small GEMM, so each is found by identity, and held so that it keeps it.
-_projections: dict[tuple[int, torch.device, torch.dtype, bool], tuple[MatrixSpec, Projection]] = {}
+_projections: dict[tuple[int, torch.device, torch.dtype, EightBit | None], tuple[MatrixSpec, Projection]] = {}
 
 
 def lowbit_linear(
@@ -59,14 +60,14 @@ def lowbit_linear(
     lora_b: Tensor | None,
     bias: Tensor | None = None,
     *,
-    fp8: bool = False,
+    eight_bit: EightBit | None = None,
 ) -> Tensor:
     """y = x Qᵀ + s x Aᵀ Bᵀ + bias, for x [..., columns].
 
     `packed` is the layer's flat Parameter, whose data is read afresh in backward. The factors have x's
-    dtype, and are None at rank 0. With `fp8`, Q's GEMMs run in FP8 unless there are very few tokens.
+    dtype, and are None at rank 0. With `eight_bit`, Q's GEMMs run in that type unless tokens are very few.
     """
-    key = (id(spec), x.device, x.dtype, fp8)
+    key = (id(spec), x.device, x.dtype, eight_bit)
     if (known := _projections.get(key)) is None:
         known = _projections[key] = spec, projection_for([spec], *key[1:])
     if lora_a is not None and lora_b is not None:

@@ -11,8 +11,14 @@ from torch import Tensor
 
 from prep.format.layout import MatrixSpec
 from prep.format.matrix import view_matrix
-from train.kernels.dispatch import require_fp8, tensor_cores_take, triton_reads, triton_runs_on
-from train.kernels.linear.operands import LARGEST_TILED_RANK, Held, LoraFactors
+from train.kernels.dispatch import (
+    EightBit,
+    require_eight_bit,
+    tensor_cores_take,
+    triton_reads,
+    triton_runs_on,
+)
+from train.kernels.linear.operands import LARGEST_TILED_RANK, Expansion, Held, LoraFactors
 from train.kernels.linear.torch_path import LoraGemms, dequantize_portable
 
 if TYPE_CHECKING:
@@ -68,11 +74,15 @@ class Projection:
     """
 
     def __init__(
-        self, specs: Sequence[MatrixSpec], device: torch.device, dtype: torch.dtype, fp8: bool
+        self,
+        specs: Sequence[MatrixSpec],
+        device: torch.device,
+        dtype: torch.dtype,
+        eight_bit: EightBit | None,
     ) -> None:
         assert joinable(specs) and specs[0].experts is None
-        if fp8 and not triton_runs_on(device):
-            require_fp8(device)
+        if eight_bit and not triton_runs_on(device):
+            require_eight_bit(eight_bit, device)
         self.part_rows = [spec.rows for spec in specs]
         self.spec = replace(specs[0], rows=sum(self.part_rows))
         self._codes_end = self.spec.codes_offset + self.spec.codes_bytes
@@ -80,7 +90,7 @@ class Projection:
         if triton_reads(self.spec, device):
             from train.kernels.linear import triton_path
 
-            self._triton = triton_path.TritonGemms(self.spec, self.part_rows, device, dtype, fp8)
+            self._triton = triton_path.TritonGemms(self.spec, self.part_rows, device, dtype, eight_bit)
         self._lora = lora_gemms_for(self.spec, self.part_rows, device, dtype)
 
     def view_factors(self, lora: Tensor) -> LoraFactors:
@@ -97,8 +107,11 @@ class Projection:
     ) -> tuple[Tensor, Tensor | None]:
         """y and `xa`."""
         if factors is None or self._folds(x):
-            return self._multiply(x, packed, False, factors, held), None
-        y, xa = self._multiply(x, packed, False, None, held), self._lora.xa(x, factors[0])
+            return self._multiply(x, packed, False, held, factors), None
+        xa = self._lora.xa(x, factors[0])
+        if self._expands(x):
+            return self._multiply(x, packed, False, held, expansion=(xa, factors[1])), xa
+        y = self._multiply(x, packed, False, held)
         self._lora.add_to_output(y, xa, factors[1])
         return y, xa
 
@@ -107,8 +120,11 @@ class Projection:
     ) -> tuple[Tensor, Tensor | None]:
         """dx and `dyb`."""
         if factors is None or self._folds(dy):
-            return self._multiply(dy, packed, True, factors, held), None
-        dx, dyb = self._multiply(dy, packed, True, None, held), self._lora.dyb(dy, factors[1])
+            return self._multiply(dy, packed, True, held, factors), None
+        dyb = self._lora.dyb(dy, factors[1])
+        if self._expands(dy):
+            return self._multiply(dy, packed, True, held, expansion=(dyb, factors[0])), dyb
+        dx = self._multiply(dy, packed, True, held)
         self._lora.add_to_input_gradient(dx, dyb, factors[0])
         return dx, dyb
 
@@ -129,22 +145,31 @@ class Projection:
     def _folds(self, x: Tensor) -> bool:
         return self._triton is not None and self._triton.folds(x.shape[0])
 
+    def _expands(self, x: Tensor) -> bool:
+        return self._triton is not None and self._triton.expands(x.shape[0])
+
     def _multiply(
-        self, x: Tensor, packed: Tensor, backward: bool, factors: LoraFactors | None, held: Held | None
+        self,
+        x: Tensor,
+        packed: Tensor,
+        backward: bool,
+        held: Held | None,
+        factors: LoraFactors | None = None,
+        expansion: Expansion | None = None,
     ) -> Tensor:
         # A kernel would read past the end without a word.
         assert packed.nbytes >= self._codes_end, "the layer's `packed` parameter is not gathered"
         if self._triton is not None:
-            return self._triton.multiply(x, packed, backward, factors, held)
+            return self._triton.multiply(x, packed, backward, factors, expansion, held)
         weight = dequantize_portable(view_matrix(packed, self.spec), self.spec, x.dtype)
         return torch.mm(x, weight) if backward else torch.nn.functional.linear(x, weight)
 
 
 def projection_for(
-    specs: Sequence[MatrixSpec], device: torch.device, dtype: torch.dtype, fp8: bool
+    specs: Sequence[MatrixSpec], device: torch.device, dtype: torch.dtype, eight_bit: EightBit | None
 ) -> Projection:
     """Layers that are laid out alike share one."""
-    return _shared_projection(tuple(replace(spec, name="") for spec in specs), device, dtype, fp8)
+    return _shared_projection(tuple(replace(spec, name="") for spec in specs), device, dtype, eight_bit)
 
 
 _shared_projection = cache(Projection)

@@ -52,7 +52,7 @@ _Kept = tuple[Tensor, Backward, Tensor | None]
 
 
 class FusedLayer:
-    """Computes with the layer's dropout, FP8 and tiling as they were when it was made."""
+    """Computes with the layer's dropout, 8-bit type and tiling as they were when it was made."""
 
     def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, device: torch.device) -> None:
         self._layer, self._recipe, module = layer, recipe, layer.module

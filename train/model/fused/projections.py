@@ -107,7 +107,7 @@ class Group:
         linears: list[Any] = [layer.module.get_submodule(path) for path in paths]
         joined = joinable([linear.spec for linear in linears]) and len({m.bias is None for m in linears}) == 1
         runs, dtype = [linears] if joined else [[linear] for linear in linears], layer.options.dtype
-        projections = [projection_for([m.spec for m in run], device, dtype, layer.fp8) for run in runs]
+        projections = [projection_for([m.spec for m in run], device, dtype, layer.eight_bit) for run in runs]
         self._gemms = [
             _GemmWithDropout(projection, dropped_update(projection, device, dtype, layer.dropout))
             if layer.dropout and projection.spec.lora_rank

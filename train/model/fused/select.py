@@ -87,13 +87,13 @@ class _Gate:
         self._segments = [key for key, value in probed.items() if isinstance(value, Segments)]
         attention = [block.part for block in recipe.blocks if isinstance(block.part, AttentionRecipe)]
         self._angles = {part.angles: part.angle_width for part in attention if part.angles is not None}
-        self._fused: dict[tuple[Any, ...], Callable[[Call], Tensor]] = {}  # by FP8, dropout and tiling
+        self._fused: dict[tuple[Any, ...], Callable[[Call], Tensor]] = {}  # by `mode` below
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
         layer, call = self._layer, as_call(args, kwargs)
         if not self._is_like_the_probed(call) or (torch.is_grad_enabled() and self._trains_more(call)):
             return None
-        if (mode := (layer.fp8, layer.dropout, layer.tile_tokens)) not in self._fused:
+        if (mode := (layer.eight_bit, layer.dropout, layer.tile_tokens)) not in self._fused:
             from train.model.fused.layer import FusedLayer
 
             self._fused[mode] = FusedLayer(layer, self._recipe, call[0].device)

@@ -1,0 +1,1 @@
+"""The frozen GEMMs in INT8, with both operands rotated so that neither has outliers."""
