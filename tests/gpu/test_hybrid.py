@@ -24,11 +24,15 @@ EXAMPLES = torch.randint(3, VOCAB_SIZE - 1, (384,), generator=torch.Generator().
 
 
 def batch_of(examples):
-    return collate([[(ids.numpy(), ids.numpy() > 0) for ids in row] for row in (examples[:3], examples[3:])])
+    return batch_of_rows([examples[:3], examples[3:]])
 
 
-def loss_and_gradients(model):
-    batch = batch_of(EXAMPLES)
+def batch_of_rows(rows):
+    return collate([[(ids.numpy(), ids.numpy() > 0) for ids in row] for row in rows])
+
+
+def loss_and_gradients(model, batch=None):
+    batch = batch or batch_of(EXAMPLES)
     loss = -model(batch).sum() / len(batch.targets)
     return loss.item(), torch.autograd.grad(loss, [layer.module.lora for layer in model.layers])
 
@@ -37,6 +41,7 @@ def loss_and_gradients(model):
 def test_packed_examples_stay_apart_and_train_as_on_the_cpu(tmp_path, monkeypatch, family):
     monkeypatch.setenv("FLA_CACHE_RESULTS", "0")  # or later runs would take the untuned choice for the best
     pytest.importorskip("fla")
+    from triton import knobs
     from triton.runtime.autotuner import Autotuner
 
     # fla would otherwise compile every tile of every kernel, which takes minutes.
@@ -55,6 +60,15 @@ def test_packed_examples_stay_apart_and_train_as_on_the_cpu(tmp_path, monkeypatc
         loss, gradients = loss_and_gradients(on_gpu)
         assert loss == pytest.approx(expected_loss, rel=2e-3)
         assert max(error(found.cpu(), right) for found, right in zip(gradients, expected, strict=True)) < 0.05
+
+    # Other shapes, with one example in each row, need no other kernel of fla's.
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["fn"].module))
+    for rows in ([EXAMPLES[:1]], [EXAMPLES[3:4]] * 3):
+        found, expected = (loss_and_gradients(model, batch_of_rows(rows)) for model in (on_gpu, on_cpu))
+        assert found[0] == pytest.approx(expected[0], rel=2e-3)
+        assert max(error(ours.cpu(), right) for ours, right in zip(found[1], expected[1], strict=True)) < 0.05
+    assert not [module for module in compiled if module.startswith("fla.")]
 
     with torch.no_grad():
         states = [

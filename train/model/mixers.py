@@ -138,10 +138,11 @@ def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -
 def _over_examples(
     function: Function, segments: Segments, tensors: Sequence[Tensor], **details: Any
 ) -> Tensor:
-    """Call one of fla's kernels, which take packed examples as a single row, on [rows, length, ...] tensors."""
+    """Call one of fla's kernels on [rows, length, ...] tensors, as a single row of packed examples.
+
+    Even if each row is one example: given rows, fla compiles and tunes afresh for each number of them.
+    """
     rows, length = tensors[0].shape[:2]
-    if len(segments.lengths) == rows:
-        return function(*tensors, **details)[0]
     flat = (tensor.flatten(0, 1)[None] for tensor in tensors)
     output, _ = function(*flat, **_bounds(segments), **details)
     return output.reshape(rows, length, *output.shape[2:])
@@ -164,8 +165,12 @@ def _fla_convolution(
 ) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
-    details = {"weight": weight, "bias": bias, "activation": activation}
-    return _over_examples(causal_conv1d, segments, [hidden_states.mT.contiguous()], **details).mT
+    rows, channels, length = hidden_states.shape
+    x = hidden_states.mT.contiguous().view(1, -1, channels)
+    if spare := -(rows * length) % 16:  # Triton would compile a second kernel for such token counts.
+        x = nn.functional.pad(x, (0, 0, 0, spare))
+    output = causal_conv1d(x, weight=weight, bias=bias, activation=activation, **_bounds(segments))[0]
+    return output[:, : rows * length].view(rows, length, channels).mT
 
 
 def _fla_delta_rule(
