@@ -64,7 +64,7 @@ def test_packed_examples_stay_apart_and_train_as_on_the_cpu(tmp_path, monkeypatc
     # Other shapes, with one example in each row, need no other kernel of fla's.
     compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **job: compiled.append(job["fn"].module))
-    for rows in ([EXAMPLES[:1]], [EXAMPLES[3:4]] * 3):
+    for rows in ([EXAMPLES[:1]], [EXAMPLES[3:4]] * 3, [[EXAMPLES[2][:29]]]):
         found, expected = (loss_and_gradients(model, batch_of_rows(rows)) for model in (on_gpu, on_cpu))
         assert found[0] == pytest.approx(expected[0], rel=2e-3)
         assert max(error(ours.cpu(), right) for ours, right in zip(found[1], expected[1], strict=True)) < 0.05

@@ -25,6 +25,7 @@ from train.model.paths import ComputePath
 _CONVOLUTION = "causal_conv1d_fn"
 _STATE_SPACE = "mamba_chunk_scan_combined"
 _SCANS = ("chunk_gated_delta_rule", "chunk_kda", _STATE_SPACE)  # their tensors are [rows, length, ...]
+_FLA_CHUNK = 64
 _INSTALL = "pip install 'loftshard[fla]'"
 
 
@@ -136,16 +137,19 @@ def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -
 
 
 def _over_examples(
-    function: Function, segments: Segments, tensors: Sequence[Tensor], **details: Any
+    function: Function, segments: Segments, tensors: Sequence[Tensor], multiple: int = 1, **details: Any
 ) -> Tensor:
     """Call one of fla's kernels on [rows, length, ...] tensors, as a single row of packed examples.
 
-    Even if each row is one example: given rows, fla compiles and tunes afresh for each number of them.
+    fla would compile and tune afresh for each number of rows, and for a row shorter than its chunk. So a row
+    is padded to that length, and to a `multiple`. The padding belongs to no example, and no kernel reads it.
     """
     rows, length = tensors[0].shape[:2]
-    flat = (tensor.flatten(0, 1)[None] for tensor in tensors)
-    output, _ = function(*flat, **_bounds(segments), **details)
-    return output.reshape(rows, length, *output.shape[2:])
+    tokens, flat = rows * length, [tensor.flatten(0, 1) for tensor in tensors]
+    if spare := max(_FLA_CHUNK - tokens, -tokens % multiple):
+        flat = [torch.cat([tensor, tensor.new_zeros(spare, *tensor.shape[1:])]) for tensor in flat]
+    output, _ = function(*(tensor[None] for tensor in flat), **_bounds(segments), **details)
+    return (output[:, :tokens] if spare else output).reshape(rows, length, *output.shape[2:])
 
 
 @lru_cache(maxsize=1)
@@ -165,12 +169,9 @@ def _fla_convolution(
 ) -> Tensor:
     from fla.modules.causal_conv1d import causal_conv1d
 
-    rows, channels, length = hidden_states.shape
-    x = hidden_states.mT.contiguous().view(1, -1, channels)
-    if spare := -(rows * length) % 16:  # Triton would compile a second kernel for such token counts.
-        x = nn.functional.pad(x, (0, 0, 0, spare))
-    output = causal_conv1d(x, weight=weight, bias=bias, activation=activation, **_bounds(segments))[0]
-    return output[:, : rows * length].view(rows, length, channels).mT
+    details = {"weight": weight, "bias": bias, "activation": activation}
+    # Triton compiles this kernel once for token counts that are multiples of 16, and again for the others.
+    return _over_examples(causal_conv1d, segments, [hidden_states.mT.contiguous()], 16, **details).mT
 
 
 def _fla_delta_rule(
