@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.environment import environment
 
@@ -67,12 +68,16 @@ def main() -> None:
             scores = {c: json.loads(command("train", f"eval --json --compute {c}", *run)) for c in computes}
             return {f"in {compute}": round(score["loss"], 4) for compute, score in scores.items()}
 
-        results = {
-            "environment": environment(),
-            "held_out": dict(zip(RUNS, pool.map(held_out_losses, RUNS), strict=True)),
-            "whole_file": dict(zip(RUNS, pool.map(final_losses, RUNS), strict=True)),
+        results: dict[str, Any] = {"environment": environment(), "held_out": {}, "whole_file": {}}
+        runs = {
+            name: pool.submit(lambda run: (held_out_losses(run), final_losses(run)), name) for name in RUNS
         }
-    options.out.write_text(json.dumps(results, indent=1) + "\n")
+        for name, losses in runs.items():
+            if failure := losses.exception():
+                results.setdefault("failed", {})[name] = str(failure)
+            else:
+                results["held_out"][name], results["whole_file"][name] = losses.result()
+            options.out.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(results, indent=1))
 
 
