@@ -238,7 +238,10 @@ def test_fp8_stays_near_stock_transformers(tmp_path):
 
 
 def test_int8_stays_near_stock_transformers(tmp_path, device, dtype):
-    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED))
+    deep = (
+        {"hidden_size": 256, "intermediate_size": 256} if device.type == "cuda" else {}
+    )  # for Hopper's tiles
+    folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED | deep))
     rows = examples([[triton_path.CROSSOVER_TOKENS + 9]])
     expected_loss, expected = stock(folder, rows, dtype)
     for fuse, recomputed in [(True, 0), (True, 1), (False, 0)][: 3 if device.type == "cuda" else 1]:

@@ -1,11 +1,13 @@
 """The INT8 kernels against float64, with a Hadamard matrix that is built another way."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from prep.format.matrix import view_matrix
+from prep.format.matrix import view_lora, view_matrix
 from tests.support.matrices import draw, error, stored
 from train.kernels.linear.int8.gemm import HOPPER_TILES, SMALL_TILES, Int8Gemm
 from train.kernels.linear.int8.matrix import Int8Matrix
@@ -60,14 +62,14 @@ def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(
     # On a GPU, several bands of tiles, and several tiles for each program.
     tokens, rows, columns = 20_003 if device.type == "cuda" else 261, sum(part_rows), 192
     matrices = stored(part_rows, columns, 4, lora_rank, device, dtype)
-    projection = Projection(matrices.specs, device, dtype, None)
-    a, b = projection.view_factors(matrices.lora)
+    spec = replace(matrices.spec, rows=rows)
+    a, b = map(torch.cat, zip(*(view_lora(matrices.lora, part) for part in matrices.specs), strict=True))
     wide_b = torch.block_diag(*b.double().split(part_rows))
     for backward, (depth, width) in enumerate([(columns, rows), (rows, columns)]):
         x, w = ((40 * draw(n, depth, device=device)).clamp(-127, 127).char() for n in (tokens, width))
         x_scales, w_scales = (draw(n, device=device).exp() / 500 for n in (tokens, width))
         shrunk = draw(tokens, len(a), device=device, dtype=dtype)
-        gemm = Int8Gemm(projection.spec, part_rows, device, dtype, bool(backward), config)
+        gemm = Int8Gemm(spec, part_rows, device, dtype, bool(backward), config)
         y = gemm(x, x_scales, w, w_scales, (shrunk, a if backward else b) if lora_rank else None)
         frozen = x.double() @ w.double().T * x_scales[:, None] * w_scales
         lora = matrices.spec.lora_scale * shrunk.double() @ (a.double() if backward else wide_b.T)

@@ -124,11 +124,14 @@ class Int8Gemm:
         backward: bool,
         config: Int8TileConfig | None = None,
     ) -> None:
-        config = config or (HOPPER_TILES if architecture() == 90 else SMALL_TILES)
+        self._width, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
+        # With one step of depth, the compiler fetches LoRA's tiles ahead too, and shared memory overflows.
+        config = config or (
+            HOPPER_TILES if architecture() == 90 and depth > HOPPER_TILES.depth else SMALL_TILES
+        )
         if not backward and any(rows % config.outputs for rows in part_rows[:-1]):  # A tile has one part's B.
             config = replace(config, tokens=config.outputs, outputs=config.tokens)
         self._config, self._device, self._dtype = config, device, dtype
-        self._width, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
         self._lora_rank = spec.lora_rank if spec.lora_rank <= LARGEST_TILED_RANK else 0
         self._multiprocessors = multiprocessors(device)
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
