@@ -7,7 +7,8 @@ Each loss is the mean of several runs, on different draws of the training window
 tenth or more of the gap. Every init and rate sees the same draws, with AdamW, clipping at 1, warm-up
 and cosine decay. On a GPU the runs are the rows of one batch, since a model this small cannot fill it alone;
 the defaults need about 50 GiB. On a CPU a run takes about 12 minutes on one core: choose some with --inits,
---rates and --draws. A later call adds to the same --out, and repeats nothing that it holds.
+--rates and --draws, and give --dtype bfloat16 if the CPU multiplies in it. A later call adds to the same
+--out, and repeats nothing that it holds.
 """
 
 import copy
@@ -34,7 +35,6 @@ from benchmarks.quality.inits import (
 )
 from prep.console import Progress
 
-DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
 WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
 PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits
 BELOW_4_BITS = {"gsm8k-3": 3, "gsm8k-2": 2}  # calibrated on GSM8K, and trained at --low-rates
@@ -63,15 +63,20 @@ class ManyRuns(nn.Module):
 
 
 def fine_tune(
-    model: Any, inits: Mapping[str, Init], rates: Sequence[float], train: Tensor, held_out: Tensor
+    model: Any,
+    inits: Mapping[str, Init],
+    rates: Sequence[float],
+    train: Tensor,
+    held_out: Tensor,
+    dtype: torch.dtype,
 ) -> dict[str, Losses]:
     """For each base, the held-out losses after training on `train` [steps, draws, length]."""
     original, model, first = model, copy.deepcopy(model), next(iter(inits.values()))
     for parameter in model.parameters():  # RoPE's buffers stay in float32.
-        parameter.data = parameter.data.to(DTYPE)
+        parameter.data = parameter.data.to(dtype)
     slots = []
     for name, (_, a, b) in first.items():
-        bases = torch.stack([init[name][0].to(DTYPE) for init in inits.values()])
+        bases = torch.stack([init[name][0].to(dtype) for init in inits.values()])
         model.set_submodule(name, module := ManyRuns(bases, model.get_submodule(name).bias))
         slots += [(module, "a", a.shape), (module, "b", b.shape)]
     flat = torch.stack([torch.cat([f.flatten() for n in first for f in s[n][1:]]) for s in inits.values()])
@@ -83,7 +88,7 @@ def fine_tune(
     schedule = get_cosine_schedule_with_warmup(optimizer, len(train) // 20, len(train))
 
     def losses(windows: Tensor) -> Tensor:
-        runs = torch.stack(list(adapters), dim=1).flatten(0, 2).to(DTYPE)
+        runs = torch.stack(list(adapters), dim=1).flatten(0, 2).to(dtype)
         pieces = runs.split([size.numel() for _, _, size in slots], dim=1)
         for (module, field, size), piece in zip(slots, pieces, strict=True):
             setattr(module, field, piece.unflatten(1, size))
@@ -173,13 +178,18 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 3e-3, 4e-3])
     parser.add_argument("--low-rates", type=float, nargs="+", default=[1e-4, 3e-4, 6e-4, 1e-3])
     parser.add_argument("--draws", type=int, default=3)
+    usual = "float32" if DEVICE.type == "cpu" else "bfloat16"
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default=usual, help="of the model and its GEMMs"
+    )
     every_init = (*PEERS, *OURS, *BELOW_4_BITS)
     parser.add_argument("--inits", "--starts", nargs="+", choices=every_init, default=every_init)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
+    dtype = getattr(torch, options.dtype)
     setting = (
         f"{options.model}, rank {options.rank}, {options.steps} steps, {options.draws} draws, "
-        f"{options.windows} held-out windows, {describe_machine()}"
+        f"{options.windows} held-out windows, {options.dtype}, {describe_machine()}"
     )
     results = earlier_results(options.out, setting)
     model, tokenizer = load_model(options.model)
@@ -203,7 +213,9 @@ def main() -> None:
     for names, rates in turns:
         if any(rate not in results[ON_ORIGINAL].get(name, ()) for name in names for rate in rates):
             windows = train if any(rates) else train[:0, :1]
-            for base, new in fine_tune(model, {n: inits[n] for n in names}, rates, windows, held_out).items():
+            for base, new in fine_tune(
+                model, {n: inits[n] for n in names}, rates, windows, held_out, dtype
+            ).items():
                 for name, losses in new.items():
                     results[base].setdefault(name, {}).update(losses)
             options.out.write_text(json.dumps({"setting": setting, **results}, indent=1) + "\n")
