@@ -63,6 +63,7 @@ def forked(program, *arguments, cwd, variables=None):
 
 def _start(command, cwd, variables, folder):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under `nohup`
     os.chdir(cwd)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
