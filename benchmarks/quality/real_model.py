@@ -79,6 +79,8 @@ def main() -> None:
                 results["held_out"][name], results["whole_file"][name] = losses.result()
             options.out.write_text(json.dumps(results, indent=1) + "\n")
     print(json.dumps(results, indent=1))
+    if "failed" in results:
+        raise SystemExit(f"Some runs failed. {options.out} has their errors.")
 
 
 if __name__ == "__main__":

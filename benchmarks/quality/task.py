@@ -44,6 +44,7 @@ BITS = {
 BASES = {"on_quantized": "on Q", "on_original": "on the original"}
 _FINAL_NUMBER = re.compile(r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)")
 _LOSS_BATCH = 16
+_ROUND_TOKENS = 64
 
 Example = tuple[Tensor, int]  # its tokens, and where the answer begins
 Scores = dict[str, Any]
@@ -74,27 +75,38 @@ def answer_loss(model: Any, examples: list[Example]) -> float:
     return total / sum(len(ids) - answer for ids, answer in examples)
 
 
+def greedy_answers(model: Any, prompts: list[Tensor], options: argparse.Namespace) -> list[Tensor]:
+    """In rounds of a few tokens, each with only the unfinished answers: a batch would wait for its longest."""
+    texts, unfinished = list(prompts), list(range(len(prompts)))
+    stops = torch.tensor(model.generation_config.eos_token_id)
+    for done in range(0, options.max_new_tokens, _ROUND_TOKENS):
+        new_tokens = min(_ROUND_TOKENS, options.max_new_tokens - done)
+        waiting, unfinished = sorted(unfinished, key=lambda index: -len(texts[index])), []
+        while waiting:
+            size = max(options.cache_tokens // (len(texts[waiting[0]]) + new_tokens), 1)
+            batch, waiting = waiting[:size], waiting[size:]
+            inputs, mask = (
+                pad_sequence(rows, batch_first=True, padding_side="left").to(DEVICE)
+                for rows in ([texts[i] for i in batch], [torch.ones_like(texts[i]) for i in batch])
+            )
+            outputs = model.generate(
+                inputs, attention_mask=mask, do_sample=False, max_new_tokens=new_tokens, pad_token_id=0
+            )
+            for index, output in zip(batch, outputs[:, inputs.shape[1] :].cpu(), strict=True):
+                running = torch.isin(output, stops).cumsum(0) == 0
+                texts[index] = torch.cat([texts[index], output[running]])
+                if running.all():
+                    unfinished.append(index)
+    return [text[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
+
+
 def right_answers(
     model: Any, tokenizer: Any, examples: list[Example], options: argparse.Namespace
 ) -> list[bool]:
-    right = []
-    for start in range(0, len(examples), options.generation_batch):
-        batch = examples[start : start + options.generation_batch]
-        prompts = [ids[:answer] for ids, answer in batch]
-        inputs, mask = (
-            pad_sequence(rows, batch_first=True, padding_side="left").to(DEVICE)
-            for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
-        )
-        outputs = model.generate(
-            inputs,
-            attention_mask=mask,
-            do_sample=False,
-            max_new_tokens=options.max_new_tokens,
-            pad_token_id=0,
-        )
-        for output, (ids, answer) in zip(outputs[:, inputs.shape[1] :], batch, strict=True):
-            given, wanted = (final_number(tokenizer.decode(tokens)) for tokens in (output, ids[answer:]))
-            right.append(wanted is not None and given == wanted)
+    outputs, right = greedy_answers(model, [ids[:answer] for ids, answer in examples], options), []
+    for output, (ids, answer) in zip(outputs, examples, strict=True):
+        given, wanted = (final_number(tokenizer.decode(tokens)) for tokens in (output, ids[answer:]))
+        right.append(wanted is not None and given == wanted)
     return right
 
 
@@ -185,10 +197,10 @@ def parse_options() -> argparse.Namespace:
     add("--methods", nargs="+", choices=(*BITS, UNTRAINED), default=(*BITS, UNTRAINED))
     add("--rank", type=int, default=16)
     add("--rates", type=float, nargs="+", default=[2e-4, 6e-4])
-    add("--train-flags", default="--epochs 1 --batch-size 8 --seq-len 1024 --recompute none")
+    add("--train-flags", default="--epochs 1 --batch-size 4 --seq-len 1024 --recompute none")
     add("--problems", type=int, default=1319, help="of the test set, from its start")
     add("--max-new-tokens", type=int, default=320)
-    add("--generation-batch", type=int, default=128, help="about 12 GiB of cache for the default model")
+    add("--cache-tokens", type=int, default=32768, help="in a batch of answers: 6 GiB for the default model")
     add("--jobs", type=int, default=3)
     add("--work", type=Path, default=Path("out/task"), help="keeps the shards, runs and adapters")
     add("--out", type=Path, required=True)
