@@ -5,6 +5,7 @@ sockets on loopback: the real asynchronous collectives, on a slow link.
 """
 
 import faulthandler
+import math
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.support import runs
+from tests.support import runs, trl_reference
 from tests.support.commands import free_port
 from tests.support.random_shards import SHAPES, DrawnShard
 from tests.support.ranks import run_ranks
@@ -58,7 +59,7 @@ def train_each(world, folder):
             "data": str(folder / "pairs.jsonl"),
             "out": folder / f"{name}-{size}",
         }
-        runs.train(world, **paths, **STEPS | values)
+        runs.train(world, **paths | STEPS | values)
         print(
             f"rank {world.process_rank} of {size}: {name} ended after {time.monotonic() - began:.0f} s",
             flush=True,
@@ -72,6 +73,11 @@ def train_each(world, folder):
         train("adamw", resume=True, keep_gathered="auto", **evaluated)
         train("offload", **OFFLOAD)
     train("badam", keep_gathered="none", **BADAM)
+    preferences = {"objective": "dpo", "data": str(folder / "preferences.jsonl")}
+    if size < 3:
+        train("dpo", **preferences)
+    if size == 1:
+        train("second-stage", init_from=folder / "adamw-1", lora_dropout=0.1, **preferences)
     if size == 3:
         train("moe", "moe/three", keep_gathered="none")
     if size > 1:
@@ -133,6 +139,7 @@ def trained(tmp_path_factory):
     """All the jobs run at once, to their ends. A test looks only at the runs that it needs."""
     folder = tmp_path_factory.mktemp("nccl")
     runs.write_pairs(folder / "pairs.jsonl", count=600)
+    trl_reference.write_preferences(folder / "preferences.jsonl", 600)
     details = {"on_gpu": True, "variables_of": as_a_machine, "timeout": SECONDS}
     with ExitStack() as stack, ThreadPoolExecutor(4) as threads:
         jobs = {"memory": threads.submit(run_ranks, 1, released_bytes, folder, **details)}
@@ -180,6 +187,13 @@ def test_they_evaluate_as_one_does_across_a_stop_and_keep_layers_gathered_after_
     assert after < 0.99 * before  # far more than the tolerance
     gathered = column(read_metrics(run), "gathered_bytes")
     assert 0 < gathered[3] < gathered[1] / 2, gathered  # It resumed with --keep-gathered auto.
+
+
+def test_dpo_starts_at_ln_2_and_trains_as_on_one_rank(trained):
+    assert_same(trained, "dpo", 2, "dpo")
+    for run in ("dpo-1", "dpo-2", "second-stage-1"):
+        first, *_, last = column(read_metrics(trained[0] / run), "loss")
+        assert first == pytest.approx(math.log(2), abs=1e-5) and last != first, run
 
 
 def test_moe_trains_as_a_command_on_two_machines_and_on_three_ranks(trained):
