@@ -7,6 +7,7 @@ A results file that already has `columns` and `rows` needs no function.
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results"
@@ -316,6 +317,27 @@ def finetune(model: str) -> Rows:
         draws = ", ".join(map(str, run["gap_closed_percent_by_draw"]))
         gap = f"{run['gap_closed_percent']}%" + (f" ({draws})" if draws else "")
         yield [_INITS[init], f"{run['before']:.4f}", *cells, gap]
+
+
+@table
+def finetune_on_original() -> Rows:
+    results = _read("finetune-cpu.json")
+    on_q, on_original = results["loss_by_rate"], results["loss_by_rate_on_original"]
+    rates = {init: min(losses, key=lambda rate: mean(losses[rate])) for init, losses in on_original.items()}
+    worst, ideal = (on_q[init][rates[init]] for init in ("QLoRA", "16-bit LoRA"))
+
+    def closed(loss: float, start: float, end: float) -> int:
+        return round(100 * (start - loss) / (start - end))
+
+    yield ["Method", "Bits", "lr", "Q + BA", "W + ΔW", "Gap closed by W + ΔW"]
+    for init, rate in rates.items():
+        method, bits = {"gsm8k-3": ("gsm8k", 3), "gsm8k-2": ("gsm8k", 2)}.get(init, (init, 4))
+        draws = on_original[init][rate]
+        each = ", ".join(map(str, map(closed, draws, worst, ideal)))
+        gap = f"{closed(mean(draws), mean(worst), mean(ideal))}% ({each})"
+        losses = f"{mean(on_q[init][rate]):.4f}", f"{mean(draws):.4f}"
+        short_rate = f"{float(rate):.0e}".replace("e-0", "e-")
+        yield [_INITS[method], 16 if init == "16-bit LoRA" else bits, short_rate, *losses, gap]
 
 
 @table
