@@ -36,13 +36,14 @@ class TextConfig:
 
     @property
     def attention_heads(self) -> int:
-        return self.config.num_attention_heads
+        """The most in any layer."""
+        return max(self._per_layer("num_attention_heads"))
 
     @property
     def key_value_heads(self) -> int:
-        """1 where the config does not say."""
+        """The fewest in any layer, or 1 where the config does not say."""
         default = self.attention_heads if self.has_attention_heads else 1
-        return getattr(self.config, "num_key_value_heads", None) or default
+        return min(self._per_layer("num_key_value_heads"), default=default)
 
     @property
     def attention_chunk_size(self) -> int | None:
@@ -50,10 +51,15 @@ class TextConfig:
 
     @property
     def experts_per_token(self) -> int:
-        """The experts that an MoE layer routes each token to; 1 in a dense model."""
+        """The most experts that an MoE layer routes each token to; 1 in a dense model."""
         names = ("num_experts_per_tok", "top_k_experts", "moe_k")
-        return next((k for name in names if (k := getattr(self.config, name, None))), 1)
+        return next((max(counts) for name in names if (counts := self._per_layer(name))), 1)
 
     @property
     def eos_token_id(self) -> int | list[int] | None:
         return getattr(self.config, "eos_token_id", None)
+
+    def _per_layer(self, name: str) -> list[int]:
+        """The values of a size that layers may differ in. transformers then refuses to give the model's own."""
+        configs = self.config.per_layer_config if self.config.is_heterogeneous else [self.config]
+        return [value for config in configs if (value := getattr(config, name, None))]

@@ -159,6 +159,8 @@ MULTIMODAL = {
             **_LLAMA_LIKE,
             **_ONE_OF_EACH,
             "global_head_dim": 32,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
             "vocab_size_per_layer_input": VOCAB_SIZE,
             "hidden_size_per_layer_input": 8,
             "use_bidirectional_attention": "vision",

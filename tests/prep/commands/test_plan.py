@@ -45,6 +45,12 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
     assert "--rank is out of range" in plan(tmp_path, "--rank", "9" * 400)
 
 
+@pytest.mark.parametrize("shape", ["gemma3-4b", "gemma4-12b", "phi4-14b", "gpt-oss-20b"])
+def test_other_families_fit_one_large_gpu(tmp_path, shape):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    assert plan(tmp_path, "--gpu-memory", "80GiB", "--json")["fewest_gpus"] == 1
+
+
 def test_a_row_of_preference_pairs_costs_what_two_sequences_do(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
     common = tmp_path, "--seq-len", 8192, "--json"

@@ -93,6 +93,13 @@ def test_sizes_come_from_a_nested_text_config():
     assert (text.vocab_size, text.hidden_size, text.max_positions, text.has_rope) == (300, 64, 99, True)
 
 
+def test_sizes_may_differ_from_layer_to_layer():
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "num_experts_per_tok": 2}
+    second = {"num_attention_heads": 16, "num_key_value_heads": 1, "num_experts_per_tok": 3}
+    text = TextConfig.of(AutoConfig.for_model("mixtral", **sizes, per_layer_config={1: second}))
+    assert (text.attention_heads, text.key_value_heads, text.experts_per_token) == (16, 1, 3)
+
+
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
