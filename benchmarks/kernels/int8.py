@@ -27,11 +27,8 @@ TOKENS = 4096
 CONFIGS = (
     HOPPER_TILES,
     SMALL_TILES,
-    Int8TileConfig(256, 128, 128, 8, 3, persistent=True, tma=True),
-    Int8TileConfig(128, 256, 128, 8, 4, persistent=False, tma=True),
-    Int8TileConfig(128, 128, 128, 4, 3, persistent=False, tma=True),
-    Int8TileConfig(128, 256, 128, 8, 3, persistent=True, tma=False),
-    Int8TileConfig(128, 128, 128, 4, 3, persistent=False, tma=False),
+    Int8TileConfig(128, 128, 128, 4, 3, tma=False),
+    Int8TileConfig(128, 256, 128, 8, 4, tma=True),
 )
 
 

@@ -22,7 +22,7 @@ from triton.language.extra.cuda import gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from prep.format.layout import MatrixSpec
-from train.kernels.launch import Launch, architecture, ceil_div, multiprocessors
+from train.kernels.launch import Launch, architecture, ceil_div
 from train.kernels.linear.operands import LARGEST_TILED_RANK, Expansion
 
 
@@ -33,13 +33,12 @@ class Int8TileConfig:
     depth: int
     warps: int
     stages: int
-    persistent: bool  # one program for each multiprocessor, which stores a tile while the next one loads
     tma: bool
 
 
-# Neither has been timed. `python -m benchmarks.kernels.int8` compares them with others.
-HOPPER_TILES = Int8TileConfig(128, 256, 128, 8, 3, persistent=True, tma=True)
-SMALL_TILES = Int8TileConfig(128, 128, 64, 4, 3, persistent=False, tma=False)  # fits any GPU's shared memory
+# From `python -m benchmarks.kernels.int8`, on an H200 that other jobs were sharing.
+HOPPER_TILES = Int8TileConfig(128, 128, 128, 4, 3, tma=True)
+SMALL_TILES = Int8TileConfig(128, 128, 64, 4, 3, tma=False)  # fits any GPU's shared memory
 
 
 @triton.jit
@@ -75,38 +74,34 @@ def _int8_gemm(
     y, token_scales, output_scales, xa, factor, x, weights, tokens, lora_scale, second_part, third_part,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, LORA_RANK: tl.constexpr,
     RANK_STEP: tl.constexpr, BACKWARD: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
-    STEP: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr, EARLY: tl.constexpr,
+    STEP: tl.constexpr, TMA: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
     ACROSS: tl.constexpr = (WIDTH + OUTPUTS - 1) // OUTPUTS
     INNER: tl.constexpr = PARTS * LORA_RANK if BACKWARD else LORA_RANK
-    # Only an unrolled loop can be flattened. On Blackwell, each copy would take tensor memory of its own.
-    UNROLL: tl.constexpr = (INNER + RANK_STEP - 1) // RANK_STEP if PERSISTENT else 1
-    down = tl.cdiv(tokens, TOKENS)
-    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=PERSISTENT):
-        m, n = _place(tile, down, ACROSS)
-        m, n = m * TOKENS, n * OUTPUTS
-        sums = tl.zeros((TOKENS, OUTPUTS), tl.int32)
-        for start in range(0, DEPTH, STEP):
-            left = _load(x, m, tokens, start, DEPTH, TOKENS, STEP, TMA)
-            right = _load(weights, n, WIDTH, start, DEPTH, OUTPUTS, STEP, TMA)
-            sums = tl.dot(left, right.T, sums, out_dtype=tl.int32)
+    m, n = _place(tl.program_id(0), tl.cdiv(tokens, TOKENS), ACROSS)
+    m, n = m * TOKENS, n * OUTPUTS
+    sums = tl.zeros((TOKENS, OUTPUTS), tl.int32)
+    for start in range(0, DEPTH, STEP):
+        left = _load(x, m, tokens, start, DEPTH, TOKENS, STEP, TMA)
+        right = _load(weights, n, WIDTH, start, DEPTH, OUTPUTS, STEP, TMA)
+        sums = tl.dot(left, right.T, sums, out_dtype=tl.int32)
 
-        token, output = (m + tl.arange(0, TOKENS)[:, None]).to(tl.int64), n + tl.arange(0, OUTPUTS)[None, :]
-        live, wanted = token < tokens, (output < WIDTH) | (WIDTH % OUTPUTS == 0)
-        total = sums.to(tl.float32) * tl.load(token_scales + token, live, other=0.0)
-        total *= tl.load(output_scales + output, wanted, other=0.0)
-        part = 0 if BACKWARD else (n >= second_part).to(tl.int32) + (n >= third_part).to(tl.int32)
-        for first in tl.range(0, INNER, RANK_STEP, num_stages=1, loop_unroll_factor=UNROLL):
-            inner = first + tl.arange(0, RANK_STEP)
-            inside = (inner < INNER) | (INNER % RANK_STEP == 0)
-            xa_at = token * (PARTS * LORA_RANK) + part * LORA_RANK + inner[None, :]
-            at = inner[:, None] * WIDTH + output if BACKWARD else output * LORA_RANK + inner[:, None]
-            shrunk = tl.load(xa + xa_at, live & inside[None, :], other=0.0)
-            shrunk = (shrunk * lora_scale).to(shrunk.dtype)
-            total = tl.dot(shrunk, tl.load(factor + at, wanted & inside[:, None], other=0.0), total)
-        tl.store(y + token * WIDTH + output, total.to(y.dtype.element_ty), live & wanted)
+    token, output = (m + tl.arange(0, TOKENS)[:, None]).to(tl.int64), n + tl.arange(0, OUTPUTS)[None, :]
+    live, wanted = token < tokens, (output < WIDTH) | (WIDTH % OUTPUTS == 0)
+    total = sums.to(tl.float32) * tl.load(token_scales + token, live, other=0.0)
+    total *= tl.load(output_scales + output, wanted, other=0.0)
+    part = 0 if BACKWARD else (n >= second_part).to(tl.int32) + (n >= third_part).to(tl.int32)
+    for first in tl.range(0, INNER, RANK_STEP, num_stages=1):
+        inner = first + tl.arange(0, RANK_STEP)
+        inside = (inner < INNER) | (INNER % RANK_STEP == 0)
+        xa_at = token * (PARTS * LORA_RANK) + part * LORA_RANK + inner[None, :]
+        at = inner[:, None] * WIDTH + output if BACKWARD else output * LORA_RANK + inner[:, None]
+        shrunk = tl.load(xa + xa_at, live & inside[None, :], other=0.0)
+        shrunk = (shrunk * lora_scale).to(shrunk.dtype)
+        total = tl.dot(shrunk, tl.load(factor + at, wanted & inside[:, None], other=0.0), total)
+    tl.store(y + token * WIDTH + output, total.to(y.dtype.element_ty), live & wanted)
 
 
 class Int8Gemm:
@@ -133,14 +128,13 @@ class Int8Gemm:
             config = replace(config, tokens=config.outputs, outputs=config.tokens)
         self._config, self._device, self._dtype = config, device, dtype
         self._lora_rank = spec.lora_rank if spec.lora_rank <= LARGEST_TILED_RANK else 0
-        self._multiprocessors = multiprocessors(device)
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
         self._launch = Launch(
             _int8_gemm, lora_scale=float(spec.lora_scale), second_part=second_part, third_part=third_part,
             WIDTH=self._width, DEPTH=depth, PARTS=len(part_rows), LORA_RANK=self._lora_rank,
             RANK_STEP=min(max(triton.next_power_of_2(self._lora_rank), 16), 64), BACKWARD=backward,
             TOKENS=config.tokens, OUTPUTS=config.outputs, STEP=config.depth, TMA=config.tma,
-            PERSISTENT=config.persistent, num_warps=config.warps, num_stages=config.stages,
+            num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 
     def compile(self) -> object:
@@ -160,7 +154,7 @@ class Int8Gemm:
         config, tokens = self._config, x.shape[0]
         y = x.new_empty((tokens, self._width), dtype=self._dtype)
         tiles = ceil_div(tokens, config.tokens) * ceil_div(self._width, config.outputs)
-        grid = (min(tiles, self._multiprocessors) if config.persistent else tiles, 1, 1)
+        grid = (tiles, 1, 1)
         start = self._launch.through_triton if config.tma else self._launch
         start(
             grid, y, token_scales, output_scales, *(expansion or (y, y)), *self._sources(x, weights), tokens
