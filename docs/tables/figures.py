@@ -355,17 +355,28 @@ def quality_headline() -> Rows:
 
 
 @table
-def fp8_loss() -> Rows:
-    losses = _read("real-model-h100.json")["whole_file"]
-    yield ["Seed", "Trained in bf16", "Trained in FP8, evaluated in bf16", "Trained and evaluated in FP8"]
-    for seed in (name.split()[-1] for name in losses if name.startswith("bf16")):
-        base, fp8 = losses[f"bf16, seed {seed}"]["in bf16"], losses[f"fp8, seed {seed}"]
-        cells = (f"{loss:.4f} ({loss / base - 1:+.2%})" for loss in (fp8["in bf16"], fp8["in fp8"]))
-        yield [seed, f"{base:.4f}", *cells]
+def task() -> Rows:
+    scores = _read("task-h200.json")["scores"]
+    yield ["Method", "Loss on Q", "Loss on the original", "Exact match on Q", "Exact match on the original"]
+    for method in ("16-bit LoRA", "QLoRA", "4-bit", "3-bit", "2-bit"):
+        (by_base,) = scores[method].values()
+        runs = by_base["on_quantized"], by_base["on_original"]
+        cells = *(f"{run['loss']:.4f}" for run in runs), *(f"{run['exact_match']:.1%}" for run in runs)
+        yield [_INITS.get(method, f"loftshard, {method}"), *cells]
+
+
+@table
+def eight_bit_loss() -> Rows:
+    losses = _read("real-model-h200.json")["whole_file"]
+    yield ["Run", "bf16", "INT8, evaluated in bf16", "in INT8", "FP8, evaluated in bf16", "in FP8"]
+    for run in (name.removeprefix("bf16, ") for name in losses if name.startswith("bf16")):
+        base = losses[f"bf16, {run}"]["in bf16"]
+        others = (loss for kind in ("int8", "fp8") for loss in losses[f"{kind}, {run}"].values())
+        yield [run.capitalize(), f"{base:.4f}", *(f"{loss:.4f} ({loss / base - 1:+.2%})" for loss in others)]
 
 
 @table
 def badam_loss() -> Rows:
-    losses = _read("real-model-h100.json")["held_out"]["BAdam on full weights"]
+    losses = _read("real-model-h200.json")["held_out"]["BAdam on full weights"]
     yield ["Step", *losses]
     yield ["Held-out loss", *(f"{loss:.3f}" for loss in losses.values())]
