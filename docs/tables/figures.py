@@ -329,15 +329,14 @@ def finetune_on_original() -> Rows:
     def closed(loss: float, start: float, end: float) -> int:
         return round(100 * (start - loss) / (start - end))
 
-    yield ["Method", "Bits", "lr", "Q + BA", "W + ΔW", "Gap closed by W + ΔW"]
+    yield ["Method", "lr", "Q + BA", "W + ΔW", "Gap closed by W + ΔW"]
     for init, rate in rates.items():
-        method, bits = {"gsm8k-3": ("gsm8k", 3), "gsm8k-2": ("gsm8k", 2)}.get(init, (init, 4))
         draws = on_original[init][rate]
         each = ", ".join(map(str, map(closed, draws, worst, ideal)))
         gap = f"{closed(mean(draws), mean(worst), mean(ideal))}% ({each})"
         losses = f"{mean(on_q[init][rate]):.4f}", f"{mean(draws):.4f}"
         short_rate = f"{float(rate):.0e}".replace("e-0", "e-")
-        yield [_INITS[method], 16 if init == "16-bit LoRA" else bits, short_rate, *losses, gap]
+        yield [_INITS[init], short_rate, *losses, gap]
 
 
 @table
