@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prep.errors import UserError
 from tests.support.stage_one import write_text_data
-from train.export import low_bit
+from tests.support.trained import kl, record_windows
 from train.preflight import data_sources
 from train.settings import TrainSettings
 
@@ -22,19 +22,9 @@ def export(trained, out, **settings):
     return trained.export(out, format="compressed-tensors", **{"calibration_tokens": 512, **settings})
 
 
-def kl(full, other):
-    full, other = full.log_softmax(-1), other.log_softmax(-1)
-    return float((full.exp() * (full - other)).sum(-1).mean())
-
-
 @pytest.fixture
 def windows(monkeypatch):
-    """The tokens that each export calibrated on, and those that it measured on."""
-    drawn, draw = [], low_bit.calibration_windows
-    monkeypatch.setattr(
-        low_bit, "calibration_windows", lambda *given: drawn.append(draw(*given)) or drawn[-1]
-    )
-    return drawn
+    return record_windows(monkeypatch)
 
 
 @pytest.mark.parametrize(
