@@ -39,7 +39,7 @@ _LISTED = 40
 _KINDS = {
     "attention": ("flash", "sdpa", "fmha", "cudnn", "attention_"),
     "products": ("nvjet", "gemm", "cutlass", "cublas"),
-    "linear attention": ("chunk_", "causal_conv1d", "l2norm"),
+    "linear attention": ("delta_rule_", "_short_convolution", "_gated_norm", "chunk_"),
     "MoE routing and gates": ("_route", "_sort_pairs", "_collect_rows", "_expert_gate"),
     "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients", "grouped_weight_gradient"),
     "dequantization": ("_dequantize", "_unpack"),

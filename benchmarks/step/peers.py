@@ -122,7 +122,7 @@ def measure(contender: Contender, referee: Referee) -> None:
     if contender.stack.startswith("peft-zero3"):
         referee.wait_for_turn()
     else:
-        with _only_first(_layers(stack.model), warm_up_depth(config)):
+        with _only_the_ends(_layers(stack.model), warm_up_depth(config)):
             for case in contender.cases:
                 run(case, 2)  # Unsloth compiles here.
             torch.cuda.empty_cache()
@@ -142,9 +142,10 @@ def _layers(model: Any) -> nn.ModuleList:
 
 
 @contextmanager
-def _only_first(layers: nn.ModuleList, depth: int) -> Iterator[None]:
-    """Take the later layers out, and lend their weights' memory to the other contenders.
+def _only_the_ends(layers: nn.ModuleList, depth: int) -> Iterator[None]:
+    """Take the middle layers out, `depth` at a time, and lend their weights' memory to the other contenders.
 
+    The last ones stay, because Gemma 4's differ from the others, and Unsloth compiles them afresh.
     All layers of a kind hold the same bytes, so each weight comes back as a copy of an earlier layer's.
     """
 
@@ -154,16 +155,18 @@ def _only_first(layers: nn.ModuleList, depth: int) -> Iterator[None]:
                 if not parameter.requires_grad and parameter.ndim > 1:
                     yield (name, parameter.untyped_storage().nbytes()), parameter.untyped_storage()
 
-    later, kept = list(layers)[depth:], dict(frozen(list(layers)[:depth]))
-    lent = [(storage, kept[kind]) for kind, storage in frozen(later) if kind in kept]
-    del layers[depth:]
+    whole, middle = list(layers), slice(depth, (len(layers) - 1) // depth * depth)
+    kept = dict(frozen(whole[:depth]))
+    lent = [(storage, kept[kind]) for kind, storage in frozen(whole[middle]) if kind in kept]
+    del layers[middle]
     for storage, _ in lent:
         storage.resize_(0)
     torch.cuda.empty_cache()
     yield
     for storage, twin in lent:
         storage.resize_(twin.nbytes()).copy_(twin)
-    layers.extend(later)
+    del layers[depth:]
+    layers.extend(whole[depth:])
 
 
 def _adamw(model: Any) -> torch.optim.AdamW:

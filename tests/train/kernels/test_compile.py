@@ -31,6 +31,8 @@ from train.kernels.linear.int8.gemm import Int8Gemm  # noqa: E402
 from train.kernels.linear.int8.matrix import Int8Matrix  # noqa: E402
 from train.kernels.linear.lora import TritonLoraGemms  # noqa: E402
 from train.kernels.linear.triton_path import TILE_CONFIGS  # noqa: E402
+from train.kernels.mixers.convolution import convolve  # noqa: E402
+from train.kernels.mixers.delta_rule import WIDEST_KEY, DeltaLaunches  # noqa: E402
 from train.kernels.moe.gate import Gate, WeightedGate  # noqa: E402
 from train.kernels.moe.permute import collect_rows, sort_pairs  # noqa: E402
 from train.kernels.moe.router import Router  # noqa: E402
@@ -149,6 +151,7 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
         rotary.forward(x, (x, x))
         rotary.backward(x, (x, x), x)
     GatedNorm(256, 1e-5, x, 0.0).run(x, x, x)
+    convolve(x, x.T, x[0], (torch.zeros(2, dtype=torch.int32),) * 2, 1, silu=True)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     Dequantize(spec_of(), CPU)(packed, BF16)
@@ -169,6 +172,13 @@ def test_the_widest_attention_fits_a_consumer_gpu(architecture):
         launches = attention.make_launches(attention.SMALL_TILES, [(2, width, 2 * width)] * 3, 0.1, 30.0)
         for compiled in attention.compile_together(launches, BF16):
             check(compiled.result(), architecture, tensor_cores=True)
+
+
+@on(86, 100)
+def test_the_delta_rule_fits_at_the_widest_key(architecture):
+    launches = DeltaLaunches([(2, WIDEST_KEY, 2 * WIDEST_KEY)] * 3, normalize=True)
+    for compiled in launches.compile(BF16, torch.float32, BF16):
+        check(compiled, architecture, tensor_cores=True)
 
 
 @on(*SHARED_MEMORY_KIB)
