@@ -36,7 +36,7 @@ MIXERS = {
         "linear_num_heads": 4,
     },
 }
-# Across and within chunks of 64, and one shorter than the convolution.
+# Across and within the scans' chunks, and one shorter than the convolution.
 EXAMPLES = torch.randint(3, VOCAB_SIZE - 1, (384,), generator=torch.Generator().manual_seed(0)).split(
     [150, 2, 40, 70, 122]
 )

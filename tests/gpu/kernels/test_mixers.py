@@ -11,7 +11,7 @@ from train.kernels.mixers.convolution import convolve
 from train.kernels.mixers.delta_rule import gated_delta_rule
 from train.model.attention import Segments
 
-LENGTHS = (150, 2, 64, 1, 40)  # across a chunk's end, exactly a chunk, and shorter than the convolution
+LENGTHS = (150, 2, 64, 1, 40)  # across a chunk's end, whole chunks, and shorter than the convolution
 
 
 def results(function, inputs):
@@ -88,5 +88,4 @@ def test_the_delta_rule_follows_its_recurrence(device, dtype, key_heads, width, 
         lambda joined, g, beta: recurrence(*heads(joined), g, beta, lengths, normalize),
         [joined.to(dtype), g, beta],
     )
-    print(found)
     assert found.max() < (0.02 if dtype is torch.bfloat16 else 1e-4)

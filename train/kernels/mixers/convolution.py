@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_wait
 from train.kernels.launch import Launch, ceil_div
 from train.kernels.swiglu import swiglu_derivative
 
-TILE = {"TOKENS": 16, "WIDTH": 128, "num_warps": 4}
+_TILE_TOKENS, _TILE_CHANNELS = 16, 128  # the quickest of eight on an H200
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,7 +54,7 @@ def _short_convolution(
 
 
 @cache
-def launch_for(
+def _launch_for(
     device: torch.device,
     dtype: torch.dtype,
     shape: tuple[int, ...],
@@ -65,7 +65,7 @@ def launch_for(
 ) -> Launch:
     """`shape` is [taps, channels]. A `Launch` serves one device and dtype."""
     fixed = {"TAPS": shape[0], "CHANNELS": shape[1], "STRIDE": stride, "STEP": step, "BIAS": bias}
-    return Launch(_short_convolution, EPILOGUE=epilogue, **fixed, **TILE)
+    return Launch(_short_convolution, EPILOGUE=epilogue, TOKENS=_TILE_TOKENS, WIDTH=_TILE_CHANNELS, **fixed)
 
 
 def _run(
@@ -77,9 +77,9 @@ def _run(
     epilogue: str = "",
     gradient: Tensor | None = None,
 ) -> Tensor:
-    launch = launch_for(x.device, x.dtype, taps.shape, x.stride(0), step, bias is not None, epilogue)
+    launch = _launch_for(x.device, x.dtype, taps.shape, x.stride(0), step, bias is not None, epilogue)
     out, (tokens, channels) = x.new_empty(x.shape), x.shape
-    programs = ceil_div(tokens, TILE["TOKENS"]) * ceil_div(channels, TILE["WIDTH"])
+    programs = ceil_div(tokens, _TILE_TOKENS) * ceil_div(channels, _TILE_CHANNELS)
     optional = taps if bias is None else bias, limits, out if gradient is None else gradient
     launch((programs, 1, 1), x, taps, *optional, out, tokens)
     return out

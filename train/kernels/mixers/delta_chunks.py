@@ -1,4 +1,4 @@
-"""Triton kernels for the gated delta rule, 64 tokens at a time. For each head, with a state S [values, keys]:
+"""Triton kernels for the gated delta rule, 32 tokens at a time. For each head, with a state S [values, keys]:
 
     S ← exp(g) S        n = β (v − S k)        S ← S + n kᵀ        output = S q
 
@@ -19,9 +19,11 @@ A chunk lies within one example. The rows past its end are zeros, which change n
 import triton
 import triton.language as tl
 
-CHUNK = 64
+# No product has as many as 64 rows, so none becomes one of Hopper's warpgroup instructions. ptxas 12.8
+# miscompiles those in these kernels at some widths.
+CHUNK = ROWS = 32  # tokens, and rows of the state
 FACTORS = 4  # vectors for each chunk and head: what multiplies S k, S q and n kᵀ, and S itself
-_CHUNK, _FACTORS = tl.constexpr(CHUNK), tl.constexpr(FACTORS)
+_CHUNK, _ROWS, _FACTORS = tl.constexpr(CHUNK), tl.constexpr(ROWS), tl.constexpr(FACTORS)
 
 
 @triton.jit
@@ -74,7 +76,7 @@ def _solve(lower):
     """(I + lower)⁻¹, by forward substitution on diagonal blocks that double in size."""
     apart = tl.arange(0, _CHUNK)[:, None] ^ tl.arange(0, _CHUNK)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    for level in tl.static_range(1, 6):
+    for level in tl.static_range(1, 5):
         corners = tl.where(apart >> level == 1, -lower, 0.0)
         inverse = tl.dot(tl.dot(inverse, corners), inverse, inverse)
     return inverse
@@ -122,30 +124,30 @@ def delta_rule_scan(
     query, key, given, bounds, first_chunks, solutions, scores, factors, out, written, states,
     HEADS: tl.constexpr, GROUP: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, V_STRIDE: tl.constexpr, V_WIDTH: tl.constexpr,
-    V_PADDED: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, BACKWARD: tl.constexpr,
+    V_PADDED: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """Carry ROWS of one head's state through one example. Tokens run along the columns, so it stays in registers.
+    """Carry some rows of one head's state through one example. Tokens run along the columns, so it stays in registers.
 
     Forward is `given` the values, and writes the output, N, and the state before each chunk. Backward is given
     the output's gradient, and writes the values' gradient and that of the state after each chunk.
     """
-    PARTS: tl.constexpr = V_PADDED // ROWS
+    PARTS: tl.constexpr = V_PADDED // _ROWS
     part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS % HEADS
     example = tl.program_id(0) // (PARTS * HEADS)
     first, last = tl.load(first_chunks + example), tl.load(first_chunks + example + 1)
     start, end = tl.load(bounds + first), tl.load(bounds + last)
-    state = tl.zeros((ROWS, PADDED), tl.float32)
-    for step in tl.range(0, last - first, num_stages=STAGES):
+    state = tl.zeros((_ROWS, PADDED), tl.float32)
+    for step in tl.range(0, last - first, num_stages=3):
         chunk = last - first - 1 - step if BACKWARD else step
         token, index = start + chunk * _CHUNK + tl.arange(0, _CHUNK), (first + chunk) * HEADS + head
         q = _load(query + head // GROUP * WIDTH, token, end, 0, Q_STRIDE, WIDTH, PADDED)
         k = _load(key + head // GROUP * WIDTH, token, end, 0, K_STRIDE, WIDTH, PADDED)
-        own = _load(given + head * V_WIDTH, token, end, part * ROWS, V_STRIDE, V_WIDTH, ROWS).T
+        own = _load(given + head * V_WIDTH, token, end, part * _ROWS, V_STRIDE, V_WIDTH, _ROWS).T
         solution = tl.load(_block(solutions, index, _CHUNK, _CHUNK))
         score = tl.load(_block(scores, index, _CHUNK, _CHUNK))
         reads, asks, writes, decay = _factors(factors, index)
         rounded = state.to(k.dtype)
-        tl.store(_block(states, index * PARTS + part, ROWS, PADDED), rounded)
+        tl.store(_block(states, index * PARTS + part, _ROWS, PADDED), rounded)
         if BACKWARD:
             d_new = tl.dot(own, score, tl.dot(rounded, k.T) * writes)
             result = tl.dot(d_new.to(k.dtype), solution)
@@ -155,8 +157,8 @@ def delta_rule_scan(
             new = tl.dot((own - tl.dot(rounded, k.T) * reads).to(k.dtype), solution.T)
             result = tl.dot(new.to(k.dtype), score.T, tl.dot(rounded, q.T) * asks)
             state = tl.dot((new * writes).to(k.dtype), k, state * decay)
-            _store(written + head * V_WIDTH, new.to(k.dtype).T, token, end, part * ROWS, HEADS, V_WIDTH)
-        _store(out + head * V_WIDTH, result.to(k.dtype).T, token, end, part * ROWS, HEADS, V_WIDTH)
+            _store(written + head * V_WIDTH, new.to(k.dtype).T, token, end, part * _ROWS, HEADS, V_WIDTH)
+        _store(out + head * V_WIDTH, result.to(k.dtype).T, token, end, part * _ROWS, HEADS, V_WIDTH)
 
 
 @triton.jit
@@ -164,14 +166,14 @@ def delta_rule_gradients(
     query, key, g, beta, bounds, d_output, d_value, written, states, d_states, d_query, d_key, d_g, d_beta,
     HEADS: tl.constexpr, GROUP: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, SCALE: tl.constexpr, NORMALIZE: tl.constexpr,
-    V_WIDTH: tl.constexpr, V_PADDED: tl.constexpr, ROWS: tl.constexpr,
+    V_WIDTH: tl.constexpr, V_PADDED: tl.constexpr,
 ):  # fmt: skip
     """Those of q, k, g and β in one chunk, for each value head.
 
     exp(G) multiplies q and the k that reads the state, and divides the k that writes it. So G's gradient is made of
     their dot products with their own gradients, which come from the same rounded matrices and cancel as they should.
     """
-    PARTS: tl.constexpr = V_PADDED // ROWS
+    PARTS: tl.constexpr = V_PADDED // _ROWS
     index, row = tl.program_id(0), tl.arange(0, _CHUNK)
     head, token, end = (
         index % HEADS,
@@ -187,10 +189,10 @@ def delta_rule_gradients(
     of_q, of_k = _inverse_norms(q, NORMALIZE), _inverse_norms(k, NORMALIZE)
 
     asked, read = tl.zeros((_CHUNK, _CHUNK), tl.float32), tl.zeros((_CHUNK, _CHUNK), tl.float32)
-    for column in range(0, V_PADDED, ROWS):
-        new = _load(written, token, end, column, HEADS * V_WIDTH, V_WIDTH, ROWS).T
-        asked = tl.dot(_load(d_output, token, end, column, HEADS * V_WIDTH, V_WIDTH, ROWS), new, asked)
-        read = tl.dot(_load(d_value, token, end, column, HEADS * V_WIDTH, V_WIDTH, ROWS), new, read)
+    for column in range(0, V_PADDED, _ROWS):
+        new = _load(written, token, end, column, HEADS * V_WIDTH, V_WIDTH, _ROWS).T
+        asked = tl.dot(_load(d_output, token, end, column, HEADS * V_WIDTH, V_WIDTH, _ROWS), new, asked)
+        read = tl.dot(_load(d_value, token, end, column, HEADS * V_WIDTH, V_WIDTH, _ROWS), new, read)
     # n and v's gradient are both multiples of β.
     d_rate = tl.sum(tl.where(row[:, None] == row[None, :], read, 0.0), 1) / tl.maximum(rate * rate, 1e-30)
     tl.store(d_beta + at, d_rate.to(d_beta.dtype.element_ty), token < end)
@@ -201,18 +203,18 @@ def delta_rule_gradients(
 
     d_k, overlap = tl.zeros((_CHUNK, PADDED), tl.float32), 0.0
     for part in range(PARTS):
-        d_state = tl.load(_block(d_states, index * PARTS + part, ROWS, PADDED))
-        overlap += tl.sum(_row_dots(d_state, tl.load(_block(states, index * PARTS + part, ROWS, PADDED))))
-        d_k = tl.dot(_load(written, token, end, part * ROWS, HEADS * V_WIDTH, V_WIDTH, ROWS), d_state, d_k)
+        d_state = tl.load(_block(d_states, index * PARTS + part, _ROWS, PADDED))
+        overlap += tl.sum(_row_dots(d_state, tl.load(_block(states, index * PARTS + part, _ROWS, PADDED))))
+        d_k = tl.dot(_load(written, token, end, part * _ROWS, HEADS * V_WIDTH, V_WIDTH, _ROWS), d_state, d_k)
     d_k *= (of_k * until)[:, None]
     d_last = tl.sum(_row_dots(k, d_k)) + overlap * tl.exp(tl.sum(g.to(tl.float32)))
     d_k = tl.dot(read.T, k, tl.dot(asked.T, q, d_k))
     writing = _row_dots(k, d_k)
     d_k = tl.dot(read, k, d_k)
     for part in range(PARTS):
-        d_v = _load(d_value, token, end, part * ROWS, HEADS * V_WIDTH, V_WIDTH, ROWS)
+        d_v = _load(d_value, token, end, part * _ROWS, HEADS * V_WIDTH, V_WIDTH, _ROWS)
         d_v = (d_v * -(of_k * since)[:, None]).to(k.dtype)
-        d_k = tl.dot(d_v, tl.load(_block(states, index * PARTS + part, ROWS, PADDED)), d_k)
+        d_k = tl.dot(d_v, tl.load(_block(states, index * PARTS + part, _ROWS, PADDED)), d_k)
     along_k = _row_dots(k, d_k)
     if NORMALIZE:
         d_k -= k * (along_k * of_k * of_k)[:, None]
@@ -220,8 +222,8 @@ def delta_rule_gradients(
 
     d_q = tl.zeros((_CHUNK, PADDED), tl.float32)
     for part in range(PARTS):
-        d_out = _load(d_output, token, end, part * ROWS, HEADS * V_WIDTH, V_WIDTH, ROWS)
-        d_q = tl.dot(d_out, tl.load(_block(states, index * PARTS + part, ROWS, PADDED)), d_q)
+        d_out = _load(d_output, token, end, part * _ROWS, HEADS * V_WIDTH, V_WIDTH, _ROWS)
+        d_q = tl.dot(d_out, tl.load(_block(states, index * PARTS + part, _ROWS, PADDED)), d_q)
     d_q = tl.dot(asked, k, d_q * (of_q * SCALE * since)[:, None])
     along_q = _row_dots(q, d_q)
     if NORMALIZE:

@@ -15,15 +15,13 @@ from train.kernels.launch import Launch, ceil_div, compiling_together
 from train.kernels.mixers.delta_chunks import (
     CHUNK,
     FACTORS,
+    ROWS,
     delta_rule_gradients,
     delta_rule_prepare,
     delta_rule_scan,
 )
 
 WIDEST_KEY = 128
-PREPARE = {"num_warps": 4}
-SCAN = {"ROWS": 64, "STAGES": 2, "num_warps": 4}
-GRADIENTS = {"ROWS": 64, "num_warps": 8, "num_stages": 1}
 
 
 @dataclass(frozen=True)
@@ -48,20 +46,20 @@ class DeltaLaunches:
 
     def __init__(self, layouts: Sequence[tuple[int, ...]], normalize: bool) -> None:
         (key_heads, width, q_stride), (_, _, k_stride), (heads, v_width, v_stride) = layouts
-        padded, v_padded = max(triton.next_power_of_2(width), 16), ceil_div(v_width, 64) * 64
-        self.state_shape, self.parts = (heads, v_padded, padded), v_padded // SCAN["ROWS"]
+        padded, v_padded = max(triton.next_power_of_2(width), 16), ceil_div(v_width, ROWS) * ROWS
+        self.state_shape, self.parts = (heads, v_padded, padded), v_padded // ROWS
         keys = {"HEADS": heads, "GROUP": heads // key_heads, "Q_STRIDE": q_stride, "K_STRIDE": k_stride}
         keys |= {"WIDTH": width, "PADDED": padded}
         norms, values = (
             {"SCALE": width**-0.5, "NORMALIZE": normalize},
             {"V_WIDTH": v_width, "V_PADDED": v_padded},
         )
-        self.prepare = Launch(delta_rule_prepare, **keys, **norms, **PREPARE)
+        self.prepare = Launch(delta_rule_prepare, **keys, **norms, num_warps=2)
         self.forward, self.backward = (
-            Launch(delta_rule_scan, **keys, **values, V_STRIDE=stride, BACKWARD=backward, **SCAN)
+            Launch(delta_rule_scan, **keys, **values, V_STRIDE=stride, BACKWARD=backward)
             for stride, backward in ((v_stride, False), (heads * v_width, True))
         )
-        self.gradients = Launch(delta_rule_gradients, **keys, **norms, **values, **GRADIENTS)
+        self.gradients = Launch(delta_rule_gradients, **keys, **norms, **values, num_stages=2)
 
     def compile(self, dtype: torch.dtype, g: torch.dtype, beta: torch.dtype) -> list[Any]:
         inputs, prepared = (dtype, dtype, g, beta, torch.int32), (dtype, dtype, torch.float32)
