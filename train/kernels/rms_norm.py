@@ -75,12 +75,14 @@ class RmsNorm:
             "WIDTH": width,
             "PADDED": padded,
             "OFFSET": None if weight is None else float(offset),
-            "num_warps": min(max(padded // 512, 1), 16),
         }
-        self._plain = Launch(_norm_forward, ADD=False, **fixed)
-        self._adding = Launch(_norm_forward, ADD=True, **fixed)
+        forward = fixed | {"num_warps": min(max(padded // 512, 1), 16)}
+        # Few enough registers that two tokens of width 8,192 share a multiprocessor.
+        backward = fixed | {"num_warps": min(max(padded // 1024, 1), 16), "maxnreg": 128}
+        self._plain = Launch(_norm_forward, ADD=False, **forward)
+        self._adding = Launch(_norm_forward, ADD=True, **forward)
         self._backward = {
-            (add, recompute): Launch(_norm_backward, ADD=add, RECOMPUTE=recompute, **fixed)
+            (add, recompute): Launch(_norm_backward, ADD=add, RECOMPUTE=recompute, **backward)
             for add in (False, True)
             for recompute in (False, True)
         }
