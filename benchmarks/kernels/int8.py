@@ -27,8 +27,8 @@ TOKENS = 4096
 CONFIGS = (
     HOPPER_TILES,
     SMALL_TILES,
-    Int8TileConfig(128, 128, 128, 4, 3, tma=False),
-    Int8TileConfig(128, 256, 128, 8, 4, tma=True),
+    Int8TileConfig(128, 128, 128, 8, 3),
+    Int8TileConfig(128, 256, 128, 8, 4),
 )
 
 
@@ -38,7 +38,7 @@ def rows_of_report() -> Iterator[dict[str, Any]]:
     for (name, (rows, columns)), backward in product(SHAPES.items(), (False, True)):
         spec, size = matrix_spec(rows, columns)
         packed, matrix = random_packed_on_gpu(spec, size), Int8Matrix(spec, [rows], device, dtype)
-        gemms = {config: Int8Gemm(spec, [rows], device, dtype, backward, config) for config in CONFIGS}
+        gemms = {config: Int8Gemm(spec, [rows], dtype, backward, config) for config in CONFIGS}
         (unpack, quantize, _), fp8 = matrix.directions[backward], Fp8Gemm(spec, device, backward)
         with compiling_together():
             fp8.compile(dtype)

@@ -81,15 +81,11 @@ class Launch:
                 low_bits |= value
             arguments.append(value)
         if low_bits & 15 or self._interpreted:  # the compiled kernel takes its pointers to be aligned
-            self.through_triton(grid, *leading)
+            self._kernel[grid](*leading, **self._fixed)
             return
         if self._start is None:
             self._start = _starter(self.compile(*leading), leading[0].device)
         self._start(grid, arguments + self._trailing)
-
-    def through_triton(self, grid: LaunchGrid, *leading: Any) -> None:
-        """Slower, but it takes any argument, such as a tensor descriptor."""
-        self._kernel[grid](*leading, **self._fixed)
 
 
 def _starter(compiled: Any, device: torch.device) -> Callable[[LaunchGrid, list[Any]], None]:

@@ -39,6 +39,13 @@ def test_each_token_is_rotated_and_rounded_at_its_own_scale(device, dtype, width
     assert not codes[3].any() and scales.isfinite().tolist() == [True] * 4 + [False] * 2
 
 
+@pytest.mark.parametrize(("width", "backward"), [(6144, True), (14336, False), (28672, True)])
+def test_a_full_gpu_rounds_llamas_widths_as_exactly(dtype, width, backward):
+    x, sizes = draw(1024, width, device="cuda", dtype=dtype), draw(width).round().exp2().to("cuda", dtype)
+    codes, scales = QuantizeActivations(width, x.device, dtype, backward)(x, sizes)
+    assert_rounded(codes, scales, rotated(x * sizes if backward else x))
+
+
 @pytest.mark.parametrize(("bits", "scale_format"), [(2, "int8"), (3, "float32"), (4, "int8"), (8, "int8")])
 def test_the_weights_are_rotated_and_rounded_in_both_directions(device, dtype, bits, scale_format):
     rows = 1088 if device.type == "cuda" or bits == 4 else 64
@@ -57,9 +64,13 @@ def test_the_weights_are_rotated_and_rounded_in_both_directions(device, dtype, b
 def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(
     device, dtype, rounding, config, part_rows, lora_rank
 ):
-    if config.tma and device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
+    if (
+        config is HOPPER_TILES
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability(device) != (9, 0)
+    ):
         pytest.skip("needs Hopper")
-    # On a GPU, several bands of tiles, and several tiles for each program.
+    # On a GPU, several bands of tiles.
     tokens, rows, columns = 20_003 if device.type == "cuda" else 261, sum(part_rows), 192
     matrices = stored(part_rows, columns, 4, lora_rank, device, dtype)
     spec = replace(matrices.spec, rows=rows)
@@ -69,7 +80,7 @@ def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(
         x, w = ((40 * draw(n, depth, device=device)).clamp(-127, 127).char() for n in (tokens, width))
         x_scales, w_scales = (draw(n, device=device).exp() / 500 for n in (tokens, width))
         shrunk = draw(tokens, len(a), device=device, dtype=dtype)
-        gemm = Int8Gemm(spec, part_rows, device, dtype, bool(backward), config)
+        gemm = Int8Gemm(spec, part_rows, dtype, bool(backward), config)
         y = gemm(x, x_scales, w, w_scales, (shrunk, a if backward else b) if lora_rank else None)
         frozen = x.double() @ w.double().T * x_scales[:, None] * w_scales
         lora = matrices.spec.lora_scale * shrunk.double() @ (a.double() if backward else wide_b.T)

@@ -118,7 +118,7 @@ def test_the_int8_kernels_use_tensor_cores(architecture):
 @on(90)
 def test_a_shallow_int8_gemm_fits_in_shared_memory(architecture):
     spec = replace(spec_of(), columns=128)
-    check(Int8Gemm(spec, [spec.rows], CPU, BF16, backward=False).compile(), architecture, tensor_cores=True)
+    check(Int8Gemm(spec, [spec.rows], BF16, backward=False).compile(), architecture, tensor_cores=True)
 
 
 @on(86, 100, 120)
@@ -174,11 +174,12 @@ def test_the_widest_attention_fits_a_consumer_gpu(architecture):
             check(compiled.result(), architecture, tensor_cores=True)
 
 
-@on(86, 100)
-def test_the_delta_rule_fits_at_the_widest_key(architecture):
+@on(86, 90)
+def test_the_delta_rule_fits_at_the_widest_key_with_no_warpgroup_instruction(architecture):
     launches = DeltaLaunches([(2, WIDEST_KEY, 2 * WIDEST_KEY)] * 3, normalize=True)
     for compiled in launches.compile(BF16, torch.float32, BF16):
-        check(compiled, architecture, tensor_cores=True)
+        check(compiled, architecture)
+        assert "mma.sync" in compiled.asm["ptx"] and "wgmma" not in compiled.asm["ptx"]
 
 
 @on(*SHARED_MEMORY_KIB)

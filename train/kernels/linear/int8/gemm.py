@@ -10,16 +10,14 @@ a Triton kernel's rate on an H100.
 # mypy: allow-untyped-defs
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from prep.format.layout import MatrixSpec
 from train.kernels.launch import Launch, architecture, ceil_div
@@ -33,16 +31,15 @@ class Int8TileConfig:
     depth: int
     warps: int
     stages: int
-    tma: bool
 
 
-# From `python -m benchmarks.kernels.int8`, on an H200 that other jobs were sharing.
-HOPPER_TILES = Int8TileConfig(128, 128, 128, 4, 3, tma=True)
-SMALL_TILES = Int8TileConfig(128, 128, 64, 4, 3, tma=False)  # fits any GPU's shared memory
+# From `python -m benchmarks.kernels.int8`, on an H200. Loading through TMA was no quicker.
+HOPPER_TILES = Int8TileConfig(128, 128, 128, 4, 3)
+SMALL_TILES = Int8TileConfig(128, 128, 64, 4, 3)  # fits any GPU's shared memory
 
 
 @triton.jit
-def _place(tile, down, ACROSS: tl.constexpr, BAND: tl.constexpr = 16):
+def _place(tile, down, ACROSS: tl.constexpr, BAND: tl.constexpr = 32):
     """BAND tiles of tokens run side by side, and share the weights in the cache."""
     band, within = tile // (BAND * ACROSS), tile % (BAND * ACROSS)
     height = tl.minimum(down - band * BAND, BAND)
@@ -50,23 +47,11 @@ def _place(tile, down, ACROSS: tl.constexpr, BAND: tl.constexpr = 16):
 
 
 @triton.jit
-def _load(
-    source,
-    first,
-    count,
-    start,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
-    TMA: tl.constexpr,
-):
+def _load(source, first, count, start, WIDTH: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
     """[ROWS, STEP] of a [count, WIDTH] matrix. Rows past its end hold anything, and columns zeros."""
-    if TMA:
-        return source.load([first, start])
-    else:
-        row = tl.minimum(first + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
-        column = start + tl.arange(0, STEP)[None, :]
-        return tl.load(source + row * WIDTH + column, (column < WIDTH) | (WIDTH % STEP == 0), other=0)
+    row = tl.minimum(first + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
+    column = start + tl.arange(0, STEP)[None, :]
+    return tl.load(source + row * WIDTH + column, (column < WIDTH) | (WIDTH % STEP == 0), other=0)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -74,7 +59,7 @@ def _int8_gemm(
     y, token_scales, output_scales, xa, factor, x, weights, tokens, lora_scale, second_part, third_part,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, LORA_RANK: tl.constexpr,
     RANK_STEP: tl.constexpr, BACKWARD: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
-    STEP: tl.constexpr, TMA: tl.constexpr, EARLY: tl.constexpr,
+    STEP: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
@@ -84,8 +69,8 @@ def _int8_gemm(
     m, n = m * TOKENS, n * OUTPUTS
     sums = tl.zeros((TOKENS, OUTPUTS), tl.int32)
     for start in range(0, DEPTH, STEP):
-        left = _load(x, m, tokens, start, DEPTH, TOKENS, STEP, TMA)
-        right = _load(weights, n, WIDTH, start, DEPTH, OUTPUTS, STEP, TMA)
+        left = _load(x, m, tokens, start, DEPTH, TOKENS, STEP)
+        right = _load(weights, n, WIDTH, start, DEPTH, OUTPUTS, STEP)
         sums = tl.dot(left, right.T, sums, out_dtype=tl.int32)
 
     token, output = (m + tl.arange(0, TOKENS)[:, None]).to(tl.int64), n + tl.arange(0, OUTPUTS)[None, :]
@@ -114,7 +99,6 @@ class Int8Gemm:
         self,
         spec: MatrixSpec,
         part_rows: Sequence[int],
-        device: torch.device,
         dtype: torch.dtype,
         backward: bool,
         config: Int8TileConfig | None = None,
@@ -124,23 +108,23 @@ class Int8Gemm:
         config = config or (
             HOPPER_TILES if architecture() == 90 and depth > HOPPER_TILES.depth else SMALL_TILES
         )
-        if not backward and any(rows % config.outputs for rows in part_rows[:-1]):  # A tile has one part's B.
-            config = replace(config, tokens=config.outputs, outputs=config.tokens)
-        self._config, self._device, self._dtype = config, device, dtype
+        assert not any(rows % config.outputs for rows in part_rows[:-1]), "a tile must not straddle two parts"
+        self._config, self._dtype = config, dtype
         self._lora_rank = spec.lora_rank if spec.lora_rank <= LARGEST_TILED_RANK else 0
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
         self._launch = Launch(
             _int8_gemm, lora_scale=float(spec.lora_scale), second_part=second_part, third_part=third_part,
             WIDTH=self._width, DEPTH=depth, PARTS=len(part_rows), LORA_RANK=self._lora_rank,
             RANK_STEP=min(max(triton.next_power_of_2(self._lora_rank), 16), 64), BACKWARD=backward,
-            TOKENS=config.tokens, OUTPUTS=config.outputs, STEP=config.depth, TMA=config.tma,
+            TOKENS=config.tokens, OUTPUTS=config.outputs, STEP=config.depth,
             num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
 
     def compile(self) -> object:
-        codes, dtype = torch.empty(16, 16, dtype=torch.int8, device=self._device), self._dtype
-        sources = self._sources(codes, codes)
-        return self._launch.compile(dtype, torch.float32, torch.float32, dtype, dtype, *sources, 1)
+        dtype = self._dtype
+        return self._launch.compile(
+            dtype, torch.float32, torch.float32, dtype, dtype, torch.int8, torch.int8, 1
+        )
 
     def __call__(
         self,
@@ -154,15 +138,7 @@ class Int8Gemm:
         config, tokens = self._config, x.shape[0]
         y = x.new_empty((tokens, self._width), dtype=self._dtype)
         tiles = ceil_div(tokens, config.tokens) * ceil_div(self._width, config.outputs)
-        grid = (tiles, 1, 1)
-        start = self._launch.through_triton if config.tma else self._launch
-        start(
-            grid, y, token_scales, output_scales, *(expansion or (y, y)), *self._sources(x, weights), tokens
+        self._launch(
+            (tiles, 1, 1), y, token_scales, output_scales, *(expansion or (y, y)), x, weights, tokens
         )
         return y
-
-    def _sources(self, x: Tensor, weights: Tensor) -> tuple[Any, Any]:
-        config, describe = self._config, TensorDescriptor.from_tensor
-        if not config.tma:
-            return x, weights
-        return describe(x, [config.tokens, config.depth]), describe(weights, [config.outputs, config.depth])

@@ -67,7 +67,7 @@ class Int8Matrix:
             (
                 UnpackWeights(spec, device, dtype, backward),
                 QuantizeActivations(spec.rows if backward else spec.columns, device, dtype, backward),
-                Int8Gemm(spec, part_rows, device, dtype, backward),
+                Int8Gemm(spec, part_rows, dtype, backward),
             )
             for backward in (False, True)
         ]

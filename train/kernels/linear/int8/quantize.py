@@ -22,7 +22,7 @@ HADAMARD_WIDTH = 64
 LARGEST_CODE = 127
 SMALLEST_SCALE = 1e-30
 _LARGEST_CODE, _SMALLEST_SCALE = tl.constexpr(LARGEST_CODE), tl.constexpr(SMALLEST_SCALE)
-_UNPACK_STEPS = 8
+_UNPACK_STEPS = (4, 1)  # tiles of 64 × 128 in a program, for forward and for backward
 
 
 @cache
@@ -66,18 +66,17 @@ def _quantize_int8(
         gdc_wait()
     start, h = tl.program_id(0).to(tl.int64) * WIDTH, _square(rotation)
     column = tl.arange(0, RUNS)[:, None] * 64 + tl.arange(0, 64)[None, :]
-    # The first chunk stays in registers. The others are read again, from the cache.
-    head = _rotated(x + start, multipliers, column, h, WIDTH, MULTIPLY)
-    largest = tl.max(_magnitudes(head), axis=1)
-    for first in range(RUNS * 64, WIDTH, RUNS * 64):
-        values = _rotated(x + start, multipliers, first + column, h, WIDTH, MULTIPLY)
+    CHUNKS: tl.constexpr = (WIDTH + RUNS * 64 - 1) // (RUNS * 64)
+    largest = tl.zeros((RUNS,), tl.int32)
+    for index in range(CHUNKS):
+        values = _rotated(x + start, multipliers, index * RUNS * 64 + column, h, WIDTH, MULTIPLY)
         largest = tl.maximum(largest, tl.max(_magnitudes(values), axis=1))
     scale = tl.max(largest).to(tl.float32, bitcast=True) / _LARGEST_CODE + _SMALLEST_SCALE
     tl.store(token_scales + tl.program_id(0), scale)
-    tl.store(out + start + column, _codes(head, 1 / scale), column < WIDTH)
-    for first in range(RUNS * 64, WIDTH, RUNS * 64):
-        values = _rotated(x + start, multipliers, first + column, h, WIDTH, MULTIPLY)
-        tl.store(out + start + first + column, _codes(values, 1 / scale), first + column < WIDTH)
+    for index in range(CHUNKS):  # The last ones first, which are the likeliest to be still in the cache.
+        at = (CHUNKS - 1 - index) * RUNS * 64 + column
+        values = _rotated(x + start, multipliers, at, h, WIDTH, MULTIPLY)
+        tl.store(out + start + at, _codes(values, 1 / scale), at < WIDTH)
 
 
 @triton.jit(do_not_specialize=OFFSETS)
@@ -93,33 +92,33 @@ def _unpack_int8(
     inverse = 1 / tl.load((row_sizes if TRANSPOSE else output_scales) + row).to(tl.float32)[:, None]
     if TRANSPOSE:
         h = (h * inverse).to(h.dtype)
-    # Not pipelined: the compiler then loads a word for each weight, and runs out of registers.
-    for step in tl.range(0, STEPS, num_stages=1):
-        block = tl.program_id(0) * STEPS + step
-        column = block * 64 + tl.arange(0, 64)
+    for step in tl.range(0, STEPS, num_stages=min(STEPS, 3)):
+        block = (tl.program_id(0) * STEPS + step) * 2
+        column = block * 64 + tl.arange(0, 128)
         weights = weight_tile(
             packed, table, codes_at, block_scales_at, row_scales_at, blocks,
-            row, row < rows, block, BITS, INT8_SCALES, LOOKUP, 1,
-        )  # fmt: skip
+            row, row < rows, block, BITS, INT8_SCALES, LOOKUP, 2, FETCH_AHEAD=True,
+        ).to(h.dtype)  # fmt: skip
         if TRANSPOSE:
             scale = tl.load(output_scales + column, column < columns, other=1.0)
-            codes = _codes(tl.dot(weights.to(h.dtype).T, h), 1 / scale[:, None])
+            codes = _codes(tl.dot(weights.T, h), 1 / scale[:, None])
             at = column[:, None].to(tl.int64) * rows + row[None, :]
             tl.store(out + at, codes, column[:, None] < columns)
         else:
+            rotated = tl.reshape(tl.dot(tl.reshape(weights, (128, 64)), h), (64, 128))
             at = row[:, None].to(tl.int64) * columns + column[None, :]
-            tl.store(out + at, _codes(tl.dot(weights.to(h.dtype), h), inverse), column[None, :] < columns)
+            tl.store(out + at, _codes(rotated, inverse), column[None, :] < columns)
 
 
 class QuantizeActivations:
     """x H, or (x · r) H for backward, with a scale for each token."""
 
     def __init__(self, width: int, device: torch.device, dtype: torch.dtype, backward: bool) -> None:
-        runs = 128 if width > 4096 else 64  # of 64 columns, in a chunk
         self._dtype = dtype
+        # A chunk is RUNS runs of 64 columns. Few registers let several tokens share a multiprocessor.
         self._launch = Launch(
             _quantize_int8, rotation=hadamard(device, dtype),
-            WIDTH=width, MULTIPLY=backward, RUNS=runs, num_warps=runs // 16,
+            WIDTH=width, MULTIPLY=backward, RUNS=64, num_warps=4, num_stages=3, maxnreg=96,
         )  # fmt: skip
 
     def compile(self) -> object:
@@ -137,10 +136,11 @@ class UnpackWeights:
     def __init__(self, spec: MatrixSpec, device: torch.device, dtype: torch.dtype, backward: bool) -> None:
         self._dtype = dtype
         self._shape = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
-        self._grid = (ceil_div(spec.blocks_per_row, _UNPACK_STEPS), spec.rows // HADAMARD_WIDTH, 1)
+        steps = _UNPACK_STEPS[backward]
+        self._grid = (ceil_div(spec.blocks_per_row, 2 * steps), spec.rows // HADAMARD_WIDTH, 1)
         self._launch = Launch(
             _unpack_int8, rotation=hadamard(device, dtype), **matrix_arguments(spec, device),
-            TRANSPOSE=backward, STEPS=_UNPACK_STEPS, num_warps=4,
+            TRANSPOSE=backward, STEPS=steps, num_warps=4,
         )  # fmt: skip
 
     def compile(self) -> object:
