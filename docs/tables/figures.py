@@ -307,36 +307,66 @@ def kl() -> Rows:
         yield [run["bits"], _INITS[run["init"]], *(f"{run['kl'][t]:.3f}{shares.get(t, '')}" for t in texts)]
 
 
-@table
-def finetune(model: str) -> Rows:
-    runs = _read("finetune-h100.json")["models"][model]
-    yield [model, "Before", *(f"lr {rate}" for rate in runs["QLoRA"]["loss_by_rate"]), "Gap closed"]
-    for init, run in runs.items():
-        losses = run["loss_by_rate"].values()
-        cells = (f"**{loss:.4f}**" if loss == min(losses) else f"{loss:.4f}" for loss in losses)
-        draws = ", ".join(map(str, run["gap_closed_percent_by_draw"]))
-        gap = f"{run['gap_closed_percent']}%" + (f" ({draws})" if draws else "")
-        yield [_INITS[init], f"{run['before']:.4f}", *cells, gap]
+def _best_in_bold(losses: list[float]) -> list[str]:
+    return [f"**{loss:.4f}**" if loss == min(losses) else f"{loss:.4f}" for loss in losses]
 
 
-@table
-def finetune_on_original() -> Rows:
-    results = _read("finetune-cpu.json")
-    on_q, on_original = results["loss_by_rate"], results["loss_by_rate_on_original"]
-    rates = {init: min(losses, key=lambda rate: mean(losses[rate])) for init, losses in on_original.items()}
-    worst, ideal = (on_q[init][rates[init]] for init in ("QLoRA", "16-bit LoRA"))
+def _short_rate(rate: str) -> str:
+    return f"{float(rate):.0e}".replace("e-0", "e-")
+
+
+def _best_rate(by_rate: dict[str, list[float]]) -> str:
+    return min(by_rate, key=lambda rate: mean(by_rate[rate]))
+
+
+def _gap_closed(results: Any, draws: list[float]) -> str:
+    """From QLoRA on Q to 16-bit LoRA, each at its best rate: of the means, and then of each draw."""
+    worst, ideal = (
+        min(results["loss_by_rate"][init].values(), key=mean) for init in ("QLoRA", "16-bit LoRA")
+    )
 
     def closed(loss: float, start: float, end: float) -> int:
         return round(100 * (start - loss) / (start - end))
 
+    return f"{closed(*map(mean, (draws, worst, ideal)))}% ({', '.join(map(str, map(closed, draws, worst, ideal)))})"
+
+
+def _four_bit_runs() -> dict[str, dict[str, list[float]]]:
+    return {
+        init: runs for init, runs in _read("finetune-h200.json")["loss_by_rate"].items() if init in _INITS
+    }
+
+
+@table
+def finetune() -> Rows:
+    results, runs = _read("finetune-h200.json"), _four_bit_runs()
+    untrained, *rates = runs["QLoRA"]
+    yield ["SmolLM2-135M", "Before", *(f"lr {_short_rate(rate)}" for rate in rates), "Gap closed"]
+    for init, by_rate in runs.items():
+        cells = _best_in_bold([mean(by_rate[rate]) for rate in rates])
+        gap = _gap_closed(results, by_rate[_best_rate(by_rate)])
+        yield [_INITS[init], f"{mean(by_rate[untrained]):.4f}", *cells, gap]
+
+
+@table
+def finetune_gpt2() -> Rows:
+    runs = _read("finetune-h100.json")["models"]["GPT-2"]
+    yield ["GPT-2", "Before", *(f"lr {rate}" for rate in runs["QLoRA"]["loss_by_rate"]), "Gap closed"]
+    for init, run in runs.items():
+        draws = ", ".join(map(str, run["gap_closed_percent_by_draw"]))
+        gap = f"{run['gap_closed_percent']}%" + (f" ({draws})" if draws else "")
+        yield [_INITS[init], f"{run['before']:.4f}", *_best_in_bold(list(run["loss_by_rate"].values())), gap]
+
+
+@table
+def finetune_on_original(name: str) -> Rows:
+    results = _read(name)
+    labels = _INITS | {f"gsm8k-{bits}": f"loftshard at {bits} bits, calibrated" for bits in (3, 2)}
     yield ["Method", "lr", "Q + BA", "W + ΔW", "Gap closed by W + ΔW"]
-    for init, rate in rates.items():
-        draws = on_original[init][rate]
-        each = ", ".join(map(str, map(closed, draws, worst, ideal)))
-        gap = f"{closed(mean(draws), mean(worst), mean(ideal))}% ({each})"
-        losses = f"{mean(on_q[init][rate]):.4f}", f"{mean(draws):.4f}"
-        short_rate = f"{float(rate):.0e}".replace("e-0", "e-")
-        yield [_INITS[init], short_rate, *losses, gap]
+    for init, by_rate in results["loss_by_rate_on_original"].items():
+        rate = _best_rate(by_rate)
+        losses = (f"{mean(draws):.4f}" for draws in (results["loss_by_rate"][init][rate], by_rate[rate]))
+        yield [labels[init], _short_rate(rate), *losses, _gap_closed(results, by_rate[rate])]
 
 
 @table
@@ -348,9 +378,9 @@ def quality_headline() -> Rows:
         "KL divergence from the 16-bit model, before training",
         "Held-out loss after fine-tuning",
     ]
-    for init, run in _read("finetune-h100.json")["models"]["SmolLM2-135M"].items():
+    for init, by_rate in _four_bit_runs().items():
         divergence = "0" if init == "16-bit LoRA" else divergences[init]
-        yield [_INITS[init], divergence, f"{min(run['loss_by_rate'].values()):.3f}"]
+        yield [_INITS[init], divergence, f"{min(map(mean, by_rate.values())):.3f}"]
 
 
 @table
