@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from prep.format.reader import ModelFolder
 from prep.hf.layer.mixers import find_mixers, route_kernels
 from tests.support.matrices import draw, error
-from tests.support.models import HYBRIDS, VOCAB_SIZE
+from tests.support.models import HYBRIDS, VOCAB_SIZE, tiny_model
 from tests.support.shards import make_shards
 from train.data.batch import collate
 from train.model.attention import Segments, segmented
@@ -91,6 +91,12 @@ def test_a_mixer_and_all_its_gradients_are_the_stock_ones(device, dtype, monkeyp
     expected = y, *torch.autograd.grad(y, [leaf, *stock.parameters()], dy.float())
     for name, mine, right in zip(("y", "x", *dict(stock.named_parameters())), found, expected, strict=True):
         assert error(mine.cpu(), right) < (0.05 if dtype is torch.bfloat16 else 1e-3), name
+
+
+def test_keys_too_wide_for_the_kernel_are_named_as_the_reason(device, dtype):
+    model = tiny_model("qwen3_5_text", linear_key_head_dim=256)
+    path = segment_mixers(model, ModelOptions(device, dtype))
+    assert (path.name, path.reason) == ("PyTorch", "its keys are wider than 128")
 
 
 @pytest.mark.parametrize("family", SIZES)

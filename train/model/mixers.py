@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from prep.hf.layer.mixers import Function, Kernel, find_mixers, kernels_of, route_kernels
 from train.kernels.dispatch import tensor_cores_take, why_not_triton
+from train.kernels.mixers import WIDEST_KEY
 from train.model.attention import Segments, current_segments, segmented
 from train.model.fla_scans import FLA_SCANS, why_not_fla
 from train.model.layer import QuantizedLayer
@@ -33,6 +34,8 @@ def segment_mixers(causal_lm: nn.Module, options: ModelOptions) -> ComputePath |
     fast: dict[str, Function] = (
         {} if reason else {_CONVOLUTION: _triton_convolution, _DELTA_RULE: _triton_delta_rule}
     )
+    if not reason and any(getattr(mixer, "head_k_dim", 0) > WIDEST_KEY for mixer in mixers):
+        reason = f"its keys are wider than {WIDEST_KEY}"
     if from_fla and not (reason := why_not_fla(options)):
         fast |= FLA_SCANS
     for mixer in mixers:
@@ -75,7 +78,8 @@ def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.devic
         known = {name: value for name, value in kwargs.items() if name in signature.parameters}
         arguments = signature.bind(*args, **known).arguments
         on_device = args[0].device.type == device.type  # A dry run is on the CPU.
-        if fast and on_device and (result := fast(segments, **arguments)) is not None:
+        several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
+        if fast and on_device and several and (result := fast(segments, **arguments)) is not None:
             return result
         if kernel.name == _CONVOLUTION:
             return _convolve_apart(kernel, segments, **arguments)
@@ -115,7 +119,7 @@ def _triton_delta_rule(
     **_: Any,
 ) -> tuple[Tensor, None] | None:
     """[rows, length, heads, ...]"""
-    from train.kernels.mixers.delta_rule import WIDEST_KEY, gated_delta_rule
+    from train.kernels.mixers.delta_rule import gated_delta_rule
 
     if key.shape[-1] > WIDEST_KEY:
         return None

@@ -31,8 +31,9 @@ from train.kernels.linear.int8.gemm import Int8Gemm  # noqa: E402
 from train.kernels.linear.int8.matrix import Int8Matrix  # noqa: E402
 from train.kernels.linear.lora import TritonLoraGemms  # noqa: E402
 from train.kernels.linear.triton_path import TILE_CONFIGS  # noqa: E402
+from train.kernels.mixers import WIDEST_KEY  # noqa: E402
 from train.kernels.mixers.convolution import convolve  # noqa: E402
-from train.kernels.mixers.delta_rule import WIDEST_KEY, DeltaLaunches  # noqa: E402
+from train.kernels.mixers.delta_rule import DeltaLaunches  # noqa: E402
 from train.kernels.moe.gate import Gate, WeightedGate  # noqa: E402
 from train.kernels.moe.permute import collect_rows, sort_pairs  # noqa: E402
 from train.kernels.moe.router import Router  # noqa: E402

@@ -21,8 +21,6 @@ from train.kernels.mixers.delta_chunks import (
     delta_rule_scan,
 )
 
-WIDEST_KEY = 128
-
 
 @dataclass(frozen=True)
 class Chunks:
