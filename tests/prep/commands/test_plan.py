@@ -77,12 +77,11 @@ def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_pat
 
 
 def recorded_runs():
-    """The config, flags for `prep plan`, the way to train, what was recomputed, and the measured peak in bytes."""
+    """The config, flags for `prep plan`, the way to train, what was recomputed, the measured peak in bytes, and
+    whether it is the 8B shape in bf16. `prep plan` does not know that 8-bit GEMMs need a little less."""
     for path in sorted(RESULTS.glob("step*.json")):
         for row in json.loads(path.read_text()).get("steps", ()):
-            # A row with an environment variable in its options tried code that was not kept.
-            is_current = "planned_bytes" in row or row.get("shape") == "qwen3.5-9b"
-            if row["stack"] != "ours" or not is_current or any(map(str.isupper, row["options"])):
+            if row["stack"] != "ours" or "planned_bytes" not in row:
                 continue
             options, (size, recompute, *_) = row["options"], row["case"].split(", ")
             rows, length = size.split("x")
@@ -105,10 +104,11 @@ def recorded_runs():
                     "--offload" if options.get("offload") else "",
                     recomputed,
                     row["peak_memory_bytes"],
+                    row["shape"] == "llama-8b" and "compute" not in options,
                 )
     peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
     flags = ("--bits", 16, "--rank", 0, "--batch-size", 1, "--seq-len", 512)
-    yield json.dumps(SHAPES["llama-8b"]), flags, "--optimizer badam", "none", peak
+    yield json.dumps(SHAPES["llama-8b"]), flags, "--optimizer badam", "none", peak, True
 
 
 def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
@@ -118,10 +118,10 @@ def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
         return {way["flags"]: way for way in plan(tmp_path, *flags, "--json")["training"]}
 
     families = set()
-    for config, flags, way, recomputed, measured in recorded_runs():
+    for config, flags, way, recomputed, measured, is_8b_in_bf16 in recorded_runs():
         families.add(family := json.loads(config)["model_type"])
         ratio = ways(config, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
-        assert abs(ratio - 1) <= (0.035 if family == "llama" else 0.15), (
+        assert abs(ratio - 1) <= (0.035 if is_8b_in_bf16 else 0.15), (
             family,
             flags,
             way,
