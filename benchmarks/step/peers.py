@@ -145,7 +145,7 @@ def _layers(model: Any) -> nn.ModuleList:
 def _only_the_ends(layers: nn.ModuleList, depth: int) -> Iterator[None]:
     """Take the middle layers out, `depth` at a time, and lend their weights' memory to the other contenders.
 
-    The last ones stay, because Gemma 4's differ from the others, and Unsloth compiles them afresh.
+    The last ones stay, because Gemma 4's run other code, which must not be compiled in a timed turn.
     All layers of a kind hold the same bytes, so each weight comes back as a copy of an earlier layer's.
     """
 

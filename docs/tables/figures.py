@@ -39,15 +39,15 @@ def _gib(size_bytes: float) -> str:
 
 # The training step
 
-_CHECKPOINTING = {"all": "on", "none": "off", "auto": "off"}  # `auto` recomputed nothing in these runs.
+_CHECKPOINTING = {"all": "on", "none": "off"}
 _SHAPES = {
     "llama-8b": "Llama-3-8B",
     "gemma3-4b": "Gemma-3-4B",
     "phi4-14b": "Phi-4",
     "gemma4-12b": "Gemma-4-12B",
     "qwen3.5-9b": "Qwen3.5-9B",
-    "gpt-oss-20b": "gpt-oss-20b, on an H200",
-    "qwen3-30b-a3b": "Qwen3-30B-A3B, on an H200",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "qwen3-30b-a3b": "Qwen3-30B-A3B",
 }
 _SPEED = "{tokens_per_second:,}, {peak}"
 _SPEED_AND_RANGE = "{tokens_per_second:,} ({slowest:,}–{fastest:,}), {peak}"
@@ -59,11 +59,9 @@ def _speed(run: Any, form: str = _SPEED_AND_RANGE) -> str:
 
 def _families() -> list[tuple[Any, Any]]:
     """Each of our runs, with the peer's run of the same shape and case on the same machine, if there is one."""
-    runs = _read("step-families-h100.json")["steps"]
+    runs = [run for run in _read("step-families-h100.json")["steps"] if run["case"].endswith(("all", "none"))]
     peers = {(r["shape"].removesuffix("-as-llama"), r["case"]): r for r in runs if r["stack"] != "ours"}
     pairs = [(run, peers.get((run["shape"], run["case"]))) for run in runs if run["stack"] == "ours"]
-    moe = (run for run in _read("step-h200.json")["steps"] if run["shape"] != "llama-8b")
-    pairs += [(run, None) for run in sorted(moe, key=lambda run: run["case"])]
     return sorted(pairs, key=lambda pair: (list(_SHAPES).index(pair[0]["shape"]), _variant(pair[0])[0]))
 
 
@@ -78,21 +76,24 @@ def _variant(run: Any) -> tuple[str, str]:
 def _ratio(ours: Any, peer: Any) -> str:
     if peer is None or "lora_dropout" in ours["options"]:  # The peer ran without dropout.
         return ""
-    return f"{ours['tokens_per_second'] / peer['tokens_per_second']:.2f}× {peer['stack']}"
+    mark = " \\*" if "UNSLOTH_BLOCK_COMPILE" in peer["options"] else ""
+    return f"{ours['tokens_per_second'] / peer['tokens_per_second']:.2f}×{mark}"
 
 
 @table
 def step_families() -> Rows:
-    yield ["Shape", "Checkpointing", "loftshard", "Peer", "Ratio"]
+    yield ["Shape", "Checkpointing", "loftshard", "Unsloth", "Ratio"]
     for ours, peer in _families():
         (variant, checkpointing), ratio = _variant(ours), _ratio(ours, peer)
-        mine = _speed(ours) + (" \\*" if ours["peers_compiling"] else "")
-        yield [_SHAPES[ours["shape"]] + variant, checkpointing, mine, _speed(peer) if ratio else "", ratio]
+        speeds = _speed(ours), _speed(peer) if ratio else ""
+        yield [_SHAPES[ours["shape"]] + variant, checkpointing, *speeds, ratio]
 
 
 @table
 def step_dpo() -> Rows:
-    runs = {run["case"]: run for run in _read("step-h200.json")["steps"] if run["shape"] == "llama-8b"}
+    plain = "llama-8b", "ours", {}
+    steps = _read("step-families-h100.json")["steps"]
+    runs = {run["case"]: run for run in steps if (run["shape"], run["stack"], run["options"]) == plain}
     yield ["Activation checkpointing", "SFT", "DPO", "Ratio"]
     for recompute in ("all", "none"):
         sft, dpo = (runs[f"2x2048, recompute {recompute}{objective}"] for objective in ("", ", DPO"))
@@ -120,13 +121,17 @@ def step_profile() -> Rows:
         "MoE routing and gates": "MoE routing and gates",
         "LoRA's small products": "LoRA's GEMMs",
         "dequantization": "Dequantization",
+        "8-bit casts": "Rounding activations to 8 bits",
         "norm, rotary, SwiGLU, loss": "RMSNorm, RoPE, SwiGLU, cross entropy",
         "Adam": "Adam",
         "copies, sums and the rest": "Gradient reduction, copies and other kernels",
     }
     runs = [ours for ours, _ in _families() if "busy_ms" in ours]
     totals = [1000 * 2 * 2048 / run["tokens_per_second"] for run in runs]
-    yield ["Milliseconds", *(_SHAPES[run["shape"]] for run in runs)]
+    yield [
+        "Milliseconds",
+        *(run["options"].get("compute", "").upper() or _SHAPES[run["shape"]] for run in runs),
+    ]
     for kind, label in labels.items():
         yield [label, *(f"{ms:.0f}" if (ms := run["busy_ms"].get(kind)) else "" for run in runs)]
     rest = (total - sum(run["busy_ms"].values()) for total, run in zip(totals, runs, strict=True))
@@ -172,10 +177,22 @@ def step_stacks() -> Rows:
 
 @table
 def start_up() -> Rows:
-    yield ["Seconds since launching `train`", "Data read", "Shard loaded", "First step done"]
-    for run in _read("step-h100.json")["launch_seconds"]:
-        label = {"cold": "No kernel compiled yet", "warm": "Warm caches"}[run["caches"]]
-        yield [label, run["data_read"], run["loaded"], run["first_step"]]
+    yield ["Shape", "GPU", "Triton's cache", "Data read", "Shard loaded", "First step done"]
+    for run in _read("first-step.json")["runs"]:
+        where = run["shape"].removeprefix("llama-").upper(), run["environment"]["card"].split()[1]
+        for launch in run["launch_seconds"]:
+            yield [*where, *(launch[key] for key in ("caches", "data_read", "loaded", "first_step"))]
+
+
+@table
+def short_steps() -> Rows:
+    cases: dict[tuple[str, str], list[str]] = {}
+    for run in _read("short-steps-h200.json")["steps"]:
+        size, recompute = run["case"].split(", recompute ")
+        cases.setdefault((size.replace("x", "×"), _CHECKPOINTING[recompute]), []).append(_speed(run))
+    yield ["Tokens", "Checkpointing", "Built without tiling and offloading", "With them, unused"]
+    for case, speeds in cases.items():
+        yield [*case, *speeds]
 
 
 @table

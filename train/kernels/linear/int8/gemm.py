@@ -33,7 +33,7 @@ class Int8TileConfig:
     stages: int
 
 
-# From `python -m benchmarks.kernels.int8`, on an H200. Loading through TMA was no quicker.
+# From `python -m benchmarks.kernels.int8`, on an H100. Loading through TMA was no quicker.
 HOPPER_TILES = Int8TileConfig(128, 128, 128, 4, 3)
 SMALL_TILES = Int8TileConfig(128, 128, 64, 4, 3)  # fits any GPU's shared memory
 
