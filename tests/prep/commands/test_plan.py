@@ -78,7 +78,7 @@ def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_pat
 
 def recorded_runs():
     """The config, flags for `prep plan`, the way to train, what was recomputed, the measured peak in bytes, and
-    whether it is the 8B shape in bf16. `prep plan` does not know that 8-bit GEMMs need a little less."""
+    whether the GEMMs ran in 8 bits."""
     for path in sorted(RESULTS.glob("step*.json")):
         for row in json.loads(path.read_text()).get("steps", ()):
             if row["stack"] != "ours" or "planned_bytes" not in row:
@@ -104,11 +104,11 @@ def recorded_runs():
                     "--offload" if options.get("offload") else "",
                     recomputed,
                     row["peak_memory_bytes"],
-                    row["shape"] == "llama-8b" and "compute" not in options,
+                    "compute" in options,
                 )
     peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
     flags = ("--bits", 16, "--rank", 0, "--batch-size", 1, "--seq-len", 512)
-    yield json.dumps(SHAPES["llama-8b"]), flags, "--optimizer badam", "none", peak, True
+    yield json.dumps(SHAPES["llama-8b"]), flags, "--optimizer badam", "none", peak, False
 
 
 def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
@@ -118,14 +118,14 @@ def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
         return {way["flags"]: way for way in plan(tmp_path, *flags, "--json")["training"]}
 
     families = set()
-    for config, flags, way, recomputed, measured, is_8b_in_bf16 in recorded_runs():
+    for config, flags, way, recomputed, measured, eight_bit in recorded_runs():
         families.add(family := json.loads(config)["model_type"])
         ratio = ways(config, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
-        assert abs(ratio - 1) <= (0.035 if is_8b_in_bf16 else 0.15), (
-            family,
-            flags,
-            way,
-            recomputed,
-            ratio,
-        )
+        case = family, flags, way, recomputed, ratio
+        if (
+            eight_bit
+        ):  # `prep plan` has no --compute, and its figure for bf16 is a little more than these need.
+            assert 1 <= ratio <= 1.045, case
+        else:
+            assert abs(ratio - 1) <= (0.035 if family == "llama" else 0.15), case
     assert families >= {"llama", "gpt_oss", "qwen3_moe", "qwen3_5_text"}
