@@ -1,13 +1,18 @@
 """Low-bit exports whose solver ran on a GPU. The files are read, and their KL measured, in float32 on the CPU."""
 
-import re
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.stage_one import folder_bytes
-from tests.support.trained import kl, record_solved, record_windows, train_randomly
+from tests.support.trained import (
+    kl,
+    plainly_rounded,
+    record_solved,
+    record_windows,
+    reported_kl,
+    train_randomly,
+)
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128}
 DETAILS = {"llama": SIZES, "qwen3_moe": {**SIZES, "moe_intermediate_size": 64, "norm_topk_prob": True}}
@@ -41,12 +46,9 @@ def test_w4a16_loads_beats_rounding_and_repeats_exactly(family, tmp_path, monkey
         logits = AutoModelForCausalLM.from_pretrained(out)(trained.tokens).logits
     expected, full = trained.logits_of(weights | solved), trained.logits_of(weights)
     assert (logits - expected).norm() < 1e-5 * expected.norm()
-    blocks = {name: weights[name].unflatten(-1, (-1, 64)) for name in solved}
-    steps = {name: block.abs().amax(-1, keepdim=True) / 7 for name, block in blocks.items()}
-    rounded = {name: ((blocks[name] / step).round() * step).flatten(-2) for name, step in steps.items()}
+    rounded = plainly_rounded(weights, solved)
     assert kl(full, logits) < 0.8 * kl(full, trained.logits_of(weights | rounded))
-    reported = re.search(r"unquantized model: (\S+) per token", (out / "README.md").read_text())[1]
-    assert float(reported) == pytest.approx(kl(full, logits), rel=0.15)  # It was measured in bf16.
+    assert reported_kl(out) == pytest.approx(kl(full, logits), rel=0.15)  # It was measured in bf16.
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -137,3 +138,14 @@ def record_windows(monkeypatch):
 def kl(full, other):
     full, other = full.log_softmax(-1), other.log_softmax(-1)
     return float((full.exp() * (full - other)).sum(-1).mean())
+
+
+def reported_kl(out):
+    return float(re.search(r"unquantized model: (\S+) per token", (out / "README.md").read_text())[1])
+
+
+def plainly_rounded(weights, names):
+    """Those matrices on W4A16's grid, by rounding to the nearest."""
+    blocks = {name: weights[name].unflatten(-1, (-1, 64)) for name in names}
+    steps = {name: block.abs().amax(-1, keepdim=True) / 7 for name, block in blocks.items()}
+    return {name: ((blocks[name] / step).round() * step).flatten(-2) for name, step in steps.items()}

@@ -1,7 +1,6 @@
 """W4A16 exports, loaded by transformers with compressed-tensors; and the calibration that low-bit exports share."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prep.errors import UserError
 from tests.support.stage_one import write_text_data
-from tests.support.trained import kl, record_windows
+from tests.support.trained import kl, plainly_rounded, record_windows, reported_kl
 from train.preflight import data_sources
 from train.settings import TrainSettings
 
@@ -53,9 +52,7 @@ def test_transformers_computes_with_the_solvers_weights(
         trained.tokens = windows[0][1]
         measured = kl(trained.logits_of(weights), model(trained.tokens).logits)
     card = (out / "README.md").read_text()
-    assert float(re.search(r"unquantized model: (\S+) per token", card)[1]) == pytest.approx(
-        measured, rel=0.01
-    )
+    assert reported_kl(out) == pytest.approx(measured, rel=0.01)
     assert ("stored unquantized" in card) == (count < len(trained.shards.manifest.matrices))
     assert not [path for path in out.iterdir() if path.is_dir()]
 
@@ -74,9 +71,7 @@ def test_the_layout_is_what_marlin_and_machete_take_and_calibration_beats_roundi
     assert torch.equal(codes * scales.float(), solved["model.layers.1.mlp.experts.gate_up_proj"][1, 128:])
 
     weights = trained.weights_on_original()
-    blocks = {name: weights[name].unflatten(-1, (-1, 64)) for name in solved}
-    steps = {name: block.abs().amax(-1, keepdim=True) / 7 for name, block in blocks.items()}
-    rounded = {name: ((blocks[name] / step).round() * step).flatten(-2) for name, step in steps.items()}
+    rounded = plainly_rounded(weights, solved)
     ours, plain = (kl(trained.logits_on_original, trained.logits_of(weights | w)) for w in (solved, rounded))
     assert ours < 0.8 * plain
 
