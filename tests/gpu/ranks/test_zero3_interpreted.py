@@ -21,6 +21,8 @@ MODELS = {
     "gemma": {"family": "gemma3_text"},
     "full": {"model_details": JOINED, "bits": 16, "rank": 0, "alpha": None},
     "experts": {"family": "gpt_oss"},
+    "hybrid": {"family": "qwen3_5_text"},
+    "full hybrid": {"family": "qwen3_5_text", "bits": 16, "rank": 0, "alpha": None},
 }
 SETTINGS = {"steps": 2, "batch_size": 2, "seq_len": 16}
 BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}
@@ -31,6 +33,8 @@ VARIANTS = {
     "norms after the parts": ("gemma", {"recompute": "1"}, True),
     "full weights": ("full", BADAM, False),
     "experts": ("experts", {"recompute": "1"}, True),
+    "the gated delta rule": ("hybrid", {"recompute": "1"}, True),
+    "the same in a stock layer": ("full hybrid", BADAM, False),
 }
 
 
