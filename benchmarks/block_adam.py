@@ -22,9 +22,9 @@ import torch
 
 from benchmarks.environment import environment
 from benchmarks.random_data import write_data
-from prep.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
+from loftshard.base.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
+from loftshard.run.settings import TrainSettings
 from tests.support.random_shards import SHAPES, write_random_shards
-from train.settings import TrainSettings
 
 LENGTH, STEPS_PER_BLOCK, VISITS = 512, 8, 4
 CONTENDERS = {"ours": 1, "badam package": 1, "ours, two ranks on the card": 2}

@@ -25,12 +25,12 @@ from torch import Tensor
 from benchmarks.environment import environment
 from benchmarks.random_data import write_data
 from benchmarks.step.cases import WARM_UP_STEPS
-from prep.distributed import World
+from loftshard.base.distributed import World
+from loftshard.data.batch import Step, collate
+from loftshard.model.compute import model_options
+from loftshard.run.settings import TrainSettings
 from tests.support.random_shards import SHAPES, write_random_shards
-from train.data.batch import Step, collate
-from train.model.options import model_options
 from train.preflight import open_job
-from train.settings import TrainSettings
 from train.zero.init import join_world, leave_world
 
 _LR = 1e-5

@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from prep.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
-from prep.format.reader import ModelFolder
+from loftshard.base.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
+from loftshard.format.reader import ModelFolder
 
 
 def resident_bytes(field: str) -> int:
@@ -24,10 +24,10 @@ def resident_bytes(field: str) -> int:
 
 
 def measure(folder: ModelFolder, world: World) -> None:
-    from prep.hf.meta_model import build_meta_model, load_config
+    from loftshard.hf.meta_model import build_meta_model, load_config
+    from loftshard.run.settings import TrainSettings
     from train.load import load_partitioned
     from train.preflight import open_job
-    from train.settings import TrainSettings
     from train.zero import engine  # noqa: F401  (imported before the idle memory is read)
     from train.zero.init import join_world, leave_world
 

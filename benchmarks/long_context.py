@@ -30,14 +30,15 @@ import torch
 from benchmarks.environment import environment
 from benchmarks.random_data import write_data
 from benchmarks.step.ours import discard
-from prep.distributed import World
-from prep.memory_estimate import TILE_TOKENS, ModelShape, Savings, Workload, footprint, predict
+from loftshard.base.distributed import World
+from loftshard.data.batch import Step, collate
+from loftshard.model.memory_estimate import TILE_TOKENS, ModelShape, Savings, Workload, footprint
+from loftshard.run.settings import TrainSettings
+from prep.predict import predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import SHAPES, DrawnShard
-from train.data.batch import Step, collate
 from train.preflight import open_job
 from train.recompute import peak_memory_bytes
-from train.settings import TrainSettings
 from train.trainer import Trainer
 from train.zero.init import join_world
 from train.zero.loading import ShardLoader

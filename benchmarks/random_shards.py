@@ -9,7 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
-from prep.format.layout import BIT_WIDTHS
+from loftshard.format.layout import BIT_WIDTHS
 from tests.support.random_shards import SHAPES, write_random_shards
 
 

@@ -26,13 +26,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from benchmarks.environment import DEVICE, describe_machine
+from loftshard.format.codebook import NF4
+from loftshard.format.layout import MatrixSpec
+from loftshard.format.matrix import dequantize
+from loftshard.hf.structure import read_structure
+from loftshard.quantize.settings import LoftqSettings
+from loftshard.quantize.solver.matrix import Problem, SolverOptions, quantize_chunk
 from prep.commands.loftq import run_loftq
-from prep.format.codebook import NF4
-from prep.format.layout import MatrixSpec
-from prep.format.matrix import dequantize
-from prep.hf.structure import read_structure
-from prep.quantize.solver.matrix import Problem, SolverOptions, quantize_chunk
-from prep.settings import LoftqSettings
 from tests.support.random_shards import SHAPES, WEIGHT_SIZE, random_normal, write_model_files
 
 GIB = 2**30

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
+from loftshard.base.options import GroupedCommands, click_options, options_of, typed_values, user_path
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.pack import run_pack
 from prep.commands.plan import run_plan
-from prep.options import GroupedCommands, click_options, options_of, typed_values, user_path
-from prep.settings import LoftqSettings, PackSettings, PlanSettings
+from prep.settings import PackSettings, PlanSettings
 
 _FOLDER = click.argument(
     "folder", metavar="DIR", type=click.Path(), callback=lambda _, __, path: user_path(path)
@@ -17,7 +18,7 @@ _FOLDER = click.argument(
 
 def _echo_once(folder: Path) -> None:
     """Under torchrun every process returns the folder, and the first names it."""
-    from prep.distributed import torchrun_world
+    from loftshard.base.distributed import torchrun_world
 
     if torchrun_world().is_main:
         click.echo(folder)

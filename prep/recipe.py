@@ -5,10 +5,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UserError
-from prep.format.layout import BIT_WIDTHS
-from prep.options import options_of, read_toml, refuse_unknown_keys, table_values
-from prep.settings import LoftqSettings, Rule
+from loftshard.base.errors import UserError
+from loftshard.base.options import options_of, read_toml, refuse_unknown_keys, table_values
+from loftshard.format.layout import BIT_WIDTHS
+from loftshard.quantize.settings import LoftqSettings, Rule
 
 
 @dataclass(frozen=True)

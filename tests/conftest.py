@@ -6,11 +6,11 @@ import pytest
 # Each file stays on one worker. These start first, so that both workers end on short ones.
 LONGEST_FIRST = (
     "tests/test_install.py",
-    "tests/train/kernels/test_compile.py",
+    "tests/kernels/test_compile.py",
     "tests/distributed/",
-    "tests/prep/commands/",
-    "tests/train/model/",
-    "tests/train/export/",
+    "tests/prep/",
+    "tests/model/",
+    "tests/export/",
 )
 
 

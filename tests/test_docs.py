@@ -36,7 +36,7 @@ def test_every_link_reaches_a_file_and_its_heading(page):
 @each_page
 def test_the_source_paths_that_a_page_names_exist(page):
     text = page.read_text(encoding="utf-8")
-    paths = re.findall(r"`((?:prep|train|tests|benchmarks|docs)/[\w/.-]*)`", text)
+    paths = re.findall(r"`((?:loftshard|prep|train|tests|benchmarks|docs)/[\w/.-]*)`", text)
     assert not [path for path in paths if not (ROOT / path).exists()]
 
 
@@ -52,4 +52,6 @@ def test_the_annotated_tree_is_the_real_one():
         parts[len(indent) // 2 :] = [name]
         drawn.add(ROOT.joinpath(*parts))
     assert not [path for path in drawn if not path.exists()]
-    assert {path.parent for top in ("prep", "train") for path in (ROOT / top).rglob("__init__.py")} <= drawn
+    assert {
+        path.parent for top in ("loftshard", "prep", "train") for path in (ROOT / top).rglob("__init__.py")
+    } <= drawn

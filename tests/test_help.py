@@ -5,10 +5,10 @@ import re
 import pytest
 from click.testing import CliRunner
 
+from loftshard.base.options import Group, options_of
+from loftshard.run.settings import TrainSettings
 from prep.cli import main as prep
-from prep.options import Group, options_of
 from train.cli import main as train
-from train.settings import TrainSettings
 
 
 def sections(program, *command):

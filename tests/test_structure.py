@@ -9,59 +9,26 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-# From the top down: a module imports only from its own layer and those below, inside functions too.
-# It belongs to the longest name that covers it. A new package or top-level module needs a place here.
+# From the top down: a module imports only from its own folder and those below, inside functions too.
 LAYERS = [
-    "loftshard",
-    "train.__main__",
-    "train.cli",
-    "train.launcher",
-    "train.export",
-    "train.generate",
-    "train.trainer",
-    "train.run.messages",
-    "train.run.writer",
-    "train.run.metrics",
-    "train.evaluate",
-    "train.reference",
-    "train.batching",
-    "train.recompute",
-    "train.load",
-    "train.preflight",
-    "train.run.checkpoint",
-    "train.run",
-    "train.data.untrained_tokens",
-    "train.zero",
-    "train.objectives",
-    "train.model",
-    "train.kernels",
-    "train.optim",
-    "train.settings",
-    "train.data",
-    "prep.__main__",
-    "prep.cli",
-    "prep.commands",
-    "prep.recipe",
-    "prep.quantize",
-    "prep.memory_estimate",
-    "prep.settings",
-    "prep.data",
-    "prep.hf",
-    "prep.cache",
-    "prep.format",
-    "prep.atomic",
-    "prep.chart",
-    "prep.distributed",
-    "prep.options",
-    "prep.console",
-    "prep.download_errors",
-    "prep.errors",
+    "loftshard.api",
+    "train",
+    "prep",
+    "loftshard.export",
+    "loftshard.run",
+    "loftshard.model",
+    "loftshard.kernels",
+    "loftshard.quantize",
+    "loftshard.data",
+    "loftshard.hf",
+    "loftshard.format",
+    "loftshard.base",
 ]
-# Below, and still out of reach: training never quantizes, and an export, which may, needs no DeepSpeed.
-# A module follows the entry with the longest name that covers it.
+# Below, and still out of reach: the two commands are siblings, and training never quantizes.
 FORBIDDEN = {
-    "train": ["prep.quantize", "prep.commands"],
-    "train.export": ["prep.commands", "train.zero", "train.trainer"],
+    "train": ["prep", "loftshard.quantize"],
+    "loftshard.model": ["loftshard.quantize"],
+    "loftshard.kernels": ["loftshard.quantize"],
 }
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -88,29 +55,28 @@ def imported_by(path):
 def imports():
     """Every pair of a module and one that it imports, at the top, in a function or only for its types."""
     found = {(module, name) for module, path in MODULES.items() for name in imported_by(path)}
-    assert ("train.cli", "train.settings") in found
+    assert ("train.cli", "loftshard.base.options") in found
     return sorted(found)
 
 
 def layer_of(module):
-    return max((layer for layer in LAYERS if within(module, layer)), key=len, default=None)
+    return next((layer for layer in LAYERS if within(module, layer)), None)
 
 
 def test_every_module_has_a_layer_and_every_layer_a_module():
-    assert {module for module in MODULES if not layer_of(module)} == {"prep", "train"}
+    assert {module for module in MODULES if not layer_of(module)} == {"loftshard"}
     assert set(LAYERS) <= MODULES.keys()
 
 
 def test_imports_run_downwards(imports):
-    depth = {module: LAYERS.index(layer_of(module)) for module in MODULES if layer_of(module)}
-    upwards = [(m, name) for m, name in imports if name in depth and depth[name] < depth.get(m, len(LAYERS))]
+    depth = {module: LAYERS.index(layer_of(module) or "loftshard.api") for module in MODULES}
+    upwards = [(m, name) for m, name in imports if name in depth and depth[name] < depth[m]]
     assert upwards == []
 
 
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_some_layers_are_out_of_reach(imports, package):
-    inner = [other for other in FORBIDDEN if other != package and within(other, package)]
-    names = {name for m, name in imports if within(m, package) and not any(within(m, i) for i in inner)}
+    names = {name for m, name in imports if within(m, package)}
     assert [name for name in names for other in FORBIDDEN[package] if within(name, other)] == []
 
 

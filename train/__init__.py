@@ -1,1 +1,1 @@
-"""Stage three: train on packed shards under ZeRO-3, then evaluate and export."""
+"""Stage three: train on packed shards under ZeRO-3, and evaluate."""

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
-from prep.console import note
-from prep.distributed import World
-from prep.hf.text_config import TextConfig
-from prep.memory_estimate import default_micro_batch_size
+from loftshard.base.console import note
+from loftshard.base.distributed import World
+from loftshard.data.tokenize.store import TokenizedData
+from loftshard.hf.text_config import TextConfig
+from loftshard.model.isolation import probe_isolation
+from loftshard.model.memory_estimate import default_micro_batch_size
+from loftshard.run.settings import ModelSettings
 from train.data.sampler import Sampler
-from train.data.store import TokenizedData
-from train.model.isolation import probe_isolation
 from train.objectives.protocol import Objective
-from train.settings import ModelSettings
 from train.zero.config import zero_config
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions

@@ -7,12 +7,18 @@ from typing import Any
 
 import click
 
-from prep.distributed import world_from_environment
-from prep.errors import UserError
-from prep.options import GroupedCommands, click_options, typed_values, user_path
-from train.data.settings import DataSettings
-from train.export.settings import ExportSettings
-from train.settings import GENERATE_OPTIONS, EvalSettings, GenerateSettings, ModelSettings, TrainSettings
+from loftshard.base.distributed import world_from_environment
+from loftshard.base.errors import UserError
+from loftshard.base.options import GroupedCommands, click_options, typed_values, user_path
+from loftshard.data.settings import DataSettings
+from loftshard.export.settings import ExportSettings
+from loftshard.run.settings import (
+    GENERATE_OPTIONS,
+    EvalSettings,
+    GenerateSettings,
+    ModelSettings,
+    TrainSettings,
+)
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _RESULT = (
@@ -75,7 +81,7 @@ def data(files: tuple[str, ...], shards: str, as_json: bool, **values: Any) -> N
 
     Prints counts, lengths, and the first example with its supervised tokens marked.
     """
-    from prep.format.hub import open_folder
+    from loftshard.format.hub import open_folder
     from train.data.show import show_data
 
     show_data(files, open_folder(user_path(shards)).path, DataSettings(**values), as_json)
@@ -131,6 +137,6 @@ def generate(**values: Any) -> None:
 def export_model(**values: Any) -> None:
     """Export a run: as an adapter, a merged model, GGUF or W4A16."""
     settings = ExportSettings(**values)
-    from train.export.command import export
+    from loftshard.export.command import export
 
     click.echo(export(settings))

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prep.console import Progress, note
-from prep.distributed import World
-from prep.errors import UserError
+from loftshard.base.console import Progress, note
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
+from loftshard.data.batch import MicroBatch
+from loftshard.data.tokenize.store import TokenizedData
+from loftshard.run.settings import EvalSettings
 from train.batching import Batches, Batching
-from train.data.batch import MicroBatch
-from train.data.store import TokenizedData
 from train.load import load_partitioned
 from train.objectives.choose import objective_for
 from train.objectives.protocol import Objective, summed
 from train.preflight import Job
 from train.reference import compute_reference
-from train.settings import EvalSettings
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
 

@@ -17,23 +17,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from prep.cache import mark_trained_on
-from prep.console import note, warn
-from prep.distributed import World
-from prep.errors import UserError
-from prep.format.manifest import Manifest
-from prep.format.reader import ModelFolder
-from prep.hf.text_config import TextConfig
-from prep.options import plain_values
-from train.data.store import TokenizedData
-from train.model.build import assemble, assemble_whole
-from train.model.causal_lm import QuantizedCausalLM
-from train.model.options import ModelOptions, model_options
+from loftshard.base.cache import mark_trained_on
+from loftshard.base.console import note, warn
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
+from loftshard.base.options import plain_values
+from loftshard.data.tokenize.store import TokenizedData
+from loftshard.format.manifest import Manifest
+from loftshard.format.reader import ModelFolder
+from loftshard.hf.text_config import TextConfig
+from loftshard.model.build import assemble, assemble_whole
+from loftshard.model.causal_lm import QuantizedCausalLM
+from loftshard.model.compute import ModelOptions, model_options
+from loftshard.run.adapter import TrainedWeights, open_adapter
+from loftshard.run.folder import FIXED_SETTINGS
+from loftshard.run.settings import ModelSettings, TrainSettings
 from train.optim import BlockPlan, make_blocks, trains_full_weights
 from train.preflight import Job
-from train.run.adapter import TrainedWeights, open_adapter
-from train.run.folder import FIXED_SETTINGS
-from train.settings import ModelSettings, TrainSettings
 from train.zero.config import for_shared_accelerator, merged, zero_config
 from train.zero.loading import ShardLoader
 

@@ -9,7 +9,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prep.format.manifest import Manifest
+from loftshard.format.manifest import Manifest
 
 
 @dataclass(frozen=True)

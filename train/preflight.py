@@ -6,21 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from prep.console import quoted
-from prep.data.locate import locate_data
-from prep.distributed import World, world_from_environment
-from prep.errors import UserError, import_extra
-from prep.format.hub import open_folder
-from prep.format.layout import overlapping_ranks
-from prep.format.manifest import MODEL
-from prep.format.reader import ModelFolder
-from prep.format.safetensors_io import TensorFile
-from prep.options import options_of, read_toml, table_values, user_path
-from train.data.settings import DPO, SAMPLE_PATH, DataSettings
-from train.optim import trains_full_weights
-from train.run.adapter import check_run_metadata, find_weights
-from train.run.folder import RunFolder, as_trained, latest_run_path, starting_point, trained_settings
-from train.settings import (
+from loftshard.base.console import quoted
+from loftshard.base.distributed import World, world_from_environment
+from loftshard.base.errors import UserError, import_extra
+from loftshard.base.options import options_of, read_toml, table_values, user_path
+from loftshard.data.locate import locate_data
+from loftshard.data.settings import DPO, DataSettings
+from loftshard.format.hub import open_folder
+from loftshard.format.layout import overlapping_ranks
+from loftshard.format.manifest import MODEL
+from loftshard.format.reader import ModelFolder
+from loftshard.format.safetensors_io import TensorFile
+from loftshard.run.adapter import check_run_metadata, find_weights
+from loftshard.run.folder import RunFolder, as_trained, latest_run_path, starting_point, trained_settings
+from loftshard.run.settings import (
     DEFAULT_BETA,
     DEFAULT_FULL_LR,
     DEFAULT_LORA_LR,
@@ -28,11 +27,12 @@ from train.settings import (
     ModelSettings,
     TrainSettings,
 )
+from loftshard.run.sources import data_sources, run_settings
+from train.optim import trains_full_weights
 from train.zero.config import UserConfig, read_user_config
 
 if TYPE_CHECKING:
-    from train.data.sources import Sources
-    from train.data.store import TokenizedData
+    from loftshard.data.tokenize.store import TokenizedData
 
 Settings_co = TypeVar("Settings_co", bound=ModelSettings, covariant=True)
 Settings = TypeVar("Settings", bound=ModelSettings)
@@ -61,17 +61,12 @@ class Job(Generic[Settings_co]):
     def tokenize(self) -> list["TokenizedData"]:
         """The data and then, if there is any, the held-out data."""
         all_sources = data_sources(self.settings)
-        settings = all_sources[0].with_objective(self.settings, _run_settings(self.settings).get("objective"))
+        settings = all_sources[0].with_objective(self.settings, run_settings(self.settings).get("objective"))
         return [sources.tokenize(self.folder.path, settings) for sources in all_sources]
 
     @property
     def beta(self) -> float:
-        return self.settings.beta or _run_settings(self.settings).get("beta") or DEFAULT_BETA
-
-
-def _run_settings(settings: ModelSettings) -> dict[str, Any]:
-    """Those of the run that an evaluation is of."""
-    return trained_settings(settings.run if isinstance(settings, EvalSettings) else None)
+        return self.settings.beta or run_settings(self.settings).get("beta") or DEFAULT_BETA
 
 
 def resolve_train_settings(typed: Mapping[str, Any], settings_file: Path | None) -> TrainSettings:
@@ -166,32 +161,6 @@ def check_job(job: Job[ModelSettings], world: World | None = None) -> None:
     reader = world or World()
     for stored_rank in overlapping_ranks(sizes, reader.process_rank, reader.world_size, stored_world_size):
         folder.rank_file(stored_rank)
-
-
-def data_sources(settings: ModelSettings) -> list["Sources"]:
-    """What a job reads: its data and then, if there is any, its held-out data."""
-    from prep.data.split import Split
-    from train.data.sources import Sources
-
-    if isinstance(settings, EvalSettings):
-        if settings.data:
-            return [Sources(settings.data)]
-        if held_out := data_sources(TrainSettings(**_run_settings(settings)))[1:]:
-            return held_out
-        because = f": {settings.run} has no held-out data" if settings.run else ""
-        raise UserError(f"`train eval` needs --data FILE, the data to evaluate on{because}.")
-    assert isinstance(settings, TrainSettings)
-    if settings.objective == DPO and not settings.data:
-        raise UserError(
-            "--objective dpo needs --data FILE, with a chosen and a rejected answer to each prompt."
-        )
-    names = settings.data or (str(SAMPLE_PATH),)
-    if not settings.eval_split:
-        return [Sources(each) for each in (names, settings.eval_data) if each]
-    if settings.eval_data:
-        raise UserError("--eval-split and --eval-data both say what is held out. Give one of them.")
-    split = Split(names, settings, settings.eval_split, settings.seed)
-    return [Sources(names, split), Sources(names, split, held_out=True)]
 
 
 def _check_weights(folder: ModelFolder, run: Path, step: str | None, flag: str) -> None:

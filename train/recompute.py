@@ -9,13 +9,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from prep.console import size_text, warn
-from prep.distributed import World
-from prep.errors import UserError
-from prep.hf.layer.activations import PartActivations
-from prep.hf.layer.attention import attention_implementation
-from prep.hf.text_config import TextConfig
-from prep.memory_estimate import (
+from loftshard.base.console import size_text, warn
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
+from loftshard.hf.layer.activations import PartActivations
+from loftshard.hf.layer.attention import attention_implementation
+from loftshard.hf.text_config import TextConfig
+from loftshard.model.memory_estimate import (
     ModelShape,
     Savings,
     Workload,
@@ -26,8 +26,8 @@ from prep.memory_estimate import (
     usable_host_bytes,
     ways_to_save,
 )
+from loftshard.run.settings import TrainSettings
 from train.optim import BlockPlan
-from train.settings import TrainSettings
 from train.zero.init import accelerator
 from train.zero.partitions import Partitions
 

@@ -17,14 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from prep.console import Progress, note, quoted, warn
-from prep.errors import FormatError, UserError
-from prep.format.safetensors_io import TensorEntry
+from loftshard.base.console import Progress, note, quoted, warn
+from loftshard.base.errors import FormatError, UserError
+from loftshard.format.checksummed import CHECKSUM, open_checksummed, writing_checksummed
+from loftshard.format.safetensors_io import TensorEntry
+from loftshard.run.adapter import find_weights, run_metadata
+from loftshard.run.folder import RunFolder, starting_point
+from loftshard.run.settings import TrainSettings
 from train.batching import Batches
-from train.run.adapter import find_weights, run_metadata
-from train.run.checksummed import CHECKSUM, open_checksummed, writing_checksummed
-from train.run.folder import RunFolder, starting_point
-from train.settings import TrainSettings
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
 

@@ -12,13 +12,16 @@ from pathlib import Path
 
 import torch
 
-from prep.console import note
-from prep.data.tokenize.encode import ENCODER_VERSION
-from prep.distributed import World
-from prep.memory_estimate import split_batch
+from loftshard.base.console import note
+from loftshard.base.distributed import World
+from loftshard.data.batch import Step
+from loftshard.data.tokenize.encode import ENCODER_VERSION
+from loftshard.data.tokenize.store import TokenizedData
+from loftshard.model.memory_estimate import split_batch
+from loftshard.run.folder import starting_point
+from loftshard.run.info import RunInfo
+from loftshard.run.settings import TrainSettings
 from train.batching import Batches, Batching, micro_batch_size
-from train.data.batch import Step
-from train.data.store import TokenizedData
 from train.data.untrained_tokens import warn_of_untrained_tokens
 from train.evaluate import evaluate
 from train.load import load_partitioned
@@ -28,12 +31,9 @@ from train.optim import Schedule
 from train.preflight import Job
 from train.recompute import choose_kept_gathered, choose_savings, peak_memory_bytes
 from train.reference import keep_reference
-from train.run.folder import starting_point
-from train.run.info import RunInfo
 from train.run.messages import print_closing, print_opening
 from train.run.metrics import StepMetrics
 from train.run.writer import RunWriter
-from train.settings import TrainSettings
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
 from train.zero.loading import ShardLoader

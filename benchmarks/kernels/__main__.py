@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.environment import environment
-from benchmarks.kernels.timing import (
+from benchmarks.kernels.timing import (  # fmt: skip
     copies_for,
     gpu_microseconds,
     matrix_spec,
@@ -28,11 +28,11 @@ from benchmarks.kernels.timing import (
     random_packed_on_gpu,
     rotating,
     wall_microseconds,
-)  # fmt: skip
-from train.kernels.linear.autograd import lowbit_linear
-from train.kernels.linear.dequantize import Dequantize
-from train.kernels.linear.gemm import LowBitGemm
-from train.kernels.linear.triton_path import TILE_CONFIGS
+)
+from loftshard.kernels.linear.autograd import lowbit_linear
+from loftshard.kernels.linear.dequantize import Dequantize
+from loftshard.kernels.linear.gemm import LowBitGemm
+from loftshard.kernels.linear.triton_path import TILE_CONFIGS
 
 SHAPES = {
     "8B q, o": (4096, 4096),

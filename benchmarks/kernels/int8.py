@@ -17,10 +17,10 @@ import torch
 
 from benchmarks.environment import environment
 from benchmarks.kernels.timing import matrix_spec, median_gpu_microseconds, random_packed_on_gpu
-from train.kernels.launch import compiling_together
-from train.kernels.linear.fp8 import Fp8Gemm
-from train.kernels.linear.int8.gemm import HOPPER_TILES, SMALL_TILES, Int8Gemm, Int8TileConfig
-from train.kernels.linear.int8.matrix import Int8Matrix
+from loftshard.kernels.launch import compiling_together
+from loftshard.kernels.linear.fp8 import Fp8Gemm
+from loftshard.kernels.linear.int8.gemm import HOPPER_TILES, SMALL_TILES, Int8Gemm, Int8TileConfig
+from loftshard.kernels.linear.int8.matrix import Int8Matrix
 
 SHAPES = {"q, k, v": (6144, 4096), "o": (4096, 4096), "gate, up": (28672, 4096), "down": (4096, 14336)}
 TOKENS = 4096

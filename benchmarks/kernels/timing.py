@@ -7,8 +7,8 @@ from itertools import cycle
 
 import torch
 
-from prep.format.codebook import default_codebook
-from prep.format.layout import MatrixSpec, lay_out
+from loftshard.format.codebook import default_codebook
+from loftshard.format.layout import MatrixSpec, lay_out
 
 _UNCACHED_BYTES = 2**27  # over twice an H100's L2
 _MOST_COPIES = 64

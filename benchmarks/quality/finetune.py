@@ -33,7 +33,7 @@ from benchmarks.quality.inits import (
     prepared,
     windows_of,
 )
-from prep.console import Progress
+from loftshard.base.console import Progress
 
 WORST, IDEAL = "QLoRA", "16-bit LoRA"  # the ends of the gap
 PEERS, OURS = (IDEAL, WORST, "PEFT LoftQ"), ("synthetic", "gsm8k")  # ours by their calibration, at 4 bits

@@ -20,11 +20,11 @@ from typing import Any
 
 import click
 
+from loftshard.data.tokenize.tokenizer import load_tokenizer
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
-from prep.data.tokenize.tokenizer import load_tokenizer
-from prep.settings import LoftqSettings
-from train.export.command import export
-from train.export.settings import ExportSettings
 
 PROGRAMS = Path(sys.prefix) / "llama.cpp" / "bin"
 WINDOW = 512

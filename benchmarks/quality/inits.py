@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.environment import DEVICE
+from loftshard.format.matrix import dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
+from loftshard.quantize.settings import DEFAULT_MODEL, LoftqSettings
 from prep.commands.loftq import run_loftq
-from prep.format.matrix import dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from prep.settings import DEFAULT_MODEL, LoftqSettings
 
 WINDOW = 512
 

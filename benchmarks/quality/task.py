@@ -28,9 +28,9 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.environment import DEVICE, describe_machine
 from benchmarks.quality.inits import linear_layers, load_model, nf4_rounded
 from benchmarks.quality.real_model import command
-from prep.atomic import atomic_file
-from train.data.cache import tokenize
-from train.data.settings import DataSettings
+from loftshard.base.atomic import atomic_file
+from loftshard.data.settings import DataSettings
+from loftshard.data.tokenize.cache import tokenize
 
 DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
 UNTRAINED, QLORA = "untrained", "QLoRA"

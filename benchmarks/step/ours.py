@@ -16,8 +16,11 @@ from transformers import AutoConfig
 
 from benchmarks.random_data import write_data
 from benchmarks.step.cases import Case, Contender, Referee, summary, warm_up_depth
-from prep.distributed import World
-from prep.memory_estimate import ModelShape, predict
+from loftshard.base.distributed import World
+from loftshard.model.memory_estimate import ModelShape
+from loftshard.run.folder import RunFolder
+from loftshard.run.settings import DEFAULT_BETA, TrainSettings
+from prep.predict import predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import DrawnShard
 from train.batching import Batches
@@ -25,9 +28,7 @@ from train.data.sampler import Sampler
 from train.objectives.choose import objective_for
 from train.preflight import Job, open_job
 from train.reference import score_step, unscored_steps
-from train.run.folder import RunFolder
 from train.run.metrics import RunLogger, StepMetrics
-from train.settings import DEFAULT_BETA, TrainSettings
 from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world

@@ -213,7 +213,7 @@ def _import_peft(stack: str) -> Loader:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    from prep.distributed import World
+    from loftshard.base.distributed import World
     from train.zero.init import import_deepspeed, join_world
 
     import_deepspeed()

@@ -2,8 +2,8 @@
 
 import click
 
+from loftshard.base.options import Group, grouped
 from prep.cli import main as prep
-from prep.options import Group, grouped
 from train.cli import main as train
 
 

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from prep.console import Progress, size_text
-from prep.errors import FormatError
-from prep.format.hub import open_folder
-from prep.format.manifest import CARRIED, WEIGHTS, Manifest
+from loftshard.base.console import Progress, size_text
+from loftshard.base.errors import FormatError
+from loftshard.format.hub import open_folder
+from loftshard.format.manifest import CARRIED, WEIGHTS, Manifest
 
 
 def run_inspect(path: Path, as_json: bool) -> str:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from prep.atomic import work_folder
-from prep.console import note
-from prep.distributed import World, joined_world
-from prep.errors import UserError
-from prep.quantize.driver import quantize_model
-from prep.settings import LoftqSettings, choose_model
+from loftshard.base.atomic import work_folder
+from loftshard.base.console import note
+from loftshard.base.distributed import World, joined_world
+from loftshard.base.errors import UserError
+from loftshard.quantize.driver import quantize_model
+from loftshard.quantize.settings import LoftqSettings, choose_model
 
 
 def run_loftq(settings: LoftqSettings) -> Path:

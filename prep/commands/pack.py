@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from prep.cache import was_trained_on
-from prep.console import Progress, note, quoted, size_text, warn
-from prep.format.hub import open_folder
-from prep.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
-from prep.format.publish import building, check_destination, check_disk_space
-from prep.format.reader import ModelFolder
-from prep.format.replaced import keep_replaced
-from prep.format.safetensors_io import element_bytes
-from prep.format.writer import write_shards
+from loftshard.base.cache import was_trained_on
+from loftshard.base.console import Progress, note, quoted, size_text, warn
+from loftshard.format.hub import open_folder
+from loftshard.format.manifest import MANIFEST_NAME, REPORT, SHARDS, WEIGHTS
+from loftshard.format.publish import building, check_destination, check_disk_space
+from loftshard.format.reader import ModelFolder
+from loftshard.format.replaced import keep_replaced
+from loftshard.format.safetensors_io import element_bytes
+from loftshard.format.writer import write_shards
 from prep.settings import PackSettings
 
 

@@ -3,14 +3,13 @@
 import json
 from typing import Any
 
-from prep.console import note, parse_size, size_text
-from prep.errors import UserError
-from prep.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
-from prep.memory_estimate import (
-    ModelShape,
-    predict,
-)
-from prep.settings import PlanSettings, choose_model
+from loftshard.base.console import note, parse_size, size_text
+from loftshard.base.errors import UserError
+from loftshard.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
+from loftshard.model.memory_estimate import ModelShape
+from loftshard.quantize.settings import choose_model
+from prep.predict import predict
+from prep.settings import PlanSettings
 
 
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
@@ -27,8 +26,8 @@ def run_plan(settings: PlanSettings, as_json: bool) -> str:
 
 
 def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
-    from prep.hf.hub import locate
-    from prep.hf.source import SourceModel
+    from loftshard.hf.hub import locate
+    from loftshard.hf.source import SourceModel
 
     source = SourceModel(
         locate(name, trust_remote_code=settings.trust_remote_code), settings.trust_remote_code

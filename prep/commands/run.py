@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from loftshard.base.distributed import torchrun_world
+from loftshard.format.manifest import SHARDS
+from loftshard.format.publish import check_destination
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
 from prep.commands.pack import run_pack
-from prep.distributed import torchrun_world
-from prep.format.manifest import SHARDS
-from prep.format.publish import check_destination
 from prep.recipe import load_recipe
-from prep.settings import LoftqSettings, PackSettings
+from prep.settings import PackSettings
 
 
 def run_pipeline(pipeline: str, overrides: Mapping[str, Any], world_size: int | None, out: Path) -> Path:

@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from prep.format.matrix import view_matrix
-from prep.format.reader import ModelFolder
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from loftshard.format.matrix import view_matrix
+from loftshard.format.reader import ModelFolder
 from tests.support import reference, runs
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
-from train.export.command import export
-from train.export.settings import ExportSettings
 
 STEPS, K = 9, 2
 BADAM = {"optimizer": "badam", "switch_every": K, "steps": STEPS, "schedule": "constant", "batch_size": 3}

@@ -4,15 +4,15 @@ import dataclasses
 
 import torch
 
-from prep.format.manifest import WEIGHTS, write_manifest
-from prep.format.reader import ModelFolder
-from prep.format.writer import describe_parameter, write_tensors
+from loftshard.data.batch import filler
+from loftshard.format.manifest import WEIGHTS, write_manifest
+from loftshard.format.reader import ModelFolder
+from loftshard.format.writer import describe_parameter, write_tensors
+from loftshard.run.settings import TrainSettings
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards, reshard
-from train.data.batch import filler
 from train.load import load_partitioned
 from train.preflight import open_job
-from train.settings import TrainSettings
 from train.zero.engine import Engine
 
 NAME = "model.layers.0.packed"

@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from prep.errors import UserError
+from loftshard.base.errors import UserError
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
 from tests.support import runs, trl_reference
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards
-from train.export.command import export
-from train.export.settings import ExportSettings
 
 PAIRS, STEPS, BETA, LN_2 = 9, 3, 0.3, math.log(2)
 TRL_NAMES = {

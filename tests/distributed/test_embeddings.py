@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
-from prep.settings import LoftqSettings
 from tests.support import reference, runs
 from tests.support.matrices import draw
 from tests.support.models import tiny_model, tiny_tokenizer

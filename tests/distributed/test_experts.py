@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from loftshard.format.matrix import dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
-from prep.format.matrix import dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from prep.settings import LoftqSettings
 from tests.support import reference, runs
 from tests.support.matrices import error
 from tests.support.models import tiny_model, tiny_tokenizer

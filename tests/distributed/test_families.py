@@ -7,19 +7,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.data.settings import DataSettings
+from loftshard.data.tokenize.cache import tokenize
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
+from loftshard.model.moe import QuantizedExperts
 from tests.support import reference, runs
 from tests.support.models import load_stock
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
-from train.data.cache import tokenize
-from train.data.settings import DataSettings
-from train.export.command import export
-from train.export.settings import ExportSettings
-from train.model.moe import QuantizedExperts
 
-# Each gives ZeRO-3 something new to gather. tests/train/model and tests/train/export have the others, in one process.
+# Each gives ZeRO-3 something new to gather. tests/model and tests/export have the others, in one process.
 NAMES = [
     "llama",  # tied embeddings
     "opt",  # projections outside the layers

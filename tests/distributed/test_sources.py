@@ -9,16 +9,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from loftshard.format.reader import ModelFolder
 from prep.commands.inspect import run_inspect
-from prep.format.reader import ModelFolder
 from tests.support import reference, runs
 from tests.support.low_precision import as_fp8, as_int4, as_mxfp4
 from tests.support.models import save_tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.shards import reshard
 from tests.support.stage_one import prepare
-from train.export.command import export
-from train.export.settings import ExportSettings
 
 LOW_PRECISION = {"FP8": ("mixtral", as_fp8), "MXFP4": ("gpt_oss", as_mxfp4), "INT4": ("qwen2", as_int4)}
 TOKENS = ("+1", " 10", "<|unused|>")  # in prompts only, in answers, and nowhere

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from prep.format.reader import ModelFolder
+from loftshard.format.reader import ModelFolder
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards

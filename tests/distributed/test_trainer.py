@@ -7,7 +7,7 @@ from contextlib import redirect_stderr
 
 import pytest
 
-from prep import console
+from loftshard.base import console
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from prep.format.layout import rank_file_name
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.format.layout import rank_file_name
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
 from tests.support import reference, runs
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
@@ -42,7 +42,7 @@ def run_variants(world, folder, data):
     shards = folder / f"only-{world.process_rank}"
     common = {"shards": shards, "data": data, "steps": STEPS, "max_grad_norm": CLIP}
     variants = VARIANTS if world.world_size == 2 else {"plain": {}}
-    with patch("train.model.causal_lm.TILE_TOKENS", 40):
+    with patch("loftshard.model.causal_lm.TILE_TOKENS", 40):
         found = {name: runs.train(world, out=folder / name, **common, **v) for name, v in variants.items()}
     runs.train(world, out=folder / "still", **{**common, "steps": 1}, compute="bf16", lr=0.0)
     if world.world_size == 2:

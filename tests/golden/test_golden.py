@@ -15,13 +15,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from loftshard.format.manifest import read_manifest
 from prep.commands.inspect import run_verify
-from prep.format.manifest import read_manifest
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import reshard
-from train.export.command import export
-from train.export.settings import ExportSettings
 from train.preflight import resolve_train_settings
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")

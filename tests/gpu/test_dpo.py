@@ -5,16 +5,16 @@ import math
 import pytest
 import torch
 
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.data.batch import filler
+from loftshard.data.settings import DataSettings
+from loftshard.data.tokenize.cache import tokenize
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ModelOptions
 from tests.support import reference, trl_reference
 from tests.support.shards import make_shards
-from train.data.batch import filler
-from train.data.cache import tokenize
 from train.data.sampler import Sampler
-from train.data.settings import DataSettings
-from train.model.build import assemble_whole
-from train.model.options import ModelOptions
 from train.objectives.dpo import DPO, answer_logprobs
 
 JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}

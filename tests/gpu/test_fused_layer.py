@@ -10,19 +10,19 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 pytest.importorskip("triton")
 
-from prep.format.matrix import dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from prep.settings import Rule
+from loftshard.data.batch import collate
+from loftshard.format.matrix import dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
+from loftshard.kernels.linear import triton_path
+from loftshard.kernels.linear.lora import TritonLoraGemms
+from loftshard.kernels.linear.projection import Projection
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ModelOptions
+from loftshard.model.fused import layer as fused_layer
+from loftshard.quantize.settings import Rule
 from tests.support import models
 from tests.support.matrices import draw, error
 from tests.support.shards import make_shards
-from train.data.batch import collate
-from train.kernels.linear import triton_path
-from train.kernels.linear.lora import TritonLoraGemms
-from train.kernels.linear.projection import Projection
-from train.model.build import assemble_whole
-from train.model.fused import layer as fused_layer
-from train.model.options import ModelOptions
 
 ONE_LAYER = {"num_hidden_layers": 1}
 # At these widths q, k and v join, and so do gate and up.

@@ -6,16 +6,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from prep.format.reader import ModelFolder
-from prep.hf.layer.mixers import find_mixers, route_kernels
+from loftshard.data.batch import collate
+from loftshard.format.reader import ModelFolder
+from loftshard.hf.layer.mixers import find_mixers, route_kernels
+from loftshard.model.attention import Segments, segmented
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ModelOptions
+from loftshard.model.mixers import segment_mixers
 from tests.support.matrices import draw, error
 from tests.support.models import HYBRIDS, VOCAB_SIZE, tiny_model
 from tests.support.shards import make_shards
-from train.data.batch import collate
-from train.model.attention import Segments, segmented
-from train.model.build import assemble_whole
-from train.model.mixers import segment_mixers
-from train.model.options import ModelOptions
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
 SIZES = {
@@ -126,7 +126,7 @@ def test_packed_examples_stay_apart_and_train_as_on_the_cpu(tmp_path, monkeypatc
         found, expected = (loss_and_gradients(model, batch_of_rows(rows)) for model in (on_gpu, on_cpu))
         assert found[0] == pytest.approx(expected[0], rel=2e-3)
         assert max(error(ours.cpu(), right) for ours, right in zip(found[1], expected[1], strict=True)) < 0.05
-    assert not [module for module in compiled if module.startswith(("fla.", "train.kernels.mixers"))]
+    assert not [module for module in compiled if module.startswith(("fla.", "loftshard.kernels.mixers"))]
 
     with torch.no_grad():
         states = [

@@ -6,14 +6,14 @@ import torch
 
 pytest.importorskip("triton")
 
-from prep.format.reader import ModelFolder
-from prep.memory_estimate import TILE_TOKENS
+from loftshard.data.batch import collate
+from loftshard.format.reader import ModelFolder
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ModelOptions
+from loftshard.model.memory_estimate import TILE_TOKENS
 from tests.support.long_context import gradients, rows_of
 from tests.support.matrices import draw, error
 from tests.support.random_shards import SHAPES, write_random_shards
-from train.data.batch import collate
-from train.model.build import assemble_whole
-from train.model.options import ModelOptions
 
 SMALL = SHAPES["tiny"] | {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}

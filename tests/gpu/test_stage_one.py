@@ -3,16 +3,16 @@ import json
 import pytest
 import torch
 
-from prep.format.codebook import searched_codebook
-from prep.quantize.solver.gptq import gptq_block_torch, triton_failure
-from prep.quantize.solver.rtn import lookup_table
+from loftshard.format.codebook import searched_codebook
+from loftshard.quantize.solver.gptq import gptq_block_torch, triton_failure
+from loftshard.quantize.solver.rtn import lookup_table
 from tests.support.models import save_tiny_model
 from tests.support.stage_one import divergence, folder_bytes, prepare, write_text_data
 
 
 @pytest.mark.parametrize("bits", [2, 4])
 def test_the_kernel_rounds_as_pytorch_does(device, bits):
-    from prep.quantize.solver.gptq_triton import gptq_block_triton
+    from loftshard.quantize.solver.gptq_triton import gptq_block_triton
 
     torch.manual_seed(0)
     inputs = torch.randn(2, 200, 64)

@@ -9,15 +9,15 @@ from safetensors.torch import load_file
 from transformers import TextStreamer, Trainer, TrainingArguments, default_data_collator
 
 import loftshard
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
+from loftshard.run.settings import GenerateSettings
 from tests.support import reference
 from tests.support.matrices import error
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.cli import main
 from train.generate.generator import Generator
-from train.settings import GenerateSettings
 
 STEPS, RATE = 3, 3e-3
 IDS = torch.randint(4, 260, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -28,7 +28,7 @@ def spy(owner, name):
 
 
 def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
-    from train.kernels.linear.gemm import LowBitGemm
+    from loftshard.kernels.linear.gemm import LowBitGemm
 
     shards = make_shards(tmp_path)
     arguments = ["generate", "--shards", str(shards), "--prompt", "Why?", "--max-new-tokens", "5"]

@@ -2,8 +2,8 @@
 
 import torch
 
+from loftshard.model.attention import Segments
 from tests.support.matrices import draw, error
-from train.model.attention import Segments
 
 
 def segments_of(lengths, window=None, device="cpu"):

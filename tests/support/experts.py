@@ -2,10 +2,10 @@
 
 import torch
 
-from prep.format.matrix import view_lora
+from loftshard.format.matrix import view_lora
+from loftshard.kernels.moe.autograd import expert_linear
+from loftshard.kernels.moe.routing import Routing
 from tests.support.matrices import draw, error
-from train.kernels.moe.autograd import expert_linear
-from train.kernels.moe.routing import Routing
 
 EXPERTS = 5
 IDLE = 1  # no token is sent to this one

@@ -10,7 +10,7 @@ COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, n
 def mend_interpreter(replace=setattr, gpu_tiles=False):
     from triton.runtime import interpreter
 
-    from train.kernels.linear import dequantize
+    from loftshard.kernels.linear import dequantize
 
     # A program costs the interpreter the same whatever its tile, and on a GPU this one writes only 8 rows.
     if not gpu_tiles:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from train.data.batch import collate
+from loftshard.data.batch import collate
 
 
 def rows_of(lengths):
@@ -18,7 +18,7 @@ def rows_of(lengths):
 
 def gradients(model, batch, recomputed=0, tile_tokens=None, offloaded=0):
     """The log-probabilities, and the gradient of their sum for all that is trained."""
-    with patch("train.model.causal_lm.TILE_TOKENS", tile_tokens):
+    with patch("loftshard.model.causal_lm.TILE_TOKENS", tile_tokens):
         model.set_tiling(tile_tokens is not None)
     model.train().recompute_first(recomputed, offloaded)
     torch.manual_seed(0)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from prep.format.codebook import default_codebook
-from prep.format.layout import MatrixSpec, lay_out
-from prep.format.matrix import dequantize, view_lora, view_matrix
+from loftshard.format.codebook import default_codebook
+from loftshard.format.layout import MatrixSpec, lay_out
+from loftshard.format.matrix import dequantize, view_lora, view_matrix
 from tests.support.random_shards import random_lora, random_packed
 
 

@@ -12,7 +12,7 @@ gc.disable()
 import pytest
 import transformers.models.llama.modeling_llama
 
-import loftshard._model
+import loftshard.api.model
 import tests.support.reference
 import tests.support.runs
 import tests.support.shards

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prep.format.codebook import default_codebook
-from prep.format.codes import LARGEST_LEVEL
-from prep.format.layout import LayerSpec, MatrixSpec, lay_out, rank_file_name
-from prep.format.manifest import (
+from loftshard.format.codebook import default_codebook
+from loftshard.format.codes import LARGEST_LEVEL
+from loftshard.format.layout import LayerSpec, MatrixSpec, lay_out, rank_file_name
+from loftshard.format.manifest import (
     MODEL,
     SHARDS,
     WEIGHTS,
@@ -26,10 +26,10 @@ from prep.format.manifest import (
     SourceIdentity,
     write_manifest,
 )
-from prep.format.matrix import view_lora, view_matrix
-from prep.format.reader import ModelFolder, partition_entries
-from prep.format.safetensors_io import TensorFileWriter, tensor_bytes
-from prep.format.writer import describe_file, describe_parameter
+from loftshard.format.matrix import view_lora, view_matrix
+from loftshard.format.reader import ModelFolder, partition_entries
+from loftshard.format.safetensors_io import TensorFileWriter, tensor_bytes
+from loftshard.format.writer import describe_file, describe_parameter
 
 
 def _shape(model_type: str, width: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def write_model_files(folder: Path, shape: dict[str, Any]) -> Any:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, PreTrainedTokenizerFast
 
-    from prep.hf.meta_model import build_meta_model
+    from loftshard.hf.meta_model import build_meta_model
 
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     tokens = [*special.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -179,7 +179,7 @@ def _write_description(
     folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, world_size: int
 ) -> tuple[Manifest, Any]:
     """Write the config and the tokenizer. Returns a manifest with no rank files or checksums, and the meta model."""
-    from prep.hf.structure import read_structure
+    from loftshard.hf.structure import read_structure
 
     folder.mkdir(parents=True)
     meta_model = write_model_files(folder, shape)

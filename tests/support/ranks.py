@@ -53,7 +53,7 @@ def _rank(process_rank, world_size, folder, environment, function, args):
     os.environ.update(environment, RANK=str(process_rank), LOCAL_RANK=str(process_rank))
     os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size))
     try:
-        from prep.distributed import LAUNCH_FOLDER_VARIABLE, world_from_environment
+        from loftshard.base.distributed import LAUNCH_FOLDER_VARIABLE, world_from_environment
         from train.zero.init import join_world
 
         os.environ[LAUNCH_FOLDER_VARIABLE] = str(folder)

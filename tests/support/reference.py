@@ -4,11 +4,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from train.data.cache import tokenize
+from loftshard.data.settings import DataSettings
+from loftshard.data.tokenize.cache import tokenize
+from loftshard.format.matrix import as_in_model, dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
 from train.data.sampler import Sampler
-from train.data.settings import DataSettings
 
 
 def stock_model(shards):

@@ -3,9 +3,9 @@
 import json
 import random
 
+from loftshard.run.settings import EvalSettings, TrainSettings
 from train.evaluate import run_evaluation
 from train.preflight import check_job, open_job
-from train.settings import EvalSettings, TrainSettings
 from train.trainer import Trainer
 
 

@@ -1,8 +1,9 @@
 """Shard folders of tiny random models, made by the product's own two stages."""
 
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
 from prep.commands.pack import run_pack
-from prep.settings import LoftqSettings, PackSettings
+from prep.settings import PackSettings
 from tests.support.models import save_tiny_model
 
 

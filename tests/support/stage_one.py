@@ -8,12 +8,12 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM
 
+from loftshard.base.errors import UserError
+from loftshard.format.matrix import as_in_model, dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
+from loftshard.quantize import resume
+from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
-from prep.errors import UserError
-from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from prep.quantize import resume
-from prep.settings import LoftqSettings
 from tests.support.models import tiny_tokenizer
 
 HELD_OUT = "Nobody had asked the gardener why the east wall was warmer, or what 17 plus 26 came to. " * 2

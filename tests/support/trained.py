@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch
 
-from prep.format.matrix import dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from prep.format.safetensors_io import TensorEntry, dtype_name
+from loftshard.export import low_bit
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from loftshard.format.checksummed import writing_checksummed
+from loftshard.format.matrix import dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
+from loftshard.format.safetensors_io import TensorEntry, dtype_name
+from loftshard.run.adapter import ADAPTER_NAME, run_metadata
+from loftshard.run.info import SETTINGS_NAME
 from tests.support.models import load_stock
 from tests.support.shards import make_shards
-from train.export import low_bit
-from train.export.command import export
-from train.export.settings import ExportSettings
-from train.run.adapter import ADAPTER_NAME, run_metadata
-from train.run.checksummed import writing_checksummed
-from train.run.info import SETTINGS_NAME
 
 TOKENS = torch.randint(4, 200, (2, 24), generator=torch.Generator().manual_seed(0))
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
 from tests.support.reference import peft_model
 
 NO_TELEMETRY = {"CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

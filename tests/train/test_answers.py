@@ -6,13 +6,13 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from loftshard.run.settings import GenerateSettings
 from tests.support.shards import make_shards
 from tests.train.test_generate import TEMPLATE, generate, stock_answer
 from train.cli import main
 from train.evaluate import Evaluation
 from train.generate.command import generate as generate_with
 from train.generate.match import is_match
-from train.settings import GenerateSettings
 
 PROMPTS = ["Why?", "What is the capital of France?", "How?", "é", "Add 12 and 30."]
 SOLVED = "She sells 9 eggs, for 9 * 2 = $<<9*2=18>>18.\n#### 18"

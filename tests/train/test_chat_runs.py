@@ -8,12 +8,12 @@ from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 import loftshard
-from prep.errors import UserError
+from loftshard.base.errors import UserError
+from loftshard.run.folder import RunFolder
+from loftshard.run.info import RunInfo
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from train.cli import main
 from train.preflight import resolve_train_settings
-from train.run.folder import RunFolder
-from train.run.info import RunInfo
 
 TURNS = "{% for m in messages %}<s>{{ m.role }}{{ tone | default(':') }}{{ m.content }}</s>{% endfor %}"
 TEMPLATE = TURNS + "{% if add_generation_prompt %}<s>assistant{{ tone | default(':') }}{% endif %}"

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from loftshard.run.folder import RunFolder
+from loftshard.run.info import RunInfo
 from tests.support.damage import DAMAGE, RANK_FILE
 from tests.support.shards import make_shards
 from train.cli import main
 from train.launcher.failure import failure_from_exception
 from train.preflight import resolve_train_settings
-from train.run.folder import RunFolder
-from train.run.info import RunInfo
 from train.zero.config import merged, read_user_config
 
 BLANK_INFO = RunInfo(*(None for _ in fields(RunInfo)))

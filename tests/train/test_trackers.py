@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from loftshard.run.folder import RunFolder
+from loftshard.run.settings import TrainSettings
 from train.evaluate import Evaluation
 from train.run import trackers
-from train.run.folder import RunFolder
 from train.run.metrics import RunLogger, StepMetrics
-from train.settings import TrainSettings
 
 # The first attempt is killed after step 3, and the second goes on from the checkpoint of step 2.
 ATTEMPTS = {0: {1: 3.0, 2: 2.5, 3: 2.25}, 2: {3: 2.0, 4: 1.5}}

@@ -1,1 +1,1 @@
-"""From records to the micro-batches of each step."""
+"""From tokenized examples to the micro-batches of each step."""

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from train.data.batch import MicroBatch, Step, collate, filler
+from loftshard.data.batch import MicroBatch, Step, collate, filler
+from loftshard.data.tokenize.store import TokenizedData
 from train.data.packing import RowPlan, plan_rows
-from train.data.store import TokenizedData
 
 
 class Sampler:

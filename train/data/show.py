@@ -10,14 +10,14 @@ from typing import Any
 import click
 import numpy as np
 
-from prep.console import note
-from prep.data.tokenize.encode import Encoder
-from prep.data.tokenize.tokenizer import load_tokenizer
-from prep.errors import UserError
+from loftshard.base.console import note
+from loftshard.base.errors import UserError
+from loftshard.data.settings import DataSettings
+from loftshard.data.sources import JoinedData, Sources
+from loftshard.data.tokenize.encode import Encoder
+from loftshard.data.tokenize.store import TokenizedData
+from loftshard.data.tokenize.tokenizer import load_tokenizer
 from train.data.packing import plan_rows
-from train.data.settings import DataSettings
-from train.data.sources import JoinedData, Sources
-from train.data.store import TokenizedData
 
 _OPEN, _CLOSE = "[[", "]]"
 _SHOWN_CHARACTERS = 600

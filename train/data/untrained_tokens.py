@@ -10,10 +10,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prep.console import warn
-from prep.data.tokenize.tokenizer import load_tokenizer
-from prep.format.layout import partition_range
-from train.data.store import TokenizedData
+from loftshard.base.console import warn
+from loftshard.data.tokenize.store import TokenizedData
+from loftshard.data.tokenize.tokenizer import load_tokenizer
+from loftshard.format.layout import partition_range
 from train.zero.partitions import Partitions
 
 # As a share of the median row's distance from the mean. In SmolLM2 and GPT-2, unused tokens lie within 0.09

@@ -1,13 +1,18 @@
 """`train generate`: answer one prompt, a file of them, or a conversation."""
 
-from prep.console import note, warn
-from prep.data.prompts import Prompt, PromptColumns, unanswered
-from prep.data.read import read_as
-from prep.data.record import Pair
-from train.generate.conversation import converse
+import sys
+from contextlib import suppress
+
+import click
+
+from loftshard.base.console import note, warn
+from loftshard.base.errors import UserError
+from loftshard.data.prompts import Prompt, PromptColumns, unanswered
+from loftshard.data.read import read_as
+from loftshard.data.record import Chat, Message, Pair
+from loftshard.run.settings import GenerateSettings
 from train.generate.files import check_output, collect_prompts, writing_rows
 from train.generate.generator import Generator
-from train.settings import GenerateSettings
 
 
 def generate(settings: GenerateSettings) -> None:
@@ -37,3 +42,62 @@ def _answer_into_file(settings: GenerateSettings, prompts: list[Prompt]) -> None
         warn(f"{cut:,} of {len(prompts):,} answers were cut short. Raise --max-new-tokens.")
     if settings.output:
         note(f"Wrote {len(prompts):,} answer(s) to {settings.output}.")
+
+
+_CLEAR, _EXITS = "/clear", ("/exit", "/quit")
+
+
+def converse(generator: Generator, system: str | None) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  With it, `input` has line editing and a history.
+
+    _ = generator.model  # before the user has typed anything that a failure would waste
+    if not generator.encoder.has_template:
+        note("The model has no chat template, so each line is continued on its own.")
+    note(f"Type a message. {_CLEAR} starts afresh, Ctrl-C stops an answer, and Ctrl-D or {_EXITS[0]} ends.")
+    history: list[Message] = []
+    turn = 0
+    while (line := _read_line()).strip() not in _EXITS:
+        if line.strip() == _CLEAR:
+            history.clear()
+        elif line.strip():
+            try:
+                kept, ids = _fitted(generator, history, line, system)
+                answer = generator.stream(ids, turn)
+            except UserError as error:
+                note(f"Error: {error}")
+            except KeyboardInterrupt:
+                note("\nThat exchange is left out of the conversation.")
+            else:
+                history, turn = [*kept, _said("user", line), _said("assistant", answer.text)], turn + 1
+                if not answer.finished:
+                    note("The answer was cut short: --max-new-tokens sets its length.")
+
+
+def _read_line() -> str:
+    try:
+        if sys.stdout.isatty():
+            return input("> ")
+        click.echo("> ", nl=False, err=True)
+        return input()
+    except (EOFError, KeyboardInterrupt):
+        note("")
+        return _EXITS[0]
+
+
+def _fitted(
+    generator: Generator, history: list[Message], line: str, system: str | None
+) -> tuple[list[Message], list[int]]:
+    """The latest exchanges that leave room for an answer, and the tokens of the prompt."""
+    alone = generator.encode(Prompt(Pair(line, "")).with_system(system))
+    room = generator.max_positions - min(generator.settings.max_new_tokens, generator.max_positions // 2)
+    for start in range(0, len(history) if generator.encoder.has_template else 0, 2):
+        chat = Prompt(Chat((*history[start:], _said("user", line)), (), where="the conversation"))
+        if len(ids := generator.encoder.encode_prompt(chat.with_system(system).record)) <= room:
+            return history[start:], ids
+        note("The conversation has filled the model's context, so its oldest exchange is dropped.")
+    return [], alone
+
+
+def _said(role: str, text: str) -> Message:
+    return {"role": role, "content": text}

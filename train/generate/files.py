@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from prep.console import warn
-from prep.data.prompts import Prompt
-from prep.data.record import Record
-from prep.errors import UserError
+from loftshard.base.console import warn
+from loftshard.base.errors import UserError
+from loftshard.data.prompts import Prompt
+from loftshard.data.record import Record
 
 
 def collect_prompts(

@@ -17,20 +17,20 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, TextStreamer, TopPLogitsWarper
 
-from prep.console import Progress, note
-from prep.data.prompts import Prompt
-from prep.data.record import Pair
-from prep.data.tokenize.encode import Encoder
-from prep.data.tokenize.tokenizer import listed_ids, load_tokenizer
-from prep.errors import UserError
-from prep.format.hub import open_folder
-from prep.hf.layer.rope import fixed_rope_length
-from prep.hf.meta_model import load_config
-from prep.hf.text_config import TextConfig
+from loftshard.base.console import Progress, note
+from loftshard.base.errors import UserError
+from loftshard.data.prompts import Prompt
+from loftshard.data.record import Pair
+from loftshard.data.tokenize.encode import Encoder
+from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer
+from loftshard.format.hub import open_folder
+from loftshard.hf.layer.rope import fixed_rope_length
+from loftshard.hf.meta_model import load_config
+from loftshard.hf.text_config import TextConfig
+from loftshard.model.causal_lm import QuantizedCausalLM
+from loftshard.run.folder import as_trained
+from loftshard.run.settings import EvalSettings, GenerateSettings
 from train.load import load_whole
-from train.model.causal_lm import QuantizedCausalLM
-from train.run.folder import as_trained
-from train.settings import EvalSettings, GenerateSettings
 
 _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.
 _SORTED_BATCHES = (

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.console import note, warn
-from prep.data.prompts import with_reference
-from prep.errors import UserError
+from loftshard.base.console import note, warn
+from loftshard.base.errors import UserError
+from loftshard.data.prompts import with_reference
+from loftshard.run.adapter import find_weights, step_of
+from loftshard.run.folder import trained_settings
+from loftshard.run.settings import BEST, EvalSettings
+from loftshard.run.sources import data_sources
 from train.generate.files import check_output, collect_prompts, writing_rows
 from train.generate.match import is_match
-from train.preflight import data_sources
-from train.run.adapter import find_weights, step_of
-from train.run.folder import trained_settings
-from train.settings import BEST, EvalSettings
 
 
 class Scorer:

@@ -5,8 +5,8 @@ import traceback
 from dataclasses import dataclass
 from enum import IntEnum
 
-from prep.distributed import PeerError
-from prep.errors import UserError
+from loftshard.base.distributed import PeerError
+from loftshard.base.errors import UserError
 
 MEMORY_REMEDY = (
     "These help: --recompute all, --tiling on and --offload-activations all for long sequences, a smaller "

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from prep.console import note
-from prep.distributed import world_from_environment
+from loftshard.base.console import note
+from loftshard.base.distributed import world_from_environment
+from loftshard.run.settings import ModelSettings, TrainSettings
 from train.launcher.spawn import check_world_size, launch
 from train.launcher.stopping import ignoring_lost_output
 from train.launcher.worker import run_rank
 from train.preflight import check_job, open_job
-from train.settings import ModelSettings, TrainSettings
 
 
 def run_job(settings: ModelSettings) -> Any:

@@ -13,13 +13,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from prep.console import note
-from prep.distributed import LAUNCH_FOLDER_VARIABLE, loopback_variables
-from prep.errors import UserError
-from prep.options import plain_values
+from loftshard.base.console import note
+from loftshard.base.distributed import LAUNCH_FOLDER_VARIABLE, loopback_variables
+from loftshard.base.errors import UserError
+from loftshard.base.options import plain_values
+from loftshard.run.settings import ModelSettings
 from train.launcher.failure import Failure, Priority, failure_from_exit
 from train.launcher.stopping import STOPPED, stop_signals
-from train.settings import ModelSettings
 
 JOB_NAME, RESULT_NAME = "job.json", "result.json"
 _POLL_SECONDS = 0.05

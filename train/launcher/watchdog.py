@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from prep.distributed import World
+from loftshard.base.distributed import World
 
 _LONGEST_TICK_SECONDS = 10.0
 _VERDICT = "verdict"

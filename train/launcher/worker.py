@@ -10,16 +10,16 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NoReturn, cast
 
-from prep.console import note
-from prep.distributed import World, world_from_environment
-from prep.errors import UserError, explain_os_errors
+from loftshard.base.console import note
+from loftshard.base.distributed import World, world_from_environment
+from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.run.folder import as_trained
+from loftshard.run.settings import EvalSettings, ModelSettings, TrainSettings
 from train.launcher.failure import Failure, Interrupted, Priority, failure_from_exception
 from train.launcher.spawn import JOB_NAME, RESULT_NAME, failure_path
 from train.launcher.stopping import STOPPED, StopRequest, ignoring_lost_output
 from train.launcher.watchdog import Watchdog
 from train.preflight import Job, check_job, open_job
-from train.run.folder import as_trained
-from train.settings import EvalSettings, ModelSettings, TrainSettings
 
 _NOTIFY_TIMEOUT = timedelta(minutes=1)
 

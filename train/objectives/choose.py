@@ -1,6 +1,6 @@
 """Which objective a data set is for."""
 
-from train.data.store import TokenizedData
+from loftshard.data.tokenize.store import TokenizedData
 from train.objectives.dpo import DPO
 from train.objectives.protocol import Objective
 from train.objectives.sft import SFT

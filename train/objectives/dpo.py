@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from train.data.batch import MicroBatch, Step
+from loftshard.data.batch import MicroBatch, Step
 
 
 class DPO:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from train.data.batch import MicroBatch, Step
+from loftshard.data.batch import MicroBatch, Step
 
 
 class SFT:

@@ -1,1 +1,1 @@
-"""What a run folder holds: settings, checkpoints, the adapter and metrics."""
+"""Write a run's folder while it trains: checkpoints, the adapter and metrics."""

@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from prep.console import note, warn
-from prep.distributed import World
-from prep.errors import FormatError, UserError
-from prep.format.layout import partition_range, partition_size
-from prep.format.safetensors_io import (
+from loftshard.base.console import note, warn
+from loftshard.base.distributed import World
+from loftshard.base.errors import FormatError, UserError
+from loftshard.format.checksummed import open_checksummed, writing_checksummed
+from loftshard.format.layout import partition_range, partition_size
+from loftshard.format.safetensors_io import (
     TensorEntry,
     TensorFile,
     dtype_name,
@@ -26,9 +27,8 @@ from prep.format.safetensors_io import (
     empty_tensor,
     tensor_bytes,
 )
-from train.run.adapter import ADAPTER_NAME, check_run_metadata, run_metadata
-from train.run.checksummed import open_checksummed, writing_checksummed
-from train.run.folder import RunFolder
+from loftshard.run.adapter import ADAPTER_NAME, check_run_metadata, run_metadata
+from loftshard.run.folder import RunFolder
 from train.zero.engine import MOMENTS, BlockOptimizer
 from train.zero.partitions import Partitions
 

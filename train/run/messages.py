@@ -2,15 +2,15 @@
 
 import math
 
-from prep.console import note, quoted, size_text, warn
-from prep.format.layout import round_up
+from loftshard.base.console import note, quoted, size_text, warn
+from loftshard.format.layout import round_up
+from loftshard.run.adapter import best_checkpoint, find_weights, step_of
+from loftshard.run.best import evaluations_since_best
+from loftshard.run.folder import starting_point
+from loftshard.run.info import RunInfo
+from loftshard.run.settings import TrainSettings
 from train.batching import Batches
-from train.run.adapter import best_checkpoint, find_weights, step_of
-from train.run.best import evaluations_since_best
-from train.run.folder import starting_point
-from train.run.info import RunInfo
 from train.run.writer import RunWriter
-from train.settings import TrainSettings
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
 

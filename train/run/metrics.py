@@ -1,19 +1,21 @@
 """What a run reports: `metrics.jsonl`, `eval.jsonl`, trackers, the loss chart and the progress bar."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
-from prep.console import Progress, note
+from loftshard.base.chart import Series, svg_chart
+from loftshard.base.console import Progress, note
+from loftshard.run.best import EVAL_NAME
+from loftshard.run.folder import METRICS_NAME, RunFolder
+from loftshard.run.settings import TrainSettings
 from train.evaluate import Evaluation, Measurement
-from train.run.best import EVAL_NAME
-from train.run.chart import loss_chart
-from train.run.folder import METRICS_NAME, RunFolder
 from train.run.trackers import TrackedRun, Tracker
-from train.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -105,3 +107,23 @@ class RunLogger(NullLogger):
                 continue  # a line that a kill or a full disk cut short
         self._run.write_text(name, "".join(f"{line}\n" for line in lines.values()))
         return losses
+
+
+_MOST_POINTS = 600
+
+
+def loss_chart(training: Mapping[int, float], held_out: Mapping[int, float]) -> str:
+    """Both map a step to its loss. A long run's steps are averaged in groups."""
+    series = [
+        Series(label, colour, points)
+        for label, colour, losses in (("training", "#1f6fb2", training), ("held out", "#d9730d", held_out))
+        if (points := _thinned(losses))
+    ]
+    return svg_chart(series, "Step", "Loss", x_max=max([0, *training, *held_out]))
+
+
+def _thinned(losses: Mapping[int, float]) -> list[tuple[float, float]]:
+    points = sorted((step, loss) for step, loss in losses.items() if math.isfinite(loss))
+    size = max(math.ceil(len(points) / _MOST_POINTS), 1)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(step for step, _ in group), fmean(loss for _, loss in group)) for group in groups]

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from prep.console import note, warn
-from prep.errors import first_line
-from prep.options import plain_values
-from train.run.folder import METRICS_NAME, RunFolder
-from train.settings import TrainSettings
+from loftshard.base.console import note, warn
+from loftshard.base.errors import first_line
+from loftshard.base.options import plain_values
+from loftshard.run.folder import METRICS_NAME, RunFolder
+from loftshard.run.settings import TrainSettings
 
 _PROJECT = "loftshard"
 _LONGEST_WAIT_SECONDS = 60.0

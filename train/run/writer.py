@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from prep.console import note
-from prep.data.chat.source import given_template
-from prep.errors import UserError
+from loftshard.base.console import note
+from loftshard.base.errors import UserError
+from loftshard.data.chat.source import given_template
+from loftshard.run.adapter import START_NAME
+from loftshard.run.best import best_step, evaluations_since_best, held_out_losses
+from loftshard.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path
+from loftshard.run.info import RunInfo
+from loftshard.run.settings import TrainSettings
 from train.evaluate import Evaluation
-from train.run.adapter import START_NAME
-from train.run.best import best_step, evaluations_since_best, held_out_losses
 from train.run.checkpoint import resume, save_adapter, save_checkpoint
-from train.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path
-from train.run.info import RunInfo
 from train.run.metrics import NullLogger, RunLogger
-from train.settings import TrainSettings
 from train.zero.engine import BlockOptimizer
 
 

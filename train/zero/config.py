@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.errors import UserError
-from prep.format.manifest import Manifest
+from loftshard.base.errors import UserError
+from loftshard.format.manifest import Manifest
 
 _CORRUPTS = "would corrupt the packed bytes, which must only ever be copied"
 _OFFLOAD = "is not supported: pass --offload to keep the frozen shards in host memory"

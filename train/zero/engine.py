@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prep.errors import UserError
-from prep.memory_estimate import RELEASED_LIMIT_BYTES
-from train.data.batch import MicroBatch
+from loftshard.base.errors import UserError
+from loftshard.data.batch import MicroBatch
+from loftshard.model.memory_estimate import RELEASED_LIMIT_BYTES
 from train.objectives.protocol import Objective
 from train.optim import BlockPlan
 from train.zero import patches

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from prep.console import warn
-from prep.distributed import World
-from prep.errors import UserError
+from loftshard.base.console import warn
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
 from train.zero.patches import skip_shm_op
 
 # Long enough for rank 0 to write a large checkpoint to a slow disk while the others wait.

@@ -16,11 +16,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from prep.distributed import World
-from prep.errors import FormatError
-from prep.format.layout import overlapping_ranks, partition_range, partition_size
-from prep.format.reader import ModelFolder
-from prep.format.safetensors_io import DTYPES, TensorFile, element_bytes, tensor_bytes
+from loftshard.base.distributed import World
+from loftshard.base.errors import FormatError
+from loftshard.format.layout import overlapping_ranks, partition_range, partition_size
+from loftshard.format.reader import ModelFolder
+from loftshard.format.safetensors_io import DTYPES, TensorFile, element_bytes, tensor_bytes
 
 # Large, since a thread waits for the GIL several times a piece while the main thread imports.
 _PIECE_BYTES = 32 * 2**20

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prep.distributed import World
-from prep.errors import UserError
-from prep.format.reader import ModelFolder
-from train.model.build import assemble, assign, keep_lora_init
-from train.model.causal_lm import QuantizedCausalLM
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
+from loftshard.format.reader import ModelFolder
+from loftshard.model.build import assemble, assign, keep_lora_init
+from loftshard.model.causal_lm import QuantizedCausalLM
 from train.zero.config import refuse_unsafe
 from train.zero.init import accelerator, import_deepspeed
 from train.zero.loading import SMALLEST_OFFLOADED_ELEMENTS

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments, default_data_collator
 
 import loftshard
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
 from tests.support import reference
 from tests.support.models import save_tiny_model
 from tests.support.ranks import run_ranks

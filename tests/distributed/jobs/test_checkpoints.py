@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from prep.errors import UserError
-from prep.format.safetensors_io import TensorFileWriter
+from loftshard.base.errors import UserError
+from loftshard.format import checksummed
+from loftshard.format.safetensors_io import TensorFileWriter
 from tests.support import runs
 from tests.support.ranks import run_ranks, start_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards, reshard
-from train.run import checksummed
 
 STEPS = 8  # more than two epochs
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from prep.errors import UserError
+from loftshard.base.errors import UserError
 from tests.support import runs
 from tests.support.commands import free_port, started, wait_for_steps
 from tests.support.forked import forked

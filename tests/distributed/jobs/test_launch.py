@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prep.format.layout import rank_file_name
+from loftshard.format.layout import rank_file_name
 from tests.support import runs
 from tests.support.commands import SCRIPTS, free_port, started, wait_for_steps
 from tests.support.damage import DAMAGE, RANK_FILE

@@ -10,16 +10,16 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from prep.errors import UserError
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.base.errors import UserError
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
+from loftshard.run.adapter import checkpoints_of
 from tests.support import reference, runs
 from tests.support.models import load_stock
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards
 from train.cli import main
-from train.run.adapter import checkpoints_of
 
 EMBEDDINGS = "model.embed_tokens.weight"
 # So few examples at so high a rate that the held-out loss soon rises again.

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from prep.distributed import World
-from prep.errors import FormatError, UserError
-from prep.format.layout import rank_file_name
-from prep.format.reader import ModelFolder
+from loftshard.base.distributed import World
+from loftshard.base.errors import FormatError, UserError
+from loftshard.format.layout import rank_file_name
+from loftshard.format.reader import ModelFolder
 from tests.support import runs
 from tests.support.commands import started
 from tests.support.damage import DAMAGE
@@ -95,10 +95,10 @@ def test_training_evaluating_and_the_api_need_no_resharding(shards, tmp_path):
 # The hub's client reads its variables at import, so this runs in a new interpreter. It does not import torch.
 ON_THE_SECOND_MACHINE = """
 import sys
-from prep.distributed import World
-from prep.errors import UserError
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
 from train.preflight import check_job, open_job
-from train.settings import TrainSettings
+from loftshard.run.settings import TrainSettings
 
 for name in sys.argv[1:]:
     try:

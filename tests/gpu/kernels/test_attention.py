@@ -5,11 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
+from loftshard.kernels.attention import triton_path
+from loftshard.kernels.attention.autograd import attention
+from loftshard.model.attention import attend, attend_with_backward
 from tests.support.attention import compare, segments_of
 from tests.support.matrices import error
-from train.kernels.attention import triton_path
-from train.kernels.attention.autograd import attention
-from train.model.attention import attend, attend_with_backward
 
 
 def tolerance(dtype):

@@ -6,12 +6,12 @@ from torch.nn.functional import cross_entropy, gelu, rms_norm, silu
 
 pytest.importorskip("triton")
 
+from loftshard.kernels.cross_entropy import cross_entropy_in_place
+from loftshard.kernels.gated_norm import GatedNorm
+from loftshard.kernels.rms_norm import RmsNorm
+from loftshard.kernels.rope import Rotary
+from loftshard.kernels.swiglu import SwiGlu
 from tests.support.matrices import draw, error
-from train.kernels.cross_entropy import cross_entropy_in_place
-from train.kernels.gated_norm import GatedNorm
-from train.kernels.rms_norm import RmsNorm
-from train.kernels.rope import Rotary
-from train.kernels.swiglu import SwiGlu
 
 
 def exact(tensor):

@@ -5,18 +5,18 @@ import torch
 
 pytest.importorskip("triton")
 
-from prep.format.matrix import view_lora
-from prep.format.reader import ModelFolder
+from loftshard.data.batch import collate
+from loftshard.format.matrix import view_lora
+from loftshard.format.reader import ModelFolder
+from loftshard.kernels.moe.autograd import expert_linear, gemms_for
+from loftshard.kernels.moe.routing import Routing
+from loftshard.kernels.moe.triton_path import LOWBIT_TILES, GroupedGemms
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ModelOptions
+from loftshard.model.fused.layer import FusedLayer
 from tests.support.experts import EXPERTS, choices, compare
 from tests.support.matrices import draw, error, stored
 from tests.support.shards import make_shards
-from train.data.batch import collate
-from train.kernels.moe.autograd import expert_linear, gemms_for
-from train.kernels.moe.routing import Routing
-from train.kernels.moe.triton_path import LOWBIT_TILES, GroupedGemms
-from train.model.build import assemble_whole
-from train.model.fused.layer import FusedLayer
-from train.model.options import ModelOptions
 
 # One count for each tile config of the low-bit kernel, and one at which the stack is dequantized first.
 TOKENS = [1, *(most * EXPERTS // 2 + 3 for most, *_ in LOWBIT_TILES)]

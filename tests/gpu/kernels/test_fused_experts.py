@@ -7,18 +7,18 @@ pytest.importorskip("triton")
 
 from transformers import AutoConfig
 
-from prep.format.matrix import as_in_model, dequantize, view_lora, view_matrix
-from prep.format.reader import ModelFolder
-from prep.hf.meta_model import build_meta_model
+from loftshard.format.matrix import as_in_model, dequantize, view_lora, view_matrix
+from loftshard.format.reader import ModelFolder
+from loftshard.hf.meta_model import build_meta_model
+from loftshard.kernels.moe import permute
+from loftshard.kernels.moe.gate import Gate, WeightedGate
+from loftshard.kernels.moe.router import Router
+from loftshard.kernels.moe.routing import Routing
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ModelOptions
 from tests.support.experts import EXPERTS, choices
 from tests.support.matrices import draw, error
 from tests.support.random_shards import SHAPES, write_random_shards
-from train.kernels.moe import permute
-from train.kernels.moe.gate import Gate, WeightedGate
-from train.kernels.moe.router import Router
-from train.kernels.moe.routing import Routing
-from train.model.build import assemble_whole
-from train.model.options import ModelOptions
 
 GELU = Gate(1.5957691216057308, 1.5957691216057308 * 0.044715)
 CLAMPED = Gate(1.702, shift=1.0, limit=7.0, interleaved=True)

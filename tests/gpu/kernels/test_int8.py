@@ -7,13 +7,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from prep.format.matrix import view_lora, view_matrix
+from loftshard.format.matrix import view_lora, view_matrix
+from loftshard.kernels.linear.int8.gemm import HOPPER_TILES, SMALL_TILES, Int8Gemm
+from loftshard.kernels.linear.int8.matrix import Int8Matrix
+from loftshard.kernels.linear.int8.quantize import QuantizeActivations
+from loftshard.kernels.linear.projection import Projection
+from loftshard.kernels.linear.triton_path import CROSSOVER_TOKENS
 from tests.support.matrices import draw, error, stored
-from train.kernels.linear.int8.gemm import HOPPER_TILES, SMALL_TILES, Int8Gemm
-from train.kernels.linear.int8.matrix import Int8Matrix
-from train.kernels.linear.int8.quantize import QuantizeActivations
-from train.kernels.linear.projection import Projection
-from train.kernels.linear.triton_path import CROSSOVER_TOKENS
 
 H = torch.tensor([[(-1) ** (i & j).bit_count() / 8 for j in range(64)] for i in range(64)]).double()
 

@@ -5,11 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from prep.format.codebook import NF4
-from prep.format.layout import MatrixSpec
+from loftshard.format.codebook import NF4
+from loftshard.format.layout import MatrixSpec
+from loftshard.kernels.linear.lora import TritonLoraGemms
+from loftshard.kernels.linear.torch_path import LoraGemms
 from tests.support.matrices import draw, error
-from train.kernels.linear.lora import TritonLoraGemms
-from train.kernels.linear.torch_path import LoraGemms
 
 SCALE = 1.5
 

@@ -5,15 +5,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from prep.format.codebook import Codebook
-from prep.format.matrix import view_lora, view_matrix
+from loftshard.format.codebook import Codebook
+from loftshard.format.matrix import view_lora, view_matrix
+from loftshard.kernels.linear.autograd import lowbit_linear
+from loftshard.kernels.linear.dequantize import Dequantize
+from loftshard.kernels.linear.fp8 import Fp8Gemm
+from loftshard.kernels.linear.gemm import LowBitGemm
+from loftshard.kernels.linear.projection import Projection
+from loftshard.kernels.linear.triton_path import CROSSOVER_TOKENS, TILE_CONFIGS
 from tests.support.matrices import draw, error, stored
-from train.kernels.linear.autograd import lowbit_linear
-from train.kernels.linear.dequantize import Dequantize
-from train.kernels.linear.fp8 import Fp8Gemm
-from train.kernels.linear.gemm import LowBitGemm
-from train.kernels.linear.projection import Projection
-from train.kernels.linear.triton_path import CROSSOVER_TOKENS, TILE_CONFIGS
 
 FORMATS = [(2, "int8"), (3, "int8"), (4, "int8"), (8, "int8"), (3, "float32"), (4, "float32")]
 

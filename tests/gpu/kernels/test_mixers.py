@@ -6,10 +6,10 @@ from torch.nn.functional import conv1d, pad, silu, softplus
 
 pytest.importorskip("triton")
 
+from loftshard.kernels.mixers.convolution import convolve
+from loftshard.kernels.mixers.delta_rule import gated_delta_rule
+from loftshard.model.attention import Segments
 from tests.support.matrices import draw, error
-from train.kernels.mixers.convolution import convolve
-from train.kernels.mixers.delta_rule import gated_delta_rule
-from train.model.attention import Segments
 
 LENGTHS = (150, 2, 64, 1, 40)  # across a chunk's end, whole chunks, and shorter than the convolution
 

@@ -28,8 +28,8 @@ SETTINGS = {"steps": 3, "batch_size": 4, "seq_len": 256, "keep_gathered": "none"
 
 
 def train_each(world, folder):
-    from train.model.fused import select
-    from train.model.fused.layer import FusedLayer
+    from loftshard.model.fused import select
+    from loftshard.model.fused.layer import FusedLayer
 
     found = {}
     for family in FAMILIES:

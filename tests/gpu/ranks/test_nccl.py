@@ -18,6 +18,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from loftshard.run.settings import TrainSettings
 from tests.support import runs, trl_reference
 from tests.support.commands import free_port
 from tests.support.random_shards import SHAPES, DrawnShard
@@ -25,7 +26,6 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards, reshard
 from train.preflight import open_job
-from train.settings import TrainSettings
 from train.trainer import Trainer
 
 JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
@@ -81,7 +81,7 @@ def train_each(world, folder):
     if size == 3:
         train("moe", "moe/three", keep_gathered="none")
     if size > 1:
-        with patch("train.model.causal_lm.TILE_TOKENS", 384):
+        with patch("loftshard.model.causal_lm.TILE_TOKENS", 384):
             train("long-context", **LONG_CONTEXT)
     return world.backend
 

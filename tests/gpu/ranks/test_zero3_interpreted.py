@@ -39,9 +39,9 @@ VARIANTS = {
 
 
 def train_variants(world, folder, data, kernels):
+    from loftshard.kernels.linear import projection, triton_path
+    from loftshard.model.fused.layer import FusedLayer
     from train import batching
-    from train.kernels.linear import projection, triton_path
-    from train.model.fused.layer import FusedLayer
 
     if kernels:
         mend_interpreter()

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from loftshard.data.settings import DataSettings
+from loftshard.data.tokenize.cache import tokenize
 from tests.support.models import tiny_tokenizer
-from train.data.cache import tokenize
-from train.data.settings import DataSettings
 
 
 @pytest.fixture(autouse=True)

@@ -13,15 +13,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from prep.data.record import Text
-from prep.data.tokenize.encode import Encoded
-from prep.errors import UserError
+from loftshard.base.errors import UserError
+from loftshard.data.record import Text
+from loftshard.data.settings import SAMPLE_PATH, DataSettings
+from loftshard.data.tokenize import cache as module
+from loftshard.data.tokenize.cache import tokenize
+from loftshard.data.tokenize.encode import Encoded
+from loftshard.data.tokenize.truncate import Truncator
 from tests.support.models import tiny_tokenizer
-from train.data import cache as module
-from train.data.cache import tokenize
-from train.data.settings import SAMPLE_PATH, DataSettings
 from train.data.show import show_data
-from train.data.truncate import Truncator
 
 EOS = 2
 PAIRS = [{"prompt": "abc", "completion": "de"}, {"prompt": "f", "completion": "gh"}]
@@ -194,7 +194,7 @@ def test_settings_and_a_cache_hit_import_nothing_heavy(jsonl, byte_tokenizer):
     tokenize(path, byte_tokenizer, DataSettings())
     script = """
 import pathlib, sys
-from train.data.settings import DataSettings
+from loftshard.data.settings import DataSettings
 assert "numpy" not in sys.modules
 from train.data.show import show_data
 show_data(sys.argv[1], pathlib.Path(sys.argv[2]), DataSettings(), True)

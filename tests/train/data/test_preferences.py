@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from prep.errors import UserError
+from loftshard.base.errors import UserError
+from loftshard.data.settings import DataSettings
+from loftshard.data.sources import Sources
+from loftshard.run.settings import TrainSettings
+from loftshard.run.sources import data_sources
 from tests.support.trl_reference import preferences
 from train.data.sampler import Sampler
-from train.data.settings import DataSettings
 from train.data.show import show_data
-from train.data.sources import Sources
-from train.preflight import data_sources
-from train.settings import TrainSettings
 
 
 def pair(prompt, chosen, rejected):

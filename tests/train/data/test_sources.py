@@ -7,12 +7,12 @@ from collections import Counter
 
 import pytest
 
-from prep.data.split import Split
-from prep.errors import UserError
+from loftshard.base.errors import UserError
+from loftshard.data.settings import DataSettings
+from loftshard.data.sources import Sources
+from loftshard.data.split import Split
 from tests.support.models import tiny_tokenizer
-from train.data.settings import DataSettings
 from train.data.show import show_data
-from train.data.sources import Sources
 
 SETTINGS, TOKENIZER = DataSettings(seq_len=32), tiny_tokenizer()
 

@@ -1,0 +1,164 @@
+"""This rank's shard as a ZeRO-3 model, for a user's own loop, `transformers.Trainer` or TRL."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutput
+
+from loftshard.api.hf_trainer import adapt_trainer
+from loftshard.api.trl import adapt_trl
+from loftshard.base.distributed import World, world_from_environment
+from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.base.options import user_path
+from loftshard.model.padded import run_padded
+from loftshard.run.settings import TrainSettings
+from train.load import load_partitioned
+from train.preflight import open_job
+from train.run import checkpoint
+from train.zero.init import join_world
+from train.zero.partitions import Partitions
+from train.zero.patches import allow_repeated_forward
+
+
+class ShardedModel(nn.Module):
+    """A causal language model whose parameters are already ZeRO-3 partitions. `load_model` makes one."""
+
+    accepts_loss_kwargs = True  # so Trainer passes `num_items_in_batch`
+    loss_type = "ForCausalLM"  # so it does not count a row's first label, which nothing predicts
+
+    def __init__(self, partitions: Partitions, zero_config: dict[str, Any]) -> None:
+        super().__init__()
+        self._packed = partitions.model
+        self._partitions, self._zero_config = partitions, zero_config
+
+    @property
+    def config(self) -> Any:
+        """The transformers config."""
+        return self._packed.config
+
+    def deepspeed_config(self, *, for_trainer: bool = False) -> dict[str, Any]:
+        """A ZeRO-3 config sized for this model, to use as it is or to change.
+
+        With `for_trainer`, the batch sizes and the clipping are "auto", which Trainer fills in.
+        """
+        automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        return {**copy.deepcopy(self._zero_config), **dict.fromkeys(automatic if for_trainer else (), "auto")}
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> CausalLMOutput:
+        """The arguments mean what they do in transformers. In training mode, with labels, `logits` is None."""
+        self._check_engine()
+        wants_logits = labels is None or not self.training
+        total, logits = run_padded(
+            self._packed, input_ids, attention_mask, position_ids, labels, wants_logits
+        )
+        if total is None or labels is None:
+            return CausalLMOutput(logits=logits)
+        count = (labels[:, 1:] != -100).sum() if num_items_in_batch is None else num_items_in_batch
+        return CausalLMOutput(
+            loss=total / torch.as_tensor(count).to(total.device).clamp(min=1), logits=logits
+        )
+
+    def _check_engine(self) -> None:
+        """Before each forward pass, since the program may have made a new engine."""
+        self._partitions.check_engine()
+        self._partitions.restore_masters()
+
+    def get_input_embeddings(self) -> nn.Module:
+        """Trainer hooks NEFTune's noise to this."""
+        return self._packed.causal_lm.get_input_embeddings()
+
+    def train(self, mode: bool = True) -> Self:
+        self.get_input_embeddings().training = mode
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `half`, `cuda` and their like end here. Packed bytes must never be cast, nor partitions moved."""
+        options = self._packed.options
+        wanted = fn(torch.empty(0, dtype=options.dtype, device=options.device))
+        if (wanted.dtype, wanted.device.type) != (options.dtype, options.device.type):
+            raise UserError(
+                f"This model computes in {options.dtype} on {options.device.type}, and its packed weights cannot be "
+                f"converted to {wanted.dtype} on {wanted.device.type}. Choose the precision with "
+                "`load_model(compute=...)`, and leave out `to`, `half`, `float` and Trainer's `*_full_eval`."
+            )
+        return self
+
+    def gradient_checkpointing_enable(self, *_: Any, **__: Any) -> None:
+        """Turn on activation checkpointing for every layer. Trainer calls this."""
+        self._packed.recompute_first(len(self._packed.layers))
+
+    activation_checkpointing_enable = gradient_checkpointing_enable  # Trainer's newer name for it
+
+
+def load_model(
+    shards: str | os.PathLike[str],
+    *,
+    run: str | os.PathLike[str] | None = None,
+    compute: Literal["auto", "bf16", "fp32", "fp8", "int8"] = "auto",
+    recompute: bool = True,
+    lora_dropout: float = 0.0,
+    train_embeddings: bool = False,
+    train_head: bool = False,
+    offload: bool = False,
+    trust_remote_code: bool = False,
+) -> ShardedModel:
+    """Load this rank's partitions, from shards of any world size.
+
+    Every rank calls this; it joins the process group if the program has not.
+    The arguments mean what `train`'s flags do. `run` lays a saved adapter over the shards.
+    """
+    settings = TrainSettings(
+        shards=Path(shards),
+        compute=compute,
+        lora_dropout=lora_dropout,
+        train_embeddings=train_embeddings,
+        train_head=train_head,
+        offload=offload,
+        trust_remote_code=trust_remote_code,
+    )
+    world = world_from_environment() or World()
+    job = open_job(settings)
+    adapter_run = None if run is None else user_path(run)
+    loaded = load_partitioned(job, join_world(world), run=adapter_run, accumulates=True)
+    partitions, config = loaded.partitions, loaded.zero_config
+    partitions.model.recompute_first(len(partitions.model.layers) if recompute else 0)
+    partitions.train_only(loaded.plan.names)
+    allow_repeated_forward(partitions.parameters.values())
+    adapt_trainer(ShardedModel, save_adapter)
+    adapt_trl(ShardedModel)
+    # A program's own loop relies on the timers' host sync, to all-gather only weights that are already updated.
+    del config["timers"]
+    return ShardedModel(partitions, config).train()
+
+
+def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0) -> Path:
+    """Write what has been trained to the folder `run`, for `train export --run` and `load_model(run=...)`.
+
+    Every rank calls this, with the model or with the engine that wraps it. Rank 0 writes.
+    """
+    sharded = getattr(model, "module", model)
+    if not isinstance(sharded, ShardedModel):
+        raise UserError(
+            f"save_adapter takes a model from load_model, or its engine, not a {type(model).__name__}."
+        )
+    world, path = sharded._partitions.world, user_path(run)
+    with world.sync_errors():
+        if world.is_main:
+            path.mkdir(parents=True, exist_ok=True)
+    sharded._partitions.restore_masters()
+    with explain_os_errors():
+        checkpoint.save_adapter(sharded._partitions, path, step)
+    world.barrier()  # so that every rank may read it on return
+    return path

@@ -1,0 +1,96 @@
+"""Records as prompts to answer: with the reference answer if they have one, or from a file that has none."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loftshard.base.errors import UserError
+from loftshard.data.record import Chat, Pair, Preference, Record, Text
+from loftshard.data.schema.columns import CHATS, PAIRS, Columns, Layout, listed
+from loftshard.data.settings import RecordSettings
+
+_NO_ANSWER = "\0"  # a column that no file has
+
+
+@dataclass(frozen=True)
+class Prompt:
+    record: Pair | Chat  # A pair's completion is empty, and a chat ends where the answer would start.
+    reference: str | None = None
+
+    def with_system(self, text: str | None) -> "Prompt":
+        """A record's own system prompt comes first."""
+        record = self.record
+        if text and isinstance(record, Pair) and not record.system.strip():
+            return replace(self, record=replace(record, system=text))
+        if text and isinstance(record, Chat) and record.messages[0]["role"] not in ("system", "developer"):
+            messages = ({"role": "system", "content": text}, *record.messages)
+            return replace(self, record=replace(record, messages=messages))
+        return self
+
+    def as_json(self) -> dict[str, Any]:
+        if isinstance(self.record, Chat):
+            return {"prompt": [dict(message) for message in self.record.messages]}
+        return {
+            **({"system": self.record.system} if self.record.system else {}),
+            "prompt": self.record.prompt,
+        }
+
+
+def with_reference(record: Record) -> Prompt | None:
+    """The record's last answer in words, and all that stands before it. Of a preference pair, the chosen one."""
+    if isinstance(record, Preference):
+        return with_reference(record.chosen)
+    if isinstance(record, Pair) and record.prompt.strip() and record.completion.strip():
+        return Prompt(replace(record, completion=""), record.completion)
+    if isinstance(record, Chat):
+        for index in reversed(record.learned):
+            answer = record.messages[index]
+            if index and answer["content"].strip() and "tool_calls" not in answer:
+                return Prompt(
+                    replace(record, messages=record.messages[:index], learned=()), answer["content"]
+                )
+    return None
+
+
+def unanswered(record: Record) -> Prompt | None:
+    """A record of `PromptColumns`. A chat's closing answer is left out, to be written anew."""
+    if isinstance(record, Text):
+        record = Pair(record.text, "", where=record.where)
+    if isinstance(record, Pair) and record.prompt.strip():
+        return Prompt(record)
+    if isinstance(record, Chat):
+        asked = [index for index, message in enumerate(record.messages) if message["role"] != "assistant"]
+        return (
+            Prompt(replace(record, messages=record.messages[: asked[-1] + 1], learned=())) if asked else None
+        )
+    return None
+
+
+class PromptColumns(Columns):
+    """Training's layouts, without their answers."""
+
+    _first_fit_serves = True
+
+    def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
+        super().__init__(settings, report)
+        if settings.prompt_column:
+            self._layouts = (Layout(prompt=settings.prompt_column),)
+        elif not settings.maps_columns:
+            prompts = dict.fromkeys(replace(layout, completion=None) for layout in PAIRS)
+            self._layouts = (*CHATS, *prompts, Layout(text="text"))
+
+    def unknown(self, names: Any, where: str) -> UserError:
+        if self._mapped:
+            return super().unknown(names, where)
+        return UserError(
+            f"{where}: the columns are {listed(names) or 'none'}, but expected `prompt`, `question`, `instruction`, "
+            "`messages` or `text`. Name your own with --prompt-column."
+        )
+
+    def _check_preference(self, *_: Any) -> None:
+        """Neither answer of a pair is read."""
+
+    def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
+        if layout.prompt:
+            layout, cells = replace(layout, completion=_NO_ANSWER), {**cells, _NO_ANSWER: ""}
+        return super()._record(layout, where, cells)

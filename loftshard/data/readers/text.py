@@ -1,0 +1,119 @@
+"""Open a file as text, for every reader, and stream plain text by line, by paragraph or as running text.
+
+The file may have any Unicode encoding and any line ends, and may be gzipped. A fault names its line.
+"""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import chardet
+
+from loftshard.base.errors import UserError
+from loftshard.data.record import MAX_CHARACTERS, Row, too_large
+
+# chardet gives these names only to a file that has a byte-order mark (BOM).
+_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
+# Only Unicode is detected: legacy code pages look too much alike, and a wrong guess would pass in silence.
+_UNICODE = (*_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_HEAD_BYTES = 4096
+# Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
+PIECE_CHARACTERS = 250_000
+# Python decodes ahead of the line that it returns, so its own error cannot name the line. Bad bytes
+# become a lone surrogate instead, which no decoder yields, and are reported when the reader reaches them.
+_BAD_BYTES = "\udcff"
+codecs.register_error("loftshard.mark", lambda error: (_BAD_BYTES, error.end))
+
+
+class TextFile:
+    """Decoded text with "\\n" line ends. `line` is the number of the line that will be read next."""
+
+    def __init__(self, stream: io.TextIOWrapper, name: str) -> None:
+        self.name = name
+        self.line = 1
+        self._stream = stream
+
+    def read(self, characters: int) -> str:
+        return self._checked(self._stream.read, characters)
+
+    def __iter__(self) -> Iterator[str]:
+        while True:
+            number = self.line
+            text = self._checked(self._stream.readline, MAX_CHARACTERS + 2)
+            if len(text) > MAX_CHARACTERS + 1:
+                raise too_large(f"{self.name}, line {number}")
+            # Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
+            text = text.lstrip("\ufeff").rstrip("\x1a")
+            if not text:
+                return
+            yield text
+
+    def _checked(self, read: Callable[[int], str], characters: int) -> str:
+        text = read(characters)
+        if _BAD_BYTES in text:
+            raise UserError(
+                f"{self._place(text, _BAD_BYTES)}: the bytes are not valid {self._stream.encoding.upper()}. "
+                "Save the file as UTF-8, or name its encoding: `--encoding cp1252` is usual for Windows."
+            )
+        if "\0" in text:
+            raise UserError(
+                f"{self._place(text, chr(0))}: there is a zero byte, so the file is damaged or is not text. "
+                "Save it again as UTF-8, or name its encoding with --encoding."
+            )
+        self.line += text.count("\n")
+        return text
+
+    def _place(self, text: str, character: str) -> str:
+        line = self.line + text.count("\n", 0, text.index(character))
+        return f"{self.name}, line {line}"
+
+
+@contextmanager
+def open_text(path: Path, name: str, encoding: str | None) -> Iterator[TextFile]:
+    """Open `path`, which messages call `name`. A byte-order mark overrules `encoding`."""
+    try:
+        with path.open("rb") as raw:
+            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            head = stream.read(_HEAD_BYTES)
+            found = chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+            found = (found or "utf-8").lower()  # None is for binary data, which is reported with its line
+            encoding = found if found in _WITH_BOM else encoding or found
+            stream.seek(0)
+            with io.TextIOWrapper(stream, encoding=encoding, errors="loftshard.mark") as text:
+                yield TextFile(text, name)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise UserError(f"{name} is a cut or damaged gzip file: {error}. Copy it again.") from None
+    except UnicodeError as error:
+        raise UserError(f"{name} cannot be read as {encoding}: {error}. Check --encoding.") from None
+
+
+def text_rows(file: TextFile, unit: str) -> Iterator[Row]:
+    lines: list[str] = []
+    where, characters = "", 0
+    for number, line in enumerate(file, start=1):
+        blank = line.isspace()
+        if not lines:
+            if blank:
+                continue
+            where, characters = f"{file.name}, line {number}", 0
+        lines.append(line)
+        characters += len(line)
+        if characters > MAX_CHARACTERS + 1:
+            raise too_large(where, "Use `--text-unit file`, or add blank lines.")
+        ends = {"line": True, "paragraph": blank, "file": characters >= PIECE_CHARACTERS}
+        if ends[unit]:
+            yield where, {"text": "".join(lines).rstrip()}
+            lines = []
+    if lines:
+        yield where, {"text": "".join(lines).rstrip()}
+
+
+def looks_wrapped(head: Sequence[str]) -> bool:
+    """Whether sentences run on from line to line, as in a book or in source code."""
+    lines = [line for line in head if line.strip()]
+    running = sum(len(line) < 130 and (line[0].islower() or line.startswith(("  ", "\t"))) for line in lines)
+    return len(lines) >= 10 and running > len(lines) / 2

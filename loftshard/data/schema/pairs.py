@@ -1,0 +1,195 @@
+"""Read rows as preference pairs: a prompt, with a chosen and a rejected answer.
+
+The prompt has columns of its own (explicit), or is what two whole chats or texts start with (implicit).
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from loftshard.base.errors import UserError
+from loftshard.data.record import Chat, Pair, Preference, Record, Text, Unlearned
+from loftshard.data.schema import preference
+from loftshard.data.schema.cells import cell_list, cell_object, cell_text, is_missing
+from loftshard.data.schema.columns import ALPACA, CHATS, PAIRS, Columns, Layout, exchanges, listed, plain_name
+from loftshard.data.schema.messages import cell_messages, parse_if_messages
+from loftshard.data.settings import RecordSettings
+
+_FLAGS = "--prompt-column, --chosen-column and --rejected-column"
+# In order of precedence, since many datasets have the prompt in several forms. The last is an implicit prompt.
+_PROMPTS = (
+    *CHATS,
+    Layout(prompt=("prompt",)),
+    replace(ALPACA, completion=None),
+    *(Layout(prompt=(name,)) for name in ("question", "query", "input")),
+    Layout(),
+)
+# Without a chat template, these answers go on from their prompt exactly as typed, and others start a new line.
+_AS_TYPED = (["prompt", "chosen"], ["prompt", "completion"])
+_OPENAI_ANSWER = "preferred_output"
+
+
+class PairColumns(Columns):
+    """In these layouts, `completion` is the chosen answer. Where it is None, that ends the chat in `messages`."""
+
+    _first_fit_serves = True
+
+    def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
+        super().__init__(settings, report)
+        if settings.text_column or settings.completion_column:
+            raise UserError(
+                f"A preference pair has two answers, so leave out --text-column and --completion-column. Use {_FLAGS}."
+            )
+        self._layouts = _layouts(settings)
+
+    def unknown(self, names: Sequence[str], where: str) -> UserError:
+        found = f"the columns are {listed(names)}" if names else "the record is empty"
+        if self._mapped:
+            wanted = listed(self._layouts[0].required)
+            return UserError(f"{where}: expected {wanted}, but {found}. Check the names in the column flags.")
+        if lone := [name for name in names if plain_name(name) in preference.COLUMNS]:
+            return _unpaired(where, f"it has {listed(lone)} and no answer to compare that with")
+        return UserError(
+            f"{where}: {found}, but DPO needs pairs of answers, in `chosen` and `rejected`. Name your own columns "
+            f"with {_FLAGS}; or, for data with one answer to each prompt, use --objective sft."
+        )
+
+    def _check_preference(self, record: Record, layout: Layout, where: str, cells: Mapping[str, Any]) -> None:
+        pass
+
+    def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
+        for column in filter(None, (layout.completion or layout.messages, layout.rejected)):
+            if is_missing(cells[column]):
+                raise _unpaired(where, f"its `{column}` is null")
+        if layout.completion and plain_name(layout.completion) == _OPENAI_ANSWER:
+            layout, cells = _from_openai(layout, cells, where)
+        chosen, rejected = (
+            self._side(layout, answer, where, cells) for answer in (layout.completion, layout.rejected)
+        )
+        if isinstance(chosen, Unlearned) or isinstance(rejected, Unlearned):
+            return Unlearned(where)
+        if isinstance(chosen, Chat) and isinstance(rejected, Chat):
+            return _after_shared_turns(chosen, rejected, where)
+        if isinstance(chosen, Pair) and isinstance(rejected, Pair):
+            if [plain_name(name) for name in layout.required[:2]] in _AS_TYPED:
+                chosen, rejected = replace(chosen, separator=""), replace(rejected, separator="")
+            return Preference(chosen, rejected, where)
+        if isinstance(chosen, Text) and isinstance(rejected, Text):
+            starts = {each.text.lstrip()[:1] for each in (chosen, rejected)}
+            if len(starts - {""}) > 1:
+                raise _no_shared_prompt(where)
+            return Preference(chosen, rejected, where)
+        if any(isinstance(each, Pair | Text) and not _answer(each).strip() for each in (chosen, rejected)):
+            return Text("", where)
+        raise UserError(f"{where}: one answer is text, and the other is messages. Write both in one form.")
+
+    def _side(self, layout: Layout, column: str | None, where: str, cells: Mapping[str, Any]) -> Record:
+        """The prompt with the answer in `column`, as the record that supervised fine-tuning would make of them."""
+        layout = replace(layout, completion=column, rejected=None)
+        if column is None:
+            return super()._record(layout, where, cells)
+        given, answer = _given_messages(layout, cells, where), cells[column]
+        if given is not None and isinstance(answer, str) and answer.lstrip().startswith("{"):
+            # A table holds a lone message as JSON text.
+            answer = _as_messages(f"[{answer}]", column, where) or answer
+        messages = _as_messages(answer, column, where)
+        if messages is None and given is None:
+            if layout.prompt:
+                return super()._record(layout, where, cells)
+            return Text(cell_text(answer, column, where), where)
+        if messages is None:
+            messages = [{"role": "assistant", "content": answer}]
+        if messages and _roles(messages[:1], column, where)[0] in ("assistant", "tool", "ipython"):
+            messages = [*(_prompt_as_messages(layout, cells, where) if given is None else given), *messages]
+        as_chat = replace(layout, messages=column, prompt=(), completion=None)
+        return super()._record(as_chat, where, {**cells, column: messages})
+
+
+def _layouts(settings: RecordSettings) -> tuple[Layout, ...]:
+    prompts, with_answer = _PROMPTS, (*CHATS, *PAIRS, Layout(prompt=("query",), completion="response"))
+    if settings.messages_column:
+        prompts = with_answer = (Layout(messages=settings.messages_column),)
+    elif settings.prompt_column:
+        prompts = (Layout(prompt=settings.prompt_column),)
+        with_answer = tuple(Layout(prompt=settings.prompt_column, completion=p.completion) for p in PAIRS)
+    layouts: list[Layout] = []
+    for chosen, rejected in preference.SPELLINGS:
+        chosen, rejected = settings.chosen_column or chosen, settings.rejected_column or rejected
+        if chosen and rejected:
+            layouts += (replace(each, completion=chosen, rejected=rejected) for each in prompts)
+        elif rejected:
+            layouts += (replace(each, rejected=rejected) for each in with_answer)
+    return tuple(dict.fromkeys(layouts))
+
+
+def _from_openai(layout: Layout, cells: Mapping[str, Any], where: str) -> tuple[Layout, Mapping[str, Any]]:
+    """Its `input` is a request, with `messages` and `tools`."""
+    if [plain_name(name) for name in layout.prompt] != ["input"]:
+        return layout, cells
+    (column,) = layout.prompt
+    request = cell_object(cells[column], column, where)
+    unpacked = {column: request.get("messages"), "tools": request.get("tools")}
+    return replace(layout, prompt=(), messages=column, tools="tools"), {**cells, **unpacked}
+
+
+def _as_messages(value: Any, column: str, where: str) -> list[Any] | None:
+    """None for a cell that is text."""
+    value = parse_if_messages(value, column, where)
+    return [value] if isinstance(value, Mapping) else value if isinstance(value, list) else None
+
+
+def _roles(messages: list[Any], column: str, where: str) -> list[str]:
+    return [turn.message["role"] for turn in cell_messages(messages, column, where)]
+
+
+def _given_messages(layout: Layout, cells: Mapping[str, Any], where: str) -> list[Any] | None:
+    """The prompt, if the row has it as messages."""
+    if not layout.messages:
+        first, *others = layout.prompt or ("",)
+        return _as_messages(cells[first], first, where) if first and not others else None
+    messages = cell_list(cells[layout.messages], layout.messages, where)
+    is_answered = _roles(messages[-1:], layout.messages, where) == ["assistant"]
+    return messages[:-1] if is_answered else messages
+
+
+def _prompt_as_messages(layout: Layout, cells: Mapping[str, Any], where: str) -> list[Any]:
+    history = cell_list(cells[layout.history], layout.history, where) if layout.history else []
+    asked = [{"role": "user", "content": layout.prompt_text(cells, where)}] if layout.prompt else []
+    return [*exchanges(history, where), *asked]
+
+
+def _after_shared_turns(chosen: Chat, rejected: Chat, where: str) -> Preference:
+    """The turns that two chats share are their prompt, so only the assistant's later ones are labels."""
+    both = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
+    start = sum(1 for _ in itertools.takewhile(lambda pair: _said(pair[0]) == _said(pair[1]), both))
+    for chat in (chosen, rejected) if chosen.messages and rejected.messages else ():
+        if not any(message["role"] == "assistant" for message in chat.messages[start:]):
+            raise _unpaired(where, "one of its chats does not end with the assistant's answer")
+        if not start or chat.messages[start]["role"] != "assistant":
+            raise _no_shared_prompt(where)
+    chosen, rejected = (
+        replace(chat, learned=tuple(index for index in chat.learned if index >= start))
+        for chat in (chosen, rejected)
+    )
+    return Preference(chosen, rejected, where)
+
+
+def _said(message: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Without ids and other metadata, which may differ between two copies of a prompt."""
+    return message["role"], message["content"], [call["function"] for call in message.get("tool_calls", ())]
+
+
+def _answer(record: Pair | Text) -> str:
+    return record.completion if isinstance(record, Pair) else record.text
+
+
+def _unpaired(where: str, cause: str) -> UserError:
+    return UserError(f"{where}: this is not a pair: {cause}. Give it both answers, or remove the record.")
+
+
+def _no_shared_prompt(where: str) -> UserError:
+    return UserError(
+        f"{where}: the chosen and the rejected answer do not follow the same prompt. Start both with it, or name "
+        "its column with --prompt-column."
+    )

@@ -1,0 +1,193 @@
+"""The options that say how a data file is read, and how its records become training sequences."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loftshard.base.errors import UserError
+from loftshard.base.options import Group, option, validate
+
+NO_TEMPLATE = "none"
+# `apply_chat_template` takes these itself, or gives them to the template.
+_NOT_ARGUMENTS = (
+    *("self", "messages", "conversation", "conversations", "tools", "chat_template", "tokenize"),
+    *(
+        "add_generation_prompt",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+        "sanitize_control_tokens",
+    ),
+)
+
+
+def check_template_arguments(names: Iterable[Any], where: str) -> None:
+    for name in names:
+        if not str(name).isidentifier() or name in _NOT_ARGUMENTS:
+            raise UserError(f"{where}: `{name}` cannot be an argument of the chat template. Remove it.")
+
+
+@dataclass(frozen=True)
+class RecordSettings:
+    text_column: str | None = option(
+        None,
+        "Column that holds plain text. The loss covers all of its tokens. Default: columns are recognized "
+        "by name.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    prompt_column: tuple[str, ...] = option(
+        (),
+        "Column that holds the prompt, which is masked from the loss. Repeat the flag to join several "
+        "columns with a blank line.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    completion_column: str | None = option(
+        None,
+        "Column that holds the answer to the prompt. The loss covers its tokens.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    messages_column: str | None = option(
+        None,
+        "Column that holds a chat, as a list of messages. The loss covers the assistant's turns.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    chosen_column: str | None = option(
+        None,
+        "Column that holds the chosen answer of a preference pair, as text or as messages.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    rejected_column: str | None = option(
+        None,
+        "Column that holds the rejected answer of a preference pair.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    chat_template: str | None = option(
+        None,
+        "A Jinja chat template to use instead of the tokenizer's, or `none` to use no template.",
+        group=Group.DATA_FORMAT,
+        metavar="FILE",
+    )
+    chat_template_kwargs: str | None = option(
+        None,
+        "Arguments of the chat template, as JSON: '{\"enable_thinking\": false}'. A record's own "
+        "`chat_template_kwargs` override them, and an export has them as its defaults.",
+        group=Group.DATA_FORMAT,
+        metavar="JSON",
+    )
+    text_unit: str = option(
+        "line",
+        "What counts as one example in a plain text file.",
+        group=Group.DATA_FORMAT,
+        choices=("line", "paragraph", "file"),
+    )
+    encoding: str | None = option(
+        None,
+        "The data file's text encoding, such as cp1252. UTF-8, UTF-16 and UTF-32 need no flag.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+    dataset_config: str | None = option(
+        None,
+        "The configuration (subset) of a Hugging Face dataset, such as `main` for openai/gsm8k.",
+        group=Group.DATA_FORMAT,
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.chat_template_kwargs, dict):  # a TOML table
+            object.__setattr__(
+                self, "chat_template_kwargs", json.dumps(self.chat_template_kwargs, default=str)
+            )
+        validate(self)
+        check_template_arguments(self.template_arguments, "--chat-template-kwargs")
+        pair = self.prompt_column or self.completion_column
+        if sum(map(bool, (self.text_column, pair, self.messages_column))) > 1:
+            raise UserError(
+                "Give only one of --text-column, --messages-column, and --prompt-column with "
+                "--completion-column."
+            )
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, ValueError):
+                raise UserError(
+                    f"--encoding {self.encoding} is not a text encoding. Use a name such as cp1252."
+                ) from None
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        with suppress(ValueError, RecursionError):
+            if isinstance(arguments := json.loads(self.chat_template_kwargs or "{}"), dict):
+                return arguments
+        raise UserError(
+            f"--chat-template-kwargs {self.chat_template_kwargs} is not a JSON object. Write it as in "
+            "'{\"enable_thinking\": false}'."
+        )
+
+    @property
+    def reads_pairs(self) -> bool:
+        """Whether each row must be a preference pair."""
+        return bool(self.chosen_column or self.rejected_column)
+
+    @property
+    def maps_columns(self) -> bool:
+        answers = (self.completion_column, self.chosen_column, self.rejected_column)
+        return any((self.text_column, self.prompt_column, self.messages_column, *answers))
+
+
+SAMPLE_PATH = Path(__file__).with_name("sample.jsonl")
+SFT, DPO = "sft", "dpo"
+
+
+@dataclass(frozen=True)
+class DataSettings(RecordSettings):
+    objective: str | None = option(
+        None,
+        "sft reads one answer to each prompt, and dpo reads preference pairs. Default: whichever the data "
+        "holds; if it holds both, the run's objective, or sft.",
+        group=Group.DATA,
+        choices=(SFT, DPO),
+    )
+    seq_len: int = option(
+        1024,
+        "Maximum sequence length in tokens. Longer texts are split; longer chats and prompt-completion "
+        "pairs are truncated. Under DPO, it is the limit for the prompt with each of its two answers.",
+        group=Group.DATA,
+        minimum=2,
+        maximum=2**24,
+    )
+    packing: bool = option(
+        True,
+        "Sequence packing: put several examples in each sequence, with no attention between them. On by "
+        "default.",
+        group=Group.DATA,
+    )
+    trust_remote_code: bool = option(
+        False,
+        "Allow the custom modeling and tokenizer code that comes with the model to run.",
+        group=Group.MODEL,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objective == SFT and self.reads_pairs:
+            raise UserError(
+                "--chosen-column and --rejected-column name a preference pair. Add --objective dpo, or leave them out."
+            )
+
+    @property
+    def reads_pairs(self) -> bool:
+        return self.objective == DPO or super().reads_pairs
+
+    @property
+    def row_len(self) -> int:
+        """The most tokens in one of --batch-size's rows."""
+        return 2 * self.seq_len if self.reads_pairs else self.seq_len

@@ -1,0 +1,98 @@
+"""A job's data: one source or several, or one side of their --eval-split."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from loftshard.base.errors import UserError
+from loftshard.data.read import holds_pairs, read_records
+from loftshard.data.record import Record
+from loftshard.data.settings import DPO, SFT, DataSettings, RecordSettings
+from loftshard.data.split import Split
+from loftshard.data.tokenize.cache import tokenize
+from loftshard.data.tokenize.counts import Counts
+from loftshard.data.tokenize.store import TokenizedData
+
+
+class JoinedData(TokenizedData):
+    """The examples of several named sources, one source after another."""
+
+    def __init__(self, parts: Sequence[tuple[str, TokenizedData]]) -> None:
+        self.parts = parts
+        self._data = [data for _, data in parts]
+        self.counts = _total([data.counts for data in self._data])
+        self.notes = list(dict.fromkeys(text for data in self._data for text in data.notes))
+        self.fingerprint = hashlib.sha256(
+            "".join(data.fingerprint for data in self._data).encode()
+        ).hexdigest()
+        self.lengths = np.concatenate([data.lengths for data in self._data])
+        self.label_counts = np.concatenate([data.label_counts for data in self._data])
+        self._firsts = np.cumsum([0, *map(len, self._data)])
+
+    def description(self, title: str) -> str:
+        each = [f"  {name}: {data.counts.summary()}." for name, data in self.parts]
+        return "\n".join([f"{title} in total: {self.counts.summary()}.", *each, *self.notes])
+
+    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        data, own = self._locate(index)
+        return data.example(own)
+
+    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        data, own = self._locate(index)
+        return data.sequences(own)
+
+    def _locate(self, index: int) -> tuple[TokenizedData, int]:
+        part = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        return self._data[part], int(index - self._firsts[part])
+
+    def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for data in self._data:
+            yield from data._scan()
+
+
+def _total(parts: list[Counts]) -> Counts:
+    sums = {name: sum(getattr(part, name) for part in parts) for name in asdict(parts[0])}
+    longest = max(part.longest_record for part in parts)
+    return replace(Counts(**sums), seq_len=parts[0].seq_len, longest_record=longest)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """With a `split`, only the records on the side that `held_out` says."""
+
+    names: Sequence[str]
+    split: Split | None = None
+    held_out: bool = False
+
+    def records(self, settings: RecordSettings) -> list[Iterator[Record]]:
+        """One stream for each source."""
+        streams = [read_records(name, settings) for name in self.names]
+        return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
+
+    def with_objective(self, settings: DataSettings, expected: str | None = None) -> DataSettings:
+        """Settings with no --objective get the one that the first source suits; `expected`, if it suits both."""
+        if settings.objective:
+            return settings
+        return replace(
+            settings, objective=DPO if holds_pairs(self.names[0], settings, expected == DPO) else SFT
+        )
+
+    def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
+        parts = [
+            (name, tokenize(name, tokenizer_folder, settings, self.split, self.held_out))
+            for name in self.names
+        ]
+        data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
+        if self.split and not len(data):
+            side, remedy = ("to evaluate on", "Raise") if self.held_out else ("to train on", "Lower")
+            remedy = "Raise --seq-len" if data.counts.dropped_long_prompt else f"{remedy} it"
+            raise UserError(
+                f"--eval-split {self.split.share:g} leaves no usable example {side} ({data.counts.summary()}). "
+                f"{remedy}, or see why with `train data`."
+            )
+        if self.split and self.held_out:
+            data.notes = []  # The other side has given them.
+        return data

@@ -1,0 +1,111 @@
+"""Hold out a seeded share of the records of several sources.
+
+A record's side depends on a hash of its prompt, or of its texts if it has none. So it is the same in any order, file
+format and world size, the answers to one prompt stay together, and no long text or preference pair is cut in two.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loftshard.base.errors import UserError
+from loftshard.data.locate import locate_data
+from loftshard.data.read import read_records
+from loftshard.data.record import Chat, Pair, Preference, Record
+from loftshard.data.settings import RecordSettings
+
+_ANSWERS_TO_A_PROMPT = 16  # Sampled answers and ranked pairs seldom come in larger groups.
+
+
+@dataclass(frozen=True)
+class Split:
+    """The held-out records are those with the lowest hashes."""
+
+    sources: Sequence[str]
+    settings: RecordSettings
+    share: float
+    seed: int
+
+    @cached_property
+    def identity(self) -> list[Any]:
+        """Changes whenever a record's side may have."""
+        sources = sorted(locate_data(source).identity() for source in self.sources)
+        return [sources, self.share, self.seed, _ANSWERS_TO_A_PROMPT]
+
+    def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
+        for record in records:
+            if self._is_held_out(record) == held_out:
+                yield record
+
+    def _is_held_out(self, record: Record) -> bool:
+        if (hashes := self._hashes(record)) is None:
+            return False
+        (prompt, whole), (common_prompts, highest) = hashes, self._boundary
+        return (whole if prompt in common_prompts else prompt) <= highest
+
+    @cached_property
+    def _boundary(self) -> tuple[set[int], int]:
+        """The prompts whose records are placed one by one, and the highest hash that is held out.
+
+        Such a prompt, as "Write a poem.", has so many answers that holding them all out would miss the share by far.
+        """
+        prompts, wholes = np.concatenate([self._hashes_of(source) for source in self.sources]).T
+        count = max(round(self.share * len(prompts)), 1)
+        distinct, sizes = np.unique(prompts, return_counts=True)
+        common = distinct[sizes > max(min(max(count, _ANSWERS_TO_A_PROMPT), len(prompts) // 3), 1)]
+        hashes = np.sort(np.where(np.isin(prompts, common), wholes, prompts))
+        held_out = hashes[:count][hashes[:count] < hashes[-1]]  # One record at least is left to train on.
+        if not len(held_out):
+            raise UserError(
+                f"--eval-split needs two different records, and {', '.join(self.sources)} has fewer. "
+                "Give more data, or leave --eval-split out."
+            )
+        return set(common.tolist()), int(held_out[-1])
+
+    def _hashes_of(self, source: str) -> np.ndarray:
+        """int64 [records, 2]."""
+        hashes = map(self._hashes, read_records(source, self.settings, lambda _: None))
+        found = np.fromiter(filter(None, hashes), dtype=(np.int64, 2))
+        if not len(found):
+            raise UserError(f"{source} holds no records to learn. Check that it is the file you meant.")
+        return found
+
+    def _hashes(self, record: Record) -> tuple[int, int] | None:
+        """Of its prompt and of all of it. A record with no text is dropped, and must not take a held-out place."""
+        if not (whole := "\0".join(_texts(record))):
+            return None
+        return self._hash("\0".join(_texts(_prompt(record))) or whole), self._hash(whole)
+
+    def _hash(self, text: str) -> int:
+        digest = hashlib.sha256(f"{self.seed}\0{text}".encode(errors="surrogatepass")).digest()
+        return int.from_bytes(digest[:7], "big")
+
+
+def _prompt(record: Record) -> list[str]:
+    """What stands before the first answer, which is the same whether it is written as columns or as a chat."""
+    if isinstance(record, Preference):
+        return _prompt(record.chosen)
+    if isinstance(record, Pair):
+        return [record.system, record.prompt]
+    messages = record.messages if isinstance(record, Chat) else ()
+    return [
+        each["content"] for each in itertools.takewhile(lambda each: each["role"] != "assistant", messages)
+    ]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """No field's name and no empty field, so that a new field leaves the split of an existing run as it is."""
+    if isinstance(value, str):
+        yield from filter(None, [value.strip()])
+        return
+    if is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value) if field.compare]
+    elif isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from _texts(item)

@@ -1,0 +1,77 @@
+"""`train export`: plan every tensor, check the disk space, then stream the tensors to disk."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from loftshard.base.console import Progress, note, size_text, warn
+from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.export.destination import check_export_folder, exporting
+from loftshard.export.formats.adapter import PlainAdapterFormat
+from loftshard.export.formats.base import ExportFormat
+from loftshard.export.formats.bitsandbytes import BitsandbytesFormat
+from loftshard.export.formats.compressed_tensors import CompressedTensorsFormat
+from loftshard.export.formats.gguf.format import GgufFormat
+from loftshard.export.formats.merged import MergedFormat
+from loftshard.export.formats.peft import PeftFormat
+from loftshard.export.model_card import model_card
+from loftshard.export.settings import BNB, COMPRESSED_TENSORS, GGUF, MERGED, PEFT, ExportSettings
+from loftshard.export.source import original_weights
+from loftshard.export.weights import TrainedModel
+from loftshard.format.hub import open_folder
+from loftshard.format.manifest import MODEL
+from loftshard.format.publish import check_disk_space
+from loftshard.run.adapter import find_weights
+
+FORMATS: dict[str, type[ExportFormat]] = {
+    MERGED: MergedFormat,
+    PEFT: PeftFormat,
+    BNB: BitsandbytesFormat,
+    GGUF: GgufFormat,
+    COMPRESSED_TENSORS: CompressedTensorsFormat,
+}
+
+
+@explain_os_errors()
+def export(settings: ExportSettings) -> Path:
+    """Write `settings.out`, and return it."""
+    out, format_class = settings.out, FORMATS[settings.format]
+    assert out is not None
+    if settings.format == PEFT and settings.on_original:
+        format_class = PlainAdapterFormat
+    shards = open_folder(settings.shards)
+    check_export_folder(out)
+    format_class.check(shards, settings)
+    weights = find_weights(settings.run, settings.step) if settings.run else None
+    version = _version(weights)
+    model = TrainedModel(shards, settings.run, settings.dtype, settings.trust_remote_code, settings.step)
+    plan = format_class(model, settings)
+
+    # The tokenizer may be written twice.
+    files = 2 * sum(file.size for file in shards.manifest.files_with(MODEL))
+    check_disk_space(out, plan.size_bytes + files + (plan.low_bit.size_bytes if plan.low_bit else 0))
+    if settings.on_original and plan.reads_base:
+        model.original = original_weights(model, settings)
+    state = (
+        f"{settings.run} at step {model.weights.step}" if settings.run else "the untrained model (no --run)"
+    )
+    note(f"Exporting {state} as {settings.format} to {out}: {size_text(plan.size_bytes)}.")
+    for warning in plan.warnings:
+        warn(warning)
+
+    with exporting(out) as work, ExitStack() as stack:
+        if plan.low_bit:
+            stack.enter_context(plan.low_bit.quantized(work))
+        with Progress("Exporting", plan.size_bytes, "B") as progress:
+            plan.write(work, progress.update)
+        (work / "README.md").write_text(model_card(plan), encoding="utf-8")
+        if _version(weights) != version:
+            raise UserError(f"{settings.run} was saved again during the export. Export it again.")
+    return out
+
+
+def _version(weights: Path | None) -> tuple[int, int] | None:
+    """Changes when training replaces the adapter, after which an export would mix two steps."""
+    if weights is None or not weights.is_file():
+        return None
+    status = weights.stat()
+    return status.st_ino, status.st_mtime_ns

@@ -1,0 +1,160 @@
+"""W + ΔW quantized for serving. The codes wait on the disk until a format writes them in its own order."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftshard.base.console import note
+from loftshard.base.distributed import joined_world
+from loftshard.base.errors import UserError
+from loftshard.base.options import options_of
+from loftshard.data.record import Record
+from loftshard.data.settings import RecordSettings
+from loftshard.export import markdown
+from loftshard.export.settings import ExportSettings
+from loftshard.export.weights import TrainedModel
+from loftshard.format.codes import pack_codes, unpack_codes
+from loftshard.format.layout import MatrixSpec
+from loftshard.format.manifest import MODEL
+from loftshard.format.safetensors_io import TensorFile
+from loftshard.format.writer import write_tensors
+from loftshard.hf.hub import Location
+from loftshard.hf.source import SourceModel
+from loftshard.quantize.calibration.layerwise import LayerwiseModel
+from loftshard.quantize.calibration.samples import calibration_windows
+from loftshard.quantize.grid import Grid, GridMatrix
+from loftshard.quantize.serving import quantize_on_grids
+from loftshard.quantize.settings import SYNTHETIC, LoftqSettings
+from loftshard.run.folder import as_trained, trained_settings
+from loftshard.run.settings import TrainSettings
+from loftshard.run.sources import data_sources
+
+
+class LowBitModel:
+    """The matrices that `grids` names. The constructor reads the calibration data, and `quantized` does the work."""
+
+    def __init__(self, model: TrainedModel, settings: ExportSettings, grids: Mapping[str, Grid]) -> None:
+        self._model, self._settings, self._grids = model, settings, grids
+        self._source = _TrainedSource(model, settings.trust_remote_code)
+        self._data, self._tokens = _calibration(self._source, settings)
+        self.size_bytes = sum(grid.size_bytes(model.matrices[name]) for name, grid in grids.items())
+        self.kl: float | None = None  # from the unquantized model, per token
+
+    @contextmanager
+    def quantized(self, parent: Path) -> Iterator[None]:
+        """Quantize into a temporary folder in `parent`. `read` works inside the block."""
+        with TemporaryDirectory(prefix=".", dir=parent) as folder:
+            self._folder = Path(folder)
+            with joined_world() as world:
+                note(f"Quantizing on {world.device.type}, calibrated on {self._data}.")
+                try:
+                    self.kl = self._quantize(world.device)
+                except torch.OutOfMemoryError as error:
+                    raise UserError(
+                        f"The GPU {world.device} ran out of memory. Free it, lower --calibration-tokens, or set "
+                        "CUDA_VISIBLE_DEVICES= to run on the CPU."
+                    ) from error
+            note(self._result())
+            yield
+
+    def read(self, name: str) -> GridMatrix:
+        file = TensorFile(self._folder / name, "Export again.")
+        return GridMatrix(unpack_codes(file.read("codes"), self._grids[name].bits), file.read("scales"))
+
+    def report(self) -> str:
+        """For the model card."""
+        return (
+            f"The matrices were quantized from full precision by GPTQ, calibrated on {self._tokens[0].numel():,} "
+            f"tokens of {markdown.code(str(self._data))}. {self._result()}"
+        )
+
+    def _result(self) -> str:
+        return (
+            f"KL divergence from the unquantized model: {self.kl:.3g} per token, on {self._tokens[1].numel():,} "
+            "tokens held out from calibration, with the embeddings and head unquantized."
+        )
+
+    def _quantize(self, device: torch.device) -> float:
+        ids = torch.cat(self._tokens)
+        layerwise = LayerwiseModel(self._source, ids, device, self._settings.trust_remote_code)
+        layers = self._model.manifest.layers
+        return quantize_on_grids(
+            layerwise, layers, self._source.read_layer, self._grids, self._tokens, self._save
+        )
+
+    def _save(self, spec: MatrixSpec, matrix: GridMatrix) -> None:
+        tensors = {"codes": pack_codes(matrix.codes, spec.bits), "scales": matrix.scales}
+        write_tensors(self._folder / spec.name, tensors)
+
+
+class _TrainedSource(SourceModel):
+    """The trained model in the place of stage one's source. It is its own checkpoint, read in float32."""
+
+    def __init__(self, model: TrainedModel, trust_remote_code: bool) -> None:
+        files = tuple(file.name for file in model.manifest.files_with(MODEL))
+        super().__init__(
+            Location(str(model.shards.path), model.shards.path, None, files, files), trust_remote_code
+        )
+        self._model = model
+
+    @cached_property
+    def checkpoint(self) -> Any:
+        return self
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str) -> Tensor:
+        return self._model.read(name, merged=True, dtype=torch.float32)
+
+    def read_layer(self, index: int) -> dict[str, Tensor]:
+        layer = self.structure.layers[index]
+        return {name: self.read(name) for name in (*(m.name for m in layer.matrices), *layer.ordinary)}
+
+
+def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tuple[Tensor, Tensor]]:
+    """The data's name; and the windows to calibrate on and to measure on, encoded as the run encoded its own."""
+    saved = trained_settings(settings.run)
+    streams = [] if settings.calibration else _training_records(saved, settings)
+    data = settings.calibration or ", ".join(name for name, _ in streams) or SYNTHETIC
+    plain = LoftqSettings(
+        calibration=data,
+        calibration_tokens=settings.calibration_tokens,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    plain = as_trained(plain, settings.run)
+    names = {spec.name for spec in options_of(RecordSettings)} - {"chat_template", "chat_template_kwargs"}
+    mapped = replace(plain, **{name: saved[name] for name in names & saved.keys()})
+    if settings.calibration and mapped != plain:
+        with suppress(UserError):  # Another file need not have the run's columns.
+            return data, calibration_windows(source, mapped)
+    return data, calibration_windows(
+        source, plain if settings.calibration else mapped, [each for _, each in streams]
+    )
+
+
+def _training_records(
+    saved: Mapping[str, Any], settings: ExportSettings
+) -> list[tuple[str, Iterator[Record]]]:
+    """Each source's name and records, without those that --eval-split held out."""
+    if not saved:  # There is no run, or a program saved it through the Python API.
+        note(
+            "No training data is on record, so calibration uses synthetic text. --calibration FILE does better."
+        )
+        return []
+    trained = TrainSettings(**saved)
+    sources = data_sources(trained)[0]
+    try:
+        return list(zip(sources.names, sources.records(trained), strict=True))
+    except UserError as error:
+        raise UserError(
+            f"{settings.run} was trained on data that is needed for calibration. {error} If it has moved, give "
+            "it as --calibration FILE; or use --calibration synthetic."
+        ) from error

@@ -1,0 +1,78 @@
+"""The model card: what an export is, how to load it, and how it was made."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from loftshard.data.settings import DPO, NO_TEMPLATE
+from loftshard.export import markdown
+from loftshard.export.formats.base import ExportFormat
+from loftshard.export.settings import ORIGINAL
+from loftshard.hf.meta_model import auto_class
+from loftshard.run.info import recorded
+
+
+def model_card(plan: ExportFormat) -> str:
+    model, settings, remarks = plan.model, plan.settings, list(map(markdown.text, plan.warnings))
+    source, run = model.manifest.source, settings.run
+    widths = ", ".join(map(str, sorted({matrix.bits for matrix in model.manifest.matrices})))
+    facts = {
+        "source": source.name,
+        "revision": source.revision,
+        "model_type": source.model_type,
+        "published in": source.quantization,
+        "bits": widths,
+        "steps trained": model.weights.step,
+        "format": settings.format,
+        "base": ORIGINAL if settings.on_original else None,
+        "model_id": model.manifest.model_id,
+    }
+    if plan.low_bit:
+        remarks.insert(0, plan.low_bit.report())
+    trained_with = recorded(run).get("settings", {}) if run else {}
+    if trained_with.get("objective") == DPO:
+        remarks.append("This model was tuned on preference pairs, by direct preference optimization (DPO).")
+    if trained_with.get("chat_template") == NO_TEMPLATE:
+        remarks.append("This model was trained without a chat template: give it prompts as plain text.")
+    sections = [
+        _front_matter(plan),
+        f"# {markdown.text(Path(source.name).name)}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
+        _usage(plan),
+        *(f"{remark}\n" for remark in remarks),
+        "The source model's licence applies.\n",
+        _table("Source", facts),
+        _table("Quantization settings (`prep loftq`)", model.manifest.settings),
+    ]
+    if trained_with:
+        sections.append(_table("Training settings (`train`)", trained_with))
+    return "\n".join(sections)
+
+
+def _usage(plan: ExportFormat) -> str:
+    """A multimodal model has its own class. AutoModelForCausalLM would refuse it, or leave out its towers."""
+    loader = auto_class(plan.model.skeleton.config).__name__
+    return plan.usage().replace("AutoModelForCausalLM", loader)
+
+
+def _front_matter(plan: ExportFormat) -> str:
+    lines = [f"library_name: {plan.library_name}", "pipeline_tag: text-generation", "tags: [loftshard]"]
+    if plan.base_model:
+        plain = re.fullmatch(r"\w[\w.-]*/[\w.-]+", plan.base_model, re.ASCII)
+        lines.append(f"base_model: {plan.base_model if plain else json.dumps(plan.base_model)}")
+    return "\n".join(["---", *lines, "---\n"])
+
+
+def _table(title: str, values: Mapping[str, Any]) -> str:
+    return "\n".join([f"## {title}\n", "| Name | Value |", "|---|---|", *_rows(values, "")]) + "\n"
+
+
+def _rows(values: Mapping[str, Any], prefix: str) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _rows(value, f"{prefix}{name}.")
+        elif value is not None and value != []:
+            text = value if isinstance(value, str) else json.dumps(value)
+            cell = markdown.code(text).replace("|", "\\|")
+            yield f"| {markdown.text(prefix + name)} | {cell} |"

@@ -1,0 +1,164 @@
+"""The config, the tokenizer and the generation config of an export."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from loftshard.base.console import note, warn
+from loftshard.base.errors import UserError
+from loftshard.data.chat.source import DEFAULT, processor_template, templates_in_force, with_defaults
+from loftshard.data.settings import RecordSettings
+from loftshard.data.tokenize.encode import Encoder
+from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer
+from loftshard.export.settings import ExportSettings
+from loftshard.export.stream import write_json
+from loftshard.export.weights import TrainedModel
+from loftshard.format.manifest import BUFFERS_NAME, CARRIED, CARRIED_NAME, MODEL
+from loftshard.format.safetensors_io import TensorFile
+from loftshard.format.writer import copy_model_files
+from loftshard.hf.meta_model import load_config
+from loftshard.hf.towers import tower_paths
+from loftshard.run.folder import CHAT_TEMPLATE_NAME, trained_settings
+
+GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
+_NAMED_TEMPLATES = "additional_chat_templates"
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+def write_model_files(
+    model: TrainedModel,
+    settings: ExportSettings,
+    folder: Path,
+    quantization_config: dict[str, Any] | None = None,
+) -> Any:
+    """Write all but the weights, and return the tokenizer, or None if there is none that loads."""
+    names = [file.name for file in model.manifest.files_with(MODEL) if file.name != BUFFERS_NAME]
+    copy_model_files(model.shards.path, names, folder)
+    if settings.run and (settings.run / CHAT_TEMPLATE_NAME).is_file():
+        template = settings.run / CHAT_TEMPLATE_NAME
+        note(f"Using the chat template that the run was trained with, {template}.")
+        _write_templates(folder, {DEFAULT: template.read_text(encoding="utf-8")})
+    if GENERATION_NAME not in names:
+        generation = GenerationConfig.from_model_config(model.skeleton.config)
+        (folder / GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
+    tokenizer = _tokenizer(folder, names, settings)
+    if settings.run and tokenizer is not None:
+        arguments = trained_settings(settings.run).get("chat_template_kwargs")
+        tokenizer = _with_trained_templates(folder, tokenizer, arguments, settings)
+        _add_stop_tokens(folder / GENERATION_NAME, tokenizer)
+    _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
+    _uncount_absent_mtp(folder / "config.json", model, settings)
+    return tokenizer
+
+
+def place_adapter_tokenizer(model: TrainedModel, tokenizer: Any, folder: Path) -> bool:
+    """Put the tokenizer beside the adapter too, unless AutoPeftModel would then resize the embeddings."""
+    if len(tokenizer) > model.skeleton.get_input_embeddings().weight.shape[0]:
+        return False
+    # Saved, not copied: with no config.json beside it, a tokenizer must name its own class.
+    tokenizer.save_pretrained(folder)
+    return True
+
+
+def _edit_config(
+    path: Path, architecture: str, dtype: str, quantization_config: dict[str, Any] | None
+) -> None:
+    """Edit the source's own file. Saving it through transformers would rename keys that other tools read."""
+    config = json.loads(path.read_bytes())
+    for stale in ("_name_or_path", "transformers_weights"):
+        config.pop(stale, None)
+    config |= {"architectures": [architecture], "dtype": dtype}
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
+    if quantization_config:
+        config["quantization_config"] = quantization_config
+    write_json(path, config)
+
+
+def _uncount_absent_mtp(path: Path, model: TrainedModel, settings: ExportSettings) -> None:
+    """A source that transformers saved has lost its MTP layers, but still counts them. llama.cpp then fails."""
+    text = path.read_text(encoding="utf-8")
+    config = json.loads(text)
+    sections = (config, *(value for value in config.values() if isinstance(value, dict)))
+    counts = [(section, key) for section in sections for key in _MTP_COUNTS if section.get(key)]
+    if not counts or _may_have_mtp(model):
+        return
+    for section, key in counts:
+        section[key] = 0
+    write_json(path, config)
+    try:
+        load_config(path.parent, settings.trust_remote_code)
+    except UserError:  # Its lists of layers include them.
+        path.write_text(text, encoding="utf-8")
+
+
+def _may_have_mtp(model: TrainedModel) -> bool:
+    names, carried = list(model.skeleton.state_dict()), model.shards.path / CARRIED_NAME
+    if model.manifest.files_with(CARRIED):
+        if not tower_paths(model.skeleton) or not carried.is_file():
+            return True
+        names += TensorFile(carried).entries
+    return any(part in name for name in names for part in ("mtp", "nextn", "eh_proj"))
+
+
+def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
+    # Given only a config, transformers may build an empty tokenizer and say nothing.
+    if all(name in ("config.json", GENERATION_NAME) or name.endswith(".py") for name in names):
+        warn(f"{settings.shards} has no tokenizer, so the export has none.")
+        return None
+    try:
+        return load_tokenizer(folder, settings.trust_remote_code)
+    except UserError:
+        warn(f"the tokenizer in {settings.shards} does not load here. Its files are copied as they are.")
+        return None
+
+
+def _with_trained_templates(
+    folder: Path, tokenizer: Any, arguments: str | None, settings: ExportSettings
+) -> Any:
+    """The tokenizer gets the template that only the processor had, and the run's arguments as defaults."""
+    trained_with = RecordSettings(chat_template_kwargs=arguments)
+    templates = templates_in_force(tokenizer, trained_with)
+    if not templates or (tokenizer.chat_template and not arguments):
+        return tokenizer
+    defaults, processors = trained_with.template_arguments, processor_template(folder)
+    _write_templates(folder, {name: with_defaults(text, defaults) for name, text in templates.items()})
+    if isinstance(processors, str) and templates.keys() == {
+        DEFAULT
+    }:  # It may be the only one that takes images.
+        write_json(folder / "chat_template.json", {"chat_template": with_defaults(processors, defaults)})
+    return load_tokenizer(folder, settings.trust_remote_code)
+
+
+def _write_templates(folder: Path, templates: dict[str, str]) -> None:
+    """Any other that stayed in the folder would be chosen over these, for a chat with tools or by the processor."""
+    shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    for path in (folder / _TOKENIZER_CONFIG_NAME, folder / "processor_config.json"):
+        if (
+            path.is_file()
+            and (config := json.loads(path.read_bytes())).pop("chat_template", None) is not None
+        ):
+            write_json(path, config)
+    for name, text in templates.items():
+        path = folder / (
+            CHAT_TEMPLATE_NAME if name == DEFAULT else f"{_NAMED_TEMPLATES}/{Path(name).name}.jinja"
+        )
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
+def _add_stop_tokens(path: Path, tokenizer: Any) -> None:
+    """A base model that has learned a chat template ends its turn with a token that its config lacks."""
+    try:
+        learned = Encoder(tokenizer, RecordSettings()).stop_ids  # It warns of an ending that is no token.
+    except UserError:  # training cannot have used this template or end-of-text token either
+        return
+    config = json.loads(path.read_bytes())
+    known = listed_ids(config.get("eos_token_id"))
+    if added := [token for token in learned if token not in known]:
+        config.pop("_from_model_config", None)
+        write_json(path, {**config, "eos_token_id": [*known, *added]})

@@ -1,0 +1,71 @@
+"""What each part of a decoder layer keeps for backward, worked out from the shapes of its parameters."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from loftshard.format.layout import LayerSpec, MatrixSpec
+from loftshard.hf.text_config import TextConfig
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+# Values kept for each output of a recurrent mixer's matrices. Fitted to the peaks of Qwen3.5-9B's shape.
+_MIXER_FACTOR = 4.5
+
+
+@dataclass(frozen=True)
+class PartActivations:
+    """Values for each token, in one child of a layer that has matrices, or in its stacked experts."""
+
+    name: str  # the child's
+    fused: int
+    stock: int
+    likely_fused: bool  # a guess, for when no model is built to probe
+    experts: bool = False
+    by_token: bool = True  # It treats every token alone, and so can be tiled.
+    attended: int = 0  # the width of all of attention's heads together
+
+
+def layer_activations(
+    layer: LayerSpec, ordinary: Shapes, mixers: Collection[str], text: TextConfig
+) -> tuple[PartActivations, ...]:
+    """`ordinary` has the shapes of the layer's other parameters, by their paths within it."""
+    width = text.hidden_size
+    children: dict[str, list[MatrixSpec]] = {}
+    for matrix in layer.matrices:
+        children.setdefault(matrix.name.removeprefix(f"{layer.name}.").split(".")[0], []).append(matrix)
+    vectors = [
+        path for path, shape in ordinary.items() if shape == (width,) and path.split(".")[0] not in children
+    ]
+    # The fused layer takes one or two parts in turn, each with an RMSNorm, which has no bias.
+    in_turn = len(children) <= min(len(vectors), 2) and not any(path.endswith("bias") for path in vectors)
+    norm_after = width if len(vectors) >= 2 * len(children) else 0
+
+    parts = []
+    for name, matrices in children.items():
+        own = [path for path in ordinary if path.startswith(f"{name}.")]
+        stacks, dense = [m for m in matrices if m.experts], [m for m in matrices if not m.experts]
+        # The fused layer keeps a part's input, which is as wide as the output that it does not keep.
+        outputs = sum(matrix.rows for matrix in dense)
+        fused, stock, known = outputs + norm_after, 2 * outputs + 4 * width, True
+        by_token, mixed = True, 0
+        if stacks:
+            k, rows = text.experts_per_token, [matrix.rows for matrix in stacks]
+            first = next((m.rows for m in stacks if m.columns == width), max(rows))
+            parts.append(PartActivations(name, k * first + width, 2 * k * sum(rows), True, experts=True))
+            known = not dense
+        elif f"{layer.name}.{name}" in mixers:
+            fused = stock = int(_MIXER_FACTOR * outputs)
+            by_token = False
+        elif "att" in name:
+            mixed = max((matrix.columns for matrix in dense if matrix.rows == width), default=width)
+            normed = (
+                mixed + min(matrix.rows for matrix in dense) if any("norm" in path for path in own) else 0
+            )
+            fused, by_token = fused + mixed + normed, False
+        else:
+            known = any(outputs - width == 2 * matrix.columns for matrix in dense)  # It is gated.
+            stock += 0 if known else 2 * outputs  # GELU is often written out, and keeps each step.
+        parts.append(
+            PartActivations(name, fused, stock, in_turn and known, by_token=by_token, attended=mixed)
+        )
+    return tuple(parts)

@@ -1,0 +1,126 @@
+"""The gated delta rule under autograd: two launches forward, and two backward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from loftshard.kernels.launch import Launch, ceil_div, compiling_together
+from loftshard.kernels.mixers.delta_chunks import (
+    CHUNK,
+    FACTORS,
+    ROWS,
+    delta_rule_gradients,
+    delta_rule_prepare,
+    delta_rule_scan,
+)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The examples, each cut into chunks. Both are int32, and end with the total."""
+
+    bounds: Tensor  # each chunk's first token
+    first_chunks: Tensor  # each example's
+
+
+@lru_cache(maxsize=1)
+def chunks_of(lengths: tuple[int, ...], device: torch.device) -> Chunks:
+    ends = [0, *accumulate(lengths)]
+    bounds = [*(token for pair in pairwise(ends) for token in range(*pair, CHUNK)), ends[-1]]
+    first_chunks = [0, *accumulate(ceil_div(length, CHUNK) for length in lengths)]
+    tables = (torch.tensor(each, dtype=torch.int32, device="cpu") for each in (bounds, first_chunks))
+    return Chunks(*(table.to(device, non_blocking=True) for table in tables))
+
+
+class DeltaLaunches:
+    """`layouts` has the heads, the width and the token stride of query, key and value."""
+
+    def __init__(self, layouts: Sequence[tuple[int, ...]], normalize: bool) -> None:
+        (key_heads, width, q_stride), (_, _, k_stride), (heads, v_width, v_stride) = layouts
+        padded, v_padded = max(triton.next_power_of_2(width), 16), ceil_div(v_width, ROWS) * ROWS
+        self.state_shape, self.parts = (heads, v_padded, padded), v_padded // ROWS
+        keys = {"HEADS": heads, "GROUP": heads // key_heads, "Q_STRIDE": q_stride, "K_STRIDE": k_stride}
+        keys |= {"WIDTH": width, "PADDED": padded}
+        norms, values = (
+            {"SCALE": width**-0.5, "NORMALIZE": normalize},
+            {"V_WIDTH": v_width, "V_PADDED": v_padded},
+        )
+        self.prepare = Launch(delta_rule_prepare, **keys, **norms, num_warps=2)
+        self.forward, self.backward = (
+            Launch(delta_rule_scan, **keys, **values, V_STRIDE=stride, BACKWARD=backward)
+            for stride, backward in ((v_stride, False), (heads * v_width, True))
+        )
+        self.gradients = Launch(delta_rule_gradients, **keys, **norms, **values, num_stages=2)
+
+    def compile(self, dtype: torch.dtype, g: torch.dtype, beta: torch.dtype) -> list[Any]:
+        inputs, prepared = (dtype, dtype, g, beta, torch.int32), (dtype, dtype, torch.float32)
+        scanned = (*[dtype] * 3, torch.int32, torch.int32, *prepared, *[dtype] * 3)
+        return [
+            self.prepare.compile(*inputs, *prepared),
+            self.forward.compile(*scanned),
+            self.backward.compile(*scanned),
+            self.gradients.compile(*inputs, *[dtype] * 7, g, beta),
+        ]
+
+
+@cache
+def _compiled(device: torch.device, dtypes: tuple[torch.dtype, ...], *details: Any) -> DeltaLaunches:
+    launches = DeltaLaunches(*details)
+    with compiling_together():
+        launches.compile(*dtypes)
+    return launches
+
+
+class _DeltaRule(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, launches: DeltaLaunches, chunks: Chunks, *inputs: Tensor) -> Tensor:
+        query, key, value, g, beta = inputs
+        count, heads = len(chunks.bounds) - 1, value.shape[1]
+        prepared = [value.new_empty((count, heads, CHUNK, CHUNK)) for _ in range(2)]
+        prepared.append(value.new_empty((count, heads, FACTORS, CHUNK), dtype=torch.float32))
+        launches.prepare((count * heads, 1, 1), query, key, g, beta, chunks.bounds, *prepared)
+        output, written = value.new_empty(value.shape), value.new_empty(value.shape)
+        states = value.new_empty((count, *launches.state_shape))
+        ctx.launches, ctx.chunks = launches, chunks
+        ctx.scans = (len(chunks.first_chunks) - 1) * heads * launches.parts, 1, 1
+        tables = chunks.bounds, chunks.first_chunks
+        launches.forward(ctx.scans, query, key, value, *tables, *prepared, output, written, states)
+        ctx.save_for_backward(query, key, g, beta, written, states, *prepared)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, g, beta, written, states, *prepared = ctx.saved_tensors
+        launches, bounds, d_output = ctx.launches, ctx.chunks.bounds, d_output.contiguous()
+        d_value, d_states, d_g, d_beta = map(torch.empty_like, (written, states, g, beta))
+        tables = bounds, ctx.chunks.first_chunks
+        launches.backward(ctx.scans, query, key, d_output, *tables, *prepared, d_value, d_value, d_states)
+        (tokens, key_heads, width), heads = key.shape, written.shape[1]
+        d_both = key.new_empty((2, tokens, key_heads, heads // key_heads, width))
+        launches.gradients(
+            (len(states) * heads, 1, 1), query, key, g, beta, bounds,
+            d_output, d_value, written, states, d_states, d_both[0], d_both[1], d_g, d_beta,
+        )  # fmt: skip
+        d_query, d_key = d_both.sum(3) if heads > key_heads else d_both.squeeze(3)
+        return None, None, d_query, d_key, d_value, d_g, d_beta
+
+
+def gated_delta_rule(
+    qkv: Sequence[Tensor], g: Tensor, beta: Tensor, lengths: tuple[int, ...], normalize: bool
+) -> Tensor:
+    """Query, key and value are [tokens, heads, width]; value heads may share the others' in groups.
+
+    `g`, the log of the decay, and `beta` are [tokens, value heads]. `normalize` gives queries and keys unit length.
+    """
+    qkv = [part if part.stride()[1:] == (part.shape[2], 1) else part.contiguous() for part in qkv]
+    layouts = tuple((*part.shape[1:], part.stride(0)) for part in qkv)
+    launches = _compiled(g.device, (qkv[0].dtype, g.dtype, beta.dtype), layouts, normalize)
+    return _DeltaRule.apply(launches, chunks_of(lengths, g.device), *qkv, g.contiguous(), beta.contiguous())

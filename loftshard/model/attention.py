@@ -1,0 +1,280 @@
+"""Attention that keeps packed examples apart, plugged into transformers' attention and mask interfaces.
+
+`cu_seqlens` travels where the mask would, so it reaches every layer, and its recomputation,
+in any family. Outside `segmented`, as in generation, the masks and the attention are the stock ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from loftshard.hf.layer.attention import sdpa_attention_forward, sdpa_mask
+from loftshard.kernels.attention import AttentionKernel, Gradients
+from loftshard.kernels.attention.autograd import attention, forward_with_sinks
+from loftshard.kernels.attention.blockwise import BlockwiseAttention
+from loftshard.kernels.attention.head_groups import ByHeadGroups
+from loftshard.kernels.attention.operators import (
+    USUAL_WIDTHS,
+    CudnnOperator,
+    FlashOperator,
+    cudnn_applies,
+    flash_takes,
+)
+from loftshard.kernels.dispatch import is_hopper, why_not_triton
+from loftshard.model.compute import ComputePath
+from loftshard.model.memory_estimate import head_groups
+
+SEGMENTED = "loftshard"
+_FLASH, _TRITON, _SDPA, _BLOCKWISE = "FlashAttention", "Triton", "PyTorch SDPA", "PyTorch in blocks"
+_WIDEST_HEAD = 512
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The examples of a [rows, length] batch, in the order of its flattened tokens."""
+
+    cu_seqlens: Tensor  # int32 [examples + 1], on the device
+    lengths: tuple[int, ...]
+    window: int | None = None  # a token sees this many tokens, itself included
+    by_head_groups: bool = False  # whether attention is to save memory by taking a few heads at a time
+
+    @classmethod
+    def of(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
+        """From `cu_seqlens` on the host."""
+        return cls(cu_seqlens.to(device, non_blocking=True), tuple(cu_seqlens.diff().tolist()))
+
+    @property
+    def binding_window(self) -> int | None:
+        """The window, unless every example fits in it."""
+        return self.window if self.window and self.window < max(self.lengths) else None
+
+    @cached_property
+    def reach(self) -> tuple[Tensor, Tensor]:
+        """int32 [tokens] each: the first token that a token sees, and the last one that sees it."""
+        token = torch.arange(sum(self.lengths), dtype=torch.int32, device=self.cu_seqlens.device)
+        following = torch.searchsorted(self.cu_seqlens, token, right=True)
+        firsts, lasts = self.cu_seqlens[following - 1], self.cu_seqlens[following] - 1
+        if window := self.binding_window:
+            return firsts.maximum(token - (window - 1)), lasts.minimum(token + (window - 1))
+        return firsts, lasts
+
+
+@dataclass(frozen=True)
+class AttentionKind:
+    """What decides a call's kernel, besides the lengths of its examples."""
+
+    width: int
+    value_width: int
+    capped: bool
+    plain: bool  # it has no soft cap, no sinks and no window
+
+    def path(self, device: torch.device, dtype: torch.dtype) -> ComputePath:
+        # On Hopper our kernels are quicker than PyTorch's, which are written for Ampere.
+        prefers_triton = is_hopper(device) and self.width in USUAL_WIDTHS and not why_not_triton(device)
+        if not (self.capped or prefers_triton) and flash_takes(device, dtype, self.width, self.value_width):
+            return ComputePath(_FLASH)
+        if device.type == "cpu":
+            reason = "no GPU"
+        elif dtype is not torch.bfloat16:
+            reason = "the attention kernels need bf16"
+        elif max(self.width, self.value_width) > _WIDEST_HEAD:
+            reason = f"its heads are wider than {_WIDEST_HEAD}"
+        elif not (reason := why_not_triton(device) or ""):
+            return ComputePath(_TRITON)
+        # In these cases on an NVIDIA GPU, SDPA would keep the whole score matrix.
+        by_sdpa = self.plain and (device.type != "cuda" or bool(torch.version.hip))
+        return ComputePath(_SDPA if by_sdpa else _BLOCKWISE, reason)
+
+
+_path_of = cache(AttentionKind.path)
+
+
+@dataclass(frozen=True)
+class RecordingSegments(Segments):
+    """For a dry run, in which attention notes the kind of each call."""
+
+    calls: list[AttentionKind] = field(default_factory=list)
+
+    def path(self, device: torch.device, dtype: torch.dtype) -> ComputePath:
+        """The paths that the calls would take on this device."""
+        paths = dict.fromkeys(call.path(device, dtype) for call in self.calls)
+        reason = next((path.reason for path in paths if path.reason), None)
+        return ComputePath(" and ".join(sorted({path.name for path in paths})) or "none", reason)
+
+
+_current: ContextVar[Segments | None] = ContextVar("segments", default=None)
+
+
+def current_segments() -> Segments | None:
+    return _current.get()
+
+
+@contextmanager
+def segmented(segments: Segments | None) -> Iterator[None]:
+    token = _current.set(segments)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def _choose_kernel(
+    qkv: Sequence[Tensor], rows: int, segments: Segments, scale: float, softcap: float | None, has_sinks: bool
+) -> AttentionKernel | None:
+    """The one dispatch, for the stock layer and the fused one. None stands for PyTorch's SDPA."""
+    kernel = _kernel_for_heads(qkv, rows, segments, scale, softcap, has_sinks)
+    if kernel and segments.by_head_groups and (groups := head_groups(qkv[1].shape[1])) > 1:
+        return ByHeadGroups(kernel, groups)
+    return kernel
+
+
+def _kernel_for_heads(
+    qkv: Sequence[Tensor], rows: int, segments: Segments, scale: float, softcap: float | None, has_sinks: bool
+) -> AttentionKernel | None:
+    query, window, capped = qkv[0], segments.binding_window, softcap is not None
+    kind = AttentionKind(query.shape[2], qkv[2].shape[2], capped, not (capped or has_sinks or window))
+    name = _path_of(kind, query.device, query.dtype).name
+    if name == _TRITON:
+        from loftshard.kernels.attention.triton_path import TritonAttention, prepare
+
+        whole_rows = (
+            len(segments.lengths) == rows and not (window or capped) and kind.width == kind.value_width
+        )
+        if whole_rows and cudnn_applies(query.device, kind.width, segments.lengths[0]):
+            if not segments.by_head_groups:  # Beside a long pass, a pause to compile is nothing.
+                prepare(qkv, scale, softcap)  # so that a later, packed batch does not stop to compile
+            return CudnnOperator(rows, scale)
+        return TritonAttention(*segments.reach, scale, softcap)
+    if name == _FLASH:
+        return FlashOperator(segments.cu_seqlens, max(segments.lengths), window, scale)
+    return None if name == _SDPA else BlockwiseAttention(segments.lengths, window, scale, softcap)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Under autograd: [rows, heads, length, width] each -> [rows, length, heads, width]."""
+    rows = query.shape[0]
+    query, key, value = qkv = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+    kernel = _choose_kernel(qkv, rows, segments, scale, softcap, sinks is not None)
+    output = attention(kernel, query, key, value, sinks) if kernel else _sdpa(qkv, rows, segments, scale)
+    return output.unflatten(0, (rows, -1))
+
+
+def attend_with_backward(
+    qkv: Sequence[Tensor],
+    rows: int,
+    head_width: int,
+    segments: Segments,
+    scale: float,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Gradients]:
+    """For a hand-written backward: the output, and a function from its gradient to those of `qkv`.
+
+    Inputs, output and all gradients are [tokens, heads * head_width]; all but the inputs are contiguous.
+    """
+    tokens = qkv[0].shape[0]
+    query, key, value = heads = [part.view(tokens, -1, head_width) for part in qkv]
+    if kernel := _choose_kernel(heads, rows, segments, scale, softcap, sinks is not None):
+        output, logsumexp = forward_with_sinks(kernel, query, key, value, sinks)
+    else:
+        with torch.enable_grad():
+            heads = [part.detach().requires_grad_() for part in heads]
+            output = _sdpa(heads, rows, segments, scale)
+
+    def gradients(d_output: Tensor) -> list[Tensor]:
+        d_output = d_output.view(output.shape)
+        if kernel:
+            found = kernel.backward(d_output, query, key, value, output, logsumexp)
+        else:
+            found = torch.autograd.grad(output, heads, d_output)
+        return [gradient.reshape(tokens, -1).contiguous() for gradient in found]
+
+    return output.detach().reshape(tokens, -1).contiguous(), gradients
+
+
+def _sdpa(qkv: Sequence[Tensor], rows: int, segments: Segments, scale: float) -> Tensor:
+    """[tokens, heads, width] each. Whole rows go in one call, and packed examples in one each."""
+
+    def attend_to(examples: Sequence[Tensor], count: int) -> Tensor:
+        query, key, value = (part.unflatten(0, (count, -1)).transpose(1, 2) for part in examples)
+        grouped = query.shape[1] != key.shape[1]
+        output = scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=grouped
+        )
+        return output.transpose(1, 2).flatten(0, 1)
+
+    if len(segments.lengths) == rows:
+        return attend_to(qkv, rows)
+    return torch.cat([attend_to(e, 1) for e in zip(*(t.split(segments.lengths) for t in qkv), strict=True)])
+
+
+def _attend_masked(
+    qkv: Sequence[Tensor], visible: Tensor | None, scale: float, cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """What SDPA cannot do, given its mask: as in generation, or with padding on the left."""
+    query, key, value = (part.repeat_interleave(qkv[0].shape[1] // part.shape[1], dim=1) for part in qkv)
+    scores = query @ key.mT * scale
+    scores = scores if cap is None else torch.tanh(scores / cap) * cap
+    if visible is None and query.shape[2] > 1:
+        visible = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril()
+    if visible is not None:
+        scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    weights = scores.softmax(-1, dtype=torch.float32)
+    if sinks is not None:
+        weights = weights * (scores.float().logsumexp(-1, keepdim=True) - sinks.view(-1, 1, 1)).sigmoid()
+    return (weights.to(value.dtype) @ value).transpose(1, 2)
+
+
+def _mask(**details: Any) -> Segments | Tensor | None:
+    if segments := _current.get():
+        return replace(segments, window=details.get("local_size"))
+    return sdpa_mask(**details)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **details: Any,
+) -> tuple[Tensor, None]:
+    """`s_aux` is transformers' name for the sinks."""
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    plain = softcap is None and s_aux is None
+    if isinstance(attention_mask, RecordingSegments):
+        for name, given in details.items():
+            if isinstance(given, Tensor) and given.is_floating_point():
+                raise NotImplementedError(f"its attention takes `{name}`")
+        widths = query.shape[-1], value.shape[-1]
+        attention_mask.calls.append(
+            AttentionKind(*widths, softcap is not None, plain and not attention_mask.window)
+        )
+    if isinstance(attention_mask, Segments):
+        return attend(query, key, value, attention_mask, scale, softcap, s_aux).contiguous(), None
+    if not plain:
+        return _attend_masked((query, key, value), attention_mask, scale, softcap, s_aux).contiguous(), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scale, **details)
+
+
+AttentionInterface.register(SEGMENTED, _attention)
+AttentionMaskInterface.register(SEGMENTED, _mask)

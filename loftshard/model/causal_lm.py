@@ -1,0 +1,146 @@
+"""The model that ZeRO-3 wraps: a micro-batch goes in, and the log-probability of each label comes out."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from loftshard.data.batch import MicroBatch
+from loftshard.hf.layer.attention import attention_implementation
+from loftshard.hf.layer.mixers import find_mixers
+from loftshard.hf.layer.rope import rotate_examples_apart
+from loftshard.hf.towers import model_body
+from loftshard.model.activations.offload import ActivationOffload
+from loftshard.model.activations.tiling import tile_stock_modules
+from loftshard.model.attention import SEGMENTED, Segments, segmented
+from loftshard.model.compute import ComputePaths, ModelOptions
+from loftshard.model.head import Head, Observer, show_logits
+from loftshard.model.layer import QuantizedLayer
+from loftshard.model.memory_estimate import TILE_TOKENS
+
+
+class QuantizedCausalLM(nn.Module):
+    def __init__(
+        self,
+        causal_lm: Any,
+        layers: list[QuantizedLayer],
+        options: ModelOptions,
+        paths: ComputePaths,
+        leak: str | None = None,
+    ) -> None:
+        super().__init__()
+        rotate_examples_apart(causal_lm)
+        self.causal_lm = causal_lm  # the transformers model; its parameters have the manifest's names
+        self.layers, self.options, self.paths = layers, options, paths
+        self.takes_segments = attention_implementation(causal_lm.config) == SEGMENTED
+        self.has_mixers = bool(find_mixers(causal_lm))
+        self.leak = leak  # why sequence packing is unsafe, where building the model has shown that
+        self._body = (model_body(causal_lm),)  # in a tuple, or it would be registered a second time
+        self.takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
+
+    @property
+    def config(self) -> Any:
+        return self.causal_lm.config
+
+    def train(self, mode: bool = True) -> Self:
+        """Only LoRA's dropout follows the mode. The base model's own dropout and router noise stay off."""
+        self.training = mode
+        for layer in self.layers:
+            layer.dropout = self.options.lora_dropout if mode else 0.0
+        return self
+
+    @contextmanager
+    def without_eight_bit(self) -> Iterator[None]:
+        """Compute as the exported model does."""
+        for layer in self.layers:
+            layer.eight_bit = None
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.eight_bit = self.options.eight_bit
+
+    def recompute_first(self, count: int, offloaded: int = 0) -> None:
+        """Use activation checkpointing in the first `count` layers, and keep the others' activations.
+
+        The first `offloaded` of them keep their inputs in host memory.
+        """
+        offload = ActivationOffload(self.options.device) if offloaded else None
+        for index, layer in enumerate(self.layers):
+            layer.recompute = index < count
+            layer.offload = offload if index < min(offloaded, count) else None
+
+    def set_tiling(self, tiled: bool) -> None:
+        """In a pass longer than a tile, run MLPs and norms by tiles of tokens, and attention by groups of heads."""
+        tokens = TILE_TOKENS if tiled else None
+        for layer in self.layers:
+            layer.tile_tokens = tokens
+        tile_stock_modules(self._body[0], self.layers, tokens)
+
+    def working_dtype(self, name: str, stored: torch.dtype) -> torch.dtype:
+        """The dtype in which a stored parameter is held.
+
+        Frozen `packed` bytes are never cast. A frozen plain embedding or head is large, so it too stays
+        as stored, and is widened where it is used.
+        """
+        if name in self.options.trained:
+            return self.options.dtype
+        module = self.causal_lm.get_submodule(name.rpartition(".")[0])
+        head = self.causal_lm.get_output_embeddings()
+        table = module is self.causal_lm.get_input_embeddings() and type(module) is nn.Embedding
+        large = name.endswith(".weight") and isinstance(head, Head) and (module is head or table)
+        return stored if large or name.endswith(".packed") else self.options.dtype
+
+    def forward(
+        self, batch: MicroBatch, states_only: bool = False, observe: Observer | None = None
+    ) -> Tensor:
+        """The float32 log-probability of each of `batch.targets`, differentiable under any weighting of them.
+
+        Where all labels weigh the same, call `.sum()` first and scale after: a trained head then makes its
+        logits once, not twice. `states_only` gives the labels' rows of `outputs` instead.
+        """
+        inputs, segments = {"input_ids": batch.input_ids}, None
+        if self.takes_positions:
+            inputs["position_ids"] = batch.position_ids
+        # With neither a mask nor a cache, transformers' own attention tells examples apart by their positions.
+        if self.takes_segments or self.has_mixers:
+            segments = Segments.of(batch.cu_seqlens, self.options.device)
+        if self.takes_segments:
+            # Given a mask, it does not search the positions, which would be a host sync.
+            inputs["attention_mask"] = torch.ones_like(
+                batch.input_ids, dtype=torch.bool, device=self.options.device
+            )
+        positions, targets = self._on_device(batch.label_positions), self._on_device(batch.targets)
+        rows = self.outputs(inputs, segments).flatten(0, 1).index_select(0, positions)
+        return rows if states_only else self.logprobs(rows, targets, observe=observe)
+
+    def outputs(
+        self, inputs: dict[str, Tensor], segments: Segments | None, as_logits: bool = False
+    ) -> Tensor:
+        """The final states [rows, length, width]; or the logits, if asked for or if the head cannot be chunked."""
+        module = self._body[0] if self._chunks_head(as_logits) else self.causal_lm
+        inputs = {name: self._on_device(tensor) for name, tensor in inputs.items()}
+        if segments and (tile_tokens := self.layers[0].tile_tokens) and sum(segments.lengths) > tile_tokens:
+            segments = replace(segments, by_head_groups=True)
+        with segmented(segments):
+            return module(**inputs, use_cache=False)[0]
+
+    def logprobs(
+        self, rows: Tensor, targets: Tensor, as_logits: bool = False, observe: Observer | None = None
+    ) -> Tensor:
+        """The log-probability of each target, from its row of `outputs` with the same `as_logits`."""
+        if self._chunks_head(as_logits):
+            return self.causal_lm.get_output_embeddings().logprobs(rows, targets, observe)
+        if observe:
+            show_logits(observe, rows, targets)
+        return -nn.functional.cross_entropy(rows.float(), targets, reduction="none")
+
+    def _chunks_head(self, as_logits: bool) -> bool:
+        return not as_logits and self.causal_lm.get_output_embeddings().transform is not None
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.options.device, non_blocking=True)

@@ -1,0 +1,71 @@
+"""How a quantized model is asked to compute; and which implementation each part then takes, and why."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from loftshard.base.errors import first_line
+from loftshard.kernels.dispatch import EIGHT_BIT, EightBit, require_eight_bit
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    device: torch.device
+    dtype: torch.dtype  # of the activations, and of the working copy of whatever is trained
+    trained: frozenset[str] = frozenset()  # the parameters that training changes, by the manifest's names
+    eight_bit: EightBit | None = None
+    lora_dropout: float = 0.0
+    fuse: bool = True  # False keeps to the stock layer, which is the reference for the fused one
+    trust_remote_code: bool = False
+
+
+def model_options(compute: str, device: torch.device, **details: Any) -> ModelOptions:
+    """The options that a value of `--compute` means on a device."""
+    if eight_bit := EIGHT_BIT.get(compute):
+        require_eight_bit(eight_bit, device)
+    # Most CPUs multiply bf16 far more slowly than float32.
+    wide = compute == "fp32" or (compute != "bf16" and device.type == "cpu")
+    return ModelOptions(device, torch.float32 if wide else torch.bfloat16, eight_bit=eight_bit, **details)
+
+
+@dataclass(frozen=True)
+class ComputePath:
+    name: str
+    reason: str | None = None  # why the fast path is not taken; None on the fast path
+
+    def __str__(self) -> str:
+        return self.name if self.reason is None else f"{self.name} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class ComputePaths:
+    layers: tuple[ComputePath, ...]  # "fused", "fused around" some stock parts, or "stock"
+    gemm: ComputePath  # "Triton" or "PyTorch"
+    attention: (
+        ComputePath  # "FlashAttention", "Triton", "PyTorch SDPA", "PyTorch in blocks", or transformers' own
+    )
+    head: ComputePath  # "chunked" or "full logits"
+    mixers: ComputePath | None = None  # of convolutions and recurrences, in a model that has them
+
+    def text(self) -> str:
+        """One line."""
+        layers = ", ".join(f"{count} {path}" for path, count in Counter(self.layers).items())
+        mixers = f" Mixers: {self.mixers}." if self.mixers else ""
+        return (
+            f"Layers: {layers}. GEMMs: {self.gemm}. Attention: {self.attention}. Head: {self.head}.{mixers}"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """Layers that take the same path for the same reason are listed together, by index."""
+        layers = [
+            {**asdict(path), "indices": [index for index, own in enumerate(self.layers) if own == path]}
+            for path in dict.fromkeys(self.layers)
+        ]
+        return {**asdict(self), "layers": layers}
+
+
+def raised(error: Exception) -> str:
+    """The reason of a probe in which the model's own code raised."""
+    return f"probing it raised {type(error).__name__}: {first_line(error)}"

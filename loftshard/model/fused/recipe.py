@@ -1,0 +1,131 @@
+"""What the probes find out about a decoder layer: all that the fused layer needs in order to compute it.
+
+    for each block:  x = x + multiplier * after(part(before(x)))
+    x = x * scalar
+
+Modules and parameters are given by their paths within the layer.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from loftshard.format.layout import MatrixSpec
+
+if TYPE_CHECKING:
+    from loftshard.kernels.moe.gate import Gate
+
+# The arguments of a call, by position or by keyword. Position 0 of a layer's call is the hidden states.
+Key = int | str
+Call = Mapping[Key, Any]
+
+
+def as_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Key, Any]:
+    return dict((*enumerate(args), *kwargs.items()))
+
+
+def invoke(function: Any, call: Call) -> Any:
+    keywords = {key: value for key, value in call.items() if isinstance(key, str)}
+    return function(*(call[index] for index in range(len(call) - len(keywords))), **keywords)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, with a gain of weight + `offset`."""
+
+    weight: str | None  # None for a gain of 1
+    epsilon: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Columns:
+    """`count` runs of `width` columns in the output of one of a part's input matrices, such as its heads."""
+
+    matrix: int
+    start: int
+    count: int
+    width: int
+    stride: int  # from one run to the next
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Queries, keys or values."""
+
+    columns: Columns
+    norm: Norm | None
+    rotated: int  # how many of a head's first elements RoPE turns
+
+
+@dataclass(frozen=True)
+class AttentionRecipe:
+    """output(attention(q, k, v) * sigmoid(gate))"""
+
+    inputs: tuple[str, ...]  # the matrices that read the part's input
+    output: str
+    qkv: tuple[Heads, ...]
+    gate: Columns | None
+    scale: float
+    softcap: float | None
+    sinks: str | None
+    segments: Key  # which of the layer's arguments holds them
+    angles: Key | None  # likewise for RoPE's cos and sin
+    angle_width: int
+
+
+@dataclass(frozen=True)
+class MlpRecipe:
+    """output(activation(gate) * up)"""
+
+    inputs: tuple[str, ...]
+    output: str
+    gate: Columns
+    up: Columns
+    gelu: bool  # in its tanh form; else SiLU
+
+
+@dataclass(frozen=True)
+class ExpertsRecipe:
+    """The sum over a token's k best experts of the router's softmax weight * down(gate(gate_up(x)))"""
+
+    router_weight: str
+    k: int
+    normalized: bool  # The softmax is over the k chosen; else over all.
+    gate_up: MatrixSpec
+    gate: "Gate"
+    down: MatrixSpec
+    biases: tuple[str | None, ...]  # of the router, of gate_up and of down
+
+
+@dataclass(frozen=True)
+class StockRecipe:
+    """A child module, and how the stock layer calls it."""
+
+    path: str
+    passed: dict[Key, Key]  # for each of its arguments, the layer's; 0 is the part's own input
+    constants: dict[Key, Any]
+    known: frozenset[Key] | None  # If set, the layer passes on whatever other keywords it is given.
+    reason: str = ""  # why the part is not fused
+
+    def bind(self, x: Tensor, call: Call) -> dict[Key, Any]:
+        more = {} if self.known is None else {key: call[key] for key in call.keys() - self.known}
+        passed = {key: x if source == 0 else call[source] for key, source in self.passed.items()}
+        return {**self.constants, **more, **passed}
+
+
+@dataclass(frozen=True)
+class Block:
+    before: Norm | None
+    part: AttentionRecipe | MlpRecipe | ExpertsRecipe | StockRecipe
+    after: Norm | None
+    multiplier: float
+
+
+@dataclass(frozen=True)
+class LayerRecipe:
+    width: int
+    blocks: tuple[Block, ...]
+    scalar: str | None  # a buffer or a parameter of one element

@@ -1,0 +1,117 @@
+"""Let the fused layer take over wherever it computes exactly what the stock layer does."""
+
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from loftshard.kernels.dispatch import why_not_triton
+from loftshard.model.attention import Segments
+from loftshard.model.compute import ComputePath
+from loftshard.model.fused.gated_norms import swap_gated_norms
+from loftshard.model.fused.probe.layer import probe_layer
+from loftshard.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, StockRecipe, as_call
+from loftshard.model.layer import QuantizedLayer
+
+LayerCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and keywords that a layer was called with
+
+
+def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tuple[ComputePath, ...]:
+    """Call this once the matrices are swapped. Returns the path that each layer takes in a training step.
+
+    `calls` are by the layer's name, from a dry run with attention over `cu_seqlens`, if there was one.
+    """
+    given = [
+        _as_in_training(layer, *calls[layer.spec.name]) if layer.spec.name in calls else {}
+        for layer in layers
+    ]
+    recipes = [_recipe(layer, call) for layer, call in zip(layers, given, strict=True)]
+    # Layers that share a mapping may pass tensors through it, such as keys and values. Fused parts never read it.
+    sharing = [i for i, call in enumerate(given) if any(isinstance(v, MutableMapping) for v in call.values())]
+    if any(isinstance(recipe := recipes[index], str) or _stock_parts(recipe) for index in sharing):
+        for index in sharing:
+            if not isinstance(recipes[index], str):
+                recipes[index] = "it may pass tensors to another layer"
+    return tuple(_install(*each) for each in zip(layers, recipes, given, strict=True))
+
+
+def _as_in_training(layer: QuantizedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """With the hidden states first, and without the switches that only pass through the layer.
+
+    The dry run calls the whole model, whose head may add those. Training calls its body.
+    """
+    named = inspect.signature(layer.stock_forward).parameters
+    kept = {k: v for k, v in kwargs.items() if k in named or not (v is None or isinstance(v, int))}
+    return as_call(args or (kept.pop("hidden_states"),), kept)
+
+
+def _recipe(layer: QuantizedLayer, call: Call) -> LayerRecipe | str:
+    options = layer.options
+    if not options.fuse:
+        return "fusion is turned off"
+    if reason := why_not_triton(options.device):
+        return reason
+    if layer.full_weights and options.dtype is not torch.bfloat16:
+        # `packed` is then held widened, and the fused layer reads it as stored.
+        return "its full weights are trained"
+    return probe_layer(layer, call) if call else "it uses transformers' own attention"
+
+
+def _stock_parts(recipe: LayerRecipe) -> list[StockRecipe]:
+    return [block.part for block in recipe.blocks if isinstance(block.part, StockRecipe)]
+
+
+def _install(layer: QuantizedLayer, recipe: LayerRecipe | str, call: Call) -> ComputePath:
+    if isinstance(recipe, str):
+        return ComputePath("stock", recipe)
+    # Installed even where training cannot use it: evaluation has no gradients.
+    layer.fused, spec = _Gate(layer, recipe, call), layer.spec
+    for part in _stock_parts(recipe):
+        swap_gated_norms(layer, part.path)
+    if any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in layer.options.trained):
+        return ComputePath("stock", "its full weights are trained")
+    if parts := _stock_parts(recipe):
+        name = f"fused around {' and '.join(part.path for part in parts)}"
+        return ComputePath(name, "; ".join(part.reason for part in parts))
+    return ComputePath("fused")
+
+
+class _Gate:
+    """Passes on the calls that the fused layer can serve, and returns None for the others."""
+
+    def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, probed: Call) -> None:
+        self._layer, self._recipe, self._keys = layer, recipe, frozenset(probed)
+        self._segments = [key for key, value in probed.items() if isinstance(value, Segments)]
+        attention = [block.part for block in recipe.blocks if isinstance(block.part, AttentionRecipe)]
+        self._angles = {part.angles: part.angle_width for part in attention if part.angles is not None}
+        self._fused: dict[tuple[Any, ...], Callable[[Call], Tensor]] = {}  # by `mode` below
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        layer, call = self._layer, as_call(args, kwargs)
+        if not self._is_like_the_probed(call) or (torch.is_grad_enabled() and self._trains_more(call)):
+            return None
+        if (mode := (layer.eight_bit, layer.dropout, layer.tile_tokens)) not in self._fused:
+            from loftshard.model.fused.layer import FusedLayer
+
+            self._fused[mode] = FusedLayer(layer, self._recipe, call[0].device)
+        return self._fused[mode](call)
+
+    def _is_like_the_probed(self, call: Call) -> bool:
+        return (
+            call[0].dtype is self._layer.options.dtype
+            and call.keys() >= self._keys
+            and all(isinstance(call[key], Segments) for key in self._segments)
+            and all(call[key][0].shape[1:] == (call[0].shape[1], n) for key, n in self._angles.items())
+            and not any(isinstance(value, Cache) for value in call.values())
+        )
+
+    def _trains_more(self, call: Call) -> bool:
+        """Whether anything but the hidden states and `lora` needs a gradient."""
+        served = call[0], getattr(self._layer.module, "lora", None)
+        return any(
+            isinstance(value, Tensor) and value.requires_grad and not any(value is own for own in served)
+            for value in (*self._layer.parameters, *call.values())
+        )

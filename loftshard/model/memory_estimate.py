@@ -1,0 +1,226 @@
+"""An estimate of one rank's GPU memory in training.
+
+`prep plan` reports it, and `train` chooses its activation checkpointing, tiling and offloading by it.
+It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from loftshard.format.layout import LayerSpec, round_up
+from loftshard.format.manifest import Manifest
+from loftshard.hf.layer.activations import PartActivations, Shapes, layer_activations
+from loftshard.hf.text_config import TextConfig
+from loftshard.kernels.limits import LARGEST_DEQUANTIZED_BYTES
+
+# Gathered layers that the host has released and the GPU has yet to run take at most this, or one layer.
+RELEASED_LIMIT_BYTES = 2**28
+# Enough that dequantizing an MLP's matrices again for each tile costs little.
+TILE_TOKENS = 8192
+# PyTorch rounds pinned memory up to a power of two, so an offloaded activation is stored in pieces of that size.
+PINNED_CHUNK_BYTES = 2**24
+_MOST_HEAD_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: tuple[LayerSpec, ...]
+    parts: tuple[tuple[PartActivations, ...], ...]  # of each layer
+    ordinary_elements: int  # embeddings, head, norms and the like
+    hidden_size: int
+    vocab_size: int
+    key_value_heads: int
+
+    @classmethod
+    def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
+        """`ordinary` has the shape of each parameter that is not quantized. `model` is transformers'."""
+        from loftshard.hf.layer.mixers import (
+            find_mixers,  # It imports torch, which the command line must not.
+        )
+
+        text, parts = TextConfig.of(model.config), []
+        found = set(find_mixers(model))
+        mixers = {name for name, module in model.named_modules() if module in found}
+        for layer in layers:
+            prefix = f"{layer.name}."
+            own = {
+                name.removeprefix(prefix): shape
+                for name, shape in ordinary.items()
+                if name.startswith(prefix)
+            }
+            parts.append(layer_activations(layer, own, mixers, text))
+        elements = sum(map(math.prod, ordinary.values()))
+        return cls(layers, tuple(parts), elements, text.hidden_size, text.vocab_size, text.key_value_heads)
+
+    @classmethod
+    def stored_in(cls, manifest: Manifest, model: Any) -> "ModelShape":
+        return cls.of(manifest.layers, {p.name: p.shape for p in manifest.ordinary_parameters}, model)
+
+
+@dataclass(frozen=True)
+class Workload:
+    world_size: int
+    tokens: int  # in one micro-batch
+    trained_elements: int  # at one time: the largest block under BAdam
+    largest_trained: int  # elements of the largest trained parameter
+    offload: bool = False
+    accumulates: bool = False  # several micro-batches a step, whose gradients add up in float32
+    value_bytes: int = 2
+    # Whether a part of the layer with this index is fused, and so keeps less for backward than stock code.
+    fuses: Callable[[int, PartActivations], bool] = lambda _, part: part.likely_fused
+    scores: int = 0  # for each token of a layer, if attention keeps its whole score matrix
+    full_logits: bool = False
+    dropout: bool = False  # which keeps a copy of the stored adapter
+
+
+class Savings(NamedTuple):
+    """What a run does to keep its activations small."""
+
+    recomputed: int  # the first layers, which keep only their inputs
+    tiled: bool = False
+    offloaded: int = 0  # the first of those, whose inputs wait in host memory
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    optimizer: int
+    activations: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer + self.activations + self.workspace
+
+
+def default_micro_batch_size(seq_len: int) -> int:
+    """From about 4,096 tokens a pass, a GPU spends its time in GEMMs, not in dequantizing or waiting."""
+    return max(4096 // seq_len, 1)
+
+
+def split_batch(batch_size: int, micro_batch_size: int, world_size: int) -> tuple[int, bool]:
+    """The most sequences in one rank's pass, and whether a step takes several passes."""
+    rows = min(micro_batch_size, -(-batch_size // world_size))
+    return rows, rows * world_size < batch_size
+
+
+def head_groups(key_value_heads: int) -> int:
+    """How many groups of heads tiled attention takes in turn."""
+    return max(count for count in range(1, _MOST_HEAD_GROUPS + 1) if key_value_heads % count == 0)
+
+
+def footprint(
+    shape: ModelShape, work: Workload, recomputed: int, tiled: bool = False, offloaded: int = 0
+) -> Footprint:
+    """The last three arguments are a `Savings`."""
+    width, layers, tiled = work.value_bytes, shape.layers, tiled and work.tokens > TILE_TOKENS
+    layer_bytes = [layer.packed_bytes + layer.lora_elements * width for layer in layers]
+    stored = sum(layer_bytes) + 2 * shape.ordinary_elements
+    if work.dropout:
+        stored += width * sum(layer.lora_elements for layer in layers)
+    weights = (work.trained_elements * width if work.offload else stored) // work.world_size
+    # A float32 master and two moments, and the summed gradient.
+    optimizer = work.trained_elements * (12 + (4 if work.accumulates else width)) // work.world_size
+
+    kept = [_kept_per_token(index, shape, work, tiled) * work.tokens * width for index in range(len(layers))]
+    inputs = shape.hidden_size * work.tokens * width
+    # Two offloaded inputs are on the GPU at a time: the one in use, and the one that is being fetched.
+    resident = max(recomputed - offloaded, min(recomputed, 2))
+    activations = resident * inputs + sum(kept[recomputed:]) + 3 * inputs
+
+    # The peak is in the head, in a layer's backward, or in the optimizer step, when no activation is left.
+    # An all-gather holds `copies` of a parameter.
+    copies = 0 if work.world_size == 1 and not work.offload else 1 if work.world_size == 1 else 2
+    logits = 4 * min(work.tokens * shape.vocab_size, 2**27)  # two chunks of them, in bf16
+    if work.full_logits:  # as computed, and then in float32: themselves, their softmax and their gradient
+        logits = (width + 12) * work.tokens * shape.vocab_size
+    head = copies * 2 * shape.vocab_size * shape.hidden_size + logits
+    dense = max(
+        sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
+    )
+    # A recomputation holds its matrices for the backward that follows.
+    dequantized = width * dense * (3 if recomputed else 2) // 4
+    stacks = (width * m.weight_count for layer in layers for m in layer.matrices if m.quantized and m.experts)
+    dequantized += max((size for size in stacks if size <= LARGEST_DEQUANTIZED_BYTES), default=0)
+    gathered = 2 * copies * max(layer_bytes)
+    if work.world_size > 1:
+        gathered += max(min(RELEASED_LIMIT_BYTES, sum(layer_bytes)), *layer_bytes)
+    backward = max(kept) * (2 if recomputed else 1)
+    if tiled:
+        backward = width * max(_tiled_backward(i, shape, work, i < recomputed) for i in range(len(layers)))
+    layer = gathered + dequantized + backward + 2 * width * work.largest_trained
+    update = 8 * work.largest_trained // work.world_size - activations
+    return Footprint(weights, optimizer, activations, max(head + gathered // 2, layer, update))
+
+
+def offloaded_bytes(shape: ModelShape, work: Workload, offloaded: int) -> int:
+    """The host memory that one rank's offloaded activations take."""
+    return offloaded * round_up(shape.hidden_size * work.tokens * work.value_bytes, PINNED_CHUNK_BYTES)
+
+
+def ways_to_save(
+    shape: ModelShape,
+    work: Workload,
+    host_bytes: int | None,
+    recomputed: int | None = None,
+    tiled: bool | None = None,
+    offloaded: int | None = None,
+) -> list[Savings]:
+    """From the fastest to the leanest: more recomputed layers, then that again with tiling, then more offloaded.
+
+    The last three arguments fix a choice, and None leaves it open. An open one offloads at most `host_bytes`.
+    """
+    counts = range(offloaded or 0, len(shape.layers) + 1) if recomputed is None else [recomputed]
+    tilings = [False, True][: 1 + (work.tokens > TILE_TOKENS)] if tiled is None else [tiled]
+    ways = [Savings(count, tiling, offloaded or 0) for tiling in tilings for count in counts]
+    if offloaded is None:
+        room = counts[-1] if host_bytes is None else host_bytes // offloaded_bytes(shape, work, 1)
+        # The last two would be back on the GPU at once.
+        ways += [ways[-1]._replace(offloaded=count) for count in range(1, min(room, counts[-1] - 2) + 1)]
+    return ways
+
+
+def first_that_fits(
+    shape: ModelShape, work: Workload, ways: list[Savings], memory_bytes: int
+) -> Savings | None:
+    """With a margin."""
+    return next((w for w in ways if footprint(shape, work, *w).total <= usable_bytes(memory_bytes)), None)
+
+
+def usable_host_bytes(free_bytes: int) -> int:
+    """What may be pinned of the host's free memory. The rest is for the data, checkpoints and the system."""
+    return max(int(0.85 * free_bytes), 0)
+
+
+def usable_bytes(memory_bytes: int) -> int:
+    """What is left of a GPU after its context, the collectives' buffers and fragmentation."""
+    return int(0.9 * memory_bytes) - 2**30
+
+
+def _kept_per_token(index: int, shape: ModelShape, work: Workload, tiled: bool) -> int:
+    """Values that a layer keeps for backward. A score is kept in float32, rounded, and perhaps before a soft cap."""
+    whole, by_token = _kept_by_kind(index, shape, work)
+    # A tiled part keeps its input, before its norm and after it.
+    return whole + (2 * shape.hidden_size if tiled and by_token else by_token)
+
+
+def _kept_by_kind(index: int, shape: ModelShape, work: Workload) -> tuple[int, int]:
+    """Without tiling: by the parts that mix tokens, and by the others."""
+    kept = [0, 0]
+    for part in shape.parts[index]:
+        kept[part.by_token] += part.fused if work.fuses(index, part) else part.stock
+    return kept[False] + 4 * work.scores, kept[True]
+
+
+def _tiled_backward(index: int, shape: ModelShape, work: Workload, recomputed: bool) -> int:
+    """Values in a tiled layer's backward, beyond its input and three more tensors of that size."""
+    (whole, by_token), hidden = _kept_by_kind(index, shape, work), shape.hidden_size
+    activations = max(whole - hidden, 0)
+    # A group of heads has copies of the kernel's operands, and the kernel's scratch space.
+    group = 10 * max(part.attended for part in shape.parts[index]) // head_groups(shape.key_value_heads)
+    gradients = sum(part.fused - hidden for part in shape.parts[index] if not part.by_token) + 4 * work.scores
+    in_attention = work.tokens * (gradients + group - hidden)
+    in_a_tile = work.tokens * hidden + 2 * TILE_TOKENS * by_token
+    return recomputed * work.tokens * activations + max(in_attention, in_a_tile)

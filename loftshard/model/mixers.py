@@ -1,0 +1,162 @@
+"""Convolutions and recurrences that start afresh at each packed example.
+
+A mixer stays transformers' module. Only the functions that mix its tokens are replaced. On a GPU the convolution
+and the gated delta rule get our Triton kernels, and the other scans get those of the `fla` package. Elsewhere
+transformers' PyTorch code runs one example at a time. Outside `segmented`, as in generation, they are the stock ones.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftshard.hf.layer.mixers import Function, Kernel, find_mixers, kernels_of, route_kernels
+from loftshard.kernels.dispatch import tensor_cores_take, why_not_triton
+from loftshard.kernels.mixers import WIDEST_KEY
+from loftshard.model.attention import Segments, current_segments, segmented
+from loftshard.model.compute import ComputePath, ModelOptions
+from loftshard.model.fla_scans import FLA_SCANS, why_not_fla
+from loftshard.model.layer import QuantizedLayer
+
+_CONVOLUTION = "causal_conv1d_fn"
+_DELTA_RULE = "chunk_gated_delta_rule"
+
+
+def segment_mixers(causal_lm: nn.Module, options: ModelOptions) -> ComputePath | None:
+    """Have each mixer keep to the current segments. Returns the path that they take, or None if there are none."""
+    mixers = find_mixers(causal_lm)
+    if not mixers:
+        return None
+    names = {kernel.name for mixer in mixers for kernel in kernels_of(type(mixer)).values()}
+    reason, from_fla = _why_not_triton(options), names & FLA_SCANS.keys()
+    fast: dict[str, Function] = (
+        {} if reason else {_CONVOLUTION: _triton_convolution, _DELTA_RULE: _triton_delta_rule}
+    )
+    if not reason and any(getattr(mixer, "head_k_dim", 0) > WIDEST_KEY for mixer in mixers):
+        reason = f"its keys are wider than {WIDEST_KEY}"
+    if from_fla and not (reason := why_not_fla(options)):
+        fast |= FLA_SCANS
+    for mixer in mixers:
+        route_kernels(mixer, lambda kernel: _segmented_kernel(kernel, fast.get(kernel.name), options.device))
+    if _CONVOLUTION not in names or "selective_scan_fn" in names:
+        return ComputePath("transformers'", "there is no kernel for them")
+    return ComputePath("PyTorch", reason) if reason else ComputePath("fla" if from_fla else "Triton")
+
+
+def pass_segments(layer: QuantizedLayer) -> None:
+    """Make the segments an argument of a layer with a mixer, so that its recomputation in backward has them."""
+    if not find_mixers(layer.module):
+        return
+    stock_forward = layer.stock_forward
+
+    def forward(*args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
+        with segmented(segments):
+            return stock_forward(*args, **kwargs)
+
+    layer.stock_forward = forward
+    layer.module.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, "segments": current_segments()}), with_kwargs=True
+    )
+
+
+def _why_not_triton(options: ModelOptions) -> str | None:
+    narrow = tensor_cores_take(options.dtype, options.device)
+    return why_not_triton(options.device) or (None if narrow else "the kernels need bf16")
+
+
+def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.device) -> Function:
+    """`fast` returns None for a call that it does not cover."""
+    if kernel.name not in (_CONVOLUTION, _DELTA_RULE, *FLA_SCANS):
+        return kernel
+    signature = inspect.signature(kernel.pytorch)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if (segments := current_segments()) is None:
+            return kernel(*args, **kwargs)
+        known = {name: value for name, value in kwargs.items() if name in signature.parameters}
+        arguments = signature.bind(*args, **known).arguments
+        on_device = args[0].device.type == device.type  # A dry run is on the CPU.
+        several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
+        if fast and on_device and several and (result := fast(segments, **arguments)) is not None:
+            return result
+        if kernel.name == _CONVOLUTION:
+            return _convolve_apart(kernel, segments, **arguments)
+        return _scan_apart(kernel, segments, arguments)
+
+    return run
+
+
+def _triton_convolution(
+    segments: Segments,
+    hidden_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
+) -> Tensor | None:
+    """[rows, channels, length]"""
+    from loftshard.kernels.mixers.convolution import convolve
+
+    if activation not in (None, "silu", "swish"):
+        return None
+    x = hidden_states.mT
+    return (
+        convolve(x.flatten(0, 1), weight, bias, segments.reach, dilation, bool(activation)).view(x.shape).mT
+    )
+
+
+def _triton_delta_rule(
+    segments: Segments,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **_: Any,
+) -> tuple[Tensor, None] | None:
+    """[rows, length, heads, ...]"""
+    from loftshard.kernels.mixers.delta_rule import gated_delta_rule
+
+    if key.shape[-1] > WIDEST_KEY:
+        return None
+    *qkv, g, beta = (tensor.flatten(0, 1) for tensor in (query, key, value, g, beta))
+    return gated_delta_rule(qkv, g, beta, segments.lengths, use_qk_l2norm_in_kernel).view(value.shape), None
+
+
+def _convolve_apart(
+    kernel: Kernel, segments: Segments, hidden_states: Tensor, weight: Tensor, **details: Any
+) -> Tensor:
+    """[rows, channels, length]. The examples are laid out with as many zeros between them as the filter reaches."""
+    rows, channels, length = hidden_states.shape
+    if len(segments.lengths) == rows:
+        return kernel.reference(hidden_states, weight, **details)
+    reach = (weight.shape[-1] - 1) * details.get("dilation", 1)
+    tokens = torch.arange(rows * length, device=hidden_states.device)
+    places = tokens + reach * torch.searchsorted(segments.cu_seqlens[1:], tokens, right=True)
+    spaced = hidden_states.new_zeros(rows * length + reach * len(segments.lengths), channels)
+    spaced = spaced.index_copy(0, places, hidden_states.mT.flatten(0, 1))
+    output = kernel.reference(spaced.T[None], weight, **details)
+    return output[0].T.index_select(0, places).view(rows, length, channels).mT
+
+
+def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -> Any:
+    """[rows, length, ...]. Run the scan on each example. With no cache there is no state to return."""
+    rows, length = next(iter(arguments.values())).shape[:2]
+    if len(segments.lengths) == rows:
+        return kernel.reference(**arguments)
+    pieces = {
+        name: value.flatten(0, 1)[None].split(segments.lengths, dim=1)
+        for name, value in arguments.items()
+        if isinstance(value, Tensor) and value.ndim > 2
+    }
+    results = [
+        kernel.reference(**arguments | dict(zip(pieces, example, strict=True)))
+        for example in zip(*pieces.values(), strict=True)
+    ]
+    paired = isinstance(results[0], tuple)
+    output = torch.cat([result[0] if paired else result for result in results], dim=1)
+    output = output[0].unflatten(0, (rows, length))
+    return (output, None) if paired else output

@@ -1,0 +1,1 @@
+"""A run's folder, as training, evaluation and export read it."""

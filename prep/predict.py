@@ -1,0 +1,109 @@
+"""What `prep plan` predicts: disk, stage one's memory, and which ways to train fit."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+from loftshard.model.memory_estimate import (
+    ModelShape,
+    Savings,
+    Workload,
+    default_micro_batch_size,
+    first_that_fits,
+    footprint,
+    offloaded_bytes,
+    split_batch,
+    usable_bytes,
+    usable_host_bytes,
+    ways_to_save,
+)
+from prep.settings import PlanSettings
+
+_PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
+_MOST_GPUS = 1024
+
+
+def predict(
+    shape: ModelShape, settings: PlanSettings, memory_bytes: int, ram_bytes: int | None = None
+) -> dict[str, Any]:
+    """What `prep plan --json` prints, for GPUs of `memory_bytes` each, and with `ram_bytes` for each."""
+    layers = shape.layers
+    weights = [sum(matrix.weight_count for matrix in layer.matrices) for layer in layers]
+    stored = (
+        sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers) + 2 * shape.ordinary_elements
+    )
+
+    def ram_without_activations(work: Workload) -> int:
+        # Pinned host memory comes in powers of two, which wastes a third on average.
+        return _PROCESS_BYTES + (stored * 4 // 3 // work.world_size if work.offload else 0)
+
+    def choices(work: Workload) -> list[Savings]:
+        free = None if ram_bytes is None else usable_host_bytes(ram_bytes - ram_without_activations(work))
+        return ways_to_save(shape, work, free)
+
+    ways = []
+    for flags, work in _workloads(shape, settings, settings.gpus).items():
+        fitting = first_that_fits(shape, work, choices(work), memory_bytes)
+        chosen = fitting or choices(work)[-1]
+        ram = ram_without_activations(work) + offloaded_bytes(shape, work, chosen.offloaded)
+        ways.append(
+            {
+                "flags": flags,
+                "fits": fitting is not None and (ram_bytes is None or ram <= ram_bytes),
+                "recomputed_layers": fitting.recomputed if fitting else None,
+                "tiled": chosen.tiled,
+                "offloaded_layers": chosen.offloaded,
+                "gpu_bytes": footprint(shape, work, *chosen).total,
+                "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
+                "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
+                "ram_bytes_per_rank": ram,
+            }
+        )
+
+    def is_enough(gpus: int) -> bool:
+        work = _workloads(shape, settings, gpus)[""]
+        return first_that_fits(shape, work, choices(work)[-1:], memory_bytes) is not None
+
+    # One GPU gathers nothing, so it may be enough where two are not.
+    fewest = 1 if is_enough(1) else 2 + bisect_left(range(2, _MOST_GPUS + 1), True, key=is_enough)
+    return {
+        "parameters": sum(weights) + shape.ordinary_elements,
+        "layers": len(layers),
+        "disk_bytes": {
+            "source": 2 * (sum(weights) + shape.ordinary_elements),
+            "stage_one": stored,
+            "shards": stored,
+        },
+        "stage_one": _stage_one(shape, max(weights)),
+        "usable_gpu_bytes": usable_bytes(memory_bytes),
+        "training": ways,
+        "fits": any(way["fits"] for way in ways),
+        "fewest_gpus": fewest if fewest <= _MOST_GPUS else None,
+    }
+
+
+def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str, Workload]:
+    """Each way to train, by the flags that choose it, from the fastest to the leanest."""
+    row_len = settings.seq_len * (2 if settings.objective == "dpo" else 1)
+    micro_batch_size = settings.micro_batch_size or default_micro_batch_size(row_len)
+    rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
+    trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
+    adamw = Workload(gpus, rows * row_len, sum(trained), max(trained), accumulates=accumulates)
+    badam = replace(adamw, trained_elements=max(trained))
+    return {
+        "": adamw,
+        "--optimizer badam": badam,
+        "--offload": replace(adamw, offload=True),
+        "--offload --optimizer badam": replace(badam, offload=True),
+    }
+
+
+def _stage_one(shape: ModelShape, layer_weights: int) -> dict[str, int]:
+    matrices = [matrix for layer in shape.layers for matrix in layer.matrices]
+    widest = max(matrix.columns for matrix in matrices)
+    largest = max(matrix.rows * matrix.columns for matrix in matrices)
+    # One layer, a few float32 Hessians of the widest input, and working copies of the largest matrix.
+    # The factors are set to the peaks that benchmarks/stage_one.py measured at the 8B and 70B shapes.
+    device = 2 * layer_weights + 14 * widest**2 + 24 * largest
+    table = shape.vocab_size * shape.hidden_size
+    return {"gpu_bytes": device, "ram_bytes": _PROCESS_BYTES + 3 * layer_weights + 2 * table}

@@ -1,0 +1,377 @@
+"""Tokens equal the template's own, and labels are exactly what the model should write."""
+
+import itertools
+import json
+
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+
+from loftshard.base.errors import UserError
+from loftshard.data.record import Chat, Pair, Text
+from loftshard.data.schema.columns import Columns
+from loftshard.data.settings import RecordSettings
+from loftshard.data.tokenize.encode import Encoded, Encoder
+
+# Each is written to behave as its family's template does. None marks the assistant's turns.
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LLAMA2 = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}{{ bos_token }}[INST] "
+    "{% if loop.first and messages[0].role == 'system' %}<<SYS>>{{ messages[0].content }}<</SYS>>{% endif %}"
+    "{{ m.content | trim }} [/INST]{% else %} {{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}"
+)
+LLAMA3 = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|stop|>\n\n{% if m.tool_calls %}"
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|eom|>"
+    "{% else %}{{ m.content | trim }}<|eot|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant<|stop|>\n\n{% endif %}"
+)
+# The system prompt moves to the last user's turn.
+MISTRAL = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST]"
+    "{% if loop.revindex <= 2 and messages[0].role == 'system' %}{{ messages[0].content }}\n\n{% endif %}"
+    "{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+)
+GEMMA = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system role') }}"
+    "{% endif %}<start_of_turn>{{ 'model' if m.role == 'assistant' else 'user' }}\n{{ m.content | trim }}"
+    "<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+# Only the last turn keeps its reasoning, and gets an empty block if it has none.
+QWEN3 = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% set parts = m.content.split('</think>') %}"
+    "{% if m.role == 'assistant' and loop.last %}<think>\n"
+    "{{ parts[0].replace('<think>', '') if parts[1:] }}\n</think>\n\n{% endif %}{{ parts[-1] }}"
+    "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PHI3 = (
+    "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% else %}{{ eos_token }}{% endif %}"
+)
+# The last turn closes with another token than the earlier ones.
+HARMONY = (
+    "<|start|>system<|stop|>Be kind<|eom|>{% for m in messages %}<|start|>{{ m.role }}<|stop|>{{ m.content }}"
+    "{{ '<|eot|>' if loop.last and m.role == 'assistant' else '<|eom|>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant<|stop|>{% endif %}"
+)
+# The response closes with one token and the turn with another.
+COMMAND = (
+    "{% for m in messages %}<|start|>{{ m.role }}<|stop|>{{ m.content }}"
+    "{{ '<|eom|>' if m.role == 'assistant' }}<|eot|>{% endfor %}<|start|>assistant<|stop|>"
+)
+NO_GENERATION_PROMPT = "{% for m in messages %}### {{ m.role }}:\n{{ m.content + eos_token }}{% endfor %}"
+NO_END_OF_TURN = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+
+TEMPLATES = {
+    "chatml": (CHATML, ["Yes<|im_end|>", "It is 42.<|im_end|>"]),
+    "llama2": (LLAMA2, [" Yes </s>", " It is 42. </s>"]),
+    "llama3": (LLAMA3, ["Yes<|eot|>", "It is 42.<|eot|>"]),
+    "mistral": (MISTRAL, ["Yes</s>", "It is 42.</s>"]),
+    "gemma": (GEMMA, ["Yes<end_of_turn>", "It is 42.<end_of_turn>"]),
+    "qwen3": (QWEN3, ["Yes<|im_end|>", "<think>\n\n</think>\n\nIt is 42.<|im_end|>"]),
+    "phi3": (PHI3, ["Yes<|end|>", "It is 42.<|end|>"]),
+    "harmony": (HARMONY, ["Yes<|eom|>", "It is 42.<|eot|>"]),
+    "command": (COMMAND, ["Yes<|eom|><|eot|>", "It is 42.<|eom|><|eot|>"]),
+    "no generation prompt": (NO_GENERATION_PROMPT, ["Yes</s>", "It is 42.</s>"]),
+    "no end of turn": (NO_END_OF_TURN, ["Yes\n", "It is 42.\n"]),
+}
+MARKERS = ["<|im_start|>", "<|im_end|>", "<|start|>", "<|stop|>", "<|eot|>", "<|eom|>", "[INST]", "[/INST]"]
+MARKERS += ["<start_of_turn>", "<end_of_turn>", "<think>", "</think>"]
+# Phi-3's tokens swallow the whitespace after them.
+MARKERS += [AddedToken(f"<|{name}|>", rstrip=True) for name in ("system", "user", "assistant", "end")]
+
+
+def make_tokenizer(style="bytes", template=None, bos=True):
+    """Whole words as single tokens, in GPT-2's style or SentencePiece's. Its pad token is EOS."""
+    tokenizer = Tokenizer(models.BPE())
+    alphabet = [chr(code) for code in (0, 10, *range(33, 127))]
+    if style == "bytes":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        tokenizer.decoder = decoders.Replace("▁", " ")
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(["Yes It is Yes Paris is It Paris user assistant"], trainer)
+    steps = [processors.ByteLevel(trim_offsets=True)] if style == "bytes" else []
+    steps += [processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])] if bos else []
+    tokenizer.post_processor = processors.Sequence(steps)
+    tokenizer.add_special_tokens(MARKERS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+
+
+def chat(*texts, system=None):
+    roles = itertools.cycle(("user", "assistant"))
+    messages = [{"role": "system", "content": system}] if system else []
+    messages += [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
+    return Chat(tuple(messages), tuple(n for n, m in enumerate(messages) if m["role"] == "assistant"))
+
+
+def encode(tokenizer, record, **options):
+    return Encoder(tokenizer, RecordSettings(**options)).encode(record)
+
+
+def labels(tokenizer, encoded):
+    runs = itertools.groupby(zip(encoded.ids, encoded.supervised, strict=True), key=lambda token: token[1])
+    return [tokenizer.decode([index for index, _ in run]) for is_label, run in runs if is_label]
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_chat_tokens_are_the_templates_and_labels_are_the_assistants_turns(family, style):
+    template, turns = TEMPLATES[family]
+    tokenizer = make_tokenizer(style, template)
+    # The user says the assistant's words too, so searching for an answer's text would mislabel.
+    record = chat("Yes", "Yes", "It is 42.", "It is 42.", system=None if family == "gemma" else "Yes")
+    encoded = encode(tokenizer, record)
+    assert encoded.ids == tokenizer.apply_chat_template(list(record.messages), return_dict=False)
+    assert encoded.ids[:2] != [tokenizer.bos_token_id] * 2
+    assert labels(tokenizer, encoded) == turns
+    assert encoded.omitted_messages == 0
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_generation_is_fed_the_tokens_that_came_before_the_labels_in_training(family):
+    tokenizer = make_tokenizer(template=TEMPLATES[family][0])
+    encoder = Encoder(tokenizer, RecordSettings())
+    encoded = encoder.encode(Pair("It is", "Paris", "\n"))
+    assert encoded == encoder.encode(chat("It is", "Paris"))
+    assert encoder.encode_prompt("It is") == encoded.ids[: encoded.supervised.index(True)]
+    last_label = list(itertools.compress(encoded.ids, encoded.supervised))[-1]
+    assert (last_label in encoder.stop_ids) == (family != "no end of turn")
+
+
+def test_a_tokenizer_with_no_offsets_and_no_marker_tokens_gives_the_same_labels():
+    tokenizer = ByT5Tokenizer(chat_template=CHATML)
+    assert labels(tokenizer, encode(tokenizer, chat("a", "Yes", "b", "It is 42."))) == TEMPLATES["chatml"][1]
+
+
+def test_reasoning_is_learned_only_where_the_template_keeps_it():
+    tokenizer = make_tokenizer(template=QWEN3)
+    encoded = encode(tokenizer, chat("a", "<think>Hm</think>Yes", "b", "<think>So</think>No"))
+    assert labels(tokenizer, encoded) == ["Yes<|im_end|>", "<think>\nSo\n</think>\n\nNo<|im_end|>"]
+
+
+@pytest.mark.parametrize(("prompt", "opening"), [("<think>", ""), ("</think>", "<think>")])
+def test_reasoning_is_learned_when_it_changes_how_the_turn_opens(prompt, opening):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ '<think>' + m.reasoning if m.reasoning }}"
+        "{{ '</think>' if m.role == 'assistant' }}{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>" + prompt + "{% endif %}"
+    )
+    tokenizer = make_tokenizer(template=template)
+    question, answer = chat("a", "Yes").messages
+    record = Chat((question, {**answer, "reasoning_content": "Hm"}) * 2, (1, 3))
+    assert labels(tokenizer, encode(tokenizer, record)) == [opening + "Hm</think>Yes<|end|>"] * 2
+
+
+@pytest.mark.parametrize(
+    ("template", "call"),
+    [(LLAMA3, '{"name": "add"}<|eom|>'), (QWEN3, '<call>{"name": "add"}</call><|im_end|>')],
+)
+def test_a_tool_call_is_learned_and_the_tools_reply_is_not(template, call):
+    tokenizer = make_tokenizer(template=template)
+    question, answer = chat("a", "Yes").messages
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add"}}]}
+    record = Chat((question, calling, {"role": "tool", "content": "42"}, answer), (1, 3))
+    first, second = labels(tokenizer, encode(tokenizer, record))
+    assert first == call
+    assert encode(make_tokenizer(template=CHATML), record).omitted_messages == 1
+    assert "Yes" in second and "42" not in second
+
+
+def test_awkward_turns_are_labelled_exactly():
+    tokenizer = make_tokenizer(template=CHATML)
+    inner = "a<|im_end|>\n<|im_start|>user\n😀"
+    assert labels(tokenizer, encode(tokenizer, chat("q", inner, "unanswered"))) == [inner + "<|im_end|>"]
+    skipping = Chat(chat("a", "No", "b", "Yes").messages, (3,))
+    assert labels(tokenizer, encode(tokenizer, skipping)) == ["Yes<|im_end|>"]
+    for template, turn in ((LLAMA3, "Yes<|eot|>"), (PHI3, "Yes <|end|>")):
+        tokenizer = make_tokenizer(template=template)
+        assert labels(tokenizer, encode(tokenizer, chat("q", "\n Yes "))) == [turn]
+
+
+def test_a_message_that_the_template_leaves_out_is_counted():
+    tokenizer = make_tokenizer(template=CHATML.replace("in messages", "in messages if m.role != 'system'"))
+    assert encode(tokenizer, chat("a", "b", system="Be brief")).omitted_messages == 1
+
+
+def calling(*names, content=""):
+    calls = [{"function": {"name": name, "arguments": {"x": 1}}} for name in names]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+QUESTION, ANSWER = chat("a", "Yes").messages
+THOUGHT = {**ANSWER, "content": "<think>So</think>Yes"}
+NO_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+FIRST_CALL = CHATML.replace(
+    "{{ m.content }}", "{{ m.tool_calls[0] | tojson if m.tool_calls else m.content }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "count", "warning"),
+    [
+        (NO_THINKING, Chat((QUESTION, THOUGHT), (1,)), 1, "part of the last answer"),
+        (CHATML, Chat((QUESTION, {**ANSWER, "reasoning_content": "So"}), (1,)), 1, "reasoning"),
+        (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), 1, "part of the last answer"),
+        (FIRST_CALL, Chat((QUESTION, calling("add", "cut")), (1,)), 1, "part of the last answer"),
+        (CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 1, "the list of tools"),
+        (NO_THINKING, Chat((QUESTION, THOUGHT, QUESTION, ANSWER), (1, 3)), 1, "part of an earlier answer"),
+        (QWEN3, Chat((QUESTION, THOUGHT), (1,)), 0, None),
+        (QWEN3, Chat((QUESTION, calling("add", "cut", content="Wait")), (1,)), 0, None),
+        ("{{ tools | tojson }}" + CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 0, None),
+    ],
+)
+def test_whatever_part_a_template_drops_is_counted(template, record, count, warning):
+    notes = []
+    encoded = Encoder(make_tokenizer(template=template), RecordSettings(), notes.append).encode_batch(
+        [record] * 2
+    )
+    assert [each.omitted_messages for each in encoded] == [count] * 2
+    assert [warning in note for note in notes] == ([True] if warning else [])
+
+
+# Calls, replies and the answer are one turn. The model asks for a reply by opening it. One with no call is left out.
+INLINE_REPLIES = (
+    "{% set last = namespace(calls=none, role=none) %}{% for m in messages %}{% if m.role != 'tool' %}"
+    "{% if m.role != last.role %}<|im_start|>{{ m.role }}\n{% endif %}{{ m.content }}{% for call in m.tool_calls %}"
+    "<call>{{ call.function.name }}</call>{% endfor %}{% if m.tool_calls %}<|start|>"
+    "{% elif loop.last or loop.nextitem.role != 'tool' %}<|im_end|>{% endif %}"
+    "{% set last.calls = m.tool_calls %}{% set last.role = m.role %}{% elif last.calls %}"
+    "{{ '<|start|>' if loop.previtem.role == 'tool' }}{{ m.content | tojson }}<|stop|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt and last.role == 'user' %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_a_reply_inside_the_assistants_turn_is_not_learned():
+    tokenizer = make_tokenizer(template=INLINE_REPLIES)
+    replies = [{"role": "tool", "content": text} for text in ('a "secret"', "Yes")]
+    record = Chat((QUESTION, calling("add", "cut"), *replies, ANSWER, QUESTION, ANSWER), (1, 4, 6))
+    assert labels(tokenizer, encode(tokenizer, record)) == [
+        "<call>add</call><call>cut</call><|start|>",
+        "Yes<|im_end|>",
+        "Yes<|im_end|>",
+    ]
+
+
+def test_a_template_may_want_a_calls_arguments_as_text():
+    tokenizer = make_tokenizer(
+        template=QWEN3.replace("call.function | tojson", "call.function.name + call.function.arguments")
+    )
+    (turn,) = labels(tokenizer, encode(tokenizer, Chat((QUESTION, calling("add")), (1,))))
+    assert turn.endswith('<call>add{"x": 1}</call><|im_end|>')
+
+
+@pytest.mark.parametrize(
+    ("template", "turn"),
+    [(LLAMA3, '{"name": "add", "arguments": {}}<|eom|>'), (CHATML, '{"name":"add"}<|im_end|>')],
+)
+def test_sharegpts_call_is_the_templates_own_or_else_stays_as_typed(template, turn):
+    turns = [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name":"add"}'}]
+    tokenizer = make_tokenizer(template=template)
+    encoded = encode(tokenizer, Columns(RecordSettings(), print).record("here", {"conversations": turns}))
+    assert (labels(tokenizer, encoded), encoded.omitted_messages) == ([turn], 0)
+
+
+def test_an_end_of_turn_that_is_no_token_gets_a_warning_and_is_a_stop_string():
+    notes = []
+    spelled = Encoder(
+        make_tokenizer(template=CHATML.replace("im_end", "done")), RecordSettings(), notes.append
+    )
+    assert spelled.stop_text == "<|done|>" and "not a token" in notes[0]
+    assert Encoder(make_tokenizer(template=CHATML), RecordSettings()).stop_text == ""
+
+
+def test_text_that_has_been_through_a_template_gets_no_second_end():
+    tokenizer = make_tokenizer(bos=False)
+    for record in (Text("It is</s>\n"), Pair("It", " is</s>\n")):
+        assert tokenizer.decode(encode(tokenizer, record).ids) == "It is</s>\n"
+
+
+def test_a_template_that_cannot_stop_gets_a_warning(capsys):
+    encode(make_tokenizer(template=NO_END_OF_TURN), chat("a", "b"))
+    assert "cannot learn to stop" in capsys.readouterr().err
+
+
+def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day():
+    tokenizer = make_tokenizer(template="{{ strftime_now('%d %b %Y') }}" + CHATML)
+    assert tokenizer.decode(encode(tokenizer, chat("a", "b")).ids).startswith("26 Jul 2024")
+
+
+def test_a_templates_refusal_names_the_record():
+    record = Chat(chat("a", "b", system="c").messages, (2,), where="a.jsonl, line 7")
+    with pytest.raises(UserError, match=r"a\.jsonl, line 7: the chat template fails: No system role"):
+        encode(make_tokenizer(template=GEMMA), record)
+
+
+def test_a_chat_needs_a_template_and_a_file_can_give_one(tmp_path):
+    tokenizer = make_tokenizer()
+    with pytest.raises(UserError, match="--chat-template FILE"):
+        encode(tokenizer, chat("a", "Yes"))
+    (tmp_path / "a.jinja").write_bytes(CHATML.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "a.json").write_text(json.dumps({"chat_template": CHATML}))
+    for name in ("a.jinja", "a.json"):
+        given = encode(tokenizer, chat("a", "Yes"), chat_template=tmp_path / name)
+        assert given == encode(make_tokenizer(template=CHATML), chat("a", "Yes"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "no such file"), ("Hello", "holds no chat template"), ("{% for m in messages", "template fails")],
+)
+def test_a_bad_template_file_is_refused(tmp_path, content, cause):
+    if content:
+        (tmp_path / "a.jinja").write_text(content)
+    with pytest.raises(UserError, match=cause):
+        encode(make_tokenizer(), chat("a", "b"), chat_template=tmp_path / "a.jinja")
+
+
+@pytest.mark.parametrize("bos", [True, False])
+def test_text_has_one_bos_and_one_eos_and_every_token_after_the_first_is_a_label(bos):
+    tokenizer = make_tokenizer(template=CHATML, bos=bos)
+    ids = [*tokenizer("It is Paris")["input_ids"], tokenizer.eos_token_id]
+    for text in ("It is Paris", "<s>" * bos + "It is Paris</s>"):
+        assert encode(tokenizer, Text(text)) == Encoded(ids, [False] + [True] * (len(ids) - 1))
+
+
+@pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
+@pytest.mark.parametrize(
+    "pair",
+    [Pair("It is", " Paris"), Pair("It is ", "Paris"), Pair("It is Pa", "ris"), Pair("It", "Yes", "\n")],
+)
+def test_only_the_completion_and_eos_are_labels_and_no_token_straddles_the_join(style, pair):
+    tokenizer = make_tokenizer(style)
+    encoder = Encoder(tokenizer, RecordSettings())
+    encoded = encoder.encode(pair)
+    prompt = encoded.ids[: encoded.supervised.index(True)]
+    assert prompt == tokenizer(pair.prompt)["input_ids"] == encoder.encode_prompt(pair.prompt)
+    assert labels(tokenizer, encoded) == [pair.separator + pair.completion + "</s>"]
+
+
+def test_a_pair_skips_the_template_on_request_or_if_it_is_already_formatted():
+    plain, templated = make_tokenizer(), make_tokenizer(template=CHATML)
+    assert encode(templated, Pair("a", "b"), chat_template="none") == encode(plain, Pair("a", "b"))
+    formatted = Pair("<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n", "b")
+    assert encode(templated, formatted) == encode(plain, formatted)
+
+
+def test_a_mixed_batch_keeps_its_order_and_empty_records_have_no_tokens():
+    encoder = Encoder(make_tokenizer(template=CHATML), RecordSettings())
+    records = [chat("a", "b"), Text(" "), Text("a"), Pair("a", ""), Pair("", "b"), Pair("c", "d"), chat("a")]
+    batch = encoder.encode_batch(records)
+    assert batch == [encoder.encode(record) for record in records]
+    assert [bool(each.ids) for each in batch] == [True, False, True, False, False, True, False]

@@ -1,0 +1,227 @@
+"""`--base original`: W + ΔW as a merged model and as a plain adapter, and the check of the source."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from loftshard.base.errors import UserError
+from loftshard.export.settings import ExportSettings
+from loftshard.format.manifest import write_manifest
+from loftshard.quantize.settings import Rule
+from tests.support.models import save_tiny_model
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:peft", "error::RuntimeWarning:peft")
+
+MIXED = (
+    Rule("*.0.*q_proj", lora_rank=7),
+    Rule("*o_proj", bits=16, lora_rank=9),
+    Rule("*.1.*v_proj", lora_rank=0),
+    Rule("*.0.*down_proj", bits=2, lora_rank=3),
+)
+
+
+def config_of(folder):
+    return json.loads((folder / "adapter_config.json").read_text())
+
+
+def adapter(trained, out, **settings):
+    return trained.export(out, format="peft", base="original", **settings)
+
+
+def check_both_formats(trained, folder):
+    merged = AutoModelForCausalLM.from_pretrained(trained.export(folder / "merged", base="original"))
+    assert trained.error_of(merged, on_original=True) < 1e-5
+    out = adapter(trained, folder / "peft")
+    adapted = AutoPeftModelForCausalLM.from_pretrained(out, dtype=torch.float32)
+    assert trained.error_of(adapted, on_original=True) < 1e-5
+    assert trained.error_of(adapted.merge_and_unload(), on_original=True) < 1e-5
+    return out
+
+
+def edit_manifest(trained, **changes):
+    write_manifest(trained.shards.path, replace(trained.shards.manifest, **changes))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "mixtral"])
+def test_both_formats_are_the_source_plus_what_training_added(family, family_run, tmp_path):
+    trained = family_run(family)
+    out = check_both_formats(trained, tmp_path)
+    assert (trained.logits - trained.logits_on_original).norm() > 0.01 * trained.logits.norm()
+    assert config_of(out)["base_model_name_or_path"] == str(trained.folder / "source")
+    assert not any(path.is_dir() or path.name == "config.json" for path in out.iterdir())
+    assert len(AutoTokenizer.from_pretrained(out)) == 260
+    assert "--max-lora-rank 8`" in (out / "README.md").read_text()
+    assert "Do not quantize it by plain rounding" in (tmp_path / "merged/README.md").read_text()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_mixed_ranks_and_widths_become_one_rank_and_one_scale(family, train, tmp_path):
+    out = check_both_formats(train(family, alpha=0.7, rules=MIXED), tmp_path)
+    config = config_of(out)
+    assert [config[key] for key in ("r", "lora_alpha", "rank_pattern", "alpha_pattern")] == [14, 14, {}, {}]
+    assert "--max-lora-rank 16`" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "also"),
+    [("llama", ("embed_tokens.weight",)), ("gpt2", ("wte.weight",)), ("phi", ("lm_head.weight",))],
+)
+def test_trained_embeddings_and_heads_travel_whole(family, also, train, tmp_path):
+    out = check_both_formats(train(family, also=also), tmp_path)
+    assert "vLLM loads no adapter with whole embeddings" in (out / "README.md").read_text()
+
+
+def test_a_float32_source_keeps_its_precision(train, tmp_path):
+    trained = train(model_details={"dtype": torch.float32})
+    out = trained.export(tmp_path / "merged", base="original", run=None)
+    ours, source = (load_file(folder / "model.safetensors") for folder in (out, trained.folder / "source"))
+    assert ours.keys() == source.keys() and all(torch.equal(ours[key], source[key]) for key in source)
+
+
+def test_bf16_factors_hold_an_update_far_smaller_than_the_init(train, tmp_path):
+    trained = train("qwen3_moe", bits=2, calibration="synthetic", calibration_tokens=256)
+    trained.values = {n: torch.lerp(trained.shards.read(n), v, 1e-3) for n, v in trained.values.items()}
+    trained.save()
+    out = adapter(trained, tmp_path / "peft")
+    factors = load_file(out / "adapter_model.safetensors")
+    save_file({key: value.bfloat16() for key, value in factors.items()}, out / "adapter_model.safetensors")
+    base = AutoModelForCausalLM.from_pretrained(trained.folder / "source", dtype=torch.float32)
+    before = {name: parameter.detach().double() for name, parameter in base.named_parameters()}
+    merged, expected = PeftModel.from_pretrained(base, out).merge_and_unload(), trained.weights_on_original()
+    for name in (matrix.name for matrix in trained.shards.manifest.matrices):
+        error = merged.get_parameter(name) - expected[name]
+        assert error.norm() < 2**-8 * (expected[name] - before[name]).norm()
+
+
+def test_full_fine_tuning_needs_no_source(train, tmp_path):
+    trained = train(bits=16, rank=0, also=(".packed",))
+    expected = trained.logits
+    shutil.rmtree(trained.folder / "source")
+    merged = AutoModelForCausalLM.from_pretrained(trained.export(tmp_path / "merged", base="original"))
+    torch.testing.assert_close(merged(trained.tokens).logits, expected)
+
+
+def test_a_moved_source_is_found_or_asked_for_and_an_adapter_needs_none(train, tmp_path, monkeypatch, capsys):
+    trained, out = train(), tmp_path / "out"
+    expected = (trained.export(out, base="original") / "model.safetensors").read_bytes()
+    edit_manifest(trained, source=replace(trained.shards.manifest.source, name="source"))
+    monkeypatch.chdir(tmp_path)  # not where the relative path was typed
+    assert (trained.export(out, base="original") / "model.safetensors").read_bytes() == expected
+
+    (trained.folder / "source").rename("moved")
+    with pytest.raises(UserError, match=r"the folder source, which is no longer there.*--model"):
+        trained.export(out, base="original")
+    assert (
+        trained.export(out, base="original", model="moved") / "model.safetensors"
+    ).read_bytes() == expected
+    assert config_of(adapter(trained, out))["base_model_name_or_path"] == "source"
+    assert "was not found" in capsys.readouterr().err
+    assert config_of(adapter(trained, out, model="moved"))["base_model_name_or_path"] == str(
+        tmp_path / "moved"
+    )
+
+    edit_manifest(
+        trained, source=replace(trained.shards.manifest.source, name="owner/name", revision="c0ffee")
+    )
+    config = config_of(adapter(trained, out))
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", "c0ffee")
+    assert "base_model: owner/name" in (out / "README.md").read_text()
+
+
+def test_another_model_is_refused_by_name(family_run, tmp_path):
+    trained = family_run("llama")
+    others = {
+        "its type is qwen2, not llama": save_tiny_model(tmp_path / "type", "qwen2"),
+        "other layers or sizes, as in model.layers.2": save_tiny_model(
+            tmp_path / "deep", num_hidden_layers=3
+        ),
+        "other values in model.": save_tiny_model(tmp_path / "seed", seed=1),
+        "other values in": trained.export(tmp_path / "tuned", base="original"),
+    }
+    for difference, other in others.items():
+        for format in ("merged", "peft"):
+            with pytest.raises(
+                UserError, match=f"{other} is not the model.*{difference}.*weights of .*/source"
+            ):
+                trained.export(tmp_path / "out", format=format, base="original", model=str(other))
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_does_not_name_a_namesake_of_its_source(train, tmp_path, monkeypatch):
+    trained = train()
+    edit_manifest(trained, source=replace(trained.shards.manifest.source, name="source"))
+    namesake = trained.export(tmp_path / "elsewhere/source", base="original")
+    monkeypatch.chdir(namesake.parent)
+    with pytest.raises(UserError, match=f"{namesake} is not the model.*--model"):
+        adapter(trained, tmp_path / "out")
+    (namesake / "model.safetensors").unlink()  # With no weights there is nothing to compare.
+    assert config_of(adapter(trained, tmp_path / "out"))["base_model_name_or_path"] == str(namesake)
+
+
+def test_a_source_that_is_an_earlier_export_is_not_replaced(family_run, tmp_path):
+    trained = family_run("llama")
+    source = trained.export(tmp_path / "source", base="original", run=None)
+    with pytest.raises(UserError, match="is the source model"):
+        adapter(trained, source, model=str(source))
+
+
+def test_the_digest_knows_one_changed_weight_from_a_float32_copy(family_run, tmp_path):
+    trained = family_run("llama")
+    copy = shutil.copytree(trained.folder / "source", tmp_path / "copy")
+    weights = {key: value.float() for key, value in load_file(copy / "model.safetensors").items()}
+    save_file(weights, copy / "model.safetensors")
+    trained.export(tmp_path / "out", base="original", model=str(copy))
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] *= 1 + 2**-7
+    save_file(weights, copy / "model.safetensors")
+    with pytest.raises(UserError, match="other values in its matrices"):
+        trained.export(tmp_path / "out", base="original", model=str(copy))
+
+
+@pytest.mark.parametrize(
+    ("prepared", "changed", "amount"),
+    [
+        ({"rules": MIXED}, "layers.1.mlp.up_proj", 1e-4),
+        ({"calibration": "synthetic"}, "layers.1.mlp.up_proj", 1e-4),
+        ({"calibration": "synthetic", "bits": 2}, "layers.0.self_attn", 3e-3),
+        ({"calibration": "synthetic", "bits": 2, "rank": 0}, "layers.1.mlp.up_proj", 1.0),
+    ],
+)
+def test_a_released_folder_with_no_digest_knows_its_source(prepared, changed, amount, train, tmp_path):
+    trained = train(calibration_tokens=256, **prepared)
+    edit_manifest(
+        trained, settings={k: v for k, v in trained.shards.manifest.settings.items() if "sha" not in k}
+    )
+    trained.export(tmp_path / "out", base="original")
+    path, generator = Path(trained.folder, "source/model.safetensors"), torch.Generator().manual_seed(0)
+    weights = load_file(path)
+    for key in (key for key in weights if changed in key):
+        weights[key] = (
+            weights[key] + (amount * torch.randn(weights[key].shape, generator=generator)).bfloat16()
+        )
+    save_file(weights, shutil.copytree(path.parent, tmp_path / "other") / path.name)
+    with pytest.raises(UserError, match=f"other values in model.{changed}"):
+        trained.export(tmp_path / "out", base="original", model=str(tmp_path / "other"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"format": "bnb", "base": "original"}, "has no --base original"),
+        ({"format": "compressed-tensors", "base": "quantized"}, "quantize the quantized weights again"),
+        ({"format": "gguf", "base": "quantized"}, "quantize the quantized weights again"),
+        ({"model": "somewhere"}, "Add --base original"),
+        ({"quant": "q4_0"}, "Add --format gguf"),
+        ({"calibration": "synthetic"}, "quantizes nothing"),
+        ({"format": "gguf", "calibration": "none"}, "always quantized with calibration"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        ExportSettings(out=Path("out"), **settings)

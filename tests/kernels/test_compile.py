@@ -1,0 +1,206 @@
+"""The kernels compile without a GPU, as the product would launch them, and fit each generation's shared memory.
+
+Compiling is slow, so a GEMM is compiled only at its largest tile config, and the bit widths are spread over the
+generations. sm_80, sm_86 and sm_120 all multiply with `mma.sync`, so most kernels are compiled for one of them.
+"""
+
+# ruff: noqa: E402
+
+import os
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs the compiler")
+
+from triton.backends.compiler import GPUTarget
+
+from loftshard.format.codebook import default_codebook
+from loftshard.format.layout import BLOCK_SIZE, MatrixSpec, lay_out
+from loftshard.kernels.attention import triton_path as attention
+from loftshard.kernels.cross_entropy import cross_entropy_in_place
+from loftshard.kernels.gated_norm import GatedNorm
+from loftshard.kernels.launch import Launch
+from loftshard.kernels.linear.dequantize import Dequantize
+from loftshard.kernels.linear.fp8 import Fp8Gemm
+from loftshard.kernels.linear.gemm import LowBitGemm
+from loftshard.kernels.linear.int8.gemm import Int8Gemm
+from loftshard.kernels.linear.int8.matrix import Int8Matrix
+from loftshard.kernels.linear.lora import TritonLoraGemms
+from loftshard.kernels.linear.triton_path import TILE_CONFIGS
+from loftshard.kernels.mixers import WIDEST_KEY
+from loftshard.kernels.mixers.convolution import convolve
+from loftshard.kernels.mixers.delta_rule import DeltaLaunches
+from loftshard.kernels.moe.gate import Gate, WeightedGate
+from loftshard.kernels.moe.permute import collect_rows, sort_pairs
+from loftshard.kernels.moe.router import Router
+from loftshard.kernels.moe.routing import Routing
+from loftshard.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm, GroupedWeightGradient
+from loftshard.kernels.rms_norm import RmsNorm
+from loftshard.kernels.rope import Rotary
+from loftshard.kernels.swiglu import SwiGlu
+from loftshard.quantize.solver.gptq_triton import gptq_block_triton
+from loftshard.quantize.solver.rtn import lookup_table
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+# The most that one block may use, from the CUDA C++ Programming Guide's table of compute capabilities.
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_CORE_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and mma.sync on the others
+BITS = {80: 2, 86: 8, 90: 4, 100: 3, 120: 4}
+# A GEMM takes seconds to compile. sm_86 has the least shared memory, so it gets both directions.
+BACKWARD = {80: [True], 86: [False, True], 90: [False], 100: [False], 120: [True]}
+
+
+class AbsentGpu:
+    """All that Triton's compiler asks of a driver."""
+
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_device(self):
+        return f"sm_{self.architecture}"  # Triton keeps compiled kernels by device.
+
+    def get_current_stream(self, _):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+@pytest.fixture
+def architecture(request, monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentGpu(request.param))
+    # No check reads the machine code or its line table, and optimizing them is most of the time.
+    monkeypatch.setenv("DISABLE_PTXAS_OPT", "1")
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")
+    return request.param
+
+
+def on(*architectures):
+    return pytest.mark.parametrize("architecture", architectures, indirect=True, ids="sm_{}".format)
+
+
+def spec_of(bits=4, lora_rank=64, **details):
+    scale_format = "float32" if bits == 2 else "int8"
+    spec = MatrixSpec(
+        "", 4096, 4096, bits, default_codebook(bits), lora_rank, 1.0, scale_format=scale_format, **details
+    )
+    return lay_out("", [spec]).matrices[0]
+
+
+def check(compiled, architecture, tensor_cores=False):
+    ptx = compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024, compiled.name
+    if tensor_cores:
+        assert TENSOR_CORE_INSTRUCTION.get(architecture, "mma.sync") in ptx, compiled.name
+    # A kernel that is launched early must wait for the one before it, before it touches memory.
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", ptx).group()
+    assert compiled.metadata.launch_pdl == (first == "griddepcontrol.wait"), compiled.name
+
+
+@on(*SHARED_MEMORY_KIB)
+def test_the_dense_gemms_use_tensor_cores(architecture):
+    spec = spec_of(BITS[architecture], lora_rank=128)
+    kernels = [LowBitGemm(spec, CPU, TILE_CONFIGS[-1][back], back) for back in BACKWARD[architecture]]
+    for kernel in (*kernels, Dequantize(spec, CPU, [spec.rows])):
+        check(compiled := kernel.compile(BF16), architecture, tensor_cores=True)
+        assert compiled.metadata.launch_pdl == (architecture >= 90)
+
+
+@on(86, 90, 100)
+def test_the_int8_kernels_use_tensor_cores(architecture):
+    matrix = Int8Matrix(spec_of(BITS[architecture], lora_rank=128), [2048, 1024, 1024], CPU, BF16)
+    for kernel in matrix.directions[True][0 if architecture == 90 else -1 :]:  # on the others, the GEMM alone
+        check(kernel.compile(), architecture, tensor_cores=True)
+
+
+@on(90)
+def test_a_shallow_int8_gemm_fits_in_shared_memory(architecture):
+    spec = replace(spec_of(), columns=128)
+    check(Int8Gemm(spec, [spec.rows], BF16, backward=False).compile(), architecture, tensor_cores=True)
+
+
+@on(86, 100, 120)
+def test_the_grouped_gemms_use_tensor_cores(architecture):
+    spec, shape = spec_of(BITS[architecture], experts=8), (8, 4096, 4096)
+    _, *tiles = LOWBIT_TILES[-1]
+    kernels = [
+        GroupedGemm(shape, back, spec.lora_rank, tiles[back], (spec, CPU)) for back in BACKWARD[architecture]
+    ]
+    if architecture == 86:
+        kernels += [
+            GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES),
+            GroupedWeightGradient(*shape, (False, True)),
+        ]
+    for kernel in kernels:
+        check(kernel.compile(BF16), architecture, tensor_cores=True)
+
+
+@on(86, 90)
+def test_the_elementwise_kernels_compile(architecture, monkeypatch):
+    monkeypatch.setattr(
+        Launch, "__call__", lambda launch, _, *leading: check(launch.compile(*leading), architecture)
+    )
+    x, packed = torch.empty(2, 256, dtype=BF16), torch.empty(8, dtype=BF16)
+    norm, swiglu = RmsNorm(256, 1e-5, x, 1.0), SwiGlu(256, 256, gelu=True)
+    norm.add_and_forward(x, x)
+    norm.backward(x, x, x, recompute=True)
+    RmsNorm(256, 1e-5, None).backward(x, x)
+    for rotary in (Rotary(2, 128, (256, 128), 32, 32, 1e-5, x), Rotary(2, 128, (256, 128), epsilon=1e-5)):
+        rotary.forward(x, (x, x))
+        rotary.backward(x, (x, x), x)
+    GatedNorm(256, 1e-5, x, 0.0).run(x, x, x)
+    convolve(x, x.T, x[0], (torch.zeros(2, dtype=torch.int32),) * 2, 1, silu=True)
+    swiglu.forward(x, x)
+    swiglu.backward(x, x, x)
+    Dequantize(spec_of(), CPU)(packed, BF16)
+    for backward in (False, True) if architecture >= 89 else ():
+        fp8 = Fp8Gemm(spec_of(), CPU, backward)
+        fp8.quantize(x, fp8.unpack(packed)[1])
+    cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
+    routing = Routing(torch.zeros(2, 1, dtype=torch.int64), 4)
+    router = Router(256, 512, 8, normalized=True, biased=True)
+    router.backward(choice := router.forward(x, x, x), choice.weights, x)
+    collect_rows(x, sort_pairs(routing.chosen, 4)[2])
+    WeightedGate(Gate(limit=7.0, interleaved=True), 4, 128, biased=True).backward(x, x, routing, x, x)
+
+
+@on(86)
+def test_the_widest_attention_fits_a_consumer_gpu(architecture):
+    for width in (256, 512):
+        launches = attention.make_launches(attention.SMALL_TILES, [(2, width, 2 * width)] * 3, 0.1, 30.0)
+        for compiled in attention.compile_together(launches, BF16):
+            check(compiled.result(), architecture, tensor_cores=True)
+
+
+@on(86, 90)
+def test_the_delta_rule_fits_at_the_widest_key_with_no_warpgroup_instruction(architecture):
+    launches = DeltaLaunches([(2, WIDEST_KEY, 2 * WIDEST_KEY)] * 3, normalize=True)
+    for compiled in launches.compile(BF16, torch.float32, BF16):
+        check(compiled, architecture)
+        assert "mma.sync" in compiled.asm["ptx"] and "wgmma" not in compiled.asm["ptx"]
+
+
+@on(*SHARED_MEMORY_KIB)
+def test_the_gptq_kernel_compiles(architecture, monkeypatch):
+    compiled = []
+
+    def compile_only(kernel, grid):
+        return lambda *arguments, **fixed: compiled.append(kernel.warmup(*arguments, grid=grid, **fixed))
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+    block = torch.empty(1, BLOCK_SIZE, BLOCK_SIZE)
+    gptq_block_triton(block, block, torch.empty(1, 2, BLOCK_SIZE), lookup_table(default_codebook(4), CPU))
+    (kernel,) = compiled
+    check(kernel, architecture)
+
+
+@on(86, 100)
+def test_the_lora_gemms_fit_at_the_largest_rank(architecture):
+    dropout = 0.1 if architecture == 86 else 0.0
+    for compiled in TritonLoraGemms(spec_of(lora_rank=128), [2048, 1024, 1024], CPU, dropout).compile(BF16):
+        check(compiled, architecture)

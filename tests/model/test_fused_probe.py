@@ -1,0 +1,71 @@
+"""The probes give the fused layer exactly what it can compute, and leave the rest to stock code."""
+
+import numpy as np
+import pytest
+import torch
+
+from loftshard.data.batch import collate
+from loftshard.format.reader import ModelFolder
+from loftshard.model.build import assemble
+from loftshard.model.compute import ModelOptions
+from loftshard.model.fused import select
+from tests.support.random_shards import SHAPES, write_random_shards
+
+SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 512}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+# Nearly all have Llama's module names. What every layer's path must begin with:
+FAMILIES = [
+    ("llama", {}, "fused"),
+    ("gemma", {}, "fused"),
+    ("gemma4_text", GEMMA4, "fused"),
+    ("smollm3", {"no_rope_layers": [1, 0]}, "fused"),
+    ("llama", {"hidden_act": "gelu"}, "fused around mlp (its gate"),  # the exact GELU
+    ("arcee", {}, "fused around mlp (it is not a gated MLP"),
+    ("helium", {}, "fused around self_attn (its queries go through more"),  # rotates neighbouring elements
+    ("ministral3", {}, "fused around self_attn (its queries"),  # scales the queries at far positions
+    ("olmo2", {}, "fused around self_attn (self_attn.q_norm is not an RMSNorm over 16"),
+    ("mixtral", EXPERTS, "fused"),
+    ("gpt_oss", EXPERTS, "fused"),
+    ("mixtral", EXPERTS | {"hidden_act": "relu"}, "fused around mlp (its experts' activation"),
+    ("qwen2_moe", EXPERTS | {"num_experts": 4}, "fused around mlp (it has matrices besides"),
+    ("minimax_m2", EXPERTS, "fused around self_attn and mlp ("),  # Its router has a sigmoid and a correction.
+    ("granitemoe", EXPERTS, "fused"),
+    ("starcoder2", {}, "stock (input_layernorm is not an RMSNorm"),
+    ("cohere", {}, "stock (its parts do not each read"),  # attention and the MLP side by side
+    ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 8}, "stock ("),
+    ("gemma4_text", GEMMA4 | SHARING, "stock ("),  # Later layers read the keys of earlier ones.
+]
+
+
+@pytest.mark.parametrize(("family", "changes", "path"), FAMILIES, ids=[entry[0] for entry in FAMILIES])
+def test_only_what_fits_is_fused(tmp_path, monkeypatch, family, changes, path):
+    monkeypatch.setattr(select, "why_not_triton", lambda _: None)
+    shards = write_random_shards(tmp_path / "shards", SMALL | {"model_type": family, **changes}, lora_rank=4)
+    random_state = torch.get_rng_state()
+    model = assemble(ModelFolder(shards), ModelOptions(torch.device("cpu"), torch.bfloat16))
+    for found in map(str, model.paths.layers):
+        assert (found if path == "fused" else found[: len(path)]) == path, model.paths.text()
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_moe"])
+def test_a_layer_that_is_reported_as_fused_gets_the_calls_of_training(whole, monkeypatch, family):
+    """The dry run calls the whole model, with its wrapper and its head. Training calls less."""
+    pytest.importorskip("triton")
+    served = []
+    monkeypatch.setattr(select, "why_not_triton", lambda _: None)
+    monkeypatch.setattr(select, "swap_gated_norms", lambda *_: None)
+    monkeypatch.setattr("loftshard.model.fused.layer.FusedLayer", lambda *_: served.append)
+    model, _ = whole(family, bits=4)
+    ids = np.arange(5, 12)
+    model.train()(collate([[(ids, ids > 0), (ids[:3], ids[:3] > 0)]]))
+    assert (
+        len(served) == sum(path.name.startswith("fused") for path in model.paths.layers) == len(model.layers)
+    )

@@ -1,0 +1,82 @@
+"""The memory estimate against the model as it is today, so that keeping more for backward fails a test.
+
+This is the stock layer on the CPU. The fused layer's recorded GPU peaks are in tests/prep/test_plan.py.
+"""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError
+from loftshard.data.batch import collate
+from loftshard.model.memory_estimate import footprint, offloaded_bytes
+from loftshard.run.settings import TrainSettings
+from train import recompute
+from train.optim import BlockPlan
+
+ROWS = 2
+
+
+# MPT's attention is eager, and at this length its scores are most of what it keeps.
+@pytest.mark.parametrize(("family", "length"), [("llama", 64), ("mpt", 512)])
+def test_the_estimate_covers_what_forward_keeps_and_auto_follows_it(whole, monkeypatch, family, length):
+    model, folder = whole(family, bits=4, dtype=torch.bfloat16)
+    model.train().recompute_first(0)
+    batch = collate(ROWS * [[(np.arange(length) % 200 + 5, np.ones(length, dtype=bool))]])
+    model(batch)  # Fill the caches first.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        output = model(batch)
+    assert output.requires_grad
+    kept = sum(event.self_cpu_memory_usage for event in recording.events())  # allocations less frees
+
+    partitions = SimpleNamespace(model=model, folder=folder, world=World())
+    job = TrainSettings(seq_len=length), partitions, BlockPlan((tuple(model.options.trained),)), ROWS, False
+    # Too low, and `--recompute auto` runs out of memory. For stock code it errs high.
+    assert kept <= footprint(*recompute._workload(*job), 0).activations < 1.5 * kept
+    for memory_bytes, recomputed in ((2**31, 0), (2**30, 2)):
+        monkeypatch.setattr(recompute, "_memory_for_this_rank", lambda _, size=memory_bytes: size)
+        assert recompute.choose_savings(*job) == (recomputed, False, 0)
+
+
+def test_auto_tiles_and_offloads_as_memory_demands_and_within_the_cgroups_limit(
+    whole, tmp_path, monkeypatch, capsys
+):
+    model, folder = whole("llama", num_hidden_layers=8)
+    world = SimpleNamespace(device=torch.device("cuda"), world_size=1, ranks_per_host=2, is_main=True)
+    job = (
+        SimpleNamespace(model=model, folder=folder, world=world),
+        BlockPlan((tuple(model.options.trained),)),
+        1,
+        False,
+    )
+    settings = TrainSettings(seq_len=2**20)
+    shape, work = recompute._workload(settings, *job)
+    (tmp_path / "own").write_text("0::/job/step\n")
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    monkeypatch.setattr(recompute, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(recompute, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**40))
+
+    def choice(room_for, **flags):
+        memory_bytes = (footprint(shape, work, *room_for).total + 2**30 + 2**20) / 0.9
+        monkeypatch.setattr(recompute, "_memory_for_this_rank", lambda _: memory_bytes)
+        return recompute.choose_savings(replace(settings, **flags), *job)
+
+    for savings in ((8, False, 0), (8, True, 0), (8, True, 5)):
+        assert choice(savings) == savings
+    assert choice((0, False, 0), tiling="on", offload_activations="3") == (3, True, 3)
+    assert "may not fit" not in capsys.readouterr().err
+    share = psutil.Process().memory_info().rss + 3 * offloaded_bytes(shape, work, 1)
+    (tmp_path / "job" / "memory.max").write_text(f"{2 * share}\n")
+    assert choice((8, True, 5)) == (8, True, 2) and "may not fit" in capsys.readouterr().err
+    with pytest.raises(UserError, match="of host memory"):
+        choice((8, True, 5), offload_activations="all")
+    with pytest.raises(UserError, match="inputs of recomputed layers"):
+        choice((8, True, 5), offload_activations="all", recompute="none")
