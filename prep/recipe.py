@@ -5,8 +5,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from loftshard.base.documents import read_toml
 from loftshard.base.errors import UserError
-from loftshard.base.options import options_of, read_toml, refuse_unknown_keys, table_values
+from loftshard.base.options import options_of, refuse_unknown_keys, table_values
 from loftshard.format.layout import BIT_WIDTHS
 from loftshard.quantize.settings import LoftqSettings, Rule
 

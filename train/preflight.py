@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from loftshard.base.console import quoted
 from loftshard.base.distributed import World, world_from_environment
+from loftshard.base.documents import read_toml
 from loftshard.base.errors import UserError, import_extra
-from loftshard.base.options import options_of, read_toml, table_values, user_path
+from loftshard.base.options import options_of, table_values, user_path
 from loftshard.data.locate import locate_data
 from loftshard.data.settings import DPO, DataSettings
 from loftshard.format.hub import open_folder
@@ -17,6 +18,7 @@ from loftshard.format.layout import overlapping_ranks
 from loftshard.format.manifest import MODEL
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorFile
+from loftshard.hf.hub import model_files_in
 from loftshard.run.adapter import check_run_metadata, find_weights
 from loftshard.run.folder import RunFolder, as_trained, latest_run_path, starting_point, trained_settings
 from loftshard.run.settings import (
@@ -36,13 +38,6 @@ if TYPE_CHECKING:
 
 Settings_co = TypeVar("Settings_co", bound=ModelSettings, covariant=True)
 Settings = TypeVar("Settings", bound=ModelSettings)
-
-# What transformers loads as part of a tokenizer, if a folder has it.
-_TOKENIZER_FILES = (
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
-)
 
 
 @dataclass(frozen=True)
@@ -231,9 +226,9 @@ def _check_model_files(folder: ModelFolder) -> None:
     for file in folder.manifest.files_with(MODEL):
         for fault in folder.faults([file]):
             raise UserError(f"{fault} {remedy}" if (folder.path / file.name).exists() else str(fault))
-    for path in sorted(path for pattern in _TOKENIZER_FILES for path in folder.path.glob(pattern)):
-        if path.relative_to(folder.path).as_posix() not in folder.manifest.file_by_name:
+    for name in model_files_in(folder.path):
+        if name not in folder.manifest.file_by_name:
             raise UserError(
-                f"{path} was added after `prep pack`, so training would use it and an export would lack it. "
-                f"Move it out. {remedy}"
+                f"{folder.path / name} was added after `prep pack`, so training would use it and an export would "
+                f"lack it. Move it out. {remedy}"
             )

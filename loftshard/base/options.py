@@ -5,7 +5,6 @@ import difflib
 import enum
 import math
 import os
-import tomllib
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 import click
 
 from loftshard.base.console import Commands
-from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.base.errors import UserError
 
 Settings = TypeVar("Settings")
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -212,18 +211,6 @@ def typed_values(values: Mapping[str, Any]) -> dict[str, Any]:
     context = click.get_current_context()
     source = click.core.ParameterSource.COMMANDLINE
     return {name: value for name, value in values.items() if context.get_parameter_source(name) is source}
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with explain_os_errors():
-            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Check the path.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid UTF-8 TOML: {error}. Fix it and run again.") from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be a settings file. Check the file.") from None
 
 
 def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.base.hub import is_hub_id
 from loftshard.data.readers.files import suffix_of, visible_files
 from loftshard.data.readers.hub import hub_revision
 from loftshard.format.hub import HUB_PREFIX
 from loftshard.format.safetensors_io import file_sha256
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIX = re.compile(r".*\.[A-Za-z]\w{0,8}")
 
 
@@ -57,7 +57,7 @@ def locate_data(source: str) -> DataSource:
     if not forced and os.path.isdir(location):
         return DataSource("folder", location, split or "train")
     looks_local = _FILE_SUFFIX.fullmatch(location) or os.path.isdir(location.partition("/")[0])
-    if forced or (_HUB_ID.fullmatch(location) and not looks_local):
+    if forced or (not looks_local and is_hub_id(location)):
         return DataSource("hub", location, split or "train", hub_revision(location))
     raise UserError(f"{source}: no such file or folder. {_suggestion(Path(name))}")
 

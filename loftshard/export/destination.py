@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from loftshard.base.atomic import atomic_file, atomic_folder, swap_entries
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.format.safetensors_io import file_sha256
 
@@ -107,7 +108,7 @@ def _write_listing(path: Path, listing: Listing) -> None:
 
 def _read_listing(folder: Path) -> Listing:
     try:
-        files = json.loads((folder / LISTING_NAME).read_bytes())["files"]
+        files = read_json(folder / LISTING_NAME)["files"]
         return {(file["name"], file["sha256"]) for file in files}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+    except (UserError, OSError, KeyError, TypeError):
         return set()

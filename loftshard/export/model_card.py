@@ -1,11 +1,11 @@
 """The model card: what an export is, how to load it, and how it was made."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from loftshard.base.hub import is_hub_id
 from loftshard.data.settings import DPO, NO_TEMPLATE
 from loftshard.export import markdown
 from loftshard.export.formats.base import ExportFormat
@@ -59,7 +59,7 @@ def _usage(plan: ExportFormat) -> str:
 def _front_matter(plan: ExportFormat) -> str:
     lines = [f"library_name: {plan.library_name}", "pipeline_tag: text-generation", "tags: [loftshard]"]
     if plan.base_model:
-        plain = re.fullmatch(r"\w[\w.-]*/[\w.-]+", plan.base_model, re.ASCII)
+        plain = is_hub_id(plan.base_model)
         lines.append(f"base_model: {plan.base_model if plain else json.dumps(plan.base_model)}")
     return "\n".join(["---", *lines, "---\n"])
 

@@ -1,6 +1,5 @@
 """The config, the tokenizer and the generation config of an export."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,17 +7,18 @@ from typing import Any
 from transformers import GenerationConfig
 
 from loftshard.base.console import note, warn
+from loftshard.base.documents import read_json, write_json
 from loftshard.base.errors import UserError
 from loftshard.data.chat.source import DEFAULT, processor_template, templates_in_force, with_defaults
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from loftshard.export.settings import ExportSettings
-from loftshard.export.stream import write_json
 from loftshard.export.weights import TrainedModel
 from loftshard.format.manifest import BUFFERS_NAME, CARRIED, CARRIED_NAME, MODEL
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.format.writer import copy_model_files
+from loftshard.hf.hub import has_vocabulary
 from loftshard.hf.meta_model import load_config
 from loftshard.hf.towers import tower_paths
 from loftshard.run.folder import CHAT_TEMPLATE_NAME, trained_settings
@@ -67,7 +67,7 @@ def _edit_config(
     path: Path, architecture: str, dtype: str, quantization_config: dict[str, Any] | None
 ) -> None:
     """Edit the source's own file. Saving it through transformers would rename keys that other tools read."""
-    config = json.loads(path.read_bytes())
+    config = read_json(path)
     for stale in ("_name_or_path", "transformers_weights"):
         config.pop(stale, None)
     config |= {"architectures": [architecture], "dtype": dtype}
@@ -80,8 +80,7 @@ def _edit_config(
 
 def _uncount_absent_mtp(path: Path, model: TrainedModel, settings: ExportSettings) -> None:
     """A source that transformers saved has lost its MTP layers, but still counts them. llama.cpp then fails."""
-    text = path.read_text(encoding="utf-8")
-    config = json.loads(text)
+    before, config = path.read_bytes(), read_json(path)
     sections = (config, *(value for value in config.values() if isinstance(value, dict)))
     counts = [(section, key) for section in sections for key in _MTP_COUNTS if section.get(key)]
     if not counts or _may_have_mtp(model):
@@ -92,7 +91,7 @@ def _uncount_absent_mtp(path: Path, model: TrainedModel, settings: ExportSetting
     try:
         load_config(path.parent, settings.trust_remote_code)
     except UserError:  # Its lists of layers include them.
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(before)
 
 
 def _may_have_mtp(model: TrainedModel) -> bool:
@@ -105,8 +104,7 @@ def _may_have_mtp(model: TrainedModel) -> bool:
 
 
 def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
-    # Given only a config, transformers may build an empty tokenizer and say nothing.
-    if all(name in ("config.json", GENERATION_NAME) or name.endswith(".py") for name in names):
+    if not has_vocabulary(names):
         warn(f"{settings.shards} has no tokenizer, so the export has none.")
         return None
     try:
@@ -138,10 +136,7 @@ def _write_templates(folder: Path, templates: dict[str, str]) -> None:
     shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
     (folder / "chat_template.json").unlink(missing_ok=True)
     for path in (folder / _TOKENIZER_CONFIG_NAME, folder / "processor_config.json"):
-        if (
-            path.is_file()
-            and (config := json.loads(path.read_bytes())).pop("chat_template", None) is not None
-        ):
+        if path.is_file() and (config := read_json(path)).pop("chat_template", None) is not None:
             write_json(path, config)
     for name, text in templates.items():
         path = folder / (
@@ -157,7 +152,7 @@ def _add_stop_tokens(path: Path, tokenizer: Any) -> None:
         learned = Encoder(tokenizer, RecordSettings()).stop_ids  # It warns of an ending that is no token.
     except UserError:  # training cannot have used this template or end-of-text token either
         return
-    config = json.loads(path.read_bytes())
+    config = read_json(path)
     known = listed_ids(config.get("eos_token_id"))
     if added := [token for token in learned if token not in known]:
         config.pop("_from_model_config", None)

@@ -3,7 +3,6 @@
 ΔW fits only that model, and on any other it would give a wrong result with no error.
 """
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from torch.nn.functional import normalize
 
 from loftshard.base.console import Progress
 from loftshard.base.errors import UserError
+from loftshard.base.hub import is_hub_id
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.export.settings import ExportSettings
 from loftshard.export.weights import TrainedModel
@@ -34,9 +34,9 @@ def hub_id(manifest: Manifest) -> str | None:
     return manifest.source.name if manifest.source.revision else None
 
 
-def is_hub_id(name: str) -> bool:
-    """Whether a name has the form OWNER/NAME, and is no path here."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.is_dir()
+def is_on_hub(name: str) -> bool:
+    """Whether a name is a hub id, and no path here."""
+    return is_hub_id(name) and not Path(name).parent.is_dir()
 
 
 def find_source(model: TrainedModel, settings: ExportSettings) -> tuple[str, str | None] | None:

@@ -1,6 +1,5 @@
 """Write safetensors files whose headers are planned first, so that no file is ever held in memory."""
 
-import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
+from loftshard.base.documents import write_json
 from loftshard.format.safetensors_io import TensorEntry, TensorFileWriter, dtype_name, tensor_bytes
 
 Advance = Callable[[int], object]
@@ -52,10 +52,6 @@ def write_model(folder: Path, pieces: Sequence[Piece], max_shard_bytes: int, adv
     if split.is_sharded:
         index = {"metadata": {"total_size": total_bytes(pieces)}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)
-
-
-def write_json(path: Path, document: object) -> None:
-    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
 def _write_piece(writer: TensorFileWriter, piece: Piece) -> None:

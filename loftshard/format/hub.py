@@ -4,14 +4,13 @@ The manifest, config and tokenizer are downloaded when it is opened, and each fi
 read. So a machine fetches only what its own ranks need. All come from one commit, into the hub's own cache.
 """
 
-import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 
 from loftshard.base.console import note, size_text
-from loftshard.base.download_errors import why_download_failed
 from loftshard.base.errors import UserError, first_line
+from loftshard.base.hub import is_hub_id, why_download_failed
 from loftshard.format.manifest import MANIFEST_NAME, MODEL, FileSpec
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorFile
@@ -28,11 +27,11 @@ def open_folder(path: Path) -> ModelFolder:
 
 class HubFolder(ModelFolder):
     def __init__(self, name: str) -> None:
-        match = re.fullmatch(r"([\w.-]+/[\w.-]+)(?:@(.+))?", name.removeprefix(HUB_PREFIX))
-        if not match:
+        repository, at, revision = name.removeprefix(HUB_PREFIX).partition("@")
+        if not is_hub_id(repository) or (at and not revision):
             raise UserError(f"{name} is not the name of a repository. Write it as hf:OWNER/NAME[@REVISION].")
-        self._name, self._repository = name, match[1]
-        super().__init__(self._download(MANIFEST_NAME, match[2]).parent)
+        self._name, self._repository = name, repository
+        super().__init__(self._download(MANIFEST_NAME, revision or None).parent)
         self._remedy = f"Delete the file that it links to, to download it again, or upload {name} again."
         for file in self.manifest.files_with(MODEL):
             self._fetch(file)

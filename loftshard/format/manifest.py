@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from loftshard.base.documents import read_json
 from loftshard.base.errors import FormatError
 from loftshard.format.codebook import Codebook
 from loftshard.format.layout import BIT_WIDTHS, SCALE_FORMATS, LayerSpec, MatrixSpec
@@ -203,11 +204,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_NAME
     remedy = "Copy it again, or make the folder again with `prep`."
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged: it is not valid JSON ({error}). {remedy}") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT_NAME:
+    document = read_json(path, remedy)
+    if document.get("format") != FORMAT_NAME:
         raise FormatError(f"{path} is not a loftshard manifest. Give a folder that `prep` wrote.")
     version = document.get("format_version")
     if version not in FORMAT_VERSIONS:

@@ -17,6 +17,7 @@ from tokenizers import AddedToken
 from torch import Tensor
 
 from loftshard.base.console import warn
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.hf.meta_model import build_meta_model
 from loftshard.hf.stored.files import StoredTensor
@@ -101,7 +102,7 @@ def write_tokens(tokenizer: Any, folder: Path, names: set[str]) -> set[str]:
     }
     edited = {_DEFINITION, "added_tokens.json"} & names | {"tokenizer_config.json"}
     for name in edited:
-        document = json.loads((folder / name).read_bytes()) if name in names else {}
+        document = read_json(folder / name) if name in names else {}
         if name == _DEFINITION:
             listed = {entry["id"]: entry for entry in document["added_tokens"]}
             document["added_tokens"] = [

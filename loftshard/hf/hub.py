@@ -1,25 +1,28 @@
 """Find a model's files, in a folder or on the Hugging Face hub. The weights are fetched last."""
 
-import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.download_errors import why_download_failed
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError, first_line
+from loftshard.base.hub import why_download_failed
 from loftshard.hf.stored.quantization_config import USE_THE_ORIGINAL, read_quantization
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TOKENIZER_PATTERNS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+# From its other files alone, transformers may build an empty tokenizer and say nothing.
+_VOCABULARY_PATTERNS = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+# The config, the tokenizer and the processor: all that decides how text becomes tokens. These files travel with
+# the weights, key the token cache, and may not be added to shards.
 _MODEL_FILE_PATTERNS = (
     "config.json",
     "generation_config.json",
-    *_TOKENIZER_PATTERNS,
+    *_VOCABULARY_PATTERNS,
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -47,10 +50,19 @@ class Location:
 
     @property
     def has_tokenizer(self) -> bool:
-        return bool(_matching(self.model_files, _TOKENIZER_PATTERNS))
+        return has_vocabulary(self.model_files)
 
     def read_config(self) -> dict[str, Any]:
-        return _read_json(self.folder / "config.json")
+        return read_json(self.folder / "config.json")
+
+
+def model_files_in(folder: Path) -> list[str]:
+    """The config's, the tokenizer's and the processor's files, by their paths within the folder."""
+    return _matching(_listing(folder), _MODEL_FILE_PATTERNS)
+
+
+def has_vocabulary(names: Iterable[str]) -> bool:
+    return bool(_matching(names, _VOCABULARY_PATTERNS))
 
 
 def locate(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Location:
@@ -113,7 +125,7 @@ def _weight_names(location: Location) -> list[str]:
 
 
 def _indexed_names(location: Location) -> list[str]:
-    files = _read_json(_fetch(location, [_INDEX])[0]).get("weight_map")
+    files = read_json(_fetch(location, [_INDEX])[0]).get("weight_map")
     if not (isinstance(files, dict) and files and all(isinstance(file, str) for file in files.values())):
         raise UserError(f"{location.name}'s {_INDEX} names no weight files. Download or copy it again.")
     return sorted(set(files.values()))
@@ -198,15 +210,5 @@ def _listing(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file()))
 
 
-def _matching(names: tuple[str, ...], patterns: tuple[str, ...]) -> list[str]:
+def _matching(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
     return sorted(n for n in names if any(fnmatch(n, p) and n.count("/") == p.count("/") for p in patterns))
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Download or copy it again.") from None
-    if not isinstance(document, dict):
-        raise UserError(f"{path} is not a JSON object. Download or copy it again.")
-    return document

@@ -13,8 +13,8 @@ import pytest
 from huggingface_hub import close_session, constants
 from huggingface_hub.utils import _http
 
-from loftshard.base.download_errors import why_download_failed
 from loftshard.base.errors import UserError
+from loftshard.base.hub import why_download_failed
 from loftshard.data.readers.hub import hub_revision
 from loftshard.hf.hub import locate, weight_files
 

@@ -5,7 +5,6 @@ stream, and prompts are padded to one length only where the model cannot tell.
 """
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +17,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, TextStreamer, TopPLogitsWarper
 
 from loftshard.base.console import Progress, note
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.prompts import Prompt
 from loftshard.data.record import Pair
@@ -202,7 +202,7 @@ def _own_stop_ids(folder: Path, config: TextConfig) -> list[int]:
     """Those at which the source model stops, and so its export."""
     path = folder / "generation_config.json"
     if path.is_file():
-        return listed_ids(json.loads(path.read_bytes()).get("eos_token_id"))
+        return listed_ids(read_json(path).get("eos_token_id"))
     return listed_ids(config.eos_token_id)
 
 

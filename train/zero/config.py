@@ -1,11 +1,11 @@
 """The ZeRO-3 config, sized from the manifest, with a user's own JSON merged in."""
 
-import json
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.format.manifest import Manifest
 
@@ -120,17 +120,9 @@ def refuse_unsafe(config: dict[str, Any], where: str) -> None:
 
 def read_user_config(path: Path) -> UserConfig:
     try:
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
-        if isinstance(config, dict):
-            config = dict(_without_auto(config))
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Check --deepspeed-config.") from None
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Fix it and run again.") from None
+        config = dict(_without_auto(read_json(path, "Fix it and run again.")))
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a DeepSpeed config. Check the file.") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must hold one JSON object, as DeepSpeed's configs do.")
     refuse_unsafe(config, str(path))
     for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.cpu_offload"):
         if _is_on(_lookup(config, key)):

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from loftshard.base.download_errors import why_download_failed
 from loftshard.base.errors import UserError, first_line, import_extra
+from loftshard.base.hub import why_download_failed
 from loftshard.data.readers.files import FORMATS, file_rows, suffix_of, visible_files
 from loftshard.data.record import Row, check_limits
 from loftshard.data.schema import media

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from loftshard.base.console import note
+from loftshard.base.documents import write_json
 from loftshard.base.errors import UserError
 from loftshard.export import markdown
 from loftshard.export.formats.base import ExportFormat
@@ -25,8 +26,8 @@ from loftshard.export.formats.peft import (
 )
 from loftshard.export.model_files import GENERATION_NAME, place_adapter_tokenizer, write_model_files
 from loftshard.export.settings import ExportSettings
-from loftshard.export.source import find_source, is_hub_id, original_weights
-from loftshard.export.stream import Advance, Piece, total_bytes, write_file, write_json
+from loftshard.export.source import find_source, is_on_hub, original_weights
+from loftshard.export.stream import Advance, Piece, total_bytes, write_file
 from loftshard.export.weights import TrainedModel
 from loftshard.format.layout import MatrixSpec
 from loftshard.format.manifest import SOURCE_VOCAB_SIZE
@@ -62,7 +63,7 @@ class PlainAdapterFormat(ExportFormat):
         super().__init__(model, settings)
         self._whole = _saved_whole(model, settings)
         self._base, self._revision = self._find_base()
-        if self._revision or (settings.model and is_hub_id(self._base)):
+        if self._revision or (settings.model and is_on_hub(self._base)):
             self.base_model = self._base
         if refused := refused_by_peft(model):  # There is no base here to merge them into.
             raise unadaptable(refused[0])
@@ -105,7 +106,7 @@ class PlainAdapterFormat(ExportFormat):
                 "typed. Set `base_model_name_or_path` there, or export with --model."
             ]
             return model.manifest.source.name, None
-        if settings.model is not None and not is_hub_id(found[0]):
+        if settings.model is not None and not is_on_hub(found[0]):
             original_weights(model, settings)
         elif settings.model is not None and not found[1]:
             self.warnings = [f"{found[0]} was not downloaded, so it was not checked to be the source model."]

@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from loftshard.base.console import note
+from loftshard.base.documents import write_json
 from loftshard.base.errors import UserError
 from loftshard.export.formats.base import ExportFormat
 from loftshard.export.hf_weights import Packers, model_pieces
 from loftshard.export.model_files import place_adapter_tokenizer, write_model_files
 from loftshard.export.settings import ExportSettings
-from loftshard.export.stream import Advance, Piece, total_bytes, write_file, write_json, write_model
+from loftshard.export.stream import Advance, Piece, total_bytes, write_file, write_model
 from loftshard.export.weights import TrainedModel
 from loftshard.format.layout import MatrixSpec
 from loftshard.format.manifest import Manifest

@@ -1,10 +1,10 @@
 """`--format gguf`: a GGUF file for llama.cpp, and a Modelfile for Ollama."""
 
-import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.chat.source import templates_in_force
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
@@ -90,7 +90,7 @@ class GgufFormat(ExportFormat):
         """The tokenizer and the stop tokens that any other export of this run would have."""
         with TemporaryDirectory() as folder:
             tokenizer = write_model_files(self.model, self.settings, Path(folder))
-            generation = json.loads((Path(folder) / "generation_config.json").read_bytes())
+            generation = read_json(Path(folder) / "generation_config.json")
             if tokenizer is None:
                 raise UserError(
                     f"A GGUF file needs a tokenizer, and {self.settings.shards} has none that loads. Prepare "

@@ -1,4 +1,4 @@
-"""Find why a download from the Hugging Face hub failed, under the layers of errors that wrap the cause."""
+"""The Hugging Face hub: what a repository's id looks like, and why a download failed."""
 
 import errno
 import os
@@ -8,6 +8,17 @@ from loftshard.base.errors import first_line
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether a name has the form OWNER/NAME. It may be a local path as well."""
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return "/" in name
 
 
 def why_download_failed(error: BaseException, repository: str, url_prefix: str = "") -> str | None:
