@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from loftshard.data.batch import MicroBatch
+from loftshard.hf.layer.activations import PartActivations
 from loftshard.hf.layer.attention import attention_implementation
 from loftshard.hf.layer.mixers import find_mixers
 from loftshard.hf.layer.rope import rotate_examples_apart
@@ -80,6 +81,14 @@ class QuantizedCausalLM(nn.Module):
         for layer in self.layers:
             layer.tile_tokens = tokens
         tile_stock_modules(self._body[0], self.layers, tokens)
+
+    def fuses(self, index: int, part: PartActivations) -> bool:
+        """`Workload.fuses`, for the paths that this model takes."""
+        if not part.experts:
+            return part.name in self.paths.layers[index].fused_parts
+        # Experts are fused even within stock code.
+        grouped = self.paths.gemm.reason is None and self.options.dtype.itemsize == 2
+        return grouped and not (self.options.lora_dropout or self.layers[index].full_weights)
 
     def working_dtype(self, name: str, stored: torch.dtype) -> torch.dtype:
         """The dtype in which a stored parameter is held.

@@ -40,8 +40,15 @@ class ComputePath:
 
 
 @dataclass(frozen=True)
+class LayerPath(ComputePath):
+    """Named "fused", "fused around" some stock parts, or "stock"."""
+
+    fused_parts: frozenset[str] = frozenset()  # the layer's children that do not run as stock code
+
+
+@dataclass(frozen=True)
 class ComputePaths:
-    layers: tuple[ComputePath, ...]  # "fused", "fused around" some stock parts, or "stock"
+    layers: tuple[LayerPath, ...]
     gemm: ComputePath  # "Triton" or "PyTorch"
     attention: (
         ComputePath  # "FlashAttention", "Triton", "PyTorch SDPA", "PyTorch in blocks", or transformers' own
@@ -51,7 +58,7 @@ class ComputePaths:
 
     def text(self) -> str:
         """One line."""
-        layers = ", ".join(f"{count} {path}" for path, count in Counter(self.layers).items())
+        layers = ", ".join(f"{count} {path}" for path, count in Counter(map(str, self.layers)).items())
         mixers = f" Mixers: {self.mixers}." if self.mixers else ""
         return (
             f"Layers: {layers}. GEMMs: {self.gemm}. Attention: {self.attention}. Head: {self.head}.{mixers}"
@@ -59,9 +66,14 @@ class ComputePaths:
 
     def as_json(self) -> dict[str, Any]:
         """Layers that take the same path for the same reason are listed together, by index."""
+        told = [(path.name, path.reason) for path in self.layers]
         layers = [
-            {**asdict(path), "indices": [index for index, own in enumerate(self.layers) if own == path]}
-            for path in dict.fromkeys(self.layers)
+            {
+                "name": name,
+                "reason": reason,
+                "indices": [i for i, own in enumerate(told) if own == (name, reason)],
+            }
+            for name, reason in dict.fromkeys(told)
         ]
         return {**asdict(self), "layers": layers}
 

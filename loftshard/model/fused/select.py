@@ -10,7 +10,7 @@ from transformers import Cache
 
 from loftshard.kernels.dispatch import why_not_triton
 from loftshard.model.attention import Segments
-from loftshard.model.compute import ComputePath
+from loftshard.model.compute import LayerPath
 from loftshard.model.fused.gated_norms import swap_gated_norms
 from loftshard.model.fused.probe.layer import probe_layer
 from loftshard.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, StockRecipe, as_call
@@ -19,7 +19,7 @@ from loftshard.model.layer import QuantizedLayer
 LayerCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and keywords that a layer was called with
 
 
-def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tuple[ComputePath, ...]:
+def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tuple[LayerPath, ...]:
     """Call this once the matrices are swapped. Returns the path that each layer takes in a training step.
 
     `calls` are by the layer's name, from a dry run with attention over `cu_seqlens`, if there was one.
@@ -64,19 +64,22 @@ def _stock_parts(recipe: LayerRecipe) -> list[StockRecipe]:
     return [block.part for block in recipe.blocks if isinstance(block.part, StockRecipe)]
 
 
-def _install(layer: QuantizedLayer, recipe: LayerRecipe | str, call: Call) -> ComputePath:
+def _install(layer: QuantizedLayer, recipe: LayerRecipe | str, call: Call) -> LayerPath:
     if isinstance(recipe, str):
-        return ComputePath("stock", recipe)
+        return LayerPath("stock", recipe)
     # Installed even where training cannot use it: evaluation has no gradients.
     layer.fused, spec = _Gate(layer, recipe, call), layer.spec
     for part in _stock_parts(recipe):
         swap_gated_norms(layer, part.path)
     if any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in layer.options.trained):
-        return ComputePath("stock", "its full weights are trained")
+        return LayerPath("stock", "its full weights are trained")
+    children = frozenset(name for name, _ in layer.module.named_children())
     if parts := _stock_parts(recipe):
         name = f"fused around {' and '.join(part.path for part in parts)}"
-        return ComputePath(name, "; ".join(part.reason for part in parts))
-    return ComputePath("fused")
+        return LayerPath(
+            name, "; ".join(part.reason for part in parts), children - {part.path for part in parts}
+        )
+    return LayerPath("fused", None, children)
 
 
 class _Gate:
