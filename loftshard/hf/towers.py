@@ -1,9 +1,8 @@
 """A multimodal model as a language model: its own class and names, with stubs for the parts that text never reaches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -49,10 +48,13 @@ def towers_optional(model_config: Any) -> Iterator[None]:
                 raise
             return Tower()
 
-    with (
-        patch.object(AutoModel, "from_config", from_config) if is_multimodal(model_config) else nullcontext()
-    ):
+    own = vars(AutoModel)["from_config"]  # the classmethod itself, not yet bound
+    if is_multimodal(model_config):
+        AutoModel.from_config = from_config
+    try:
         yield
+    finally:
+        AutoModel.from_config = own
 
 
 def remove_towers(model: Any) -> None:
