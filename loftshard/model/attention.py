@@ -51,6 +51,14 @@ class Segments:
         """From `cu_seqlens` on the host."""
         return cls(cu_seqlens.to(device, non_blocking=True), tuple(cu_seqlens.diff().tolist()))
 
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """A family may cut its masks down to the last queries, and in training it keeps them all."""
+        if not all(
+            isinstance(cut, slice) and not cut.start and cut.stop is cut.step is None for cut in index
+        ):
+            raise TypeError("the model cuts its attention mask")
+        return self
+
     @property
     def binding_window(self) -> int | None:
         """The window, unless every example fits in it."""
