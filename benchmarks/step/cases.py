@@ -98,7 +98,16 @@ def _value(text: str) -> Any:
 def warm_up_depth(config: Any) -> int:
     """How many of a model's first layers it takes to compile all that the whole model needs."""
     kinds = getattr(config, "layer_types", None) or [None]
-    return min(max(2, *(kinds.index(kind) + 1 for kind in kinds)), config.num_hidden_layers)
+    dense = getattr(config, "first_k_dense_replace", 0)
+    return min(max(2, dense + 1, *(kinds.index(kind) + 1 for kind in kinds)), config.num_hidden_layers)
+
+
+def shallow_sizes(config: Any) -> dict[str, int]:
+    """What to change in a config, to get a model of few layers that still has every kind."""
+    depth = warm_up_depth(config)
+    if getattr(config, "num_kv_shared_layers", 0):
+        return {"num_hidden_layers": 2 * depth, "num_kv_shared_layers": depth}
+    return {"num_hidden_layers": depth}
 
 
 def summary(case: Case, tokens_per_second: Sequence[float], peak_bytes: int, loss: float) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
 from benchmarks.random_data import write_data
-from benchmarks.step.cases import Case, Contender, Referee, summary, warm_up_depth
+from benchmarks.step.cases import Case, Contender, Referee, shallow_sizes, summary
 from loftshard.base.distributed import World
 from loftshard.model.memory_estimate import ModelShape
 from loftshard.run.folder import RunFolder
@@ -54,9 +54,9 @@ _KINDS = {
 def measure(contender: Contender, referee: Referee) -> None:
     world = join_world(World())
     config = AutoConfig.for_model(**contender.config)
-    _warm_up(contender, world, warm_up_depth(config))
+    _warm_up(contender, world, shallow_sizes(config))
     left_over = torch.cuda.memory_allocated() if world.device.type == "cuda" else 0
-    shard = _shard(contender, world, config.num_hidden_layers)
+    shard = _shard(contender, world, {})
     shard.before_loading = referee.wait_for_turn
     samplers = {case: _sampler(contender, shard, case) for case in contender.cases}
     planned = {case: _planned_bytes(contender, shard, case) for case in contender.cases}
@@ -86,9 +86,9 @@ def measure(contender: Contender, referee: Referee) -> None:
             referee.report({"case": case.name, **_profile(trainer)})
 
 
-def _warm_up(contender: Contender, world: World, depth: int) -> None:
+def _warm_up(contender: Contender, world: World, sizes: dict[str, int]) -> None:
     """Compile every kernel on a few layers, which take little of the GPU that other contenders share."""
-    shard = _shard(contender, world, depth, "shallow")
+    shard = _shard(contender, world, sizes, "shallow")
     trainer = _trainer(contender, shard, world)
     for case in contender.cases:
         _switch(trainer, case, _sampler(contender, shard, case), 2)
@@ -107,8 +107,8 @@ def discard(trainer: Trainer) -> None:
         parameter.ds_tensor.data = parameter.data = parameter.new_empty(0)
 
 
-def _shard(contender: Contender, world: World, depth: int, name: str = "whole") -> DrawnShard:
-    shape, bits = contender.config | {"num_hidden_layers": depth}, contender.options.get("bits", 4)
+def _shard(contender: Contender, world: World, sizes: dict[str, int], name: str = "whole") -> DrawnShard:
+    shape, bits = contender.config | sizes, contender.options.get("bits", 4)
     return DrawnShard(Path(name).resolve(), shape, bits, contender.lora_rank, world.device)
 
 

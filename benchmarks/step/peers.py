@@ -6,13 +6,13 @@ All train adapters on every linear layer, over NF4 weights, with fused AdamW, an
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -98,15 +98,21 @@ def measure(contender: Contender, referee: Referee) -> None:
     folder = Path("checkpoint").resolve()
     checkpoint = RandomCheckpoint(folder, contender.config)
     config, layers = checkpoint.meta_model.config, _layers(checkpoint.meta_model)
-    linears = {name.rpartition(".")[2] for name, m in layers.named_modules() if isinstance(m, nn.Linear)}
+    linears = {
+        name.rpartition(".")[2]
+        for name, module in layers.named_modules()
+        if isinstance(module, nn.Linear)
+        and module.out_features > 1  # We leave a shared expert's gate frozen.
+    }
     lora = {
         "r": contender.lora_rank,
         "lora_alpha": contender.lora_rank,
         "lora_dropout": contender.options.get("lora_dropout", 0),
         "target_modules": sorted(linears),
     }
-    with patch("transformers.modeling_utils.safe_open", lambda *_, **__: checkpoint):
-        stack = load(folder, max(case.length for case in contender.cases), lora)
+    # This process loads nothing else.
+    sys.modules["transformers.modeling_utils"].safe_open = lambda *_, **__: checkpoint  # type: ignore[attr-defined]
+    stack = load(folder, max(case.length for case in contender.cases), lora)
     # A GPU multiplies zeros faster than real values.
     assert stack.model.get_input_embeddings().weight[3:9].any() or contender.stack.startswith("peft-zero3")
 
@@ -122,7 +128,9 @@ def measure(contender: Contender, referee: Referee) -> None:
     if contender.stack.startswith("peft-zero3"):
         referee.wait_for_turn()
     else:
-        with _only_the_ends(_layers(stack.model), warm_up_depth(config)):
+        # The last layers may read the keys of those in the middle.
+        depth = len(layers) if getattr(config, "num_kv_shared_layers", 0) else warm_up_depth(config)
+        with _only_the_ends(_layers(stack.model), depth):
             for case in contender.cases:
                 run(case, 2)  # Unsloth compiles here.
             torch.cuda.empty_cache()

@@ -38,13 +38,33 @@ def _shape(model_type: str, width: int, inner: int, layers: int, heads: int, **m
     return {"model_type": model_type, **sizes, "num_attention_heads": heads, **usual, **more}
 
 
+_GLM = _shape(
+    "glm4_moe_lite", 2048, 10240, 47, 20, num_key_value_heads=20, vocab_size=154880,
+    n_routed_experts=64, num_experts_per_tok=4, moe_intermediate_size=1536,
+)  # fmt: skip
 SHAPES = {
     "llama-8b": _shape("llama", 4096, 14336, 32, 32),
     "llama-70b": _shape("llama", 8192, 28672, 80, 64),
+    "llama-405b": _shape("llama", 16384, 53248, 126, 128),
+    "olmo2-7b": _shape("olmo2", 4096, 11008, 32, 32, num_key_value_heads=32, vocab_size=100352),
     "mixtral-8x7b": _shape("mixtral", 4096, 14336, 32, 32, vocab_size=32000, num_local_experts=8),
     "qwen3-30b-a3b": _shape(
         "qwen3_moe", 2048, 6144, 48, 32, num_key_value_heads=4, head_dim=128, vocab_size=151936,
         num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,
+    ),
+    "qwen3-235b-a22b": _shape(
+        "qwen3_moe", 4096, 12288, 94, 64, num_key_value_heads=4, head_dim=128, vocab_size=151936,
+        num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536,
+    ),
+    "qwen3.5-35b-a3b": _shape(
+        "qwen3_5_moe_text", 2048, 512, 40, 16, num_key_value_heads=2, vocab_size=248320,
+        num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512,
+    ),
+    "glm4.7-flash": _GLM,
+    "glm4.7-flash-12": _GLM | {"num_hidden_layers": 12},
+    "deepseek-v3": _shape(
+        "deepseek_v3", 7168, 18432, 61, 128, num_key_value_heads=128, vocab_size=129280,
+        n_routed_experts=256, num_experts_per_tok=8, moe_intermediate_size=2048, first_k_dense_replace=3,
     ),
     "gpt-oss-20b": _shape(
         "gpt_oss", 2880, 2880, 24, 64, head_dim=64, vocab_size=201088, sliding_window=128,
@@ -53,6 +73,11 @@ SHAPES = {
     "gemma3-4b": _shape(
         "gemma3_text", 2560, 10240, 34, 8, num_key_value_heads=4, head_dim=256, vocab_size=262208,
         sliding_window=1024,
+    ),
+    "gemma4-e4b": _shape(
+        "gemma4_text", 2560, 10240, 42, 8, num_key_value_heads=2, head_dim=256, vocab_size=262144,
+        sliding_window=512, global_head_dim=512, num_kv_shared_layers=18, hidden_size_per_layer_input=256,
+        final_logit_softcapping=30.0,
     ),
     "gemma4-12b": _shape(
         "gemma4_text", 3840, 15360, 48, 16, head_dim=256, vocab_size=262144, sliding_window=1024,
@@ -63,6 +88,9 @@ SHAPES = {
     # Unsloth publishes Phi-4 with its joined projections split, as a Llama.
     "phi4-14b-as-llama": _shape("llama", 5120, 17920, 40, 40, num_key_value_heads=10, vocab_size=100352),
     "qwen3.5-9b": _shape("qwen3_5_text", 4096, 12288, 32, 16, num_key_value_heads=4, vocab_size=248320),
+    # These two have layers that no probe recognizes.
+    "command-r7b": _shape("cohere2", 4096, 14336, 32, 32, vocab_size=256000, sliding_window=4096),
+    "starcoder2-7b": _shape("starcoder2", 4608, 18432, 32, 36, num_key_value_heads=4, vocab_size=49152),
     "tiny": _shape("llama", 256, 512, 2, 4, num_key_value_heads=2, vocab_size=512),
 }  # fmt: skip
 WEIGHT_SIZE = 0.02
@@ -189,7 +217,17 @@ def _write_description(
     layers, parameters = [], []
     for site in structure.layers:
         specs = [
-            MatrixSpec(m.name, m.rows, m.columns, bits, codebook, lora_rank, 1.0, m.experts, m.transposed)
+            MatrixSpec(
+                m.name,
+                m.rows,
+                m.columns,
+                bits,
+                codebook,
+                m.lora_rank(lora_rank),
+                1.0,
+                m.experts,
+                m.transposed,
+            )
             for m in site.matrices
         ]
         layers.append(layer := lay_out(site.name, specs))
