@@ -1,16 +1,9 @@
-"""What a data file holds, whatever its format, and how large one record may be."""
+"""What a data file holds, whatever its format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from loftshard.base.errors import UserError
-
-MAX_CHARACTERS = 16_000_000
-MAX_NESTING = 64
-
-# A record's place ("data.csv, line 7") and its cells, before their meaning is known.
-Row = tuple[str, Mapping[str, Any]]
 Message = Mapping[str, Any]
 Span = tuple[int, int]
 # A message's key for the text that its `tool_calls` were read from, for a template that prints no calls.
@@ -76,25 +69,3 @@ class Preference:
 
 
 Record = Text | Pair | Chat | Segments | Preference | Unlearned
-
-
-def too_large(where: str, remedy: str = "Split it into smaller records.") -> UserError:
-    return UserError(f"{where}: the record is over the limit of {MAX_CHARACTERS:,} characters. {remedy}")
-
-
-def too_deep(where: str) -> UserError:
-    return UserError(f"{where}: the record is nested over the limit of {MAX_NESTING} levels. Flatten it.")
-
-
-def check_limits(value: Any, where: str) -> None:
-    """Refuse a parsed value that is too large or too deep."""
-    level, characters = [value], 0
-    for _ in range(MAX_NESTING + 1):
-        characters += sum(len(item) for item in level if isinstance(item, str | bytes))
-        if characters > MAX_CHARACTERS:
-            raise too_large(where)
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return
-        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    raise too_deep(where)

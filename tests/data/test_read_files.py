@@ -16,7 +16,8 @@ from loftshard.base.errors import UserError
 from loftshard.data.read import read_records
 from loftshard.data.readers import json as json_reader
 from loftshard.data.readers import text as text_reader
-from loftshard.data.record import MAX_CHARACTERS, MAX_NESTING, Pair, Text
+from loftshard.data.record import Pair, Text
+from loftshard.data.rows import MAX_CHARACTERS, MAX_NESTING
 from loftshard.data.settings import RecordSettings
 
 CELLS = [
@@ -137,8 +138,12 @@ def test_what_is_skipped_is_reported(read, capsys):
 
 def test_another_encoding_is_asked_for_and_never_guessed(read):
     content = "text\nPlain\nCafé\n".encode("cp1252")
-    with pytest.raises(UserError, match=r"a\.csv, line 3: .*--encoding"):
+    with pytest.raises(UserError, match=r"a\.csv is not valid utf-8: .*Caf.*--encoding"):
         read("a.csv", content)
+    unmarked = "Привет, мир\n".encode("utf-16-le")
+    with pytest.raises(UserError, match="--encoding"):
+        read("a.txt", unmarked)
+    assert read("a.txt", unmarked, encoding="utf-16-le") == [Text("Привет, мир")]
     assert read("a.csv", content, encoding="cp1252") == [Text("Plain"), Text("Café")]
     assert read("a.csv", "text\nCafé\n".encode("utf-8-sig"), encoding="cp1252") == [Text("Café")]
 
@@ -204,7 +209,7 @@ BROKEN = [
     ("a.csv", b"PK\x03\x04rest", "Excel workbook"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99)[:-12], "cut or damaged gzip"),
-    ("a.jsonl", (GOOD * 2).encode("utf-16")[:-1], "line 2: the bytes are not valid UTF-16"),
+    ("a.jsonl", (GOOD * 2).encode("utf-16")[:-1], "not valid utf-16: truncated data"),
     ("a.parquet", "not parquet", "not Parquet"),
     ("a.yaml", "text: a\n", "unknown format"),
 ]

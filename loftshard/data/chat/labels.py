@@ -29,6 +29,7 @@ from loftshard.data.schema.cells import check_unicode
 _PLACEMENTS = ((False, True), (True, True), (True, False))
 _MOST_PATTERNS = 256
 _SHOWN_BEFORE, _SHOWN_AFTER = 24, 60
+_OTHER_TEMPLATE = "To keep that, use another --chat-template."
 _ONE_TURN_EACH = (
     "To train an answer as it is served, end a record with it and give the earlier ones `weight: 0`."
 )
@@ -187,14 +188,15 @@ class ChatTemplate:
         self, messages: Sequence[Message], anchored: Anchored, chat: Chat
     ) -> tuple[int, set[int], dict[str, str]]:
         """How many messages lose a part, the assistant's turns that are not to be learned for it, and the notes."""
-        losses: dict[str, None] = {}
+        losses: dict[str, str] = {}  # each with its remedy
         omitted, emptied, learned = 0, set(), set(chat.learned)
         if chat.tools and not self._dialect.prints_tools[messages[0]["role"] == "system"]:
-            losses["the list of tools"], omitted = None, 1
+            losses["the list of tools"], omitted = _OTHER_TEMPLATE, 1
         for index, message in enumerate(messages):
             anchors = [each for each in anchored.of(index) if each.part != UNLEARNED]
             lost = {each.part for each in anchors if not each.printed}
             kept = {each.part for each in anchors if each.printed}
+            remedy = _OTHER_TEMPLATE
             if "tool_calls" in message and CALL not in kept:
                 loss = "a tool call, so its turn is not learned"
                 emptied.add(index)
@@ -218,17 +220,14 @@ class ChatTemplate:
                     (name for key, name in parts.items() if key in lost), "its reasoning, or other text"
                 )
                 loss = f"part of {which} ({part})"
+                if index != chat.learned[-1] and (REASONING in lost or lost == {CONTENT}):
+                    remedy = _ONE_TURN_EACH
             omitted += 1
             if message["role"] != "assistant" or index in learned:
-                losses[loss] = None
+                losses[loss] = remedy
         notes = {
-            loss: f"the chat template leaves out {loss}, here and in any record like it. "
-            + (
-                _ONE_TURN_EACH
-                if "earlier answer (its reasoning" in loss
-                else "To keep that, use another --chat-template."
-            )
-            for loss in losses
+            loss: f"the chat template leaves out {loss}, here and in any record like it. {remedy}"
+            for loss, remedy in losses.items()
         }
         if (
             any(messages[n]["content"].startswith("<think>") for n in learned)

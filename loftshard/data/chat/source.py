@@ -7,7 +7,7 @@ from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.readers.text import open_text
-from loftshard.data.record import MAX_CHARACTERS
+from loftshard.data.rows import MAX_CHARACTERS
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 
 DEFAULT, TOOL_USE = "default", "tool_use"

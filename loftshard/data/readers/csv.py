@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from loftshard.base.errors import UserError
 from loftshard.data.readers.text import TextFile
-from loftshard.data.record import MAX_CHARACTERS, Row, too_large
-from loftshard.data.schema.columns import Columns
+from loftshard.data.rows import MAX_CHARACTERS, Row, Schema, too_large
 
 HEAD_LINES = 50
 _DELIMITERS = ",\t;|"
@@ -38,7 +37,7 @@ class Header:
         return len(filled) if all(re.fullmatch(r"\w+", name) for name in filled) else 0
 
 
-def find_header(head: Sequence[str], columns: Columns) -> Header | None:
+def find_header(head: Sequence[str], columns: Schema) -> Header | None:
     """The first row, under any delimiter, that names columns we can use."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_CHARACTERS))
     found = [header for delimiter in _DELIMITERS for header in _candidates(head, delimiter, columns)]
@@ -49,7 +48,7 @@ def find_header(head: Sequence[str], columns: Columns) -> Header | None:
     return next(iter(found), None)
 
 
-def _candidates(head: Sequence[str], delimiter: str, columns: Columns) -> Iterator[Header]:
+def _candidates(head: Sequence[str], delimiter: str, columns: Schema) -> Iterator[Header]:
     reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     first_line, widths_above = 1, set()
     for cells in reader:
@@ -64,7 +63,7 @@ def _candidates(head: Sequence[str], delimiter: str, columns: Columns) -> Iterat
         first_line = reader.line_num + 1
 
 
-def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
+def table_rows(file: TextFile, columns: Schema) -> Iterator[Row]:
     lines = iter(file)
     head = list(itertools.islice(lines, HEAD_LINES))
     header = find_header(head, columns)
@@ -76,10 +75,10 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[Row]:
         columns.report(
             f"{file.name}: the header is on line {header.first_line}; lines skipped above it: {titles}."
         )
-    layout = columns.layout(header.names, f"{file.name}, line {header.first_line}")
+    required = columns.required(header.names, f"{file.name}, line {header.first_line}")
     width = 1 + max(index for index, name in enumerate(header.names) if name.strip())
     # Some programs leave out empty cells at the end of a row, but a lone cell is a footer or a broken row.
-    needed = max(min(width, 2), *(1 + header.names.index(name) for name in layout.required))
+    needed = max(min(width, 2), *(1 + header.names.index(name) for name in required))
     fenced = any(line.startswith(_FENCE) for line in head[: header.first_line - 1])
     repeats, markdown, heading = 0, False, _folded(header.names)
     for where, cells in _cells(itertools.chain(head[header.last_line :], lines), header, file.name):
@@ -152,7 +151,7 @@ def _cells(lines: Iterator[str], header: Header, name: str) -> Iterator[tuple[st
         yield where, cells
 
 
-def _no_header(head: Sequence[str], name: str, columns: Columns) -> UserError:
+def _no_header(head: Sequence[str], name: str, columns: Schema) -> UserError:
     """Report the row that looks most like a header: the first of the commonest width."""
     best: tuple[int, int, list[str]] = (0, 1, [])
     for delimiter in _DELIMITERS:

@@ -10,9 +10,7 @@ from loftshard.data.readers.csv import HEAD_LINES, find_header, table_rows
 from loftshard.data.readers.json import json_rows
 from loftshard.data.readers.parquet import parquet_rows
 from loftshard.data.readers.text import looks_wrapped, open_text, text_rows
-from loftshard.data.record import Row
-from loftshard.data.schema.columns import Columns
-from loftshard.data.schema.messages import is_turn
+from loftshard.data.rows import Row, Schema
 from loftshard.data.settings import RecordSettings
 
 FORMATS = {
@@ -44,7 +42,7 @@ def visible_files(folder: Path) -> list[Path]:
     return [name for name in names if not any(part.startswith(".") for part in name.parts)]
 
 
-def file_rows(path: Path, name: str, settings: RecordSettings, columns: Columns) -> Iterator[Row]:
+def file_rows(path: Path, name: str, settings: RecordSettings, columns: Schema) -> Iterator[Row]:
     """The rows of `path`. `name` is what messages call it, and gives the suffix."""
     kind = _format(path, name, settings, columns)
     if kind == "parquet":
@@ -53,7 +51,9 @@ def file_rows(path: Path, name: str, settings: RecordSettings, columns: Columns)
     with open_text(path, name, settings.encoding) as file:
         if kind == "json":
             rows = json_rows(
-                file, lambda item: is_turn(item) and not columns.recognises(item), columns.chat_column
+                file,
+                lambda item: columns.is_message(item) and not columns.recognises(item),
+                columns.chat_column,
             )
             for row in rows:
                 yield from _unwrapped(row, columns)
@@ -63,7 +63,7 @@ def file_rows(path: Path, name: str, settings: RecordSettings, columns: Columns)
             yield from text_rows(file, settings.text_unit)
 
 
-def _format(path: Path, name: str, settings: RecordSettings, columns: Columns) -> str:
+def _format(path: Path, name: str, settings: RecordSettings, columns: Schema) -> str:
     with path.open("rb") as raw:
         magic = raw.read(32)
     for start, description in _FOREIGN.items():
@@ -94,7 +94,7 @@ def _format(path: Path, name: str, settings: RecordSettings, columns: Columns) -
     return kind
 
 
-def _unwrapped(row: Row, columns: Columns) -> Iterator[Row]:
+def _unwrapped(row: Row, columns: Schema) -> Iterator[Row]:
     """The records in a wrapper such as `{"version": 1, "data": [...]}`; else the row itself."""
     where, cells = row
     keys = [key for key, value in cells.items() if _holds_records(value, columns)]
@@ -105,17 +105,17 @@ def _unwrapped(row: Row, columns: Columns) -> Iterator[Row]:
         raise UserError(f"{where}: `{keys[0]}` and `{keys[1]}` both hold records. Save each in its own file.")
     for number, item in enumerate(cells[keys[0]], start=1):
         place = f"{where}, item {number} of `{keys[0]}`"
-        if isinstance(item, list) and item and is_turn(item[0]):
+        if isinstance(item, list) and item and columns.is_message(item[0]):
             item = {columns.chat_column: item}
         if not isinstance(item, Mapping):
             raise UserError(f"{place}: expected a JSON object. Mend or remove it.")
         yield place, item
 
 
-def _holds_records(value: object, columns: Columns) -> bool:
+def _holds_records(value: object, columns: Schema) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(first, list):
-        return bool(first) and is_turn(first[0])
+        return bool(first) and columns.is_message(first[0])
     # The turns of a dialogue are not records, even if each has a `text`.
     is_object = isinstance(first, Mapping) and not {"role", "from", "speaker"} & first.keys()
     return is_object and columns.recognises(first or ())

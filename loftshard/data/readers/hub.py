@@ -10,10 +10,8 @@ from typing import Any
 from loftshard.base.errors import UserError, first_line, import_extra
 from loftshard.base.hub import why_download_failed
 from loftshard.data.readers.files import FORMATS, file_rows, suffix_of, visible_files
-from loftshard.data.record import Row, check_limits
-from loftshard.data.schema import media
-from loftshard.data.schema.columns import Columns
-from loftshard.data.schema.messages import without_arrow_nulls
+from loftshard.data.readers.parquet import without_arrow_nulls
+from loftshard.data.rows import Row, Schema, check_limits
 from loftshard.data.settings import RecordSettings
 
 _TIMEOUT_SECONDS = 5
@@ -33,7 +31,7 @@ def hub_revision(repository: str) -> str:
 
 
 def dataset_rows(
-    location: str, split: str, revision: str | None, settings: RecordSettings, columns: Columns
+    location: str, split: str, revision: str | None, settings: RecordSettings, columns: Schema
 ) -> Iterator[Row]:
     datasets = import_extra("datasets", "datasets", f"Reading the data set {location}")
     with _explained(location, from_hub=revision is not None):
@@ -56,13 +54,12 @@ def dataset_rows(
             rows = builder.as_streaming_dataset(split)
         if rows.column_names:
             rows = rows.select_columns(columns.useful(rows.column_names, location))
-        if rows.features and any(name.lower() in media.COLUMNS for name in rows.features):
-            # A record with an image is refused, so no image is opened.
+        if rows.features:  # No image or audio is opened.
             rows = (rows.to_iterable_dataset() if isinstance(rows, datasets.Dataset) else rows).decode(False)
         for number, cells in enumerate(rows, start=1):
             where = f"{location}:{split}, row {number}"
             check_limits(cells, where)
-            yield where, {name: without_arrow_nulls(cell) for name, cell in cells.items()}
+            yield where, {name: without_arrow_nulls(cell, columns) for name, cell in cells.items()}
 
 
 def _chosen(splits: Any, split: str, location: str) -> Any:
@@ -74,7 +71,7 @@ def _chosen(splits: Any, split: str, location: str) -> Any:
     return splits[split]
 
 
-def _report_left_out(datasets: ModuleType, location: str, splits: Any, columns: Columns) -> None:
+def _report_left_out(datasets: ModuleType, location: str, splits: Any, columns: Schema) -> None:
     """`datasets` keeps only the commonest format, and only files named for a split if there are any."""
     taken = {Path(file).resolve() for files in splits.values() for file in files}
     left_out = [

@@ -1,6 +1,5 @@
 """Stream JSON objects, whether they stand one on a line, one after another, or in an array."""
 
-import ast
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -8,49 +7,19 @@ from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.readers.text import TextFile
-from loftshard.data.record import MAX_CHARACTERS, MAX_NESTING, Row, check_limits, too_deep, too_large
+from loftshard.data.rows import (
+    JSON_DECODER,
+    MAX_CHARACTERS,
+    MAX_NESTING,
+    Row,
+    check_limits,
+    too_deep,
+    too_large,
+)
 
 _CHUNK_CHARACTERS = 1 << 18
 # Commas, byte-order marks and Ctrl-Z between records cannot change what the records are.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
-
-
-class TypedNumber(float):
-    """A JSON number that remembers its spelling, so that the answer 1.50 is not learned as 1.5."""
-
-    spelling: str
-
-    def __new__(cls, spelling: str) -> "TypedNumber":
-        number = super().__new__(cls, spelling)
-        number.spelling = spelling
-        return number
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        repeated = next((key for key, value in pairs if found[key] != value), None)
-        if repeated is not None:
-            raise ValueError(f"the key `{repeated}` has two values")
-    return found
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=TypedNumber)
-
-
-def parse_json_cell(text: str, column: str, where: str) -> Any:
-    """A list or object that a table holds as text: JSON, or the Python literal that pandas writes."""
-    try:
-        value = _DECODER.decode(text)
-    except RecursionError:
-        raise too_deep(where) from None
-    except ValueError as error:
-        try:
-            value = ast.literal_eval(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise UserError(f"{where}: `{column}` is not valid JSON: {error}. Write it as JSON.") from None
-    check_limits(value, where)
-    return value
 
 
 def json_rows(file: TextFile, is_turn: Callable[[Any], bool], chat_column: str) -> Iterator[Row]:
@@ -139,7 +108,7 @@ class _Scanner:
     def _decode(self) -> tuple[Any, int]:
         while True:
             try:
-                return _DECODER.raw_decode(self._text, self._position)
+                return JSON_DECODER.raw_decode(self._text, self._position)
             except RecursionError:
                 raise too_deep(self.where) from None
             except json.JSONDecodeError as error:

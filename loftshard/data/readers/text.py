@@ -1,32 +1,23 @@
 """Open a file as text, for every reader, and stream plain text by line, by paragraph or as running text.
 
-The file may have any Unicode encoding and any line ends, and may be gzipped. A fault names its line.
+The file may have any Unicode encoding and any line ends, and may be gzipped.
 """
 
-import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import chardet
-
 from loftshard.base.errors import UserError
-from loftshard.data.record import MAX_CHARACTERS, Row, too_large
+from loftshard.data.rows import MAX_CHARACTERS, Row, too_large
 
-# chardet gives these names only to a file that has a byte-order mark (BOM).
 _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
-# Only Unicode is detected: legacy code pages look too much alike, and a wrong guess would pass in silence.
-_UNICODE = (*_WITH_BOM, "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-_HEAD_BYTES = 4096
+_NAME_IT = "Save it as UTF-8, or name its encoding with --encoding: cp1252 is usual for Windows."
 # Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
 PIECE_CHARACTERS = 250_000
-# Python decodes ahead of the line that it returns, so its own error cannot name the line. Bad bytes
-# become a lone surrogate instead, which no decoder yields, and are reported when the reader reaches them.
-_BAD_BYTES = "\udcff"
-codecs.register_error("loftshard.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class TextFile:
@@ -54,22 +45,14 @@ class TextFile:
 
     def _checked(self, read: Callable[[int], str], characters: int) -> str:
         text = read(characters)
-        if _BAD_BYTES in text:
-            raise UserError(
-                f"{self._place(text, _BAD_BYTES)}: the bytes are not valid {self._stream.encoding.upper()}. "
-                "Save the file as UTF-8, or name its encoding: `--encoding cp1252` is usual for Windows."
-            )
         if "\0" in text:
+            line = self.line + text.count("\n", 0, text.index("\0"))
             raise UserError(
-                f"{self._place(text, chr(0))}: there is a zero byte, so the file is damaged or is not text. "
-                "Save it again as UTF-8, or name its encoding with --encoding."
+                f"{self.name}, line {line}: there is a zero byte, so the file is damaged, is not text, or has "
+                f"another encoding. {_NAME_IT}"
             )
         self.line += text.count("\n")
         return text
-
-    def _place(self, text: str, character: str) -> str:
-        line = self.line + text.count("\n", 0, text.index(character))
-        return f"{self.name}, line {line}"
 
 
 @contextmanager
@@ -78,17 +61,18 @@ def open_text(path: Path, name: str, encoding: str | None) -> Iterator[TextFile]
     try:
         with path.open("rb") as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            head = stream.read(_HEAD_BYTES)
-            found = chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
-            found = (found or "utf-8").lower()  # None is for binary data, which is reported with its line
+            found = json.detect_encoding(stream.read(4))
             encoding = found if found in _WITH_BOM else encoding or found
             stream.seek(0)
-            with io.TextIOWrapper(stream, encoding=encoding, errors="loftshard.mark") as text:
+            with io.TextIOWrapper(stream, encoding=encoding) as text:
                 yield TextFile(text, name)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise UserError(f"{name} is a cut or damaged gzip file: {error}. Copy it again.") from None
     except UnicodeError as error:
-        raise UserError(f"{name} cannot be read as {encoding}: {error}. Check --encoding.") from None
+        cause = str(error)
+        if isinstance(error, UnicodeDecodeError):
+            cause = f"{error.reason} near {error.object[max(error.start - 30, 0) : error.end + 10]!r}"
+        raise UserError(f"{name} is not valid {encoding}: {cause}. {_NAME_IT}") from None
 
 
 def text_rows(file: TextFile, unit: str) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.data.readers.json import TypedNumber, parse_json_cell
+from loftshard.data.rows import TypedNumber, parse_json_cell
 
 
 def is_missing(value: Any) -> bool:

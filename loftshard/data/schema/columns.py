@@ -10,7 +10,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.record import Chat, Pair, Record, Segments, Text, Unlearned
 from loftshard.data.schema import marks, media, preference
 from loftshard.data.schema.cells import cell_list, cell_object, cell_text, is_missing
-from loftshard.data.schema.messages import Turn, cell_messages, parse_if_messages
+from loftshard.data.schema.messages import Turn, cell_messages, is_turn, parse_if_messages
 from loftshard.data.schema.tools import link_calls, wrapped_tools
 from loftshard.data.settings import RecordSettings, check_template_arguments
 
@@ -114,6 +114,12 @@ class Columns:
     def recognises(self, names: Iterable[str]) -> bool:
         present = set(map(plain_name, names))
         return any(present.issuperset(map(plain_name, layout.required)) for layout in self._layouts)
+
+    def is_message(self, item: Any) -> bool:
+        return is_turn(item)
+
+    def required(self, names: Sequence[str], where: str) -> Sequence[str]:
+        return self.layout(names, where).required
 
     def useful(self, names: Sequence[str], where: str) -> list[str]:
         """Those of a table's columns that are worth reading."""

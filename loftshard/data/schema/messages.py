@@ -61,16 +61,6 @@ class _Text:
         return bool(self.text[done:].strip())
 
 
-def without_arrow_nulls(value: Any) -> Any:
-    """Arrow gives each object every key that any row has there, so a call would gain other calls' arguments."""
-    if isinstance(value, list):
-        return list(map(without_arrow_nulls, value))
-    if not isinstance(value, dict):
-        return value
-    is_message = is_turn(value)
-    return {key: without_arrow_nulls(item) for key, item in value.items() if item is not None or is_message}
-
-
 def is_turn(item: Any) -> bool:
     fields = _fields(item)
     return bool(fields.keys() & _ROLE_KEYS) and _has_content(fields)

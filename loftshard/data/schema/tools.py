@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.data.readers.json import parse_json_cell
 from loftshard.data.record import Message
+from loftshard.data.rows import parse_json_cell
 from loftshard.data.schema.cells import cell_object
 
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
