@@ -101,7 +101,7 @@ def _part_of(row, second_part, third_part):
 @triton.jit(do_not_specialize=["tokens", "split_steps", "seed"])
 def _lora_shrink(
     wide, factor, out, partials, arrivals, tokens, split_steps, seed: tl.int64,
-    rows, columns, second_part, third_part,
+    lora_scale, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -127,12 +127,12 @@ def _lora_shrink(
             seed, part, token, 0 if BACKWARD else DROP_BELOW,
         )  # fmt: skip
         at = out + token * (PARTS * LORA_RANK) + part * LORA_RANK + inner
-        reduce_and_store(at, live & wanted, total, partials, arrivals, splits, WARPS)
+        reduce_and_store(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
 
 
 @triton.jit(do_not_specialize=["tokens", "seed"])
 def _lora_expand(
-    wide, xa, factor, tokens, seed: tl.int64, lora_scale, rows, columns, second_part, third_part,
+    wide, xa, factor, tokens, seed: tl.int64, rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr, BACKWARD: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -161,13 +161,13 @@ def _lora_expand(
             total += tl.where(survives, tl.dot(left, right), 0.0)
         else:
             total = tl.dot(left, right, total)
-    tl.store(at, (before.to(tl.float32) + total * lora_scale).to(wide.dtype.element_ty), live)
+    tl.store(at, (before.to(tl.float32) + total).to(wide.dtype.element_ty), live)
 
 
 @triton.jit(do_not_specialize=["tokens", "a_tiles", "seed"])
 def _lora_gradients(
     x, dy, xa, dyb, da, db, partials, arrivals, tokens, a_tiles, seed: tl.int64,
-    lora_scale, rows, columns, second_part, third_part,
+    rows, columns, second_part, third_part,
     PARTS: tl.constexpr, LORA_RANK: tl.constexpr, PADDED_RANK: tl.constexpr,
     TOKENS: tl.constexpr, WIDTH: tl.constexpr, WARPS: tl.constexpr, DROP_BELOW: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -186,13 +186,13 @@ def _lora_gradients(
             seed, tl.program_id(0) % PARTS, column, DROP_BELOW, True,
         )  # fmt: skip
         at = da + a_row * columns + column
-        reduce_and_store(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
+        reduce_and_store(at, live & wanted, total, partials, arrivals, splits, WARPS)
     else:
         row = tile * WIDTH + within
         live, own = row < rows, xa + _part_of(tile * WIDTH, second_part, third_part) * LORA_RANK + inner
         total = _gemm_tile(dy + row, live, rows, own, wanted, PARTS * LORA_RANK, first, last, tokens, TOKENS)
         at = db + row * LORA_RANK + inner
-        reduce_and_store(at, live & wanted, total * lora_scale, partials, arrivals, splits, WARPS)
+        reduce_and_store(at, live & wanted, total, partials, arrivals, splits, WARPS)
 
 
 class TritonLoraGemms(LoraGemms):
@@ -212,9 +212,12 @@ class TritonLoraGemms(LoraGemms):
             )  # fmt: skip
 
         scale, sides = float(self._scale), (False, True)
-        self._shrinks = [launch(_lora_shrink, SHRINK, BACKWARD=side, WARPS=SHRINK.warps) for side in sides]
-        self._expands = [launch(_lora_expand, EXPAND, BACKWARD=side, lora_scale=scale) for side in sides]
-        self._lora_gradients = launch(_lora_gradients, GRADIENTS, lora_scale=scale, WARPS=GRADIENTS.warps)
+        self._shrinks = [
+            launch(_lora_shrink, SHRINK, BACKWARD=side, lora_scale=scale, WARPS=SHRINK.warps)
+            for side in sides
+        ]
+        self._expands = [launch(_lora_expand, EXPAND, BACKWARD=side) for side in sides]
+        self._lora_gradients = launch(_lora_gradients, GRADIENTS, WARPS=GRADIENTS.warps)
         self._a_tiles = parts * ceil_div(spec.columns, GRADIENTS.width)
         self._b_tiles = ceil_div(spec.rows, GRADIENTS.width)
         # For x Aᵀ and for dy B: the steps along the depth of all parts together, and of the deepest.

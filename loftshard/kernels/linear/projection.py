@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loftshard.format.layout import MatrixSpec
 from loftshard.format.matrix import view_matrix
+from loftshard.kernels import hopper
 from loftshard.kernels.dispatch import (
     EightBit,
     require_eight_bit,
@@ -22,6 +23,7 @@ from loftshard.kernels.linear.operands import LARGEST_TILED_RANK, Expansion, Hel
 from loftshard.kernels.linear.torch_path import LoraGemms, dequantize_portable
 
 if TYPE_CHECKING:
+    from loftshard.kernels.linear.hopper_path import HopperGemms
     from loftshard.kernels.linear.triton_path import TritonGemms
 
 _MOST_PARTS = 3
@@ -70,7 +72,7 @@ def lora_gemms_for(
 class Projection:
     """One matrix, or `joinable` ones that read the same input. Activations are contiguous [tokens, width].
 
-    `xa` is x Aᵀ and `dyb` is dy B. A method that had to compute one returns it, so none is made twice.
+    `xa` is s x Aᵀ and `dyb` is s dy B. A method that had to compute one returns it, so none is made twice.
     """
 
     def __init__(
@@ -86,11 +88,15 @@ class Projection:
         self.part_rows = [spec.rows for spec in specs]
         self.spec = replace(specs[0], rows=sum(self.part_rows))
         self._codes_end = self.spec.codes_offset + self.spec.codes_bytes
-        self._triton: TritonGemms | None = None
-        if triton_reads(self.spec, device):
+        self._gemms: HopperGemms | TritonGemms | None = None
+        if not eight_bit and hopper.serves(self.spec, device, dtype):
+            from loftshard.kernels.linear import hopper_path
+
+            self._gemms = hopper_path.HopperGemms(self.spec, self.part_rows, device)
+        elif triton_reads(self.spec, device):
             from loftshard.kernels.linear import triton_path
 
-            self._triton = triton_path.TritonGemms(self.spec, self.part_rows, device, dtype, eight_bit)
+            self._gemms = triton_path.TritonGemms(self.spec, self.part_rows, device, dtype, eight_bit)
         self._lora = lora_gemms_for(self.spec, self.part_rows, device, dtype)
 
     def view_factors(self, lora: Tensor) -> LoraFactors:
@@ -143,10 +149,10 @@ class Projection:
         self._lora.write_gradients(x, dy, xa, dyb, *out)
 
     def _folds(self, x: Tensor) -> bool:
-        return self._triton is not None and self._triton.folds(x.shape[0])
+        return self._gemms is not None and self._gemms.folds(x.shape[0])
 
     def _expands(self, x: Tensor) -> bool:
-        return self._triton is not None and self._triton.expands(x.shape[0])
+        return self._gemms is not None and self._gemms.expands(x.shape[0])
 
     def _multiply(
         self,
@@ -159,8 +165,8 @@ class Projection:
     ) -> Tensor:
         # A kernel would read past the end without a word.
         assert packed.nbytes >= self._codes_end, "the layer's `packed` parameter is not gathered"
-        if self._triton is not None:
-            return self._triton.multiply(x, packed, backward, factors, expansion, held)
+        if self._gemms is not None:
+            return self._gemms.multiply(x, packed, backward, factors, expansion, held)
         weight = dequantize_portable(view_matrix(packed, self.spec), self.spec, x.dtype)
         return torch.mm(x, weight) if backward else torch.nn.functional.linear(x, weight)
 

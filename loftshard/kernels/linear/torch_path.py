@@ -1,8 +1,8 @@
 """The PyTorch fallback, for CPUs and for GPUs that Triton does not serve: dequantization, and LoRA's GEMMs.
 
                shrink         expand             weight gradient
-    forward    xa = x Aᵀ      y += s xa Bᵀ       dB = s dyᵀ xa
-    backward   dyb = dy B     dx += s dyb A      dA = s dybᵀ x
+    forward    xa = s x Aᵀ    y += xa Bᵀ         dB = dyᵀ xa
+    backward   dyb = s dy B   dx += dyb A        dA = dybᵀ x
 
 Up to three matrices are joined. A is [parts * lora_rank, columns] and B is [rows, lora_rank]: each part's
 factor above the next one's.
@@ -50,7 +50,7 @@ def dequantize_portable(matrix: PackedMatrix, spec: MatrixSpec, dtype: torch.dty
 class LoraGemms:
     """Every tensor is contiguous.
 
-    With `dropout`, each part sees x under a mask of its own, which `seed` fixes. `xa` is not yet scaled up for it.
+    With `dropout`, each part sees x under a mask of its own, which `seed` fixes.
     """
 
     def __init__(self, spec: MatrixSpec, part_rows: Sequence[int], dropout: float = 0.0) -> None:
@@ -59,30 +59,32 @@ class LoraGemms:
         self._xa_width = len(part_rows) * spec.lora_rank
 
     def xa(self, x: Tensor, a: Tensor, seed: int = 0) -> Tensor:
-        if not self._dropout:
-            return torch.nn.functional.linear(x, a)
-        parts = zip(self._dropped(x, seed), a.split(self._lora_rank), strict=True)
-        return torch.cat([seen @ a_part.T for seen, a_part in parts], 1)
+        xa, count = x.new_empty((x.shape[0], self._xa_width)), len(self._part_rows) if self._dropout else 1
+        for seen, a_part, xa_part in zip(
+            self._dropped(x, seed), a.chunk(count), xa.chunk(count, 1), strict=True
+        ):
+            xa_part.addmm_(seen, a_part.T, beta=0, alpha=self._scale)
+        return xa
 
     def dyb(self, dy: Tensor, b: Tensor) -> Tensor:
         dyb = dy.new_empty((dy.shape[0], self._xa_width))
         for dy_part, dyb_part, b_part in self._parts(dy, dyb, b):
-            torch.mm(dy_part, b_part, out=dyb_part)
+            dyb_part.addmm_(dy_part, b_part, beta=0, alpha=self._scale)
         return dyb
 
     def add_to_output(self, y: Tensor, xa: Tensor, b: Tensor) -> None:
         for y_part, xa_part, b_part in self._parts(y, xa, b):
-            y_part.addmm_(xa_part, b_part.T, alpha=self._scale)
+            y_part.addmm_(xa_part, b_part.T)
 
     def add_to_input_gradient(self, dx: Tensor, dyb: Tensor, a: Tensor, seed: int = 0) -> None:
         if not self._dropout:
-            dx.addmm_(dyb, a, alpha=self._scale)
+            dx.addmm_(dyb, a)
             return
         parts = zip(
             self._masks(dx, seed), dyb.split(self._lora_rank, 1), a.split(self._lora_rank), strict=True
         )
         for mask, dyb_part, a_part in parts:
-            dx.addcmul_(dyb_part @ a_part, mask, value=self._scale)
+            dx.addcmul_(dyb_part @ a_part, mask)
 
     def write_gradients(
         self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor, seed: int = 0
@@ -91,9 +93,9 @@ class LoraGemms:
         for seen, dyb_part, da_part in zip(
             self._dropped(x, seed), dyb.chunk(count, 1), da.chunk(count), strict=True
         ):
-            da_part.addmm_(dyb_part.T, seen, beta=0, alpha=self._scale)
+            da_part.addmm_(dyb_part.T, seen, beta=0)
         for dy_part, xa_part, db_part in self._parts(dy, xa, db):
-            db_part.addmm_(dy_part.T, xa_part, beta=0, alpha=self._scale)
+            db_part.addmm_(dy_part.T, xa_part, beta=0)
 
     def _masks(self, x: Tensor, seed: int) -> Iterator[Tensor]:
         generator = torch.Generator(x.device).manual_seed(seed)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from loftshard.format.layout import MatrixSpec
 from loftshard.format.matrix import PackedMatrix, view_matrix
+from loftshard.kernels import hopper
 from loftshard.kernels.dispatch import tensor_cores_take, triton_reads, triton_runs_on
 from loftshard.kernels.linear.torch_path import dequantize_portable
 from loftshard.kernels.moe.routing import Addend, Routing
@@ -73,6 +74,10 @@ def _shared_gemms(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) ->
     readable = triton_reads(spec, device) if spec.quantized else triton_runs_on(device)
     if not (readable and tensor_cores_take(dtype, device)):
         return LoopedGemms(spec)
+    if hopper.serves(spec, device, dtype):
+        from loftshard.kernels.moe.hopper_path import HopperGroupedGemms
+
+        return HopperGroupedGemms(spec, device, dtype)
     from loftshard.kernels.moe.triton_path import GroupedGemms
 
     return GroupedGemms(spec, device, dtype)

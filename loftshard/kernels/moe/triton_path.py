@@ -207,6 +207,11 @@ class GroupedGemms:
     def _usual_kernels(self) -> list[Any]:
         """The first step compiles the rest, which are the same for any number of pairs."""
         rows, columns, lora_rank = self.spec.rows, self.spec.columns, self.spec.lora_rank
+        shrinks = [(lora_rank, columns, False, 0), (lora_rank, rows, True, 0)] if lora_rank else []
+        return self._packed_kernels() + [self._dense(*each) for each in shrinks]
+
+    def _packed_kernels(self) -> list[Any]:
+        rows, columns, lora_rank = self.spec.rows, self.spec.columns, self.spec.lora_rank
         kernels: list[Any] = [self._dequantize] if self._dequantize else []
         if self._dequantize or not self.spec.quantized:
             kernels += [
@@ -218,6 +223,4 @@ class GroupedGemms:
             kernels += [
                 self._lowbit(tier, backward, lora_rank) for tier in tiers for backward in (False, True)
             ]
-        if lora_rank:
-            kernels += [self._dense(lora_rank, columns, False, 0), self._dense(lora_rank, rows, True, 0)]
         return kernels

@@ -29,7 +29,7 @@ class Flat:
 
 
 class _Gemm:
-    """One projection of a group. `xa` and `dyb` are x Aᵀ and dy B, where a step had to compute them."""
+    """One projection of a group. `xa` and `dyb` are s x Aᵀ and s dy B, where a step had to compute them."""
 
     def __init__(self, projection: Projection) -> None:
         self._projection = projection

@@ -83,7 +83,7 @@ def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(
         gemm = Int8Gemm(spec, part_rows, dtype, bool(backward), config)
         y = gemm(x, x_scales, w, w_scales, (shrunk, a if backward else b) if lora_rank else None)
         frozen = x.double() @ w.double().T * x_scales[:, None] * w_scales
-        lora = matrices.spec.lora_scale * shrunk.double() @ (a.double() if backward else wide_b.T)
+        lora = shrunk.double() @ (a.double() if backward else wide_b.T)
         assert error(y, frozen + lora) < 2 * rounding
 
 

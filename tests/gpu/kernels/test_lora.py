@@ -41,12 +41,12 @@ def test_every_gemm_matches_float64(
     xa, dyb = gemms.xa(x, a), gemms.dyb(dy, b)
     y, dx, da, db = 30 * dy, 30 * x, torch.full_like(a, torch.nan), torch.full_like(b, torch.nan)
     expected = [
-        x.double() @ a.double().T,
-        dy.double() @ joined,
-        y.double() + SCALE * xa.double() @ joined.T,
-        dx.double() + SCALE * dyb.double() @ a.double(),
-        SCALE * dyb.double().T @ x.double(),
-        SCALE * (dy.double().T @ xa.double())[joined != 0].view_as(b),
+        SCALE * x.double() @ a.double().T,
+        SCALE * dy.double() @ joined,
+        y.double() + xa.double() @ joined.T,
+        dx.double() + dyb.double() @ a.double(),
+        dyb.double().T @ x.double(),
+        (dy.double().T @ xa.double())[joined != 0].view_as(b),
     ]
     gemms.add_to_output(y, xa, b)
     gemms.add_to_input_gradient(dx, dyb, a)
@@ -126,7 +126,7 @@ def test_activations_past_two_to_the_31_are_reached():
     gemms.write_gradients(wide, wide, xa, dyb, da, db)
     gemms.add_to_output(wide, xa, b)
     for found in (xa, dyb):
-        assert error(found[-64:], end.double() @ b.double()) < 3e-3
+        assert error(found[-64:], SCALE * end.double() @ b.double()) < 3e-3
     for found in (da, db.T):
-        assert error(found, SCALE * xa[-64:].double().T @ end.double()) < 3e-3
-    assert error(wide[-64:], end.double() + SCALE * xa[-64:].double() @ a.double()) < 3e-3
+        assert error(found, xa[-64:].double().T @ end.double()) < 3e-3
+    assert error(wide[-64:], end.double() + xa[-64:].double() @ a.double()) < 3e-3

@@ -1,6 +1,6 @@
 """The INT8 GEMM, with its scales and LoRA's expand GEMM in the epilogue:
 
-    y = diag(t) · (x8 W8ᵀ) · diag(o) + s · xa Fᵀ
+    y = diag(t) · (x8 W8ᵀ) · diag(o) + xa Fᵀ
 
 F is B for forward, and Aᵀ for backward. `torch._int_mm` takes no scales, and reaches only three quarters of
 a Triton kernel's rate on an H100.
@@ -56,7 +56,7 @@ def _load(source, first, count, start, WIDTH: tl.constexpr, ROWS: tl.constexpr, 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _int8_gemm(
-    y, token_scales, output_scales, xa, factor, x, weights, tokens, lora_scale, second_part, third_part,
+    y, token_scales, output_scales, xa, factor, x, weights, tokens, second_part, third_part,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, LORA_RANK: tl.constexpr,
     RANK_STEP: tl.constexpr, BACKWARD: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
     STEP: tl.constexpr, EARLY: tl.constexpr,
@@ -84,7 +84,6 @@ def _int8_gemm(
         xa_at = token * (PARTS * LORA_RANK) + part * LORA_RANK + inner[None, :]
         at = inner[:, None] * WIDTH + output if BACKWARD else output * LORA_RANK + inner[:, None]
         shrunk = tl.load(xa + xa_at, live & inside[None, :], other=0.0)
-        shrunk = (shrunk * lora_scale).to(shrunk.dtype)
         total = tl.dot(shrunk, tl.load(factor + at, wanted & inside[:, None], other=0.0), total)
     tl.store(y + token * WIDTH + output, total.to(y.dtype.element_ty), live & wanted)
 
@@ -113,7 +112,7 @@ class Int8Gemm:
         self._lora_rank = spec.lora_rank if spec.lora_rank <= LARGEST_TILED_RANK else 0
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
         self._launch = Launch(
-            _int8_gemm, lora_scale=float(spec.lora_scale), second_part=second_part, third_part=third_part,
+            _int8_gemm, second_part=second_part, third_part=third_part,
             WIDTH=self._width, DEPTH=depth, PARTS=len(part_rows), LORA_RANK=self._lora_rank,
             RANK_STEP=min(max(triton.next_power_of_2(self._lora_rank), 16), 64), BACKWARD=backward,
             TOKENS=config.tokens, OUTPUTS=config.outputs, STEP=config.depth,

@@ -1,0 +1,142 @@
+"""Launch gemm.cu for one stored matrix, or one stack of experts."""
+
+import struct
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from loftshard.format.codebook import Codebook
+from loftshard.format.layout import MatrixSpec
+from loftshard.kernels.hopper import driver
+from loftshard.kernels.hopper.config import STAGE_DEPTH, TileConfig, Variant
+from loftshard.kernels.hopper.nvrtc import cached_cubin
+from loftshard.kernels.hopper.plan import Plan, best_plan
+from loftshard.kernels.launch import ceil_div, current_stream, multiprocessors
+from loftshard.kernels.linear.operands import Expansion
+from loftshard.kernels.split_k import scratch_on
+
+_ARGUMENTS = struct.Struct("128s" * 5 + "9Q12i8x")  # `Arguments`, in layout.cuh
+_COMPILERS = ThreadPoolExecutor(max_workers=8)
+
+
+class FusedGemm:
+    """x Qᵀ + xa Bᵀ, or x Q + dyb A for `backward`. Every tensor is contiguous, and bf16.
+
+    `part_rows` has the heights of the matrices that `spec` joins. With `gather`, x has a row for each token, and
+    each pair of a token and an expert reads its token's.
+    """
+
+    def __init__(
+        self,
+        spec: MatrixSpec,
+        part_rows: Sequence[int],
+        device: torch.device,
+        tiles: TileConfig,
+        backward: bool,
+        gather: bool = False,
+    ) -> None:
+        assert spec.codebook is not None
+        self._spec, self._device, self._tiles = spec, device, tiles
+        self._width, self._depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
+        self._lora_depth = len(part_rows) * spec.lora_rank
+        # Few registers are left beside four warpgroups' sums.
+        lora_mmas = max(min(ceil_div(spec.lora_rank, 16), 8 // tiles.warpgroups), 1)
+        int8_scales, grouped = spec.scale_format == "int8", spec.experts is not None
+        self.variant = Variant(tiles, spec.bits, int8_scales, backward, lora_mmas, grouped, gather)
+        self._table = _pair_table(spec.codebook, spec.bits, backward, device)
+        self._sizes = (spec.rows, spec.columns, spec.blocks_per_row, spec.experts or 1)
+        self._parts = [*accumulate(part_rows), spec.rows][:2]
+        self._multiprocessors = multiprocessors(device)
+        self._codes_maps = lru_cache(maxsize=256)(self._describe_codes)
+        self._kernel: driver.Kernel | None = None
+        start_compiling(self.variant)
+
+    def __call__(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        expansion: Expansion | None = None,
+        bounds: Tensor | None = None,
+        sources: Tensor | None = None,
+        plan: Plan | None = None,
+    ) -> Tensor:
+        """`bounds` and `sources` are a `Routing`'s bounds and tokens."""
+        spec, tiles = self._spec, self._tiles
+        tokens = x.shape[0] if sources is None else sources.shape[0]
+        y = x.new_empty((tokens, self._width))
+        if not tokens:
+            return y
+        if self._kernel is None:
+            self._kernel = load_kernel(self.variant, self._device)
+        self._kernel.enter_context()
+        if bounds is not None:
+            plan = Plan(self._multiprocessors // tiles.cluster, tiles.sizes[-1])
+        elif plan is None:
+            plan = best_plan(tiles, tokens, self._width, self._depth, self._multiprocessors)
+        partials, counters = scratch_on(self._device, plan.sharers * tiles.outputs * plan.tile_tokens)
+        x, packed = _aligned(x), _aligned(packed)
+        rows, start = (tiles.sizes[-1], tiles.box), packed.data_ptr()
+        shrunk_map, factor, ranks = b"", 0, (0, 0)
+        if expansion:
+            shrunk_map = _ragged_map(expansion[0].data_ptr(), self._lora_depth, *rows)
+            factor, ranks = expansion[1].data_ptr(), (spec.lora_rank, self._lora_depth)
+        argument = _ARGUMENTS.pack(
+            _ragged_map(x.data_ptr(), self._depth, *rows), _ragged_map(y.data_ptr(), self._width, *rows),
+            shrunk_map, *self._codes_maps(start),
+            start + spec.block_scales_offset, start + spec.row_scales_offset, self._table.data_ptr(), factor,
+            0 if bounds is None else bounds.data_ptr(), 0 if sources is None else sources.data_ptr(), x.data_ptr(),
+            partials.data_ptr(), counters.data_ptr(), *self._sizes, *ranks, *self._parts, tokens, *plan[1:],
+        )  # fmt: skip
+        self._kernel.launch(plan.workers * tiles.cluster, current_stream(self._device), argument)
+        return y
+
+    def _describe_codes(self, packed: int) -> tuple[bytes, bytes]:
+        spec, groups = self._spec, self._tiles.warpgroups
+        rows, blocks = (STAGE_DEPTH, groups) if self.variant.backward else (64 * groups, STAGE_DEPTH // 64)
+
+        def plane(skipped_bits: int, bits: int) -> bytes:
+            start = packed + spec.codes_offset + spec.padded_columns * skipped_bits // 8
+            sizes = (spec.padded_columns * bits // 8, spec.stacked_rows)
+            return driver.tensor_map(start, 1, sizes, [spec.row_bytes], (8 * bits * blocks, rows))
+
+        return (plane(0, 2), plane(2, 1)) if spec.bits == 3 else (plane(0, spec.bits), b"")
+
+
+@cache
+def start_compiling(variant: Variant) -> Future[bytes]:
+    """It takes seconds, beside the rest of the start-up."""
+    return _COMPILERS.submit(cached_cubin, variant.sources())
+
+
+@cache
+def load_kernel(variant: Variant, device: torch.device) -> driver.Kernel:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    cubin = start_compiling(variant).result()
+    return driver.Kernel(cubin, "lowbit_gemm", index, variant.threads, variant.shared_bytes)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+@lru_cache(maxsize=2**14)
+def _ragged_map(address: int, width: int, most_tokens: int, box: int) -> bytes:
+    """See `ragged_row` in layout.cuh. It holds no count of tokens, and the allocator's addresses recur."""
+    pitch = 2 * width
+    sizes = (width, most_tokens, 2**31 - 1)
+    return driver.tensor_map(address - most_tokens * pitch, 2, sizes, (pitch, pitch), (64, box, 1))
+
+
+@cache
+def _pair_table(codebook: Codebook, bits: int, backward: bool, device: torch.device) -> Tensor:
+    """Both values of each pair of codes, at the index that decode.cuh makes of them."""
+    index = torch.arange(4**bits, device="cpu")
+    codes = index % 2**bits, index >> bits
+    if bits == 3 and not backward:
+        codes = index & 3 | index >> 2 & 4, index >> 2 & 3 | index >> 3 & 4
+    values = torch.tensor(codebook.values, device="cpu")
+    return values[torch.stack(codes, 1)].to(device, torch.bfloat16)

@@ -1,0 +1,126 @@
+// The warps that fill the two rings: x and LoRA's shrunk x in one, and codes with their scales in the other.
+#pragma once
+#include "schedule.cuh"
+
+class XLoader {
+ public:
+  DEVICE XLoader(const Arguments& in, int warp) : in(in), warp(warp) {}
+
+  DEVICE void run() {
+    while (queue.has_more()) {
+      const Tile tile = queue.pop();
+      if (GATHER) gather(tile);
+      else load(tile, in.x, tile.first_stage * STAGE_DEPTH, tile.end_stage * STAGE_DEPTH, STEP);
+      load(tile, in.shrunk, tile.first_rank, tile.end_rank, LORA_STEP);
+#pragma unroll 1
+      for (int group = 0; group < WARPGROUPS && tile.stores; group++, ring.advance()) {
+        ring.wait_free(X_FREE);
+        if (GATHER || elected()) arrive(ring.at(X_FULL));
+      }
+    }
+  }
+
+ private:
+  const Arguments& in;
+  const int warp;
+  TileQueue queue;
+  Ring<X_STAGES> ring;
+
+  // The blocks of a cluster have the same tokens. Each loads every other box, for both.
+  DEVICE void load(const Tile& tile, const TensorMap& map, int first, int end, int step) {
+#pragma unroll 1
+    for (int k = first; k < end; k += step, ring.advance()) {
+      const u32 full = ring.at(X_FULL);
+      ring.wait_free(X_FREE);
+      if (warp == 0 && elected()) {
+        arrive_and_expect(full, ceil_div(tile.tokens, BOX) * BOX * 128);
+#pragma unroll 1
+        for (int row = blockIdx.x % CLUSTER * BOX; row < tile.tokens; row += CLUSTER * BOX) {
+          const u32 to = ring.at(X, X_BYTES) + row * 128;
+          if (CLUSTER == 1) load_box(to, map, k, ragged_row(tile, row), ragged_end(tile), full);
+          else multicast_box(to, map, k, ragged_row(tile, row), ragged_end(tile), full, (1 << CLUSTER) - 1);
+        }
+      } else if (GATHER) {
+        arrive(full);
+      }
+      __syncwarp();
+    }
+  }
+
+  // TMA cannot gather. Eight threads copy a row, and each thread has every sixteenth row.
+  DEVICE void gather(const Tile& tile) {
+    const int thread = 32 * warp + lane_index(), row = thread / 8, chunk = thread % 8, depth = depth_of(in);
+    int sources[MOST_TOKENS / 16];
+#pragma unroll
+    for (int i = 0; i < MOST_TOKENS / 16; i++)
+      sources[i] = row + 16 * i < tile.tokens ? in.sources[tile.first_token + row + 16 * i] : -1;
+    for (int k = tile.first_stage * STAGE_DEPTH; k < tile.end_stage * STAGE_DEPTH; k += STEP, ring.advance()) {
+      const bool inside = k + 8 * chunk < depth;
+      const u16* from = in.gathered + (inside ? k + 8 * chunk : 0);
+      const u32 to = ring.at(X, X_BYTES) + swizzled<128>(16 * thread);
+      ring.wait_free(X_FREE);
+#pragma unroll
+      for (int i = 0; i < MOST_TOKENS / 16; i++) {
+        u32 source = sources[i];
+        pin(source);  // or the compiler keeps each row's address, in twice the registers
+        if (int(source) >= 0) copy_chunk(to + i * 16 * 128, from + u64(source) * u32(depth), inside);
+      }
+      arrive_after_chunks(ring.at(X_FULL));
+    }
+  }
+};
+
+// Where a scale lies in its stage: so that a consumer finds its own side by side.
+DEVICE u32 scale_offset(int row, int block) {
+  if (!BACKWARD) return row * 4 + block * 2;
+  return block * 256 + row / 64 * 128 + row / 2 % 4 * 32 + row / 8 % 8 * 4 + row % 2 * 2;
+}
+
+// The warps take turns, a stage each, so that one's wait for the scales does not hold up the next stage.
+// Outside the matrix the scales are zero, and there the codes may be anything.
+DEVICE void load_weights(const Arguments& in, int warp) {
+  constexpr int ROWS_AT_ONCE = 32 / PANEL_BLOCKS, ROUNDS = PANEL_ROWS / ROWS_AT_ONCE;
+  const int row = lane_index() / PANEL_BLOCKS, block = lane_index() % PANEL_BLOCKS;
+  TileQueue queue;
+  Ring<WEIGHT_STAGES> ring;
+  int turn = 0;
+  while (queue.has_more()) {
+    const Tile tile = queue.pop();
+    for (int stage = tile.first_stage; stage < tile.end_stage; stage++, ring.advance()) {
+      const bool own = turn == warp;
+      turn = turn + 1 == WEIGHT_WARPS ? 0 : turn + 1;
+      if (!own) continue;
+      const int first_row = BACKWARD ? stage * STAGE_DEPTH : tile.first_output;
+      const int first_block = BACKWARD ? tile.first_output / 64 : 2 * stage;
+      const int stacked_row = tile.expert * in.rows + first_row;
+      const int rows_left = first_block + block < in.blocks ? in.rows - first_row - row : 0;
+      const u32 first = u32(stacked_row + row) * in.blocks + first_block + block;
+      float scales[ROUNDS] = {};
+      int levels[ROUNDS] = {};
+#pragma unroll
+      for (int i = 0; i < ROUNDS; i++) {
+        const u32 at = first + i * ROWS_AT_ONCE * in.blocks;
+        if (i * ROWS_AT_ONCE >= rows_left) continue;
+        if (INT8_SCALES) levels[i] = static_cast<const signed char*>(in.block_scales)[at];
+        scales[i] = INT8_SCALES ? in.row_scales[stacked_row + row + i * ROWS_AT_ONCE]
+                                : static_cast<const float*>(in.block_scales)[at];
+      }
+      ring.wait_free(WEIGHTS_FREE);
+      if (elected()) {
+        const u32 panel = ring.at(PANELS, PANEL_BYTES), full = ring.at(WEIGHTS_FULL);
+        expect(full, PANEL_BYTES);
+        load_box(panel, in.codes, first_block * (CODES_PITCH / PANEL_BLOCKS), stacked_row, full);
+        if (BITS == 3) load_box(panel + CODES_BYTES, in.high_bits, first_block * 8, stacked_row, full);
+      }
+      const u32 to = ring.at(SCALES, SCALES_BYTES) + scale_offset(row, block);
+#pragma unroll
+      for (int i = 0; i < ROUNDS; i++) {
+        pin(reinterpret_cast<u32&>(levels[i])), pin(scales[i]);  // The codes are on their way by now.
+        const float level = levels[i], scale = INT8_SCALES ? scales[i] * (level * fabsf(level)) : scales[i];
+        store_half(to + scale_offset(i * ROWS_AT_ONCE, 0), make_pair(scale, 0));
+      }
+      __syncwarp();
+      if (lane_index() == 0) arrive(ring.at(WEIGHTS_FULL));
+    }
+  }
+}
