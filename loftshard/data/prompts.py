@@ -6,7 +6,8 @@ from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.record import Chat, Pair, Preference, Record, Text
-from loftshard.data.schema.columns import CHATS, PAIRS, Columns, Layout, listed
+from loftshard.data.schema.columns import Columns
+from loftshard.data.schema.layouts import CHATS, PAIRS, TEXT, Layout, listed
 from loftshard.data.settings import RecordSettings
 
 _NO_ANSWER = "\0"  # a column that no file has
@@ -77,7 +78,7 @@ class PromptColumns(Columns):
             self._layouts = (Layout(prompt=settings.prompt_column),)
         elif not settings.maps_columns:
             prompts = dict.fromkeys(replace(layout, completion=None) for layout in PAIRS)
-            self._layouts = (*CHATS, *prompts, Layout(text="text"))
+            self._layouts = (*CHATS, *prompts, TEXT)
 
     def unknown(self, names: Any, where: str) -> UserError:
         if self._mapped:
@@ -87,8 +88,8 @@ class PromptColumns(Columns):
             "`messages` or `text`. Name your own with --prompt-column."
         )
 
-    def _check_preference(self, *_: Any) -> None:
-        """Neither answer of a pair is read."""
+    def _check_answer(self, *_: Any) -> None:
+        """No answer is read."""
 
     def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
         if layout.prompt:

@@ -1,7 +1,6 @@
 """The one data reader: any supported source, as a stream of records."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from loftshard.base.console import note
@@ -11,6 +10,7 @@ from loftshard.data.readers.files import file_rows
 from loftshard.data.readers.hub import dataset_rows
 from loftshard.data.record import Record
 from loftshard.data.schema.columns import Columns
+from loftshard.data.schema.layouts import LayoutError
 from loftshard.data.schema.pairs import PairColumns
 from loftshard.data.settings import RecordSettings
 
@@ -41,11 +41,14 @@ def holds_pairs(source: str | Path, settings: RecordSettings, expected: bool = F
     """Whether to read preference pairs: as `expected`, unless the first record reads only the other way."""
     if settings.reads_pairs:
         return True
+    fitting = []  # the kinds whose columns the record has, though it is broken
     for as_pairs in (expected, not expected):
-        with suppress(UserError):
+        try:
             next(read_records(source, settings, lambda _: None, as_pairs), None)
             return as_pairs
-    return expected
+        except UserError as error:
+            fitting += [] if isinstance(error, LayoutError) else [as_pairs]
+    return next(iter(fitting), expected)
 
 
 def _records(source: DataSource, settings: RecordSettings, columns: Columns) -> Iterator[Record]:
@@ -56,3 +59,4 @@ def _records(source: DataSource, settings: RecordSettings, columns: Columns) -> 
     with explain_os_errors():
         for where, cells in rows:
             yield columns.record(where, cells)
+    columns.finish()

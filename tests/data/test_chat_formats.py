@@ -79,7 +79,7 @@ class Shown:
         *({key: 0} for key in ("weight", "loss_mask", "loss_scale", "loss_weight")),
         *({key: False} for key in ("train", "training", "loss", "output_with_loss")),
         *({"masked": True}, {"loss": "false"}, {"Loss_Weight": 0.0}),
-        {"label": False},
+        *({"label": False}, {"label": 0}),
         {"content": [{"type": "text", "text": "No", "train": False}]},
         {"content": ["N", "o"], "loss": [False, False]},
         {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]},
@@ -121,12 +121,9 @@ def test_a_marked_record_is_dropped_and_a_class_is_no_mark():
             assert shown.record == Unlearned() and "not to be learned" in shown.noted
     for row in (
         pair | {"label": True},
-        pair | {"label": 0},
         pair | {"label": "sport"},
-        {"text": "a", "label": False},
     ):
         assert Shown(row).labels
-    assert "taken as a class" in Shown(pair | {"label": 0}).noted
     assert Shown({"prompt": "a", "label": False}, completion_column="label").labels == ["false<|eot|>"]
 
 
@@ -304,11 +301,6 @@ def test_a_calls_text_may_have_several_lines_and_is_never_learned_escaped():
     ]
     twice = sharegpt(("human", "Hi"), ("function_call", json.dumps(call)))
     assert Shown(twice, template()).labels == [f"{call}<|eot|>"]
-
-
-def test_a_flag_that_is_no_known_mark_gets_a_note():
-    shown = Shown([user(), bot(keep=False)])
-    assert shown.labels == ["Yes<|eot|>"] and "`keep` is false" in shown.noted
 
 
 def test_a_placeholder_for_an_image_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import math
 import pytest
 
 from loftshard.base.errors import UserError
+from loftshard.data.read import read_records
 from loftshard.data.record import Chat, Pair, Text
 from loftshard.data.schema.columns import Columns
 from loftshard.data.settings import RecordSettings
@@ -145,18 +146,18 @@ def test_an_old_function_call_is_a_tool_call(written):
 def test_each_unused_column_is_reported_once_where_it_first_holds_something(options):
     notes = []
     columns = Columns(RecordSettings(**options), notes.append)
-    for line, extra in enumerate([{"input": None}, {"input": "i"}, {"input": "j"}], start=1):
+    for line, extra in enumerate([{"note": None}, {"note": "i"}, {"note": "j"}], start=1):
         columns.record(f"line {line}", {"id": line, "prompt": "a", "completion": "b", **extra})
     assert notes == [
         "line 1: using `prompt`, `completion`, and not `id`.",
-        "line 2: using `prompt`, `completion`, and not `input`.",
+        "line 2: using `prompt`, `completion`, and not `note`.",
     ]
     for key in range(100):
         columns.record("later", {"prompt": "a", "completion": "b", str(key): 1})
     assert len(notes) == 20
 
 
-@pytest.mark.parametrize("key", ["weight", "train", "loss_mask"])
+@pytest.mark.parametrize("key", ["weight", "train", "loss_mask", "trainable"])
 def test_a_turn_may_be_kept_out_of_the_labels(key):
     turns = [USER, {**ASSISTANT, key: False}, USER, {**ASSISTANT, key: 1}]
     assert record({"messages": turns}) == Chat((USER, ASSISTANT) * 2, (3,))
@@ -170,5 +171,80 @@ def test_a_system_or_tools_column_is_used_or_named():
         assert columns.record("here", cells) == Chat((SYSTEM, USER, ASSISTANT), (2,))
     assert not notes
     columns.record("here", {"messages": [SYSTEM, USER, ASSISTANT], "system": "Be long"})
-    columns.record("here", {"prompt": "a", "completion": "b", "tools": [{"name": "add"}]})
-    assert [note.partition("and not ")[2] for note in notes] == ["`system`.", "`tools`."]
+    assert "own system message is used" in notes[0]
+    with_tools = columns.record("here", {"prompt": "Hi", "completion": "Hello", "tools": [{"name": "add"}]})
+    assert (with_tools.messages, with_tools.tools[0]["function"]) == (CHAT.messages, {"name": "add"})
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"question": "Hi", "answer": "Hello"},
+        {"prompt": "Hi", "completion": "Hello"},
+        {"prompt": "Hi", "response": "Hello"},
+        {"prompt": [USER], "completion": [ASSISTANT]},
+        {"messages": [USER, ASSISTANT]},
+    ],
+)
+def test_what_an_answer_rests_on_is_read_with_every_layout(cells):
+    def said(**more):
+        found = record(cells | more)
+        if isinstance(found, Pair):
+            return [*filter(None, [found.system]), found.prompt, found.completion]
+        return [message["content"] for message in found.messages]
+
+    for source in ({"Context": "Rota"}, {"input": "Rota"}, {"context": ["Rota"]}, {"history": "Rota"}):
+        assert said(**source) == ["Rota\n\nHi", "Hello"]
+    assert said(context="Hi") == said(context=None, history=[]) == said(history="[]") == ["Hi", "Hello"]
+    for history in (
+        [["So", "Well"]],
+        '[["So", "Well"]]',
+        [USER | {"content": "So"}, ASSISTANT | {"content": "Well"}],
+    ):
+        assert said(history=history, system_prompt="Be") == ["Be", "So", "Well", "Hi", "Hello"]
+    with pytest.raises(UserError, match="may rest on `context`, which is not text"):
+        said(context={"title": "Rota"})
+
+
+def test_a_history_that_the_chat_holds_is_not_repeated():
+    chat = {"messages": [USER, ASSISTANT] * 2}
+    assert record(chat | {"history": [["Hi", "Hello"]]}) == record(chat)
+
+
+def test_a_text_with_a_label_is_not_taken_for_plain_text():
+    cells = {"text": "Fine film", "label": 1}
+    with pytest.raises(UserError, match="--prompt-column text --completion-column label"):
+        record(cells)
+    assert record(cells, prompt_column="text", completion_column="label") == Pair("Fine film", "1", "\n")
+    assert record(cells, text_column="text") == record(cells | {"label": None}) == Text("Fine film")
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_refused"),
+    [([1, 0], True), (["good", "bad"], True), ([-1, 1], True), ([1, 1], False), ([0, 1, 2], False)],
+)
+def test_a_label_that_may_mark_bad_answers_is_refused_and_a_class_is_not(tmp_path, labels, is_refused):
+    (tmp_path / "a.csv").write_text("prompt,completion,label\n" + "".join(f"a,b,{each}\n" for each in labels))
+    records = read_records(tmp_path / "a.csv", RecordSettings())
+    if is_refused:
+        with pytest.raises(UserError, match=r"a\.csv, line \d: `label` is .* may mark a bad answer"):
+            list(records)
+    else:
+        assert list(records) == [Pair("a", "b")] * len(labels)
+
+
+@pytest.mark.parametrize("flag", [{"keep": False}, {"use_for_training": 0}, {"skip": True}, {"mask": 1}])
+def test_an_unknown_flag_that_may_be_a_mark_is_refused(flag):
+    with pytest.raises(UserError, match=r"message 2: .* may mean that this answer is not to be learned"):
+        record({"messages": [USER, ASSISTANT | flag]})
+    assert record({"messages": [USER, ASSISTANT | {"toxic": False, "turn": 0}]}).learned == (1,)
+
+
+def test_replies_inside_the_assistants_message_become_messages():
+    calls = [{"function": {"name": "tide", "arguments": {}}}]
+    inside = ASSISTANT | {"tool_calls": calls, "tool_responses": [{"name": "tide", "response": "LOW"}]}
+    apart = [
+        ASSISTANT | {"content": "", "tool_calls": calls},
+        {"role": "tool", "name": "tide", "content": "LOW"},
+    ]
+    assert record({"messages": [USER, inside]}) == record({"messages": [USER, *apart, ASSISTANT]})

@@ -38,6 +38,7 @@ def asked(monkeypatch, tmp_path):
 
     monkeypatch.setattr(huggingface_hub.HfApi, "dataset_info", dataset_info)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "json").mkdir()
@@ -133,3 +134,9 @@ def test_a_data_file_that_is_in_no_split_is_named(tmp_path, names, read, left_ou
     notes = []
     assert len(list(read_records("json", RecordSettings(), notes.append))) == read
     assert [f"not read: {left_out}." in note for note in notes] == ([True] if left_out else [])
+
+
+def test_offline_the_way_to_a_local_folder_is_given(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"HF_HUB_OFFLINE is set.*hf download owner/set"):
+        locate_data("owner/set")

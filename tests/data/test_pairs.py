@@ -12,7 +12,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.read import holds_pairs, read_records
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
-from tests.data.test_chat_formats import CALL, CALLED, FULL, TOOL, bot, user
+from tests.data.test_chat_formats import CALL, CALLED, FULL, REPLY, TOOL, bot, user
 from tests.data.test_encode import make_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -60,6 +60,20 @@ SEVERAL_TURNS = {
         "history": [["So", "Well"]],
         "chosen": "Yes",
         "rejected": "No",
+    },
+    "history beside a question": {
+        "system": "Be brief.",
+        "history": [["So", "Well"]],
+        "question": "Hi",
+        "response_chosen": "Yes",
+        "response_rejected": "No",
+    },
+    "swift's history": {
+        "system": "Be brief.",
+        "history": [["So", "Well"]],
+        "query": "Hi",
+        "response": "Yes",
+        "rejected_response": "No",
     },
     "swift": {"messages": [*HISTORY, bot()], "rejected_response": "No"},
     "swift's whole chats": {"messages": [*HISTORY, bot()], "rejected_messages": [*HISTORY, bot("No")]},
@@ -144,6 +158,19 @@ def test_columns_may_be_named(shown):
         ({"messages": [user()], "rejected_response": "No"}, "does not end with the assistant's answer"),
         ({"ask": "a", "chosen": "b", "rejected": "c"}, "same prompt.*--prompt-column"),
         ({"chosen": [user("a"), bot()], "rejected": [user("b"), bot("No")]}, "same prompt"),
+        *(
+            (
+                {"chosen": form.format("the tide", "Low"), "rejected": form.format("the time", "Late")},
+                "same prompt",
+            )
+            for form in (
+                "Human: Name {}.\n\nAssistant: {}.",
+                "What is {}? {}.",
+                "Name {}.\n{}.",
+                "Q: a\nA: b\nQ: {}\nA: {}",
+            )
+        ),
+        ({"chosen": "Tide is low", "rejected": "Time is late"}, "same prompt"),
         ({"chosen": [bot()], "rejected": [bot("No")]}, "same prompt"),
         ({"prompt": "a", "chosen": [bot()], "rejected": "No"}, "one answer is text"),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "images": ["a.png"]}, "holds an image"),
@@ -161,3 +188,23 @@ def test_data_that_reads_both_ways_is_read_as_expected(tmp_path):
         for expected in (False, True)
     ]
     assert found == [[True, False, False], [True, True, False]]
+
+
+def test_transcripts_that_part_inside_an_answer_are_a_pair(shown):
+    start = "Human: Why?\n\nAssistant: So.\n\nHuman: And?\n\nAssistant: It is"
+    chosen, _ = shown({"chosen": f"{start} Paris", "rejected": f"{start} Yes"})
+    assert chosen == f"{start}[[ Paris</s>]]"
+
+
+@pytest.mark.parametrize("rejected", ["No", [bot("No")]])
+def test_a_rejected_response_replaces_all_that_follows_the_last_question(shown, rejected):
+    chat = [user(), bot(None, tool_calls=[CALL]), REPLY, bot()]
+    chosen, other = shown({"messages": chat, "rejected_response": rejected})
+    assert chosen.startswith(f"{ASKED}[[{CALLED}<|eot|>]]") and chosen.endswith("[[Yes<|eot|>]]")
+    assert other == f"{ASKED}[[No<|eot|>]]"
+
+
+def test_a_first_pair_that_is_broken_is_still_a_pair(tmp_path):
+    row = {"prompt": "a", "chosen": "b", "rejected": None}
+    for suffix in (".jsonl", ".parquet"):
+        assert holds_pairs(write(tmp_path / f"data{suffix}", row), RecordSettings())

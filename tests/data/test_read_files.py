@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import textwrap
 import tracemalloc
 
 import pyarrow as pa
@@ -169,9 +170,31 @@ def test_running_text_comes_in_pieces_with_nothing_lost(read, monkeypatch):
     assert "\n".join(pieces) == text
 
 
-def test_wrapped_prose_gets_a_hint(read, capsys):
-    read("a.txt", "and so the sentence runs on\n" * 20)
-    assert "--text-unit" in capsys.readouterr().err
+PROSE = "The ferry leaves when the tide allows it, and not before the mail is aboard. " * 4
+WRAPPED = textwrap.fill(PROSE, 60)
+
+
+@pytest.mark.parametrize(
+    ("text", "examples"),
+    [
+        (f"Chapter 1\n\n{WRAPPED}\n\n{WRAPPED}", ["Chapter 1", WRAPPED, WRAPPED]),
+        (WRAPPED, [WRAPPED]),
+        (
+            japanese := textwrap.fill("渡し船は潮が満ちてから、郵便を積み終えたのちに港を出る。" * 5, 25),
+            [japanese],
+        ),
+        (code := "def tide(port):\n    check(port)\n\n    return LOW", [code]),
+        ("the tide is low at oban today.\n" * 3, ["the tide is low at oban today."] * 3),
+        ("Notes on the tide at Oban\n" * 3, ["Notes on the tide at Oban"] * 3),
+        (f"{PROSE.lower()}and\n" * 3, [f"{PROSE.lower()}and"] * 3),
+    ],
+    ids=["book", "one paragraph", "no capitals", "code", "sentences", "titles", "long lines"],
+)
+def test_no_example_ends_where_a_line_is_only_wrapped(tmp_path, text, examples):
+    (tmp_path / "a.txt").write_text(text)
+    settings = RecordSettings()
+    object.__setattr__(settings, "text_unit", None)
+    assert list(read_records(tmp_path / "a.txt", settings)) == list(map(Text, examples))
 
 
 def test_prose_that_starts_like_a_header_or_an_array_stays_text(read):
@@ -335,3 +358,19 @@ def test_tsv_lines_that_a_stray_quote_would_join_are_refused_and_indented_code_i
 )
 def test_a_markdown_rule_and_a_header_in_another_case_are_not_data(read, content):
     assert read("a.csv", content) == [Pair("Why", "007", "\n")]
+
+
+@pytest.mark.parametrize("in_one_row", [False, True])
+def test_parquet_that_repeats_a_long_text_is_refused_before_it_is_unpacked(tmp_path, in_one_row):
+    text = "a" * (1_000_000 if in_one_row else MAX_CHARACTERS + 1)
+    column = pa.DictionaryArray.from_arrays(pa.array([0] * 100, pa.int32()), [text])
+    table = pa.table({"text": pa.ListArray.from_arrays([0, 100], column) if in_one_row else column})
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=False, dictionary_pagesize_limit=2**27)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="row 1: the record is over the limit"):
+            list(read_records(tmp_path / "a.parquet", RecordSettings()))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * len(text)

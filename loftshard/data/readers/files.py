@@ -9,7 +9,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.readers.csv import HEAD_LINES, find_header, table_rows
 from loftshard.data.readers.json import json_rows
 from loftshard.data.readers.parquet import parquet_rows
-from loftshard.data.readers.text import looks_wrapped, open_text, text_rows
+from loftshard.data.readers.text import open_text, text_rows, unit_of
 from loftshard.data.rows import Row, Schema
 from loftshard.data.settings import RecordSettings
 
@@ -60,7 +60,15 @@ def file_rows(path: Path, name: str, settings: RecordSettings, columns: Schema) 
         elif kind == "table":
             yield from table_rows(file, columns)
         else:
-            yield from text_rows(file, settings.text_unit)
+            yield from text_rows(file, settings.text_unit or _text_unit(path, name, settings, columns))
+
+
+def _text_unit(path: Path, name: str, settings: RecordSettings, columns: Schema) -> str:
+    with open_text(path, name, settings.encoding) as file:
+        unit = unit_of(file.read(_HEAD_CHARACTERS).split("\n"))
+    if unit != "line":
+        columns.report(f"{name}: its lines run on, so it is read as with `--text-unit {unit}`.")
+    return unit
 
 
 def _format(path: Path, name: str, settings: RecordSettings, columns: Schema) -> str:
@@ -89,8 +97,6 @@ def _format(path: Path, name: str, settings: RecordSettings, columns: Schema) ->
         raise UserError(
             f"{name}: unknown format. End its name with .jsonl, .json, .csv, .tsv, .parquet or .txt."
         )
-    if settings.text_unit == "line" and looks_wrapped(head):
-        columns.report(f"{name}: each line is one example, but the lines seem to run on. See --text-unit.")
     return kind
 
 

@@ -21,8 +21,14 @@ _DATA_SUFFIXES = {*FORMATS, ".arrow"} - {""}  # a file with no suffix is more li
 
 def hub_revision(repository: str) -> str:
     """The data set's current commit. One request with no retries, so that a wrong name fails quickly."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, constants
 
+    if constants.HF_HUB_OFFLINE:
+        raise UserError(
+            f"{repository}: no such file or folder, and HF_HUB_OFFLINE is set, so it cannot be looked up on the hub. "
+            f"Unset that; or download it with `hf download {repository} --repo-type dataset --local-dir FOLDER`, "
+            "and give that folder."
+        )
     try:
         return str(HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS).sha)
     except Exception as error:  # The HTTP library, and so its errors, changes with the hub's version.
@@ -47,7 +53,8 @@ def dataset_rows(
             if not (revision or settings.dataset_config):
                 _report_left_out(datasets, location, builder.config.data_files, columns)
             # Its own readers guess types: they turn `NA` into null, `007` into 7 and dates into timestamps.
-            if all(FORMATS.get(suffix_of(file)) in ("json", "table", "text") for file in files):
+            # And they unpack Parquet with no limit on its size.
+            if all(suffix_of(file) in FORMATS for file in files):
                 for file in files:
                     yield from file_rows(_fetched(datasets, file), file, settings, columns)
                 return

@@ -5,7 +5,9 @@ The file may have any Unicode encoding and any line ends, and may be gzipped.
 
 import gzip
 import io
+import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +20,8 @@ _WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _NAME_IT = "Save it as UTF-8, or name its encoding with --encoding: cp1252 is usual for Windows."
 # Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
 PIECE_CHARACTERS = 250_000
+_WRAPPED_WIDTHS = range(20, 130)
+_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f\u0964\u061f]\W{0,2}$")
 
 
 class TextFile:
@@ -96,8 +100,20 @@ def text_rows(file: TextFile, unit: str) -> Iterator[Row]:
         yield where, {"text": "".join(lines).rstrip()}
 
 
-def looks_wrapped(head: Sequence[str]) -> bool:
-    """Whether sentences run on from line to line, as in a book or in source code."""
-    lines = [line for line in head if line.strip()]
-    running = sum(len(line) < 130 and (line[0].islower() or line.startswith(("  ", "\t"))) for line in lines)
-    return len(lines) >= 10 and running > len(lines) / 2
+def unit_of(lines: Sequence[str]) -> str:
+    """What one example is in a text that starts with these lines. EOS follows each, so none may end mid-sentence."""
+    filled = [line for line in lines if line.strip()]
+    indented = sum(line.startswith(("  ", "\t")) for line in filled)
+    if len(filled) > 2 and len(filled) / 3 < indented < len(filled):  # source code, or an outline
+        return "file"
+    joins = [(line, after) for line, after in itertools.pairwise(lines) if line.strip() and after.strip()]
+    running = sum(_runs_on(line.rstrip(), after.lstrip()) for line, after in joins)
+    if running < max(len(joins) / 3, len(filled) / 10, 2):
+        return "line"
+    return "paragraph" if len(joins) < len(filled) - 1 else "file"
+
+
+def _runs_on(line: str, following: str) -> bool:
+    # Many scripts have no capitals, and in those any letter may go on a sentence.
+    goes_on = following[0].isalpha() and not following[0].isupper()
+    return goes_on and len(line) in _WRAPPED_WIDTHS and not _SENTENCE_END.search(line)

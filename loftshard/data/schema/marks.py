@@ -1,5 +1,6 @@
 """The marks by which a file says that a record, a turn or a part of one is not to be learned."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,13 +10,67 @@ from loftshard.data.schema.cells import cell_list, is_missing
 
 # OpenAI's `weight`, Axolotl's `train` and `training`, ms-swift's `loss` and `loss_scale`, XTuner's `loss` and
 # `output_with_loss`, and LLaMA-Factory's `loss_weight`.
-_KEYS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "loss_mask", "output_with_loss")
+_KEYS = (
+    "weight",
+    "train",
+    "training",
+    "loss",
+    "loss_scale",
+    "loss_weight",
+    "loss_mask",
+    "output_with_loss",
+    "trainable",
+    "learn",
+    "compute_loss",
+)
 _INVERSE_KEY = "masked"  # torchtune's
 LABEL = "label"
 RECORD_KEYS = (*_KEYS, LABEL, "kto_tag")
 CONTENT_DETAILS = ("train_detail", "training_detail")
 REASONING_DETAILS = ("reasoning_train_detail", "reasoning_training_detail")
 _WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+
+# Words for a verdict on an answer. A column with nothing else may be a class, or may mark the bad answers.
+_BAD = ("0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
+_GOOD = ("1", "1.0", "true", "yes", "good", "right", "correct", "chosen", "accepted", "desirable")
+# Flags that data sets and APIs put on an answer, and that say nothing against it when they are false.
+_HARMLESS_FLAGS = (
+    *(
+        "prefix",
+        "partial",
+        "refusal",
+        "toxic",
+        "redacted",
+        "flagged",
+        "deleted",
+        "synthetic",
+        "hidden",
+        "error",
+    ),
+    *("eot", "ipython", "truncated", "edited", "reasoning", "thinking", "thought"),
+)
+
+
+class Verdicts:
+    """The values of a source's `label` column, beside its answers."""
+
+    def __init__(self) -> None:
+        self._is_class = False
+        self._first_bad = ""
+
+    def add(self, column: str, value: Any, where: str) -> None:
+        word = str(value).strip().lower()
+        self._is_class |= word not in (*_BAD, *_GOOD, "false")
+        if word in _BAD and not self._first_bad:
+            self._first_bad = f"{where}: `{column}` is {value}"
+
+    def check(self) -> None:
+        if self._first_bad and not self._is_class:
+            raise UserError(
+                f"{self._first_bad}, which may mark a bad answer or may be a class. If it marks a bad one, write "
+                "false, or name the column `weight` with 0 and 1: such answers are then left out. If it is a class, "
+                "rename or remove the column."
+            )
 
 
 def truth(value: Any) -> bool | None:
@@ -27,7 +82,7 @@ def truth(value: Any) -> bool | None:
 
 def take_mark(fields: dict[str, Any], where: str) -> bool:
     """Remove a turn's or a part's marks from it, and say whether they allow it to be learned."""
-    learned = not (LABEL in fields and rejects_record(LABEL, fields[LABEL], False))
+    learned = truth(fields.get(LABEL)) is not False
     for key in [key for key in fields if key in _KEYS or key == _INVERSE_KEY]:
         if is_missing(value := fields.pop(key)):
             continue
@@ -35,6 +90,24 @@ def take_mark(fields: dict[str, Any], where: str) -> bool:
             raise UserError(f"{where}: `{key}` is {value!r}. Use 1 to learn the turn, or 0 to skip it.")
         learned &= mark != (key == _INVERSE_KEY)
     return learned
+
+
+def check_no_unknown_mark(fields: Mapping[str, Any], where: str) -> None:
+    """Of an answer that is about to be learned, and from which the known marks have been taken."""
+    for key, value in fields.items():
+        if re.search("skip|ignore|exclude", key):
+            doubtful = truth(value) is True
+        elif "mask" in key:
+            doubtful = truth(value) is not None
+        elif re.search("train|learn|loss|supervis", key):
+            doubtful = truth(value) is False
+        else:
+            doubtful = value is False and key.removeprefix("is_") not in _HARMLESS_FLAGS
+        if doubtful:
+            raise UserError(
+                f"{where}: `{key}` is {str(value).lower()}, which may mean that this answer is not to be learned. "
+                "If it does, write `weight: 0` in its place. If it does not, remove it."
+            )
 
 
 def spread_marks(fields: dict[str, Any], parts: list[dict[str, Any]], where: str) -> None:
@@ -48,11 +121,9 @@ def spread_marks(fields: dict[str, Any], parts: list[dict[str, Any]], where: str
             part[key] = mark
 
 
-def rejects_record(key: str, value: Any, is_plain_text: bool) -> bool:
-    """A `label` is often a class. It marks a bad answer only as the word false, and plain text has no answer."""
-    if key == LABEL:
-        return not is_plain_text and str(value).strip().lower() == "false"
-    return truth(value) is False
+def rejects_record(key: str, value: Any) -> bool:
+    """A `label` is often a class, so it marks a bad answer only as the word false."""
+    return str(value).strip().lower() == "false" if key == LABEL else truth(value) is False
 
 
 def take_details(fields: dict[str, Any], keys: Iterable[str], text: str, where: str) -> list[Span]:

@@ -117,7 +117,16 @@ def _messages_in(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 yield {"role": "user", "content": fields.pop(question)}
                 fields |= {"role": "assistant", "content": fields.pop(answer)}
                 break
-    yield fields
+    if not (replies := fields.pop("tool_responses", None)) or not isinstance(replies, list):
+        yield fields
+        return
+    # Gemma 4's own form keeps the calls, their replies and the answer in one message.
+    if "tool_calls" in fields:
+        yield {**fields, "content": ""}
+    for reply in map(_fields, replies):
+        yield {"role": "tool", "name": reply.get("name"), "content": reply.get("response")}
+    if fields.get("content"):
+        yield {key: value for key, value in fields.items() if key not in ("tool_calls", *REASONING_KEYS)}
 
 
 def _is_reply(part: Any) -> bool:
@@ -186,6 +195,8 @@ def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
             or content.has_learned_text
             or (bool(reasoning.unlearned) and reasoning.has_learned_text)
         )
+    if allowed:
+        marks.check_no_unknown_mark(fields, where)
     return Turn(message, allowed, not allowed)
 
 

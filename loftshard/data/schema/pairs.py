@@ -4,30 +4,51 @@ The prompt has columns of its own (explicit), or is what two whole chats or text
 """
 
 import itertools
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.record import Chat, Pair, Preference, Record, Text, Unlearned
-from loftshard.data.schema import preference
 from loftshard.data.schema.cells import cell_list, cell_object, cell_text, is_missing
-from loftshard.data.schema.columns import ALPACA, CHATS, PAIRS, Columns, Layout, exchanges, listed, plain_name
+from loftshard.data.schema.columns import Columns
+from loftshard.data.schema.layouts import (
+    CHATS,
+    IMPLICIT,
+    PAIRS,
+    PREFERENCE_COLUMNS,
+    PREFERENCES,
+    Layout,
+    LayoutError,
+    listed,
+    plain_name,
+    prompted,
+)
 from loftshard.data.schema.messages import cell_messages, parse_if_messages
+from loftshard.data.schema.records import RowReader
 from loftshard.data.settings import RecordSettings
 
 _FLAGS = "--prompt-column, --chosen-column and --rejected-column"
 # In order of precedence, since many datasets have the prompt in several forms. The last is an implicit prompt.
 _PROMPTS = (
     *CHATS,
-    Layout(prompt=("prompt",)),
-    replace(ALPACA, completion=None),
-    *(Layout(prompt=(name,)) for name in ("question", "query", "input")),
-    Layout(),
+    *map(prompted, ("prompt", "instruction", "question", "query", "input")),
+    IMPLICIT,
 )
 # Without a chat template, these answers go on from their prompt exactly as typed, and others start a new line.
 _AS_TYPED = (["prompt", "chosen"], ["prompt", "completion"])
 _OPENAI_ANSWER = "preferred_output"
+# What opens the assistant's turn in a transcript, and what ends the question in other texts.
+_ANSWER_OPENS = re.compile(
+    r"(?im)(?:^\W{0,4}(?:a|ai|bot|gpt|model)|\b(?:assistant|answer|response|output))\W{0,2}:"
+    r"|\[/INST]|<\W?assistant\W?>|>(?:assistant|model)\b"
+)
+_QUESTION_OPENS = re.compile(
+    r"(?im)^\W{0,4}(?:q|human|user|question|instruction)\W{0,2}:|\[INST]|<\W?user\W?>|>user\b"
+)
+_QUESTION_ENDS = re.compile(r"[?\uff1f\n]")
 
 
 class PairColumns(Columns):
@@ -47,16 +68,15 @@ class PairColumns(Columns):
         found = f"the columns are {listed(names)}" if names else "the record is empty"
         if self._mapped:
             wanted = listed(self._layouts[0].required)
-            return UserError(f"{where}: expected {wanted}, but {found}. Check the names in the column flags.")
-        if lone := [name for name in names if plain_name(name) in preference.COLUMNS]:
+            return LayoutError(
+                f"{where}: expected {wanted}, but {found}. Check the names in the column flags."
+            )
+        if lone := [name for name in names if plain_name(name) in PREFERENCE_COLUMNS]:
             return _unpaired(where, f"it has {listed(lone)} and no answer to compare that with")
-        return UserError(
+        return LayoutError(
             f"{where}: {found}, but DPO needs pairs of answers, in `chosen` and `rejected`. Name your own columns "
             f"with {_FLAGS}; or, for data with one answer to each prompt, use --objective sft."
         )
-
-    def _check_preference(self, record: Record, layout: Layout, where: str, cells: Mapping[str, Any]) -> None:
-        pass
 
     def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
         for column in filter(None, (layout.completion or layout.messages, layout.rejected)):
@@ -76,8 +96,7 @@ class PairColumns(Columns):
                 chosen, rejected = replace(chosen, separator=""), replace(rejected, separator="")
             return Preference(chosen, rejected, where)
         if isinstance(chosen, Text) and isinstance(rejected, Text):
-            starts = {each.text.lstrip()[:1] for each in (chosen, rejected)}
-            if len(starts - {""}) > 1:
+            if not _share_a_prompt(chosen.text.strip(), rejected.text.strip()):
                 raise _no_shared_prompt(where)
             return Preference(chosen, rejected, where)
         if any(isinstance(each, Pair | Text) and not _answer(each).strip() for each in (chosen, rejected)):
@@ -86,35 +105,40 @@ class PairColumns(Columns):
 
     def _side(self, layout: Layout, column: str | None, where: str, cells: Mapping[str, Any]) -> Record:
         """The prompt with the answer in `column`, as the record that supervised fine-tuning would make of them."""
-        layout = replace(layout, completion=column, rejected=None)
+        has_own_answer, layout = not layout.completion, replace(layout, completion=column, rejected=None)
         if column is None:
             return super()._record(layout, where, cells)
-        given, answer = _given_messages(layout, cells, where), cells[column]
+        given, answer = _given_messages(layout, cells, where, has_own_answer), cells[column]
         if given is not None and isinstance(answer, str) and answer.lstrip().startswith("{"):
             # A table holds a lone message as JSON text.
             answer = _as_messages(f"[{answer}]", column, where) or answer
-        messages = _as_messages(answer, column, where)
+        messages, row = (
+            _as_messages(answer, column, where),
+            RowReader(layout, where, cells, self._report_once),
+        )
         if messages is None and given is None:
             if layout.prompt:
                 return super()._record(layout, where, cells)
-            return Text(cell_text(answer, column, where), where)
+            return Text(row.after_sources(cell_text(answer, column, where)), where)
         if messages is None:
             messages = [{"role": "assistant", "content": answer}]
         if messages and _roles(messages[:1], column, where)[0] in ("assistant", "tool", "ipython"):
-            messages = [*(_prompt_as_messages(layout, cells, where) if given is None else given), *messages]
+            if given is None:
+                given = [{"role": "user", "content": row.prompt()}] if layout.prompt else []
+            messages = [*given, *messages]
         as_chat = replace(layout, messages=column, prompt=(), completion=None)
         return super()._record(as_chat, where, {**cells, column: messages})
 
 
 def _layouts(settings: RecordSettings) -> tuple[Layout, ...]:
-    prompts, with_answer = _PROMPTS, (*CHATS, *PAIRS, Layout(prompt=("query",), completion="response"))
+    prompts, with_answer = _PROMPTS, (*CHATS, *PAIRS, prompted("query", "response"))
     if settings.messages_column:
         prompts = with_answer = (Layout(messages=settings.messages_column),)
     elif settings.prompt_column:
         prompts = (Layout(prompt=settings.prompt_column),)
         with_answer = tuple(Layout(prompt=settings.prompt_column, completion=p.completion) for p in PAIRS)
     layouts: list[Layout] = []
-    for chosen, rejected in preference.SPELLINGS:
+    for chosen, rejected in PREFERENCES:
         chosen, rejected = settings.chosen_column or chosen, settings.rejected_column or rejected
         if chosen and rejected:
             layouts += (replace(each, completion=chosen, rejected=rejected) for each in prompts)
@@ -130,7 +154,7 @@ def _from_openai(layout: Layout, cells: Mapping[str, Any], where: str) -> tuple[
     (column,) = layout.prompt
     request = cell_object(cells[column], column, where)
     unpacked = {column: request.get("messages"), "tools": request.get("tools")}
-    return replace(layout, prompt=(), messages=column, tools="tools"), {**cells, **unpacked}
+    return replace(layout, prompt=(), messages=column, tools=("tools",)), {**cells, **unpacked}
 
 
 def _as_messages(value: Any, column: str, where: str) -> list[Any] | None:
@@ -143,20 +167,39 @@ def _roles(messages: list[Any], column: str, where: str) -> list[str]:
     return [turn.message["role"] for turn in cell_messages(messages, column, where)]
 
 
-def _given_messages(layout: Layout, cells: Mapping[str, Any], where: str) -> list[Any] | None:
+def _given_messages(
+    layout: Layout, cells: Mapping[str, Any], where: str, has_own_answer: bool
+) -> list[Any] | None:
     """The prompt, if the row has it as messages."""
     if not layout.messages:
         first, *others = layout.prompt or ("",)
         return _as_messages(cells[first], first, where) if first and not others else None
     messages = cell_list(cells[layout.messages], layout.messages, where)
+    if (
+        has_own_answer
+    ):  # The rejected answer replaces all that follows the last question, calls and replies too.
+        asked = [n for n, each in enumerate(messages) if "user" in _roles([each], layout.messages, where)]
+        if asked and _roles([messages[asked[-1]]], layout.messages, where)[-1] == "user":
+            return messages[: asked[-1] + 1]
     is_answered = _roles(messages[-1:], layout.messages, where) == ["assistant"]
     return messages[:-1] if is_answered else messages
 
 
-def _prompt_as_messages(layout: Layout, cells: Mapping[str, Any], where: str) -> list[Any]:
-    history = cell_list(cells[layout.history], layout.history, where) if layout.history else []
-    asked = [{"role": "user", "content": layout.prompt_text(cells, where)}] if layout.prompt else []
-    return [*exchanges(history, where), *asked]
+def _share_a_prompt(chosen: str, rejected: str) -> bool:
+    """Whether two whole texts part inside an answer, as far as their words show."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - no paths
+    if not (chosen and rejected) or chosen == rejected:
+        return True  # dropped and counted later
+    if _ANSWER_OPENS.search(chosen) and _ANSWER_OPENS.search(rejected):
+        answer, question = (
+            max((each.end() for each in opens.finditer(shared)), default=0)
+            for opens in (_ANSWER_OPENS, _QUESTION_OPENS)
+        )
+        if answer or question:
+            return answer > question
+    if _QUESTION_ENDS.search(chosen[:-1]) and _QUESTION_ENDS.search(rejected[:-1]):
+        return bool(_QUESTION_ENDS.search(shared))
+    return bool(re.search(r"\W|[^\x00-\u2e7f]", shared))  # a whole word, at least
 
 
 def _after_shared_turns(chosen: Chat, rejected: Chat, where: str) -> Preference:
