@@ -1,6 +1,7 @@
 """What happens to attention's heads between their projection and attention: an RMSNorm, then RoPE.
 
 Either may be absent. RoPE covers a head's first 2 * HALF elements, and turns element i with element i + HALF.
+The norm is over each head or, as in OLMo 2, ACROSS all the heads of a token.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
@@ -24,12 +25,21 @@ def _float32(at, live):
     return tl.load(at, live, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def _sum(values, ACROSS: tl.constexpr):
+    """Of each head's values, or of them all."""
+    if ACROSS:
+        return tl.sum(values)
+    else:
+        return tl.sum(values, axis=1)[:, None]
+
+
 @triton.jit(do_not_specialize=["positions"])
 def _rotate(
     strided, dense, cos, sin, weight, positions, epsilon,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     HALF: tl.constexpr, PADDED_HALF: tl.constexpr, PADDED_REST: tl.constexpr, ANGLES: tl.constexpr,
-    NORM: tl.constexpr, OFFSET: tl.constexpr, AT_ONCE: tl.constexpr, IN_PLACE: tl.constexpr,
+    NORM: tl.constexpr, ACROSS: tl.constexpr, OFFSET: tl.constexpr, AT_ONCE: tl.constexpr, IN_PLACE: tl.constexpr,
     BACKWARD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A head has three pieces: the two halves that turn, and the rest."""
@@ -57,19 +67,22 @@ def _rotate(
             x_1, x_2 = x_1 * cos_1 + x_2 * sin_2, x_2 * cos_2 - x_1 * sin_1
     if NORM:
         raw_1, raw_2 = (_float32(raw + one, live), _float32(raw + two, live)) if BACKWARD else (x_1, x_2)
-        squares = tl.sum(raw_1 * raw_1 + raw_2 * raw_2, axis=1)
-        x_1 *= load_gain(weight + one, one < HALF, OFFSET)
-        x_2 *= load_gain(weight + two, one < HALF, OFFSET)
+        SPAN: tl.constexpr = HEADS * WIDTH if ACROSS else WIDTH
+        gains = weight + head * WIDTH if ACROSS else weight
+        gained, rest_gained = (live, rest_live) if ACROSS else (one < HALF, rest < WIDTH)
+        squares = _sum(raw_1 * raw_1 + raw_2 * raw_2, ACROSS)
+        x_1 *= load_gain(gains + one, gained, OFFSET)
+        x_2 *= load_gain(gains + two, gained, OFFSET)
         if REST:
             raw_3 = _float32(raw + rest, rest_live) if BACKWARD else x_3
-            squares += tl.sum(raw_3 * raw_3, axis=1)
-            x_3 *= load_gain(weight + rest, rest < WIDTH, OFFSET)
-        inverse = tl.rsqrt(squares / WIDTH + epsilon)[:, None]
+            squares += _sum(raw_3 * raw_3, ACROSS)
+            x_3 *= load_gain(gains + rest, rest_gained, OFFSET)
+        inverse = tl.rsqrt(squares / SPAN + epsilon)
         if BACKWARD:
-            along = tl.sum(x_1 * raw_1 + x_2 * raw_2, axis=1)
+            along = _sum(x_1 * raw_1 + x_2 * raw_2, ACROSS)
             if REST:
-                along += tl.sum(x_3 * raw_3, axis=1)
-            along = along[:, None] * inverse * inverse / WIDTH
+                along += _sum(x_3 * raw_3, ACROSS)
+            along = along * inverse * inverse / SPAN
             x_1, x_2 = x_1 - raw_1 * along, x_2 - raw_2 * along
             if REST:
                 x_3 -= raw_3 * along
@@ -90,6 +103,7 @@ class Rotary:
     The first `rotated` elements turn. `cos` and `sin` are contiguous, with `angles` values for each position:
     one for each of those elements, or one for each pair. They repeat if there are more tokens than positions.
     There is a norm if there is an `epsilon`. Its gain is `weight` + `offset`, or 1 without a weight.
+    It spans each head, or all of them if it is `across`.
     """
 
     def __init__(
@@ -102,8 +116,10 @@ class Rotary:
         epsilon: float | None = None,
         weight: Tensor | None = None,
         offset: float = 0.0,
+        across: bool = False,
     ) -> None:
-        half, at_once = (rotated or width) // 2, max(_ELEMENTS_AT_ONCE // triton.next_power_of_2(width), 1)
+        half, padded, every = (rotated or width) // 2, *map(triton.next_power_of_2, (width, heads))
+        at_once = every if across else max(_ELEMENTS_AT_ONCE // padded, 1)
         self._groups, self._weight, self._angles = ceil_div(heads, at_once), weight, angles
         # Backward needs a norm's input, and attention takes heads that lie side by side.
         self._in_place = epsilon is None and strides[1] == width
@@ -119,10 +135,11 @@ class Rotary:
             "PADDED_REST": triton.next_power_of_2(max(width - 2 * half, 1)),
             "ANGLES": angles if rotated else 0,
             "NORM": epsilon is not None,
+            "ACROSS": across,
             "OFFSET": None if weight is None else float(offset),
             "AT_ONCE": at_once,
             "IN_PLACE": self._in_place,
-            "num_warps": 2,
+            "num_warps": min(2 * max(at_once * padded // _ELEMENTS_AT_ONCE, 1), 16),
         }
         self._forward, self._backward = (Launch(_rotate, BACKWARD=side, **fixed) for side in (False, True))
 

@@ -186,7 +186,6 @@ def attend(
 def attend_with_backward(
     qkv: Sequence[Tensor],
     rows: int,
-    head_width: int,
     segments: Segments,
     scale: float,
     softcap: float | None = None,
@@ -194,10 +193,10 @@ def attend_with_backward(
 ) -> tuple[Tensor, Gradients]:
     """For a hand-written backward: the output, and a function from its gradient to those of `qkv`.
 
-    Inputs, output and all gradients are [tokens, heads * head_width]; all but the inputs are contiguous.
+    The inputs are [tokens, heads, width]. The output and all gradients are contiguous [tokens, heads * width].
     """
     tokens = qkv[0].shape[0]
-    query, key, value = heads = [part.view(tokens, -1, head_width) for part in qkv]
+    query, key, value = heads = qkv
     if kernel := _choose_kernel(heads, rows, segments, scale, softcap, sinks is not None):
         output, logsumexp = forward_with_sinks(kernel, query, key, value, sinks)
     else:

@@ -1,7 +1,8 @@
 """Build the stock model on the meta device and swap its matrices for quantized ones. No weight is read here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -96,7 +97,11 @@ def _build_stock(
     calls: dict[str, LayerCall] = {}
 
     def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls[name] = args, kwargs
+        # Later layers may add to a mapping.
+        calls[name] = (
+            args,
+            {key: copy(v) if isinstance(v, MutableMapping) else v for key, v in kwargs.items()},
+        )
 
     with segmented(segments), ExitStack() as hooks:
         for layer in folder.manifest.layers:

@@ -2,16 +2,12 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from torch.func import functional_call
-from transformers import AutoConfig, AutoModelForCausalLM
 
 pytest.importorskip("triton")
 
 from loftshard.data.batch import collate
-from loftshard.format.matrix import dequantize, view_lora, view_matrix
 from loftshard.format.reader import ModelFolder
 from loftshard.kernels.linear import triton_path
 from loftshard.kernels.linear.lora import TritonLoraGemms
@@ -20,7 +16,7 @@ from loftshard.model.build import assemble_whole
 from loftshard.model.compute import ModelOptions
 from loftshard.model.fused import layer as fused_layer
 from loftshard.quantize.settings import Rule
-from tests.support import models
+from tests.support.gradients import examples, loss_and_gradient, stock
 from tests.support.matrices import draw, error
 from tests.support.shards import make_shards
 
@@ -37,7 +33,20 @@ GEMMA4 = {
     "sliding_window": 8,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+SMALL_GEMMA4 = {
+    **GEMMA4,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": 260,
+    "num_hidden_layers": 5,
+    "num_kv_shared_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"],
+}
 QWEN3_5 = {**ONE_LAYER, "head_dim": 32, "layer_types": ["full_attention"]}
+# In bf16 a near tie may go the other way, so on a GPU every expert is chosen.
+CHOSEN = {"num_experts_per_tok": 4 if torch.cuda.is_available() else 2}
+LATENT = {**ONE_LAYER, **CHOSEN, "first_k_dense_replace": 0, "routed_scaling_factor": 1.8}
+GROUPED = {} if torch.cuda.is_available() else {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
 MODELS = {
     "llama": ("llama", {"model_details": JOINED}),
     "mistral with a window": ("mistral", {"model_details": ONE_LAYER, "bits": 3}),
@@ -53,45 +62,31 @@ MODELS = {
     "phi3 with partial RoPE": ("phi3", {"model_details": {**JOINED, "partial_rotary_factor": 0.75}}),
     "qwen3.5 with an output gate": ("qwen3_5_text", {"model_details": QWEN3_5}),
     "granite with a multiplier": ("granite", {"model_details": ONE_LAYER}),
-    "olmo2 around its attention": ("olmo2", {"model_details": ONE_LAYER}),
+    "olmo2 with a norm over all heads": ("olmo2", {"model_details": ONE_LAYER}),
+    "gemma4 with layer inputs and shared keys": ("gemma4_text", {"model_details": SMALL_GEMMA4}),
+    "latent attention and a shared expert": ("deepseek_v3", {"model_details": LATENT | GROUPED}),
+    "latent attention with plain queries, by halves": (
+        "deepseek_v3",
+        {
+            "model_details": {
+                **ONE_LAYER,
+                "q_lora_rank": None,
+                "rope_interleave": False,
+                "attention_bias": True,
+            }
+        },
+    ),
+    "a gated shared expert": ("qwen2_moe", {"model_details": ONE_LAYER | CHOSEN}),
 }
 
 
-def examples(lengths):
-    random = np.random.default_rng(0)
-    return [[(random.integers(4, 260, n), random.random(n) < 0.7) for n in row] for row in lengths]
+def built(folder, device, dtype, **options):
+    trained = frozenset(layer.lora_name for layer in folder.manifest.layers)
+    return assemble_whole(folder, ModelOptions(device, dtype, trained, **options), folder.read).train()
 
 
 def ours(folder, rows, device, dtype, recomputed=0, **options):
-    trained = [layer.lora_name for layer in folder.manifest.layers]
-    model = assemble_whole(folder, ModelOptions(device, dtype, frozenset(trained), **options), folder.read)
-    model.train().recompute_first(recomputed)
-    loss = -model(collate(rows)).sum()
-    return loss, torch.cat(
-        torch.autograd.grad(loss, [model.causal_lm.get_parameter(name) for name in trained])
-    )
-
-
-def stock(folder, rows, dtype):
-    config = AutoConfig.from_pretrained(folder.path)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float64, attn_implementation="eager").eval()
-    weights = {spec.name: folder.read(spec.name).double() for spec in folder.manifest.ordinary_parameters}
-    weights |= {name: buffer.double() for name, buffer in folder.buffers().items()}
-    leaves = [
-        folder.read(layer.lora_name).to(dtype).double().requires_grad_() for layer in folder.manifest.layers
-    ]
-    for layer, lora in zip(folder.manifest.layers, leaves, strict=True):
-        for spec in layer.matrices:
-            a, b = view_lora(lora, spec)
-            base = dequantize(view_matrix(folder.read(layer.packed_name), spec), spec, torch.float64)
-            weights[spec.name] = base + spec.lora_scale * b @ a
-    loss = 0
-    for ids, supervised in (map(torch.from_numpy, example) for row in rows for example in row):
-        logits = functional_call(model, weights, ids[None]).logits[0, :-1]
-        loss += torch.nn.functional.cross_entropy(
-            logits[supervised[1:]], ids[1:][supervised[1:]], reduction="sum"
-        )
-    return loss, torch.cat(torch.autograd.grad(loss, leaves))
+    return loss_and_gradient(built(folder, device, dtype, **options), rows, recomputed)
 
 
 @pytest.fixture
@@ -102,29 +97,18 @@ def backward_calls(monkeypatch):
     return calls
 
 
-def like_a_trained_gemma4(*args, make=models.tiny_model, **details):
-    """Gemma 4 leaves attention's scale to its query norm, and learns a scalar for each layer."""
-    model = make(*args, **details)
-    for layer in model.model.layers:
-        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
-        layer.layer_scalar.fill_(0.75)
-    return model
-
-
 @pytest.mark.parametrize("name", MODELS)
-def test_loss_and_gradients_match_stock_transformers(
-    tmp_path, monkeypatch, device, dtype, backward_calls, name
-):
+def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, backward_calls, name):
     family, settings = MODELS[name]
-    if family == "gemma4_text":
-        monkeypatch.setattr(models, "tiny_model", like_a_trained_gemma4)
     folder = ModelFolder(make_shards(tmp_path, family, **settings))
     batches = [[[10, 2], [11]]] if family == "mistral" or device.type == "cuda" else [[[3, 2], [4]]]
     if device.type == "cuda":  # past the crossover: whole rows for cuDNN, then packed and padded ones
         batches += [[[1024]] * 2, [[300, 41, 170], [511]]]
+    model = built(folder, device, dtype)
+    assert {path.name for path in model.paths.layers} == {"fused"}, model.paths.text()
     for rows in map(examples, batches):
         expected_loss, expected = stock(folder, rows, dtype)
-        loss, gradient = ours(folder, rows, device, dtype)
+        loss, gradient = loss_and_gradient(model, rows)
         assert backward_calls, "the stock layer ran instead"
         if dtype is torch.float32:
             assert error(loss, expected_loss) < 1e-6 and error(gradient, expected) < 1e-5
@@ -132,8 +116,8 @@ def test_loss_and_gradients_match_stock_transformers(
             general = ours(folder, rows, device, dtype, fuse=False)[1]
             assert error(loss.cpu(), expected_loss) < 2e-3
             assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
-        if device.type == "cuda" or name in ("llama", "gemma3", "olmo2 around its attention"):
-            again, recomputed = ours(folder, rows, device, dtype, recomputed=2)
+        if device.type == "cuda" or name in ("llama", "gemma3") or "shared" in name:
+            again, recomputed = loss_and_gradient(model, rows, recomputed=9)
             # Attention's backward adds in no fixed order on a GPU.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
         backward_calls.clear()

@@ -36,7 +36,7 @@ from loftshard.kernels.mixers.convolution import convolve
 from loftshard.kernels.mixers.delta_rule import DeltaLaunches
 from loftshard.kernels.moe.gate import Gate, WeightedGate
 from loftshard.kernels.moe.permute import collect_rows, sort_pairs
-from loftshard.kernels.moe.router import Router
+from loftshard.kernels.moe.router import Router, RouterRule
 from loftshard.kernels.moe.routing import Routing
 from loftshard.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm, GroupedWeightGradient
 from loftshard.kernels.rms_norm import RmsNorm
@@ -163,8 +163,8 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
         fp8.quantize(x, fp8.unpack(packed)[1])
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
     routing = Routing(torch.zeros(2, 1, dtype=torch.int64), 4)
-    router = Router(256, 512, 8, normalized=True, biased=True)
-    router.backward(choice := router.forward(x, x, x), choice.weights, x)
+    router = Router(256, 512, RouterRule(8, normalized=True), x, None)
+    router.backward(choice := router.forward(x, x), choice.weights, x)
     collect_rows(x, sort_pairs(routing.chosen, 4)[2])
     WeightedGate(Gate(limit=7.0, interleaved=True), 4, 128, biased=True).backward(x, x, routing, x, x)
 

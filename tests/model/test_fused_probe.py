@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 from loftshard.data.batch import collate
 from loftshard.format.reader import ModelFolder
@@ -14,6 +15,17 @@ from tests.support.random_shards import SHAPES, write_random_shards
 SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
 GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 512}
+LATENT = {
+
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32
+    ,
+    "num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 24, "qk_rope_head_dim": 16,
+    "first_k_dense_replace": 1,
+}
 SHARING = {
     "num_hidden_layers": 4,
     "num_kv_shared_layers": 2,
@@ -29,22 +41,27 @@ FAMILIES = [
     ("arcee", {}, "fused around mlp (it is not a gated MLP"),
     ("helium", {}, "fused around self_attn (its queries go through more"),  # rotates neighbouring elements
     ("ministral3", {}, "fused around self_attn (its queries"),  # scales the queries at far positions
-    ("olmo2", {}, "fused around self_attn (self_attn.q_norm is not an RMSNorm over 16"),
+    ("olmo2", {}, "fused"),
     ("mixtral", EXPERTS, "fused"),
     ("gpt_oss", EXPERTS, "fused"),
     ("mixtral", EXPERTS | {"hidden_act": "relu"}, "fused around mlp (its experts' activation"),
-    ("qwen2_moe", EXPERTS | {"num_experts": 4}, "fused around mlp (it has matrices besides"),
-    ("minimax_m2", EXPERTS, "fused around self_attn and mlp ("),  # Its router has a sigmoid and a correction.
+    ("qwen2_moe", EXPERTS | {"num_experts": 4}, "fused"),
+    ("minimax_m2", EXPERTS, "fused"),  # Its router has a sigmoid and a correction.
+    ("deepseek_v3", LATENT, "fused"),
+    ("glm4_moe_lite", LATENT, "fused"),
+    ("laguna", EXPERTS | {"num_experts": 4, "moe_router_logit_softcapping": 30.0}, "fused around"),
     ("granitemoe", EXPERTS, "fused"),
     ("starcoder2", {}, "stock (input_layernorm is not an RMSNorm"),
     ("cohere", {}, "stock (its parts do not each read"),  # attention and the MLP side by side
-    ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 8}, "stock ("),
-    ("gemma4_text", GEMMA4 | SHARING, "stock ("),  # Later layers read the keys of earlier ones.
+    ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 8}, "fused"),
+    ("gemma4_text", GEMMA4 | SHARING, "fused"),  # Later layers read the keys of earlier ones.
 ]
 
 
 @pytest.mark.parametrize(("family", "changes", "path"), FAMILIES, ids=[entry[0] for entry in FAMILIES])
 def test_only_what_fits_is_fused(tmp_path, monkeypatch, family, changes, path):
+    if family not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the family")
     monkeypatch.setattr(select, "why_not_triton", lambda _: None)
     shards = write_random_shards(tmp_path / "shards", SMALL | {"model_type": family, **changes}, lora_rank=4)
     random_state = torch.get_rng_state()

@@ -237,6 +237,13 @@ def tiny_model(family="llama", seed=0, dtype=torch.bfloat16, **overrides):
             else:
                 parameter.normal_(std=0.5 if ".conv" in name and parameter.ndim == 3 else 0.08)
             parameter.copy_(parameter.to(dtype))  # some families keep a few in float32
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.uniform_(0, 0.3)
+        if family == "gemma4_text":  # It leaves attention's scale to its query norm, and scales each layer.
+            for layer in model.model.layers:
+                layer.self_attn.q_norm.weight *= layer.self_attn.head_dim**-0.5
+                layer.layer_scalar.fill_(0.75)
     return model.eval()
 
 

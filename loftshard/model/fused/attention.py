@@ -7,7 +7,7 @@ from torch import Tensor
 
 from loftshard.kernels.rope import Rotary
 from loftshard.model.attention import attend_with_backward
-from loftshard.model.fused.part import Backward, Finish
+from loftshard.model.fused.part import Backward, Finish, SharedHeads
 from loftshard.model.fused.projections import Flat, Group
 from loftshard.model.fused.recipe import AttentionRecipe, Call, Heads
 from loftshard.model.layer import QuantizedLayer
@@ -21,7 +21,7 @@ class Attention:
             Group(layer, [recipe.output], device),
         )
         self._sinks = module.get_parameter(recipe.sinks) if recipe.sinks else None
-        self._shared = recipe.qkv[1].columns == recipe.qkv[2].columns  # Keys and values have one projection.
+        self._keys_are_values = len({heads.columns for heads in recipe.qkv}) < len(recipe.qkv)
 
         def rotary(heads: Heads) -> Rotary:
             columns, norm = heads.columns, heads.norm
@@ -29,7 +29,9 @@ class Attention:
             if norm is None:
                 return Rotary(*layout, heads.rotated, recipe.angle_width)
             weight = module.get_parameter(norm.weight) if norm.weight else None
-            return Rotary(*layout, heads.rotated, recipe.angle_width, norm.epsilon, weight, norm.offset)
+            return Rotary(
+                *layout, heads.rotated, recipe.angle_width, norm.epsilon, weight, norm.offset, heads.across
+            )
 
         self._rotaries = [rotary(heads) for heads in recipe.qkv]
 
@@ -37,13 +39,18 @@ class Attention:
         self, x: Tensor, call: Call, flat: Flat, *, keep: bool, update: bool
     ) -> tuple[Tensor | None, Backward]:
         recipe, inputs, output = self._recipe, self._inputs, self._output
-        angles = [] if recipe.angles is None else [a.to(x.dtype).contiguous() for a in call[recipe.angles]]
+        angles = [] if recipe.angles is None else [a.contiguous() for a in call[recipe.angles]]
         projected, xas = inputs.forward(x, flat)
         raw = [inputs.view(projected, heads.columns) for heads in recipe.qkv]
         qkv = [rotary.forward(heads, angles) for rotary, heads in zip(self._rotaries, raw, strict=True)]
-        rows, width, segments = call[0].shape[0], recipe.qkv[0].columns.width, call[recipe.segments]
+        sharing = recipe.sharing
+        shared: SharedHeads = call[sharing.mapping] if sharing else SharedHeads()
+        if sharing and sharing.reads:
+            qkv += shared.heads
+        elif sharing:
+            shared.heads = qkv[1:]
         mixed, attention_backward = attend_with_backward(
-            qkv, rows, width, segments, recipe.scale, recipe.softcap, self._sinks
+            qkv, call[0].shape[0], call[recipe.segments], recipe.scale, recipe.softcap, self._sinks
         )
         gate = inputs.view(projected, recipe.gate).sigmoid_() if recipe.gate else None
 
@@ -59,7 +66,15 @@ class Attention:
                 d_opening = (d_mixed * mixed).view(gate.shape)
                 d_mixed.view(gate.shape).mul_(gate)
                 torch.ops.aten.sigmoid_backward(d_opening, gate, grad_input=gate)
-            self._rotate_back(raw, angles, attention_backward(d_mixed))
+            gradients = attention_backward(d_mixed)
+            if sharing and sharing.reads:
+                gradients, shared.gradients = gradients[:1], gradients[1:]
+            elif sharing:
+                for own, others in zip(gradients[1:], shared.gradients, strict=True):
+                    if others is not None:
+                        own.view(others.shape).add_(others)
+            self._rotate_back(raw, angles, gradients)
+            del gradients
             dx, dybs = inputs.input_gradient(projected, flat)
             return dx, lambda x: inputs.lora_gradients(x, projected, flat, xas, dybs)
 
@@ -67,10 +82,9 @@ class Attention:
 
     def _rotate_back(self, raw: list[Tensor], angles: list[Tensor], gradients: Sequence[Tensor]) -> None:
         """Overwrite the projections' outputs with their gradients."""
-        query, key, value = raw
-        if self._shared:
-            value = value.new_empty_strided(value.shape, value.stride()).copy_(value)
-        for rotary, heads, gradient in zip(self._rotaries, (query, key, value), gradients, strict=True):
+        if self._keys_are_values:
+            raw = [*raw[:2], raw[2].new_empty_strided(raw[2].shape, raw[2].stride()).copy_(raw[2])]
+        for rotary, heads, gradient in zip(self._rotaries, raw, gradients, strict=True):
             rotary.backward(heads, angles, gradient)
-        if self._shared:
-            key += value
+        if self._keys_are_values:
+            raw[1] += raw[2]

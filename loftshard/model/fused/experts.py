@@ -1,5 +1,6 @@
-"""An MoE block as a part of the fused layer: a softmax top-k router and gated experts."""
+"""An MoE block as a part of the fused layer: a top-k router, gated experts, and perhaps a shared expert."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from loftshard.kernels.moe.autograd import gemms_for
 from loftshard.kernels.moe.fused import ExpertsCall, Factors, fused_experts
 from loftshard.kernels.moe.router import Router
 from loftshard.kernels.moe.routing import Routing
+from loftshard.model.fused.mlp import Mlp
 from loftshard.model.fused.part import Backward, Finish
 from loftshard.model.fused.projections import Flat
 from loftshard.model.fused.recipe import Call, ExpertsRecipe
@@ -20,10 +22,12 @@ class Experts:
         module, specs = layer.module, (recipe.gate_up, recipe.down)
         self._count, _, width = recipe.gate_up.shape
         self._weight = module.get_parameter(recipe.router_weight)
-        self._router_bias, self._gate_up_bias, self._down_bias = (
-            module.get_parameter(path) if path else None for path in recipe.biases
+        router_bias, self._gate_up_bias, self._down_bias, correction, self._shared_gate = (
+            attrgetter(path)(module) if path else None
+            for path in (*recipe.biases, recipe.correction, recipe.shared_gate)
         )
-        self._router = Router(width, self._count, recipe.k, recipe.normalized, self._router_bias is not None)
+        self._router = Router(width, self._count, recipe.rule, router_bias, correction)
+        self._shared = Mlp(layer, recipe.shared, device) if recipe.shared else None
         gate_up, down = (gemms_for(spec, device, layer.options.dtype) for spec in specs)
         self._experts = fused_experts(
             gate_up, recipe.gate, down, self._gate_up_bias is not None, torch.int32, torch.float32
@@ -41,12 +45,13 @@ class Experts:
         self, x: Tensor, call: Call, flat: Flat, *, keep: bool, update: bool
     ) -> tuple[Tensor | None, Backward]:
         experts, factors, down_bias = self._experts, self._factors(flat.lora), self._down_bias
-        choice = self._router.forward(x, self._weight, self._router_bias)
+        choice = self._router.forward(x, self._weight)
         routed = ExpertsCall(Routing(choice.chosen, self._count), flat.packed, self._gate_up_bias)
         gate_up, xa = experts.expand(routed, x, factors)
         y, inner_a = experts.contract(routed, gate_up, choice.weights, factors) if update else (None, None)
         if y is not None and down_bias is not None:
             y.addmm_(choice.by_expert, down_bias)
+        shared_backward = self._add_shared(self._shared, x, y, call, flat, keep) if self._shared else None
 
         def backward(dy: Tensor, flat: Flat) -> tuple[Tensor, Finish]:
             kept, factors = (choice.weights, gate_up, xa, inner_a), self._factors(flat.lora)
@@ -54,9 +59,39 @@ class Experts:
             d_logits = self._router.backward(
                 choice, d_weights, None if down_bias is None else dy @ down_bias.T
             )
-            return dx.addmm_(d_logits, self._weight), finish
+            if shared_backward is None:
+                return dx.addmm_(d_logits, self._weight), finish
+            d_shared, finish_shared = shared_backward(dy, flat)
+
+            def finish_both(x: Tensor) -> None:
+                finish(x)
+                if finish_shared:
+                    finish_shared(x)
+
+            return dx.add_(d_shared).addmm_(d_logits, self._weight), finish_both
 
         return y, backward
+
+    def _add_shared(
+        self, mlp: Mlp, x: Tensor, y: Tensor | None, call: Call, flat: Flat, keep: bool
+    ) -> Backward:
+        """Add the shared expert's output to y, if there is one."""
+        weight = self._shared_gate
+        output, mlp_backward = mlp(x, call, flat, keep=keep, update=y is not None or weight is not None)
+        if output is None or weight is None:
+            if y is not None and output is not None:
+                y += output
+            return mlp_backward
+        gate = torch.nn.functional.linear(x, weight).sigmoid_()
+        if y is not None:
+            y.addcmul_(output, gate)
+
+        def backward(dy: Tensor, flat: Flat) -> tuple[Tensor, Finish | None]:
+            d_gate = output.mul_(dy).sum(1, keepdim=True)
+            dx, finish = mlp_backward(torch.mul(dy, gate, out=output), flat)
+            return dx.addcmul_(torch.ops.aten.sigmoid_backward(d_gate, gate), weight), finish
+
+        return backward
 
     def _factors(self, flat: Tensor | None) -> Factors:
         if flat is None:

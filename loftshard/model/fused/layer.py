@@ -15,13 +15,17 @@ from torch.autograd.function import once_differentiable
 from loftshard.kernels.rms_norm import RmsNorm
 from loftshard.model.fused.attention import Attention
 from loftshard.model.fused.experts import Experts
+from loftshard.model.fused.latent_attention import LatentAttention
+from loftshard.model.fused.layer_input import LayerInput
 from loftshard.model.fused.mlp import Mlp
-from loftshard.model.fused.part import Backward, Part
+from loftshard.model.fused.part import Backward, Part, SharedHeads
 from loftshard.model.fused.projections import Flat
 from loftshard.model.fused.recipe import (
     AttentionRecipe,
     Call,
     ExpertsRecipe,
+    LatentAttentionRecipe,
+    LayerInputRecipe,
     LayerRecipe,
     MlpRecipe,
     Norm,
@@ -33,7 +37,9 @@ from loftshard.model.layer import QuantizedLayer
 
 _PARTS: dict[type, Any] = {
     AttentionRecipe: Attention,
+    LatentAttentionRecipe: LatentAttention,
     MlpRecipe: Mlp,
+    LayerInputRecipe: LayerInput,
     ExpertsRecipe: Experts,
     StockRecipe: StockPart,
 }
@@ -56,6 +62,7 @@ class FusedLayer:
 
     def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, device: torch.device) -> None:
         self._layer, self._recipe, module = layer, recipe, layer.module
+        self._sharing = recipe.sharing
         # Parameters, never views of them: ZeRO-3 frees their data between forward and backward.
         self._packed: Tensor = module.get_parameter("packed")
         self._lora: Tensor | None = getattr(module, "lora", None)
@@ -77,7 +84,20 @@ class FusedLayer:
     def __call__(self, call: Call) -> Tensor:
         keep = torch.is_grad_enabled() and call[0].requires_grad and not self._layer.recompute
         seed = 0 if self._init is None else int(torch.randint(2**62, (), device="cpu"))
-        return _LayerFunction.apply(call[0], self._lora, self, call, seed, keep)
+        if (sharing := self._sharing) is None:
+            return _LayerFunction.apply(call[0], self._lora, self, call, seed, keep, SharedHeads())[0]
+        # The mapping holds them as [rows, heads, length, width].
+        mapping, shared = call[sharing.mapping], SharedHeads()
+        read = (
+            [heads.transpose(1, 2).flatten(0, 1) for heads in mapping[sharing.entry]] if sharing.reads else []
+        )
+        call = {**call, sharing.mapping: shared}
+        output, *left = _LayerFunction.apply(call[0], self._lora, self, call, seed, keep, shared, *read)
+        if left:
+            mapping[sharing.entry] = tuple(
+                heads.unflatten(0, output.shape[:2]).transpose(1, 2) for heads in left
+            )
+        return output
 
     def forward(self, call: Call, seed: int, keep: bool) -> tuple[Tensor, list[_Kept]]:
         x, update, kept = self._run(call, self._gathered(seed), keep, finish=True)
@@ -148,21 +168,32 @@ class FusedLayer:
 
 
 class _LayerFunction(torch.autograd.Function):
+    """Keys and values that the layer reads are its last inputs, and those that it leaves are its last outputs."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, call: Call, seed: int, keep: bool
-    ) -> Tensor:
-        ctx.save_for_backward(hidden)
-        ctx.layer, ctx.call, ctx.seed = layer, {**call, 0: None}, seed
+        ctx: Any, hidden: Tensor, lora: Tensor | None, layer: FusedLayer, call: Call, seed: int, keep: bool,
+        shared: SharedHeads, *read: Tensor,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        ctx.save_for_backward(hidden, *read)
+        ctx.set_materialize_grads(False)
+        ctx.layer, ctx.call, ctx.seed, ctx.shared = layer, {**call, 0: None}, seed, shared
         ctx.context = copy_context()  # A recomputed stock part must see the same, in autograd's thread.
+        shared.heads = [heads.detach() for heads in read]
         output, ctx.kept = layer.forward(call, seed, keep)
-        return output
+        # Aliases, because the graph would never be freed if `kept` held an output itself.
+        left, shared.heads = [] if read else [heads.detach() for heads in shared.heads], ()
+        return output, *left
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        call, dy = {**ctx.call, 0: ctx.saved_tensors[0]}, d_output.flatten(0, 1).contiguous()
+    def backward(ctx: Any, d_output: Tensor | None, *d_left: Tensor | None) -> tuple[Tensor | None, ...]:
+        (hidden, *read), shared = ctx.saved_tensors, ctx.shared
+        dy = (torch.zeros_like(hidden) if d_output is None else d_output).flatten(0, 1).contiguous()
+        shared.heads, shared.gradients = [heads.detach() for heads in read], d_left
         dx, d_lora = ctx.context.run(
-            ctx.layer.backward, call, ctx.seed, ctx.kept, dy, ctx.needs_input_grad[1]
+            ctx.layer.backward, {**ctx.call, 0: hidden}, ctx.seed, ctx.kept, dy, ctx.needs_input_grad[1]
         )
-        return dx.view(d_output.shape), d_lora, None, None, None, None
+        d_read = [shared.gradients[index].view(heads.shape) for index, heads in enumerate(read)]
+        shared.heads = shared.gradients = ()
+        return dx.view(hidden.shape), d_lora, None, None, None, None, None, *d_read

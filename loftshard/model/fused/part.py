@@ -1,6 +1,7 @@
 """What the fused layer asks of the part inside each of its blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -13,6 +14,17 @@ Finish = Callable[[Tensor], None]
 # From the update's gradient, which it leaves alone, to the input's. It runs once, and spoils the activations.
 # If there is a `Finish`, the input's gradient is a buffer of its own, which the caller may overwrite.
 Backward = Callable[[Tensor, Flat], tuple[Tensor, Finish | None]]
+
+
+@dataclass
+class SharedHeads:
+    """Stands in a call for the mapping through which layers share keys and values. Each is [tokens, heads, width].
+
+    A layer that reads `heads` leaves their `gradients`. One that leaves `heads` is given the other layers' `gradients`.
+    """
+
+    heads: Sequence[Tensor] = ()
+    gradients: Sequence[Tensor | None] = ()
 
 
 class Part(Protocol):

@@ -6,7 +6,7 @@
 Modules and parameters are given by their paths within the layer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from loftshard.format.layout import MatrixSpec
 
 if TYPE_CHECKING:
     from loftshard.kernels.moe.gate import Gate
+    from loftshard.kernels.moe.router import RouterRule
 
 # The arguments of a call, by position or by keyword. Position 0 of a layer's call is the hidden states.
 Key = int | str
@@ -58,6 +59,16 @@ class Heads:
     columns: Columns
     norm: Norm | None
     rotated: int  # how many of a head's first elements RoPE turns
+    across: bool = False  # The norm spans all the heads, and not each one.
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Keys and values that pass between layers, as one entry of a mapping that the layers are given."""
+
+    mapping: Key  # which of the layer's arguments it is
+    entry: Hashable
+    reads: bool  # in place of making its own; else the layer leaves its own there
 
 
 @dataclass(frozen=True)
@@ -66,13 +77,39 @@ class AttentionRecipe:
 
     inputs: tuple[str, ...]  # the matrices that read the part's input
     output: str
-    qkv: tuple[Heads, ...]
+    qkv: tuple[Heads, ...]  # only the queries, if it reads another layer's keys and values
     gate: Columns | None
     scale: float
     softcap: float | None
     sinks: str | None
     segments: Key  # which of the layer's arguments holds them
     angles: Key | None  # likewise for RoPE's cos and sin
+    angle_width: int
+    sharing: Sharing | None
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """up(norm(the first columns of down(x)))"""
+
+    down: str
+    norm: Norm
+    up: str
+
+
+@dataclass(frozen=True)
+class LatentAttentionRecipe:
+    """Multi-head latent attention. The last columns of `keys.down` are the part of a key that all heads share."""
+
+    queries: Bottleneck | str  # or just one matrix
+    keys: Bottleneck  # It gives the values too.
+    output: str
+    heads: int
+    widths: tuple[int, int, int]  # of a key's own part, of its shared part, and of a value
+    interleaved: bool  # RoPE turns neighbours; else it turns by halves
+    scale: float
+    segments: Key
+    angles: Key
     angle_width: int
 
 
@@ -88,16 +125,28 @@ class MlpRecipe:
 
 
 @dataclass(frozen=True)
+class LayerInputRecipe:
+    """output(activation(gate(x)) * an input that each layer has of its own)"""
+
+    gate: str
+    output: str
+    input: Key
+    gelu: bool
+
+
+@dataclass(frozen=True)
 class ExpertsRecipe:
-    """The sum over a token's k best experts of the router's softmax weight * down(gate(gate_up(x)))"""
+    """Σ weight * down(gate(gate_up(x))) over a token's chosen experts, + sigmoid(x · shared_gate) * shared(x)"""
 
     router_weight: str
-    k: int
-    normalized: bool  # The softmax is over the k chosen; else over all.
+    rule: "RouterRule"
+    correction: str | None  # of the scores by which experts are chosen
     gate_up: MatrixSpec
     gate: "Gate"
     down: MatrixSpec
     biases: tuple[str | None, ...]  # of the router, of gate_up and of down
+    shared: MlpRecipe | None
+    shared_gate: str | None
 
 
 @dataclass(frozen=True)
@@ -116,10 +165,15 @@ class StockRecipe:
         return {**self.constants, **more, **passed}
 
 
+PartRecipe = (
+    AttentionRecipe | LatentAttentionRecipe | MlpRecipe | LayerInputRecipe | ExpertsRecipe | StockRecipe
+)
+
+
 @dataclass(frozen=True)
 class Block:
     before: Norm | None
-    part: AttentionRecipe | MlpRecipe | ExpertsRecipe | StockRecipe
+    part: PartRecipe
     after: Norm | None
     multiplier: float
 
@@ -129,3 +183,8 @@ class LayerRecipe:
     width: int
     blocks: tuple[Block, ...]
     scalar: str | None  # a buffer or a parameter of one element
+
+    @property
+    def sharing(self) -> Sharing | None:
+        parts = (block.part for block in self.blocks if isinstance(block.part, AttentionRecipe))
+        return next((part.sharing for part in parts if part.sharing), None)

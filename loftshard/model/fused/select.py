@@ -1,7 +1,7 @@
 """Let the fused layer take over wherever it computes exactly what the stock layer does."""
 
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,14 @@ from loftshard.model.attention import Segments
 from loftshard.model.compute import LayerPath
 from loftshard.model.fused.gated_norms import swap_gated_norms
 from loftshard.model.fused.probe.layer import probe_layer
-from loftshard.model.fused.recipe import AttentionRecipe, Call, LayerRecipe, StockRecipe, as_call
+from loftshard.model.fused.recipe import (
+    AttentionRecipe,
+    Call,
+    LatentAttentionRecipe,
+    LayerRecipe,
+    StockRecipe,
+    as_call,
+)
 from loftshard.model.layer import QuantizedLayer
 
 LayerCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and keywords that a layer was called with
@@ -28,14 +35,9 @@ def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tu
         _as_in_training(layer, *calls[layer.spec.name]) if layer.spec.name in calls else {}
         for layer in layers
     ]
-    recipes = [_recipe(layer, call) for layer, call in zip(layers, given, strict=True)]
-    # Layers that share a mapping may pass tensors through it, such as keys and values. Fused parts never read it.
-    sharing = [i for i, call in enumerate(given) if any(isinstance(v, MutableMapping) for v in call.values())]
-    if any(isinstance(recipe := recipes[index], str) or _stock_parts(recipe) for index in sharing):
-        for index in sharing:
-            if not isinstance(recipes[index], str):
-                recipes[index] = "it may pass tensors to another layer"
-    return tuple(_install(*each) for each in zip(layers, recipes, given, strict=True))
+    return tuple(
+        _install(layer, _recipe(layer, call), call) for layer, call in zip(layers, given, strict=True)
+    )
 
 
 def _as_in_training(layer: QuantizedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -88,7 +90,9 @@ class _Gate:
     def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, probed: Call) -> None:
         self._layer, self._recipe, self._keys = layer, recipe, frozenset(probed)
         self._segments = [key for key, value in probed.items() if isinstance(value, Segments)]
-        attention = [block.part for block in recipe.blocks if isinstance(block.part, AttentionRecipe)]
+        attention = [
+            b.part for b in recipe.blocks if isinstance(b.part, AttentionRecipe | LatentAttentionRecipe)
+        ]
         self._angles = {part.angles: part.angle_width for part in attention if part.angles is not None}
         self._fused: dict[tuple[Any, ...], Callable[[Call], Tensor]] = {}  # by `mode` below
 

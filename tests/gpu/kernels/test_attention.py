@@ -77,9 +77,8 @@ def test_both_layers_get_the_same_exact_attention(width, lengths, window, softca
     joined = torch.randn(2048, 8 * width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     sinks, sizes = torch.randn(4, device="cuda") if sinks else None, [4 * width, 2 * width, 2 * width]
     expected = stock(*(part.unflatten(1, (-1, width)) for part in joined.split(sizes, 1)), sinks).flatten(1)
-    output, gradients = attend_with_backward(
-        joined.detach().split(sizes, 1), 2, width, segments, scale, softcap, sinks
-    )
+    heads = [part.unflatten(1, (-1, width)) for part in joined.detach().split(sizes, 1)]
+    output, gradients = attend_with_backward(heads, 2, segments, scale, softcap, sinks)
     assert error(output, expected) < 2**-9
     assert error(torch.cat(gradients(output), 1), *torch.autograd.grad(expected, joined, output)) < 2**-8
 

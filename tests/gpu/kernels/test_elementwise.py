@@ -64,7 +64,7 @@ def test_the_gate_works_in_place_on_the_halves_of_one_buffer(device, dtype, roun
     assert error(both, d_both) < rounding and error(gradient, expected) < rounding
 
 
-@pytest.mark.parametrize("norm", [None, "1 + weight", "no weight"])
+@pytest.mark.parametrize("norm", [None, "1 + weight", "no weight", "across"])
 @pytest.mark.parametrize(
     ("heads", "width", "gap", "rotated", "angles"),
     [(3, 20, 0, 20, 20), (9, 128, 0, 128, 64), (2, 256, 256, 64, 64), (3, 40, 0, 0, 0)],
@@ -75,18 +75,19 @@ def test_rotation_leaves_the_rest_of_its_buffer_alone(
     buffer = draw(6, heads + 1, width + gap, device=device, dtype=dtype)
     x, before = buffer[:, :heads, :width], buffer.clone()
     turn = [draw(3, angles, device=device, dtype=dtype, seed=seed) for seed in range(2) if rotated]
-    weight = draw(width, device=device, dtype=dtype) if norm == "1 + weight" else None
+    span = (heads, width) if norm == "across" else (width,)
+    weight = draw(*span, device=device, dtype=dtype) if norm in ("1 + weight", "across") else None
     gradient, leaf = draw(*x.shape, device=device, dtype=dtype), exact(x)
-    expected = (
-        rms_norm(leaf, (width,), None if weight is None else weight.double() + 1, 0.25) if norm else leaf
-    )
+    expected = rms_norm(leaf, span, None if weight is None else weight.double() + 1, 0.25) if norm else leaf
     if rotated:
         cos, sin = (angle.tile(2, rotated // angles)[:, None] for angle in turn)
         one, two, rest = expected.tensor_split([rotated // 2, rotated], -1)
         expected = torch.cat([torch.cat([one, two], -1) * cos + torch.cat([-two, one], -1) * sin, rest], -1)
     (dx,) = torch.autograd.grad(expected, leaf, gradient.double())
 
-    rotary = Rotary(heads, width, x.stride()[:2], rotated, angles, norm and 0.25, weight, 1.0)
+    rotary = Rotary(
+        heads, width, x.stride()[:2], rotated, angles, norm and 0.25, weight, 1.0, norm == "across"
+    )
     assert error(rotary.forward(x, turn), expected) < 1.1 * rounding
     rotary.backward(x, turn, gradient)
     assert error(x, dx) < 1.1 * rounding

@@ -58,10 +58,9 @@ def test_fully_trained_weights_match_float64(device, dtype, rounding):
     check(matrix, 70, rounding, weight=matrix.base(dtype))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkeypatch, device, dtype, family):
     experts = 4 if dtype is torch.float32 else 2  # Of two, both are chosen, whatever bf16's rounding does.
-    shares = family == "qwen2_moe"  # It has a shared expert.
     details = {"num_hidden_layers": 1, "num_experts": experts, "head_dim": 32}
     if family == "gpt_oss":  # sinks in a window, biases, and a clamped gate
         details = {"num_hidden_layers": 1, "num_local_experts": experts, "head_dim": 64, "sliding_window": 2}
@@ -76,7 +75,7 @@ def test_the_fused_layer_around_experts_matches_the_stock_layer(tmp_path, monkey
         trained = frozenset([folder.manifest.layers[0].lora_name])
         model = assemble_whole(folder, ModelOptions(device, dtype, trained, fuse=fuse), folder.read)
         model.recompute_first(recomputed)
-        assert not fuse or model.paths.layers[0].name == ("fused around mlp" if shares else "fused")
+        assert not fuse or model.paths.layers[0].name == "fused"
         loss = -model(batch).sum()
         return loss.cpu(), torch.autograd.grad(loss, model.layers[0].module.lora)[0].cpu()
 

@@ -12,7 +12,7 @@ from loftshard.format.reader import ModelFolder
 from loftshard.hf.meta_model import build_meta_model
 from loftshard.kernels.moe import permute
 from loftshard.kernels.moe.gate import Gate, WeightedGate
-from loftshard.kernels.moe.router import Router
+from loftshard.kernels.moe.router import Router, RouterRule
 from loftshard.kernels.moe.routing import Routing
 from loftshard.model.build import assemble_whole
 from loftshard.model.compute import ModelOptions
@@ -34,24 +34,37 @@ def test_the_sort_is_stable(device, tokens, k):
     assert bounds.tolist() == [0, *experts.bincount(minlength=EXPERTS).cumsum(0).tolist()]
 
 
-@pytest.mark.parametrize(("experts", "k", "normalized"), [(5, 2, False), (128, 8, True), (300, 3, True)])
-def test_the_router_matches_float64(device, dtype, rounding, experts, k, normalized):
-    where = {"device": device, "dtype": dtype}
+@pytest.mark.parametrize(
+    ("experts", "rule", "corrected"),
+    [
+        (5, RouterRule(2, False), False),
+        (128, RouterRule(8, True), False),
+        (300, RouterRule(3, True), True),
+        (64, RouterRule(4, True, sigmoid=True, scale=1.8), True),
+        (256, RouterRule(8, True, sigmoid=True, scale=2.5, groups=8, kept_groups=4), True),
+        (160, RouterRule(6, False, scale=16.0, groups=8, kept_groups=3, group_best=1), False),
+        (6, RouterRule(2, False, sigmoid=True), False),
+    ],
+)
+def test_the_router_matches_float64(device, dtype, rounding, experts, rule, corrected):
+    """The probe holds the rule's PyTorch form to each family's own code."""
+    where, k = {"device": device, "dtype": dtype}, rule.k
     x, weight, bias = draw(21, 150, **where), draw(experts, 150, **where) / 8, draw(experts, **where)
     d_weights, d_by_expert = draw(21, k, device=device), draw(21, experts, **where)
+    correction = draw(experts, device=device, seed=1) / 10 if corrected else None
     logits = (x.double() @ weight.double().T + bias).requires_grad_()
-    best = logits.topk(k)
-    weights = best.values.softmax(1) if normalized else logits.softmax(1).gather(1, best.indices)
-    by_expert = torch.zeros_like(logits).scatter(1, best.indices, weights)
+    chosen = rule.choose(logits, correction)
+    weights = rule.weights(logits, chosen)
+    by_expert = torch.zeros_like(logits).scatter(1, chosen, weights)
     (d_logits,) = torch.autograd.grad((weights * d_weights).sum() + (by_expert * d_by_expert).sum(), logits)
 
-    router = Router(150, experts, k, normalized, biased=True)
-    choice = router.forward(x, weight, bias)
-    assert torch.equal(choice.chosen.long(), best.indices)
+    router = Router(150, experts, rule, bias, correction)
+    choice = router.forward(x, weight)
+    assert torch.equal(choice.chosen.long(), chosen)
     assert error(choice.weights, weights) < 1e-5 and error(choice.by_expert, by_expert) < 1.5 * rounding
     assert error(router.backward(choice, d_weights, d_by_expert), d_logits) < 1.5 * rounding
     # A run that diverges must end in its own message, not in a stray read.
-    assert router.forward(x * torch.nan, weight, bias).chosen.sort().values.tolist() == [list(range(k))] * 21
+    assert router.forward(x * torch.nan, weight).chosen.sort().values.tolist() == [list(range(k))] * 21
 
 
 @pytest.mark.parametrize(

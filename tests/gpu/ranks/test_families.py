@@ -22,7 +22,7 @@ FAMILIES = {
     },
     "phi3": {},
     "qwen3_5_text": {"layer_types": ["full_attention"] * 2},
-    "olmo2": {},  # Its attention is a stock part.
+    "olmo2": {},
 }
 SETTINGS = {"steps": 3, "batch_size": 4, "seq_len": 256, "keep_gathered": "none"}
 

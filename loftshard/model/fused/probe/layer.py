@@ -19,22 +19,21 @@ from loftshard.model.attention import Segments
 from loftshard.model.compute import raised
 from loftshard.model.fused.probe.attention import probe_attention
 from loftshard.model.fused.probe.experts import probe_experts
-from loftshard.model.fused.probe.mlp import probe_mlp
+from loftshard.model.fused.probe.mlp import activated, probe_mlp
 from loftshard.model.fused.probe.norm import looks_like_a_norm, probe_norm
-from loftshard.model.fused.probe.stubs import Mismatch, close, draw_tokens, replaced_tensor, require
+from loftshard.model.fused.probe.stubs import Mismatch, close, draw, draw_tokens, replaced_tensor, require
 from loftshard.model.fused.recipe import (
-    AttentionRecipe,
     Block,
     Call,
-    ExpertsRecipe,
     Key,
+    LayerInputRecipe,
     LayerRecipe,
-    MlpRecipe,
+    PartRecipe,
     StockRecipe,
     as_call,
     invoke,
 )
-from loftshard.model.layer import QuantizedLayer
+from loftshard.model.layer import LowBitLinear, QuantizedLayer
 
 _POSITION_STEP = 400_000  # Far positions show a scale that grows with the position.
 _SCALAR = 0.75
@@ -68,8 +67,11 @@ def _reason(error: Exception) -> str:
 def _for_probing(key: Key, value: Any) -> Any:
     if key == "position_ids" and isinstance(value, Tensor):
         return value * _POSITION_STEP
-    # What earlier layers left there is taken away, so that a layer that needs it fails.
-    return type(value)() if isinstance(value, MutableMapping) else value
+    if isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 3:
+        return draw(*value.shape)
+    if isinstance(value, MutableMapping):  # with what earlier layers have left there
+        return type(value)({name: tuple(draw(*t.shape) for t in left) for name, left in value.items()})  # type: ignore[call-arg]
+    return value
 
 
 def _probe(layer: QuantizedLayer, call: dict[Key, Any]) -> LayerRecipe:
@@ -81,10 +83,12 @@ def _probe(layer: QuantizedLayer, call: dict[Key, Any]) -> LayerRecipe:
     scalar = next(iter(own), None)
     parts = {matrix.name.removeprefix(f"{layer.spec.name}.").split(".")[0] for matrix in layer.spec.matrices}
     x = call[0] = draw_tokens(width)
+    entries = _entries(call)
     with ExitStack() as stack:
         if scalar:
             stack.enter_context(replaced_tensor(module, scalar, torch.full((1,), _SCALAR, device="cpu")))
         output, children = _trace(layer, call, sorted(parts))
+    require(entries == _entries(call), "it passes tensors to another layer")
     require(isinstance(output, Tensor), f"it returns a {type(output).__name__}, not a tensor")
     output, blocks = output / _SCALAR if scalar else output, []
     require(sorted(child.path for child in children if child.path in parts) == sorted(parts), _NOT_RESIDUAL)
@@ -94,24 +98,38 @@ def _probe(layer: QuantizedLayer, call: dict[Key, Any]) -> LayerRecipe:
         part = children.pop(0)
         require(close(part.input, before.output if before else x), _NOT_RESIDUAL)
         require(before is None or close(before.input, x), _NOT_RESIDUAL)
-        follows = children and children[0].path not in parts and close(children[0].input, part.output)
+        last_matrix = None
+        if isinstance(
+            module.get_submodule(part.path), LowBitLinear
+        ):  # The layer itself holds this part's matrices.
+            require(children and children[0].path in parts, _NOT_RESIDUAL)
+            last_matrix = children.pop(0)
+        given = (last_matrix or part).output
+        follows = children and children[0].path not in parts and close(children[0].input, given)
         after = children.pop(0) if follows else None
-        update, total = (after or part).output, children[0].input if children else output
+        update, total = after.output if after else given, children[0].input if children else output
         require(total.shape == x.shape, _NOT_RESIDUAL)
         ratio = ((total - x).double() * update).sum() / update.double().square().sum()
         multiplier = float(f"{ratio:.6g}")
         require(abs(multiplier) > 1e-4 and close(total, x + multiplier * update), _NOT_RESIDUAL)
         first, last = (probe_norm(module, norm.path, width) if norm else None for norm in (before, after))
-        blocks.append(Block(first, _recognize(layer, _stock_recipe(part, call), call), last, multiplier))
+        found = _layer_input(part, last_matrix, call) if last_matrix else _recognize(layer, part, call)
+        blocks.append(Block(first, found, last, multiplier))
         x = total
+    require(sum(bool(getattr(block.part, "sharing", None)) for block in blocks) < 2, "it shares keys twice")
     return LayerRecipe(width, tuple(blocks), scalar)
+
+
+def _entries(call: Call) -> list[dict[Any, int]]:
+    return [{n: id(left) for n, left in v.items()} for v in call.values() if isinstance(v, MutableMapping)]
 
 
 def _trace(layer: QuantizedLayer, call: Call, parts: Sequence[str]) -> tuple[Any, list[_ChildCall]]:
     """The layer's output and its calls of its children, with each part returning a tensor or a pair."""
     kinds = [parameter.kind for parameter in inspect.signature(layer.stock_forward).parameters.values()]
     call = {**call, _STRANGER: True} if inspect.Parameter.VAR_KEYWORD in kinds else call
-    *attempts, last = product((False, True), repeat=len(parts))
+    linear = [isinstance(layer.module.get_submodule(part), LowBitLinear) for part in parts]
+    *attempts, last = product(*([False] if each else [False, True] for each in linear))
     for pairs in attempts:
         with suppress(Exception):
             return _run_on_stubs(layer, call, dict(zip(parts, pairs, strict=True)))
@@ -124,9 +142,10 @@ def _trace(layer: QuantizedLayer, call: Call, parts: Sequence[str]) -> tuple[Any
 def _run_on_stubs(layer: QuantizedLayer, call: Call, pairs: dict[str, bool]) -> tuple[Any, list[_ChildCall]]:
     children: list[_ChildCall] = []
 
-    def record(path: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def record(path: str, child: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given, key = as_call(args, kwargs), 0 if args else "hidden_states"
-        children.append(_ChildCall(path, given, key, given[key].clone(), draw_tokens(call[0].shape[-1])))
+        width = child.out_features if isinstance(child, LowBitLinear) else call[0].shape[-1]
+        children.append(_ChildCall(path, given, key, given[key].clone(), draw_tokens(width)))
 
     def stub(path: str, *_: Any, **__: Any) -> Any:
         output = children[-1].output.clone()
@@ -158,9 +177,16 @@ def _stock_recipe(child: _ChildCall, call: Call) -> StockRecipe:
     return StockRecipe(child.path, passed, constants, frozenset(call) if _STRANGER in child.call else None)
 
 
-def _recognize(
-    layer: QuantizedLayer, stock: StockRecipe, call: Call
-) -> AttentionRecipe | MlpRecipe | ExpertsRecipe | StockRecipe:
+def _layer_input(gate: _ChildCall, output: _ChildCall, call: Call) -> LayerInputRecipe:
+    for (key, given), is_gelu in product(call.items(), (False, True)):
+        fits = key != 0 and isinstance(given, Tensor) and given.shape == gate.output.shape
+        if fits and close(output.input, activated(gate.output, is_gelu) * given):
+            return LayerInputRecipe(gate.path, output.path, key, is_gelu)
+    raise Mismatch(_NOT_RESIDUAL)
+
+
+def _recognize(layer: QuantizedLayer, child: _ChildCall, call: Call) -> PartRecipe:
+    stock = _stock_recipe(child, call)
     module, width = layer.module.get_submodule(stock.path), call[0].shape[-1]
     prefix = f"{layer.spec.name}.{stock.path}."
 
@@ -175,6 +201,9 @@ def _recognize(
             return probe_experts(layer, stock.path, run, width)
         return probe_mlp(layer.module, stock.path, run, width)
     except Exception as error:
+        # A stock part has a graph of its own, so no tensor may pass into it or out of it by a mapping.
+        if any(isinstance(call[source], MutableMapping) for source in stock.passed.values()):
+            raise
         return replace(stock, reason=_reason(error))
 
 

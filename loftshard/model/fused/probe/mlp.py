@@ -29,6 +29,10 @@ def probe_mlp(layer: nn.Module, path: str, run: Callable[[Tensor], Any], width: 
     require(len(halves) == 2 and sum(map(matrices.rows, inputs)) == 2 * inner, "it is not a gated MLP")
     for (gate, up), is_gelu in product(permutations(halves), (False, True)):
         g, u = (select(list(outputs.values()), columns).flatten(2) for columns in (gate, up))
-        if close(found, (gelu(g, approximate="tanh") if is_gelu else silu(g)) * u):
+        if close(found, activated(g, is_gelu) * u):
             return MlpRecipe(inputs, output, gate, up, is_gelu)
     raise Mismatch("its gate is neither SiLU nor GELU's tanh form")
+
+
+def activated(gate: Tensor, is_gelu: bool) -> Tensor:
+    return gelu(gate, approximate="tanh") if is_gelu else silu(gate)

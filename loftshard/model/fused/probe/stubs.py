@@ -89,6 +89,9 @@ class Matrices:
     def rows(self, path: str) -> int:
         return self._linears[path].out_features
 
+    def columns(self, path: str) -> int:
+        return self._linears[path].in_features
+
     def run(
         self, run: Callable[[Tensor], Any], x: Tensor, outputs: dict[str, Tensor]
     ) -> tuple[Any, dict[str, Tensor]]:
