@@ -23,16 +23,16 @@ import torch
 from benchmarks.environment import environment
 from benchmarks.random_data import write_data
 from loftshard.base.distributed import LAUNCH_FOLDER_VARIABLE, World, world_from_environment
-from loftshard.run.settings import TrainSettings
 from tests.support.random_shards import SHAPES, write_random_shards
+from train.settings import OptimizerSettings
 
 LENGTH, STEPS_PER_BLOCK, VISITS = 512, 8, 4
 CONTENDERS = {"ours": 1, "badam package": 1, "ours, two ranks on the card": 2}
 
 
 def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
-    from train.preflight import open_job
     from train.recompute import peak_memory_bytes
+    from train.resolve import resolve_training
     from train.trainer import Trainer
     from train.zero.init import join_world
 
@@ -42,12 +42,22 @@ def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
     steps_per_block = STEPS_PER_BLOCK if alone else 2
     shards = work / f"shards-{world.world_size}"
     data = write_data(work / f"data-{world.world_size}-{world.process_rank}.jsonl", LENGTH)
-    settings = TrainSettings(
-        shards=shards, data=data, seq_len=LENGTH, batch_size=world.world_size, steps=1000, lr=1e-5,
-        optimizer="badam", switch_every=steps_per_block, block_order="ascending", recompute="none", packing=False,
-        schedule="constant", warmup_steps=0,
-    )  # fmt: skip
-    job = open_job(settings)
+    values = {
+        "shards": shards,
+        "data": data,
+        "seq_len": LENGTH,
+        "batch_size": world.world_size,
+        "steps": 1000,
+        "lr": 1e-5,
+        "optimizer": "badam",
+        "switch_every": steps_per_block,
+        "block_order": "ascending",
+        "recompute": "none",
+        "packing": False,
+        "schedule": "constant",
+        "warmup_steps": 0,
+    }
+    job = resolve_training(values)
     trainer = Trainer(job, world, *job.tokenize())
     wait_for_turn(work)
 
@@ -137,12 +147,12 @@ def summarize(seconds: list[float]) -> dict[str, Any]:
     ]
     step = mean(median(visit) for visit in visits)
     switch = mean(sum(visit) - STEPS_PER_BLOCK * median(visit) for visit in visits)
-    block = TrainSettings.switch_every * step + switch
+    block = OptimizerSettings.switch_every * step + switch
     return {
         "step_ms": round(1000 * step, 1),
         "switch_ms": round(1000 * switch, 1),
         "switch_share": round(switch / block, 4),
-        "tokens_per_second": round(LENGTH * TrainSettings.switch_every / block),
+        "tokens_per_second": round(LENGTH * OptimizerSettings.switch_every / block),
         "all_ms": [round(1000 * value) for value in seconds],
     }
 

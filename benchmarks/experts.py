@@ -28,9 +28,8 @@ from benchmarks.step.cases import WARM_UP_STEPS
 from loftshard.base.distributed import World
 from loftshard.data.batch import Step, collate
 from loftshard.model.compute import model_options
-from loftshard.run.settings import TrainSettings
 from tests.support.random_shards import SHAPES, write_random_shards
-from train.preflight import open_job
+from train.resolve import resolve_training
 from train.zero.init import join_world, leave_world
 
 _LR = 1e-5
@@ -50,11 +49,19 @@ def ours(shards: Path, world: World) -> Iterator[Stack]:
     from train.trainer import Trainer
 
     # The trainer needs data to be set up, but every step is given its own batch.
-    settings = TrainSettings(
-        shards=shards, data=write_data(shards.parent / "data.jsonl", 16), seq_len=16, batch_size=1, packing=False,
-        recompute="none", steps=10**6, lr=_LR, schedule="constant", warmup_steps=0,
-    )  # fmt: skip
-    job = open_job(settings)
+    values = {
+        "shards": shards,
+        "data": write_data(shards.parent / "data.jsonl", 16),
+        "seq_len": 16,
+        "batch_size": 1,
+        "packing": False,
+        "recompute": "none",
+        "steps": 10**6,
+        "lr": _LR,
+        "schedule": "constant",
+        "warmup_steps": 0,
+    }
+    job = resolve_training(values)
     trainer = Trainer(job, world, *job.tokenize())
 
     def step(tokens: Tensor) -> float:

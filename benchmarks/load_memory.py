@@ -25,9 +25,8 @@ def resident_bytes(field: str) -> int:
 
 def measure(folder: ModelFolder, world: World) -> None:
     from loftshard.hf.meta_model import build_meta_model, load_config
-    from loftshard.run.settings import TrainSettings
-    from train.load import load_partitioned
-    from train.preflight import open_job
+    from train.load import LoadRequest, load_partitioned
+    from train.settings import ModelSettings, TrainableSettings
     from train.zero import engine  # noqa: F401  (imported before the idle memory is read)
     from train.zero.init import join_world, leave_world
 
@@ -35,7 +34,7 @@ def measure(folder: ModelFolder, world: World) -> None:
     build_meta_model(load_config(folder.path))  # transformers imports a family's code at its first use
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     idle, code = resident_bytes("VmRSS"), resident_bytes("RssFile")
-    load_partitioned(open_job(TrainSettings(shards=folder.path)), world)
+    load_partitioned(LoadRequest(folder, ModelSettings(folder.path), trainable=TrainableSettings()), world)
     growth, size = resident_bytes("VmHWM") - idle, folder.rank_file(world.process_rank).path.stat().st_size
     code = resident_bytes("RssFile") - code
     print(

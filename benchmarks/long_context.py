@@ -33,12 +33,11 @@ from benchmarks.step.ours import discard
 from loftshard.base.distributed import World
 from loftshard.data.batch import Step, collate
 from loftshard.model.memory_estimate import TILE_TOKENS, ModelShape, Savings, Workload, footprint
-from loftshard.run.settings import TrainSettings
 from prep.predict import predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import SHAPES, DrawnShard
-from train.preflight import open_job
 from train.recompute import peak_memory_bytes
+from train.resolve import resolve_training
 from train.trainer import Trainer
 from train.zero.init import join_world
 from train.zero.loading import ShardLoader
@@ -64,10 +63,15 @@ def measure(world: World, work: Path, shape: dict[str, Any], case: str) -> dict[
         total = torch.cuda.mem_get_info()[1]
         torch.cuda.set_per_process_memory_fraction(min((memory - _CONTEXT_BYTES) / total, 1.0))
     shard = DrawnShard(work / "shards", shape | {"num_hidden_layers": layers}, 4, _LORA_RANK, world.device)
-    settings = TrainSettings(
-        shards=shard.path, data=write_data(work / "data.jsonl", 64), seq_len=length, batch_size=1, steps=9, **given
-    )  # fmt: skip
-    job = replace(open_job(settings), folder=shard)
+    values = {
+        "shards": shard.path,
+        "data": write_data(work / "data.jsonl", 64),
+        "seq_len": length,
+        "batch_size": 1,
+        "steps": 9,
+        **given,
+    }
+    job = replace(resolve_training(values), folder=shard)
     with patch("train.recompute._memory_for_this_rank", lambda _: memory - _CONTEXT_BYTES):
         trainer = Trainer(job, world, job.tokenize()[0], loader=cast(ShardLoader, shard))
     savings = Savings(trainer.info.recomputed_layers, trainer.info.tiled, trainer.info.offloaded_layers)

@@ -17,6 +17,7 @@ from loftshard.model.memory_estimate import (
     usable_host_bytes,
     ways_to_save,
 )
+from loftshard.objectives.table import OBJECTIVES
 from prep.settings import PlanSettings
 
 _PROCESS_BYTES = 2 * 2**30  # Python, torch and a GPU's libraries, in RAM
@@ -84,7 +85,7 @@ def predict(
 
 def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str, Workload]:
     """Each way to train, by the flags that choose it, from the fastest to the leanest."""
-    row_len = settings.seq_len * (2 if settings.objective == "dpo" else 1)
+    row_len = OBJECTIVES[settings.objective]().row_len(settings.seq_len)
     micro_batch_size = settings.micro_batch_size or default_micro_batch_size(row_len)
     rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
     trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loftshard.base.errors import UserError
-from loftshard.base.options import Group, option, validate
+from loftshard.base.options import Group, Settings, Size, option, trust_remote_code_option
+from loftshard.objectives.sft import SFT
+from loftshard.objectives.table import OBJECTIVES
 from loftshard.quantize.settings import DEFAULT_MODEL
 
 
 @dataclass(frozen=True)
-class PackSettings:
+class PackSettings(Settings):
     from_: Path = option(
         Path("out/loftq"),
         "The quantized model that `prep loftq` wrote, or existing shards to reshard.",
@@ -32,12 +34,9 @@ class PackSettings:
         metavar="DIR",
     )
 
-    def __post_init__(self) -> None:
-        validate(self)
-
 
 @dataclass(frozen=True)
-class PlanSettings:
+class PlanSettings(Settings):
     model: str | None = option(
         None,
         f"Hugging Face model id, or a folder with a config.json. Default: $MODEL, else {DEFAULT_MODEL}.",
@@ -47,13 +46,13 @@ class PlanSettings:
     gpus: int = option(
         1, "Total number of GPUs that will train.", group=Group.HARDWARE, minimum=1, metavar="N"
     )
-    gpu_memory: str = option(
+    gpu_memory: Size = option(
         "24GiB",
-        "Memory of each GPU. GB and a bare number both mean GiB.",
+        "Memory of each GPU. A GB is 10^9 bytes, and a bare number means GiB.",
         group=Group.HARDWARE,
         metavar="SIZE",
     )
-    ram: str | None = option(
+    ram: Size | None = option(
         None,
         "Host memory for each GPU: a machine's RAM over its number of GPUs. It limits offloading. Default: no limit.",
         group=Group.HARDWARE,
@@ -62,10 +61,10 @@ class PlanSettings:
     bits: float = option(4, "Bits per weight, as in `prep loftq`.", group=Group.MODEL, minimum=2, maximum=16)
     rank: int = option(64, "LoRA rank, as in `prep loftq`.", group=Group.MODEL, minimum=0)
     objective: str = option(
-        "sft",
-        "As in `train`. Under dpo, a sequence of the batch holds twice --seq-len tokens.",
+        SFT.name,
+        "As in `train`. A sequence of preference pairs holds twice --seq-len tokens.",
         group=Group.BATCHES,
-        choices=("sft", "dpo"),
+        choices=tuple(OBJECTIVES),
     )
     seq_len: int = option(1024, "Sequence length in tokens, as in `train`.", group=Group.BATCHES, minimum=2)
     batch_size: int = option(
@@ -77,14 +76,10 @@ class PlanSettings:
         group=Group.BATCHES,
         minimum=1,
     )
-    trust_remote_code: bool = option(
-        False,
-        "Allow the custom modeling and tokenizer code that comes with the model to run.",
-        group=Group.MODEL,
-    )
+    trust_remote_code: bool = trust_remote_code_option()
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         if 8 < self.bits < 16:
             raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
         if self.rank == 0 and self.bits < 16:

@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from loftshard.base.options import Group, options_of
-from loftshard.run.settings import TrainSettings
 from prep.cli import main as prep
 from train.cli import main as train
+from train.settings import TrainSettings
 
 
 def sections(program, *command):

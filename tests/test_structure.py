@@ -16,6 +16,7 @@ LAYERS = [
     "prep",
     "loftshard.export",
     "loftshard.run",
+    "loftshard.objectives",
     "loftshard.model",
     "loftshard.kernels",
     "loftshard.quantize",
@@ -94,7 +95,9 @@ def test_only_train_zero_imports_deepspeed(imports):
     assert {m for m, name in imports if within(name, "deepspeed") and not within(m, "train.zero")} == set()
 
 
-@pytest.mark.parametrize("module", ["prep.cli", "train.cli", "train.launcher.job", "loftshard"])
+@pytest.mark.parametrize(
+    "module", ["prep.cli", "train.cli", "train.launcher.spawn", "train.resolve", "loftshard"]
+)
 def test_help_and_early_errors_load_no_heavy_library(module):
     code = f"import sys, {module}; print(sorted({{'torch', 'numpy', 'transformers', 'triton'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -1,24 +1,28 @@
 """How a job's data is batched on this rank: the micro-batch size, and whether sequence packing is safe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from loftshard.base.console import note
 from loftshard.base.distributed import World
+from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.isolation import probe_isolation
 from loftshard.model.memory_estimate import default_micro_batch_size
-from loftshard.run.settings import ModelSettings
+from loftshard.objectives.objective import Objective
 from train.data.sampler import Sampler
-from train.objectives.protocol import Objective
+from train.settings import JobSettings
 from train.zero.config import zero_config
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batches:
     """The first `steps` steps of a data set, and the objective that scores them."""
 
@@ -26,6 +30,21 @@ class Batches:
     sampler: Sampler
     steps: int
     held_out: bool = False
+
+    def __post_init__(self) -> None:
+        # The objective's scores of each example under the model as the run starts. `train/reference.py` fills them in.
+        self.reference = np.full((len(self.sampler.data), self.objective.reference_width), np.nan, np.float32)
+
+    def terms(self, logprobs: Tensor, batch: MicroBatch) -> dict[str, Tensor]:
+        return self.objective.terms(logprobs, batch, self.reference[batch.examples])
+
+
+def summed(micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each term's sum over a step's micro-batches, in float64."""
+    return {
+        name: torch.stack([each[name] for each in micro_batches]).sum(dtype=torch.float64)
+        for name in micro_batches[0]
+    }
 
 
 @dataclass(frozen=True)
@@ -36,11 +55,11 @@ class Batching:
     packing: bool
 
     @classmethod
-    def choose(cls, settings: ModelSettings, partitions: Partitions) -> "Batching":
+    def choose(cls, settings: JobSettings, partitions: Partitions) -> "Batching":
         """Every rank calls this. No engine may be running."""
         world = partitions.world
-        packing = settings.packing and _packing_is_safe(partitions, settings.row_len)
-        return cls(world, settings.seq_len, micro_batch_size(settings, world), packing)
+        packing = settings.dataset.packing and _packing_is_safe(partitions, settings.row_len)
+        return cls(world, settings.dataset.seq_len, micro_batch_size(settings, world), packing)
 
     def shuffled(self, data: TokenizedData, batch_size: int, seed: int) -> Sampler:
         return self._sampler(data, batch_size, seed, shuffle=True)
@@ -63,9 +82,9 @@ class Batching:
         )
 
 
-def micro_batch_size(settings: ModelSettings, world: World) -> int:
+def micro_batch_size(settings: JobSettings, world: World) -> int:
     default = 1 if world.device.type == "cpu" else default_micro_batch_size(settings.row_len)
-    return settings.micro_batch_size or default
+    return settings.ranks.micro_batch_size or default
 
 
 def _packing_is_safe(partitions: Partitions, row_len: int) -> bool:

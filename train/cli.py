@@ -7,28 +7,15 @@ from typing import Any
 
 import click
 
-from loftshard.base.distributed import world_from_environment
+from loftshard.base.console import note
+from loftshard.base.distributed import World, world_from_environment
 from loftshard.base.errors import UserError
-from loftshard.base.options import GroupedCommands, click_options, typed_values, user_path
-from loftshard.data.settings import DataSettings
+from loftshard.base.options import GroupedCommands, click_options, from_values, typed_values
 from loftshard.export.settings import ExportSettings
-from loftshard.run.settings import (
-    GENERATE_OPTIONS,
-    EvalSettings,
-    GenerateSettings,
-    ModelSettings,
-    TrainSettings,
-)
+from loftshard.objectives.table import OBJECTIVES
+from train.settings import EvalSettings, GenerateSettings, PreviewSettings, TrainSettings
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-_RESULT = (
-    "Loss {loss:.4f}, perplexity {perplexity:.3f}, over {tokens:,} supervised tokens. "
-    "Token accuracy {token_accuracy:.1%}."
-)
-_PAIRS_RESULT = (
-    "DPO loss {loss:.4f}, reward accuracy {reward_accuracy:.1%}, reward margin {reward_margin:.3f}. The chosen "
-    "answers have perplexity {perplexity:.3f} and token accuracy {token_accuracy:.1%}, over {tokens:,} tokens."
-)
 _MATCH_RESULT = "Exact match {exact_match:.1%}, {matches:,} of {prompts:,}. The answers are in {answers}."
 
 
@@ -64,27 +51,39 @@ def main(context: click.Context, config: Path | None, **values: Any) -> None:
                 f"Put the options after the command: train {context.invoked_subcommand} --shards ..."
             )
         return
-    from train.launcher.job import run_job
-    from train.preflight import resolve_train_settings
+    from train.launcher.spawn import checked_job, run_job
+    from train.resolve import resolve_training
 
-    if run := run_job(resolve_train_settings(typed, config)):
+    job = checked_job(lambda: resolve_training(typed, config))
+    if _is_main():
+        data = ", ".join(job.settings.data) or "the packaged sample (give --data for your own)"
+        into = f", into {job.out}" if job.out else ""
+        note(f"Training the shards in {job.settings.model.shards} on {data}{into}.")
+    if run := run_job(job):
         click.echo(run)
+
+
+def _is_main() -> bool:
+    return (world_from_environment() or World()).is_main
 
 
 @main.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click_options(ModelSettings, only=["shards"])
-@click_options(DataSettings)
+@click_options(PreviewSettings)
 @_JSON
-def data(files: tuple[str, ...], shards: str, as_json: bool, **values: Any) -> None:
+def data(files: tuple[str, ...], as_json: bool, **values: Any) -> None:
     """Preview how a data file is tokenized, labelled and packed.
 
     Prints counts, lengths, and the first example with its supervised tokens marked.
     """
     from loftshard.format.hub import open_folder
     from train.data.show import show_data
+    from train.resolve import suited_objective
 
-    show_data(files, open_folder(user_path(shards)).path, DataSettings(**values), as_json)
+    settings = from_values(PreviewSettings, values)
+    folder, name = open_folder(settings.model.shards), settings.objective
+    objective = OBJECTIVES[name] if name else suited_objective(files[0], settings.dataset)
+    show_data(files, folder.path, objective().reading(settings.dataset), as_json)
 
 
 @main.command("eval")
@@ -95,18 +94,16 @@ def evaluate(as_json: bool, **values: Any) -> None:
 
     With --generate, also answer each prompt and match the answers with the references.
     """
-    from train.generate.score import Scorer
-    from train.launcher.job import run_job
-    from train.preflight import resolve_eval_settings
+    from train.generate.answers import Scorer
+    from train.launcher.spawn import checked_job, run_job
+    from train.resolve import resolve_evaluation
 
-    settings = resolve_eval_settings(typed_values(values))
-    world = world_from_environment()
-    scorer = Scorer(settings) if settings.generate and (world is None or world.is_main) else None
-    if not (result := run_job(scorer.settings if scorer else settings)):
+    job = checked_job(lambda: resolve_evaluation(typed_values(values)))
+    scorer = Scorer(job) if job.settings.generate and _is_main() else None
+    if not (result := run_job(job)):
         return
-    text = _PAIRS_RESULT if "reward_margin" in result else _RESULT
     if scorer or not as_json:  # now, in case the answers fail
-        click.echo(text.format(**result), err=as_json)
+        click.echo(job.settings.objective.result_text(result), err=as_json)
     if scorer:
         result |= scorer.score()
     if scorer or as_json:
@@ -114,15 +111,15 @@ def evaluate(as_json: bool, **values: Any) -> None:
 
 
 @main.command()
-@click_options(GenerateSettings, only=GENERATE_OPTIONS)
+@click_options(GenerateSettings)
 def generate(**values: Any) -> None:
     """Generate text from the quantized model and its adapter.
 
     Answers --prompt, or each prompt of --input. With neither, on a terminal, it holds a conversation. Runs in one
     process, which holds the whole quantized model.
     """
-    settings = GenerateSettings(**values)
-    converses = settings.prompt is None and not settings.output and sys.stdin.isatty()
+    settings = from_values(GenerateSettings, values)
+    converses = settings.prompt is None and not settings.answers.output and sys.stdin.isatty()
     if not (settings.prompt or settings.input is not None or converses):
         raise UserError(
             "`train generate` needs --prompt TEXT or --input FILE. A conversation needs a terminal, and no --output."

@@ -3,8 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,34 +12,14 @@ from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
 from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.store import TokenizedData
-from loftshard.run.settings import EvalSettings
-from train.batching import Batches, Batching
-from train.load import load_partitioned
-from train.objectives.choose import objective_for
-from train.objectives.protocol import Objective, summed
-from train.preflight import Job
+from loftshard.run.logs import Evaluation
+from train.batching import Batches, Batching, summed
+from train.job import EvalJob
+from train.load import LoadRequest, load_partitioned
 from train.reference import compute_reference
+from train.zero.config import ZeroOptions
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """A row of a run's log. A subclass has `details`, which the row holds beside its other fields."""
-
-    def row(self) -> dict[str, Any]:
-        row = asdict(self)
-        details = row.pop("details")
-        return row | details
-
-
-@dataclass(frozen=True)
-class Evaluation(Measurement):
-    loss: float  # the objective's mean
-    perplexity: float
-    tokens: int  # supervised; under DPO, this, the perplexity and the accuracy are the chosen answers'
-    token_accuracy: float  # the share of them that the model finds likeliest
-    details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
 
 
 def evaluate(
@@ -57,7 +35,7 @@ def evaluate(
     ):
         for index in progress.track(range(steps)):
             step = batches.sampler.step(index)
-            own = summed([_sums(objective, forward, batch) for batch in step.micro_batches])
+            own = summed([_sums(batches, forward, batch) for batch in step.micro_batches])
             stops, *values = world.sum(interrupted(), *own.values())
             if stops:
                 return None
@@ -68,33 +46,36 @@ def evaluate(
     perplexity = math.exp(min(totals.pop("cross_entropy") / tokens, 700))
     accuracy = totals.pop("hits") / tokens
     means = {name: total / terms for name, total in totals.items()}
-    return Evaluation(means.pop("loss"), perplexity, tokens, accuracy, means)
+    return Evaluation(means.pop("loss"), perplexity, tokens, accuracy, details=means)
 
 
-def _sums(objective: Objective, forward: Callable[..., Tensor], batch: MicroBatch) -> dict[str, Tensor]:
+def _sums(batches: Batches, forward: Callable[..., Tensor], batch: MicroBatch) -> dict[str, Tensor]:
     hits: list[Tensor] = []
     logprobs = forward(batch, observe=lambda logits, targets: hits.append(logits.argmax(-1) == targets))
-    desired = objective.desired(batch)
+    desired = batches.objective.desired(batch)
     return {
-        "loss": objective.loss(logprobs, batch),
         "cross_entropy": -logprobs[desired].sum(),
         "tokens": desired.sum(),
         "hits": torch.cat(hits)[desired].sum() if hits else desired.sum(),  # With no labels, both are 0.
-        **objective.metrics(logprobs, batch),
+        **batches.terms(logprobs, batch),
     }
 
 
 def run_evaluation(
-    job: Job[EvalSettings], world: World, data: TokenizedData, loader: ShardLoader | None = None
+    job: EvalJob, world: World, data: TokenizedData, loader: ShardLoader | None = None
 ) -> Evaluation:
     """`train eval`, on one rank."""
     if world.is_main:
         note(data.description("Data"))
-    objective = objective_for(data, job.beta)
-    settings, compares = replace(job.settings, objective=objective.name), objective.reference.size > 0
-    loaded = load_partitioned(
-        job, world, run=settings.run, step=settings.step, data=[data], loader=loader, as_started=compares
+    settings, objective = job.settings, job.settings.objective
+    compares, zero = (
+        objective.reference_width > 0,
+        ZeroOptions(settings.ranks.offload, user=job.deepspeed_config),
     )
+    request = LoadRequest(
+        job.folder, settings.model, zero, None, job.run, job.step, compares, [data], job.shared_values()
+    )
+    loaded = load_partitioned(request, world, loader)
     sampler = Batching.choose(settings, loaded.partitions).in_order(data)
     batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
@@ -104,11 +85,7 @@ def run_evaluation(
     evaluation = evaluate(Engine(loaded.partitions, loaded.zero_config), batches)
     assert evaluation is not None
     if not math.isfinite(evaluation.loss):
-        remedy = (
-            "The run has diverged: train it again with a lower --lr"
-            if job.settings.run
-            else "Try --compute fp32"
-        )
-        data_name = ", ".join(job.settings.data) or "the held-out data"
+        remedy = "The run has diverged: train it again with a lower --lr" if job.run else "Try --compute fp32"
+        data_name = ", ".join(settings.data) or "the held-out data"
         raise UserError(f"The loss on {data_name} is not finite ({evaluation.loss}). {remedy}.")
     return evaluation

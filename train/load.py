@@ -8,11 +8,10 @@
 import DeepSpeed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +20,7 @@ from loftshard.base.cache import mark_trained_on
 from loftshard.base.console import note, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
-from loftshard.base.options import plain_values
+from loftshard.base.options import options_of, plain_values
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.format.manifest import Manifest
 from loftshard.format.reader import ModelFolder
@@ -30,117 +29,95 @@ from loftshard.model.build import assemble, assemble_whole
 from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.model.compute import ModelOptions, model_options
 from loftshard.run.adapter import TrainedWeights, open_adapter
-from loftshard.run.folder import FIXED_SETTINGS
-from loftshard.run.settings import ModelSettings, TrainSettings
-from train.optim import BlockPlan, make_blocks, trains_full_weights
-from train.preflight import Job
-from train.zero.config import for_shared_accelerator, merged, zero_config
+from loftshard.run.folder import Run, StepChoice
+from train.optim import Trainable, trains_full_weights
+from train.settings import ModelSettings, TrainableSettings
+from train.zero.config import ZeroOptions, for_shared_accelerator, merged, zero_config
 from train.zero.loading import ShardLoader
 
 if TYPE_CHECKING:
     from train.zero.partitions import Partitions
 
-# Ranks that differ in one of these would compute different things, or hang.
-_SHARED_SETTINGS = (
-    *FIXED_SETTINGS,
-    *("steps", "epochs", "micro_batch_size", "compute", "lr", "schedule", "warmup_steps", "weight_decay"),
-    *("max_grad_norm", "lora_dropout", "eval_every", "eval_sequences", "save_every", "resume"),
-    "patience",
-)
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """Which model to load, and for what. Only rank 0 needs to see `run`."""
+
+    folder: ModelFolder
+    model: ModelSettings
+    zero: ZeroOptions = field(default_factory=ZeroOptions)
+    trainable: TrainableSettings | None = None  # None only runs forward.
+    run: Run | None = None  # whose weights at `step` are laid over the shards
+    step: StepChoice = None
+    as_started: bool = False  # gives the model as `run` started, until `load_adapter` is called
+    data: Sequence[TokenizedData] = ()  # to check against the model, without waiting for the weights
+    shared: Mapping[str, Any] = field(default_factory=dict)  # by flag, more that all ranks must agree on
 
 
 @dataclass(frozen=True)
 class PartitionedModel:
     partitions: "Partitions"  # the model, and this rank's share of its parameters
-    plan: BlockPlan  # what is to be trained; it has no blocks in an evaluation
+    trainable: Trainable
     zero_config: dict[str, Any]
     load_adapter: Callable[[], None]  # after `as_started`, lays the run's `step` over the model
 
 
 def load_partitioned(
-    job: Job[ModelSettings],
-    world: World,
-    *,
-    run: Path | None = None,
-    step: str | None = None,
-    data: Sequence[TokenizedData] = (),
-    accumulates: bool = False,
-    loader: ShardLoader | None = None,
-    as_started: bool = False,
+    request: LoadRequest, world: World, loader: ShardLoader | None = None
 ) -> PartitionedModel:
-    """Load this rank's partitions. Every rank calls this; only rank 0 needs to see `run` and its `step`.
-
-    `data` is checked against the model without waiting for the weights. `accumulates` says whether a step has
-    several micro-batches. `loader` is one that the caller has started early. `as_started` gives the model
-    as `run` started, until `load_adapter` is called.
-    """
-    with closing(loader or ShardLoader(job.folder, world, job.settings.offload)) as reading:
-        return _load_partitioned(job, world, run, step, data, accumulates, reading, as_started)
+    """Load this rank's partitions. Every rank calls this. `loader` is one that the caller has started early."""
+    with closing(loader or ShardLoader(request.folder, world, request.zero.offload)) as reading:
+        return _load_partitioned(request, world, reading)
 
 
-def _load_partitioned(
-    job: Job[ModelSettings],
-    world: World,
-    run: Path | None,
-    step: str | None,
-    data: Sequence[TokenizedData],
-    accumulates: bool,
-    loader: ShardLoader,
-    as_started: bool,
-) -> PartitionedModel:
+def _load_partitioned(request: LoadRequest, world: World, loader: ShardLoader) -> PartitionedModel:
     from train.run.checkpoint import load_values, shared_entries
     from train.zero.partitions import Partitions
 
-    settings, folder = job.settings, job.folder
-    _check_ranks_agree(job, world, data)
+    folder, offload, run = request.folder, request.zero.offload, request.run if world.is_main else None
+    _check_ranks_agree(request, world)
     with world.sync_errors():
-        adapter = open_adapter(run, folder, step) if run and world.is_main else None
-        first = open_adapter(run, folder, "0") if run and world.is_main and as_started else adapter
+        adapter = open_adapter(run, folder, request.step) if run else None
+        first = open_adapter(run, folder, 0) if run and request.as_started else adapter
     entries = shared_entries(world, adapter)
     with world.sync_errors():
-        model, plan = _build(settings, folder, world.device, frozenset(entry.name for entry in entries))
-        for tokenized in data:
-            _check_data(tokenized, model, settings.seq_len, world)
-        config = _zero_config(job, world, model.options, accumulates)
+        model, trainable = _build(request, world.device, frozenset(entry.name for entry in entries))
+        for tokenized in request.data:
+            _check_data(tokenized, model, world)
+        config = _zero_config(folder.manifest, request.zero, world, model.options)
     if world.is_main:
-        if settings.offload and world.device.type == "cpu":
+        if offload and world.device.type == "cpu":
             note("--offload has no effect on CPU, where the shards are in host memory already.")
         if reason := model.paths.head.reason:
             warn(f"This model's logits are computed all at once, which takes more memory: {reason}.")
     with world.sync_errors():
-        partitions = Partitions(model, folder, world, loader.partitions(), settings.offload)
+        partitions = Partitions(model, folder, world, loader.partitions(), offload)
     load_values(partitions, first, shared_entries(world, first))
-    if isinstance(settings, TrainSettings):
+    if request.trainable:
         mark_trained_on(folder.manifest.model_id)
-    return PartitionedModel(partitions, plan, config, partial(load_values, partitions, adapter, entries))
+    return PartitionedModel(partitions, trainable, config, partial(load_values, partitions, adapter, entries))
 
 
-def load_whole(
-    settings: ModelSettings,
-    folder: ModelFolder,
-    device: torch.device,
-    run: Path | None,
-    step: str | None = None,
-) -> QuantizedCausalLM:
+def load_whole(settings: ModelSettings, weights: TrainedWeights, device: torch.device) -> QuantizedCausalLM:
     """Load every shard onto one device. The weights stay quantized."""
-    weights = TrainedWeights(folder, run, step)
-    return assemble_whole(folder, _options(settings, device, weights.trained), weights.read)
+    return assemble_whole(weights.shards, _options(settings, device, weights.trained), weights.read)
 
 
-def _check_ranks_agree(job: Job[ModelSettings], world: World, data: Sequence[TokenizedData]) -> None:
+def _check_ranks_agree(request: LoadRequest, world: World) -> None:
     """On several machines, each has its own command line and its own copy of the files."""
-    values = plain_values(job.settings)
+    trainable = plain_values(request.trainable) if request.trainable else {}
     own = {
-        "model_id": job.folder.manifest.model_id,
-        "data_fingerprint": [tokenized.fingerprint for tokenized in data[:1]],
-        "--eval-data": [tokenized.fingerprint for tokenized in data[1:]],
-        "--init-from": bool(values.get("init_from")),
-        "--deepspeed-config": job.deepspeed_config and job.deepspeed_config.values,
-        **{"--" + name.replace("_", "-"): values.get(name) for name in _SHARED_SETTINGS},
+        "model_id": request.folder.manifest.model_id,
+        "data_fingerprint": [tokenized.fingerprint for tokenized in request.data[:1]],
+        "--eval-data": [tokenized.fingerprint for tokenized in request.data[1:]],
+        "--deepspeed-config": request.zero.user and request.zero.user.values,
+        "--compute": request.model.compute,
+        **{spec.flag: trainable.get(spec.name) for spec in options_of(TrainableSettings)},
+        **request.shared,
     }
     main = world.broadcast_json(own)
     with world.sync_errors():
-        if different := [name for name in own if own[name] != main[name]]:
+        if different := [name for name in own if own[name] != main.get(name)]:
             raise UserError(
                 f"Rank {world.process_rank} has a different {different[0]} from rank 0. "
                 "Give every machine the same shards, data and flags."
@@ -149,32 +126,27 @@ def _check_ranks_agree(job: Job[ModelSettings], world: World, data: Sequence[Tok
 
 def _options(settings: ModelSettings, device: torch.device, trained: frozenset[str]) -> ModelOptions:
     return model_options(
-        settings.compute,
-        device,
-        trained=trained,
-        lora_dropout=settings.lora_dropout if isinstance(settings, TrainSettings) else 0.0,
-        trust_remote_code=settings.trust_remote_code,
+        settings.compute, device, trained=trained, trust_remote_code=settings.trust_remote_code
     )
 
 
 def _build(
-    settings: ModelSettings, folder: ModelFolder, device: torch.device, in_adapter: frozenset[str]
-) -> tuple[QuantizedCausalLM, BlockPlan]:
-    """The model on the meta device, and the blocks of parameters that `settings` trains."""
-    if not isinstance(settings, TrainSettings):
-        return assemble(folder, _options(settings, device, in_adapter)), BlockPlan(())
-    manifest = folder.manifest
-    model = assemble(folder, _options(settings, device, in_adapter.union(*make_blocks(manifest, 1))))
+    request: LoadRequest, device: torch.device, in_adapter: frozenset[str]
+) -> tuple[QuantizedCausalLM, Trainable]:
+    """The model on the meta device, and the parameters that are to be trained."""
+    folder, wanted = request.folder, request.trainable
+    if wanted is None:
+        return assemble(folder, _options(request.model, device, in_adapter)), Trainable()
+    options = _options(request.model, device, in_adapter.union(Trainable.of(folder.manifest).names))
+    model = assemble(folder, replace(options, lora_dropout=wanted.lora_dropout))
     # Only the built model can name its embeddings and head. The decoder layers do not depend on them.
-    blocks = make_blocks(manifest, settings.layers_per_block, *_outer_names(settings, manifest, model))
-    model.options = replace(model.options, trained=in_adapter.union(*blocks))
-    if settings.optimizer == "badam":
-        return model, BlockPlan(blocks, settings.switch_every, settings.block_order, settings.seed)
-    return model, BlockPlan((sum(blocks, ()),))
+    trainable = Trainable.of(folder.manifest, *_outer_names(wanted, folder.manifest, model))
+    model.options = replace(model.options, trained=in_adapter.union(trainable.names))
+    return model, trainable
 
 
 def _outer_names(
-    settings: TrainSettings, manifest: Manifest, model: QuantizedCausalLM
+    settings: TrainableSettings, manifest: Manifest, model: QuantizedCausalLM
 ) -> tuple[list[str], list[str]]:
     """The parameters that --train-embeddings adds before the layers, and that --train-head adds after them."""
     if not (settings.train_embeddings or settings.train_head):
@@ -192,7 +164,7 @@ def _outer_names(
     return before if settings.train_embeddings else [], after if settings.train_head else []
 
 
-def _check_data(data: TokenizedData, model: QuantizedCausalLM, seq_len: int, world: World) -> None:
+def _check_data(data: TokenizedData, model: QuantizedCausalLM, world: World) -> None:
     """A token id or a position that is out of range would be a device-side assert, long into the run."""
     vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
     if data.max_token_id >= vocab_size:
@@ -201,7 +173,7 @@ def _check_data(data: TokenizedData, model: QuantizedCausalLM, seq_len: int, wor
             "Resize the source model's embeddings to its tokenizer, and prepare it again."
         )
     config = TextConfig.of(model.config)
-    limit, longest = config.max_positions, min(data.counts.longest_record, seq_len)
+    limit, longest = config.max_positions, min(data.counts.longest_record, data.counts.seq_len)
     if limit and longest > limit:
         problem = f"An example has {longest:,} tokens, but the model was made for {limit:,} positions."
         if not config.has_rope:
@@ -211,23 +183,18 @@ def _check_data(data: TokenizedData, model: QuantizedCausalLM, seq_len: int, wor
 
 
 def _zero_config(
-    job: Job[ModelSettings], world: World, options: ModelOptions, accumulates: bool
+    manifest: Manifest, zero: ZeroOptions, world: World, options: ModelOptions
 ) -> dict[str, Any]:
     """Our ZeRO-3 config, with the user's --deepspeed-config merged in."""
     from train.zero.engine import check_config
 
-    settings, manifest = job.settings, job.folder.manifest
-    config = zero_config(
-        manifest,
-        bf16=options.dtype is torch.bfloat16,
-        max_grad_norm=settings.max_grad_norm if isinstance(settings, TrainSettings) else 0.0,
-        accumulates=accumulates,
-    )
-    if user := job.deepspeed_config:
+    bf16 = options.dtype is torch.bfloat16
+    config = zero_config(manifest, bf16=bf16, max_grad_norm=zero.max_grad_norm, accumulates=zero.accumulates)
+    if user := zero.user:
         for message in user.notes if world.is_main else ():
             note(message)
         config = merged(config, user.values)
-        check_config(config, str(settings.deepspeed_config))
+        check_config(config, str(user.path))
     if world.shares_accelerator:
         sizes = (manifest.parameter_by_name[name].elements for name in options.trained)
         return for_shared_accelerator(config, max(sizes, default=0))

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loftshard.format.manifest import Manifest
+from train.settings import OptimizerSettings, ScheduleSettings
+
+_DEFAULT_WARMUP_RATIO = 0.03
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,14 @@ class Schedule:
     shape: str  # cosine, linear or constant
     warmup_steps: int
     total_steps: int
+
+    @classmethod
+    def of(cls, settings: ScheduleSettings, steps_per_epoch: int) -> "Schedule":
+        steps = settings.steps or math.ceil((settings.epochs or 1) * steps_per_epoch)
+        warmup = (
+            int(_DEFAULT_WARMUP_RATIO * steps) if settings.warmup_steps is None else settings.warmup_steps
+        )
+        return cls(settings.lr, settings.schedule, warmup, steps)
 
     def lr(self, step_index: int) -> float:
         """Rises to the peak over the warm-up, then decays towards zero. No step is wasted at a rate of zero."""
@@ -66,19 +77,34 @@ def trains_full_weights(manifest: Manifest) -> bool:
     return not any(matrix.quantized or matrix.lora_rank for matrix in manifest.matrices)
 
 
-def make_blocks(
-    manifest: Manifest, layers_per_block: int, before: Sequence[str] = (), after: Sequence[str] = ()
-) -> tuple[Block, ...]:
-    """The layers' blocks, between a block of the parameters `before` and one of those `after`."""
-    ordinary = [parameter.name for parameter in manifest.ordinary_parameters]
-    if trains_full_weights(manifest):
-        layers = [
-            (layer.packed_name, *(name for name in ordinary if name.startswith(f"{layer.name}.")))
-            for layer in manifest.layers
-        ]
-    else:
-        layers = [(layer.lora_name,) for layer in manifest.layers if layer.lora_elements]
-    grouped = [sum(layers[i : i + layers_per_block], ()) for i in range(0, len(layers), layers_per_block)]
-    # A tied head is the embedding, and is trained in the embedding's block.
-    last = tuple(name for name in after if name not in before)
-    return tuple(block for block in (tuple(before), *grouped, last) if block)
+@dataclass(frozen=True)
+class Trainable:
+    """The parameters that a job trains."""
+
+    before: Block = ()  # the embeddings
+    layers: tuple[Block, ...] = ()
+    after: Block = ()  # the head, unless it is tied to the embeddings
+
+    @classmethod
+    def of(cls, manifest: Manifest, before: Sequence[str] = (), after: Sequence[str] = ()) -> "Trainable":
+        ordinary = [parameter.name for parameter in manifest.ordinary_parameters]
+        if trains_full_weights(manifest):
+            layers = [
+                (layer.packed_name, *(name for name in ordinary if name.startswith(f"{layer.name}.")))
+                for layer in manifest.layers
+            ]
+        else:
+            layers = [(layer.lora_name,) for layer in manifest.layers if layer.lora_elements]
+        return cls(tuple(before), tuple(layers), tuple(name for name in after if name not in before))
+
+    @property
+    def names(self) -> Block:
+        return sum((self.before, *self.layers, self.after), ())
+
+    def plan(self, settings: OptimizerSettings, seed: int) -> BlockPlan:
+        if settings.optimizer != "badam":
+            return BlockPlan((self.names,))
+        size = settings.layers_per_block
+        grouped = [sum(self.layers[i : i + size], ()) for i in range(0, len(self.layers), size)]
+        blocks = tuple(block for block in (self.before, *grouped, self.after) if block)
+        return BlockPlan(blocks, settings.switch_every, settings.block_order, seed)

@@ -12,7 +12,6 @@ import torch
 from loftshard.base.console import size_text, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
-from loftshard.hf.layer.activations import PartActivations
 from loftshard.hf.layer.attention import attention_implementation
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.memory_estimate import (
@@ -26,8 +25,8 @@ from loftshard.model.memory_estimate import (
     usable_host_bytes,
     ways_to_save,
 )
-from loftshard.run.settings import TrainSettings
 from train.optim import BlockPlan
+from train.settings import TrainSettings, count_layers
 from train.zero.init import accelerator
 from train.zero.partitions import Partitions
 
@@ -48,13 +47,11 @@ def choose_savings(
 ) -> Savings:
     """What --recompute, --tiling and --offload-activations come to. `auto` takes the least with which a step fits."""
     world, every = partitions.world, len(partitions.model.layers)
-    recomputed, offloaded = (
-        None if text == "auto" else int({"all": every, "none": 0}.get(text, text))
-        for text in (settings.recompute, settings.offload_activations)
-    )
+    recomputed = count_layers(settings.memory.recompute, every)
+    offloaded = count_layers(settings.memory.offload_activations, every)
     if recomputed is not None and offloaded:
         offloaded = min(offloaded, recomputed)
-    tiled = {"on": True, "off": False}.get(settings.tiling)
+    tiled = {"on": True, "off": False}.get(settings.memory.tiling)
     shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
     on_gpu, memory, host = world.device.type != "cpu", _memory_for_this_rank(world), _host_memory(world)
     if offloaded and (needed := offloaded_bytes(shape, work, offloaded)) > host:
@@ -86,10 +83,11 @@ def choose_kept_gathered(
     `auto` takes what fits beside the step: the first layers' weights and, after all of them, the embeddings and head.
     """
     model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
-    wanted = settings.keep_gathered or ("none" if settings.offload or world.device.type == "cpu" else "auto")
+    wanted = settings.memory.keep_gathered
+    if wanted is None:
+        wanted = "none" if settings.ranks.offload or world.device.type == "cpu" else "auto"
     names = [layer.packed_name for layer in manifest.layers if layer.packed_name not in model.options.trained]
-    count = int(wanted) if wanted.isdecimal() else 0
-    if wanted == "auto":
+    if (count := count_layers(wanted, len(names))) is None:
         in_layers = tuple(f"{layer.name}." for layer in manifest.layers)
         tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
         names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
@@ -109,29 +107,19 @@ def _workload(
     model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
     shape, paths = ModelShape.stored_in(manifest, model.causal_lm), model.paths
     eager = attention_implementation(model.config) == "eager"
-    groups_experts = (
-        paths.gemm.reason is None and model.options.dtype.itemsize == 2 and not settings.lora_dropout
-    )
-
-    def fuses(index: int, part: PartActivations) -> bool:
-        if part.experts:  # They are fused even within stock code.
-            return groups_experts and not model.layers[index].full_weights
-        words = paths.layers[index].name.split()  # such as "fused around mlp"
-        return words[0] == "fused" and part.name not in words
-
     sizes = {name: manifest.parameter_by_name[name].elements for name in plan.names}
     work = Workload(
         world.world_size,
-        micro_batch_size * settings.seq_len,
+        micro_batch_size * settings.row_len,
         trained_elements=max(sum(sizes[name] for name in block) for block in plan.blocks),
         largest_trained=max(sizes.values()),
-        offload=settings.offload and world.device.type != "cpu",
+        offload=settings.ranks.offload and world.device.type != "cpu",
         accumulates=accumulates,
         value_bytes=model.options.dtype.itemsize,
-        fuses=fuses,
-        scores=TextConfig.of(model.config).attention_heads * settings.seq_len if eager else 0,
+        fuses=model.fuses,
+        scores=TextConfig.of(model.config).attention_heads * settings.dataset.seq_len if eager else 0,
         full_logits=paths.head.reason is not None,
-        dropout=settings.lora_dropout > 0,
+        dropout=settings.trainable.lora_dropout > 0,
     )
     return shape, work
 

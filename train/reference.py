@@ -4,7 +4,7 @@ That model is the shards with their init, or with the weights of --init-from. Tu
 bare Q, which is neither. An example is scored in the micro-batch and the precision in which the run first meets it,
 so that rounding cancels and DPO's first loss is ln 2.
 
-`RUN/reference.safetensors` has each data set's `Objective.reference`, with NaN for the examples that no step has
+`RUN/reference.safetensors` has each data set's `Batches.reference`, with NaN for the examples that no step has
 needed yet. Only rank 0 touches it, and it does not depend on the world size.
 """
 
@@ -21,10 +21,10 @@ from loftshard.base.console import Progress, note, quoted, warn
 from loftshard.base.errors import FormatError, UserError
 from loftshard.format.checksummed import CHECKSUM, open_checksummed, writing_checksummed
 from loftshard.format.safetensors_io import TensorEntry
-from loftshard.run.adapter import find_weights, run_metadata
-from loftshard.run.folder import RunFolder, starting_point
-from loftshard.run.settings import TrainSettings
+from loftshard.run.adapter import run_metadata
 from train.batching import Batches
+from train.job import TrainJob
+from train.run.folder import RunFolder
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
 
@@ -33,14 +33,14 @@ _SAVE_SECONDS = 120
 
 
 def unscored_steps(batches: Batches) -> list[int]:
-    reference = batches.objective.reference
+    reference = batches.reference
     steps = range(min(batches.steps, batches.sampler.steps_per_epoch) if reference.size else 0)
     return [step for step in steps if np.isnan(reference[_examples(batches, step)]).any()]
 
 
 def score_step(forward: Any, partitions: Partitions, batches: Batches, step: int) -> None:
     """Fill in the reference of one step's examples, on every rank, from the weights as they now are."""
-    world, examples, reference = partitions.world, _examples(batches, step), batches.objective.reference
+    world, examples, reference = partitions.world, _examples(batches, step), batches.reference
     found = torch.zeros(len(examples), reference.shape[1], device=world.device)
     with partitions.model.without_eight_bit() if batches.held_out else nullcontext():
         for batch in batches.sampler.step(step).micro_batches:
@@ -51,7 +51,7 @@ def score_step(forward: Any, partitions: Partitions, batches: Batches, step: int
     scores, known = found.cpu().numpy(), reference[examples]
     if not np.isfinite(scores).all():
         raise UserError(
-            "The starting model's log-probabilities are not finite, so it cannot be DPO's reference. "
+            "The starting model's log-probabilities are not finite, so it cannot be the reference. "
             "Try --compute fp32, or start from a run that has not diverged."
         )
     reference[examples] = np.where(np.isnan(known), scores, known)
@@ -97,37 +97,37 @@ def keep_reference(
     partitions: Partitions,
     zero_config: dict[str, Any],
     data_sets: Sequence[Batches],
-    settings: TrainSettings,
+    job: TrainJob,
+    out: RunFolder,
     interrupted: Callable[[], bool],
 ) -> bool:
     """Load the run's reference, and compute and save what it lacks. The model must be as the run starts."""
-    assert settings.out
-    if not any(each.objective.reference.size for each in data_sets):
+    if not any(each.reference.size for each in data_sets):
         return True
     partitions.restart_dropout()  # or the first step's model would not be the reference
-    world, path, metadata = partitions.world, settings.out / REFERENCE_NAME, {}
+    world, path, metadata = partitions.world, out.path / REFERENCE_NAME, {}
     with world.sync_errors():
         if world.is_main:
-            metadata = run_metadata(partitions.folder.manifest.model_id, 0) | _origin(partitions, settings)
+            metadata = run_metadata(partitions.folder.manifest.model_id, 0) | _origin(partitions, job)
             # An attempt that took no step does not bind the next one, which may start from another model.
-            _load(path, data_sets, {} if RunFolder(settings.out).has_work() else metadata)
+            _load(path, data_sets, {} if out.has_work() else metadata)
     for batches in data_sets:
-        shared = torch.from_numpy(batches.objective.reference).to(world.device)
+        shared = torch.from_numpy(batches.reference).to(world.device)
         world.broadcast(shared, 0)
-        batches.objective.reference[:] = shared.cpu().numpy()
+        batches.reference[:] = shared.cpu().numpy()
 
     def save() -> None:
         with world.sync_errors():
             if world.is_main:
-                entries = [TensorEntry(_name(p), "F32", p.objective.reference.shape) for p in data_sets]
+                entries = [TensorEntry(_name(p), "F32", p.reference.shape) for p in data_sets]
                 with writing_checksummed(path, entries, metadata) as write:
                     for batches in data_sets:
-                        write(torch.from_numpy(batches.objective.reference))
+                        write(torch.from_numpy(batches.reference))
 
     done = compute_reference(partitions, zero_config, data_sets, interrupted, save)
     if not done and world.is_main:
         note(
-            f"Stopped and saved in the reference pass. Continue with: train --resume --out {quoted(settings.out)}"
+            f"Stopped and saved in the reference pass. Continue with: train --resume --out {quoted(out.path)}"
         )
     return done
 
@@ -140,11 +140,10 @@ def _examples(batches: Batches, step: int) -> np.ndarray:
     return np.sort(np.concatenate(batches.sampler.rows(step)))
 
 
-def _origin(partitions: Partitions, settings: TrainSettings) -> dict[str, str]:
+def _origin(partitions: Partitions, job: TrainJob) -> dict[str, str]:
     """What decides the reference, besides the shards and the data."""
-    run, step = starting_point(settings)
     checksum = b""
-    if weights := run and find_weights(run, step):
+    if weights := job.run and job.run.find_weights(job.step):
         with weights.open("rb") as file:
             file.seek(-CHECKSUM.size_bytes, 2)
             checksum = file.read()
@@ -162,4 +161,4 @@ def _load(path: Path, data_sets: Sequence[Batches], required_metadata: dict[str,
         return
     for batches in data_sets if required_metadata.items() <= file.metadata.items() else ():
         if _name(batches) in file.entries:
-            batches.objective.reference[:] = file.read(_name(batches)).numpy()
+            batches.reference[:] = file.read(_name(batches)).numpy()

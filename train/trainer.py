@@ -18,27 +18,22 @@ from loftshard.data.batch import Step
 from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.model.memory_estimate import split_batch
-from loftshard.run.folder import starting_point
-from loftshard.run.info import RunInfo
-from loftshard.run.settings import TrainSettings
-from train.batching import Batches, Batching, micro_batch_size
+from loftshard.run.logs import StepMetrics
+from loftshard.run.record import RunInfo
+from train.batching import Batches, Batching, micro_batch_size, summed
 from train.data.untrained_tokens import warn_of_untrained_tokens
 from train.evaluate import evaluate
-from train.load import load_partitioned
-from train.objectives.choose import objective_for
-from train.objectives.protocol import summed
+from train.job import TrainJob
+from train.load import LoadRequest, load_partitioned
 from train.optim import Schedule
-from train.preflight import Job
 from train.recompute import choose_kept_gathered, choose_savings, peak_memory_bytes
 from train.reference import keep_reference
 from train.run.messages import print_closing, print_opening
-from train.run.metrics import StepMetrics
 from train.run.writer import RunWriter
-from train.zero.config import gathered_bytes
+from train.settings import TrainSettings
+from train.zero.config import ZeroOptions, gathered_bytes
 from train.zero.engine import BlockOptimizer
 from train.zero.loading import ShardLoader
-
-_DEFAULT_WARMUP_RATIO = 0.03
 
 
 class Trainer:
@@ -49,15 +44,14 @@ class Trainer:
 
     def __init__(
         self,
-        job: Job[TrainSettings],
+        job: TrainJob,
         world: World,
         data: TokenizedData,
         eval_data: TokenizedData | None = None,
         loader: ShardLoader | None = None,
     ) -> None:
         settings, manifest = job.settings, job.folder.manifest
-        self.settings, self.world = settings, world
-        self.objective = objective_for(data, job.beta)
+        self.job, self.settings, self.world = job, settings, world
         if world.is_main:
             note(data.description("Data"))
             if eval_data is not None:
@@ -66,31 +60,39 @@ class Trainer:
         rows, accumulates = split_batch(
             settings.batch_size, micro_batch_size(settings, world), world.world_size
         )
-        all_data = [data] if eval_data is None else [data, eval_data]
-        start, step = starting_point(settings)
-        loaded = load_partitioned(
-            job, world, run=start, step=step, data=all_data, accumulates=accumulates, loader=loader
+        zero = ZeroOptions(
+            settings.ranks.offload, accumulates, settings.optimizer.max_grad_norm, job.deepspeed_config
         )
+        request = LoadRequest(
+            job.folder,
+            settings.model,
+            zero,
+            settings.trainable,
+            job.run,
+            job.step,
+            data=[data] if eval_data is None else [data, eval_data],
+            shared=job.shared_values(),
+        )
+        loaded = load_partitioned(request, world, loader)
+        plan = loaded.trainable.plan(settings.optimizer, settings.seed)
         self.partitions, self.model = loaded.partitions, loaded.partitions.model
         warn_of_untrained_tokens(self.partitions, data)
         batching = Batching.choose(settings, self.partitions)
-        sequences = rows * data.counts.sequences_per_example  # of --seq-len tokens, in a micro-batch
-        savings = choose_savings(settings, self.partitions, loaded.plan, sequences, accumulates)
+        savings = choose_savings(settings, self.partitions, plan, rows, accumulates)
         self.model.train().recompute_first(savings.recomputed, savings.offloaded)
         self.model.set_tiling(savings.tiled)
-        kept = choose_kept_gathered(settings, self.partitions, loaded.plan, sequences, accumulates, savings)
+        kept = choose_kept_gathered(settings, self.partitions, plan, rows, accumulates, savings)
         self.partitions.keep_gathered(kept)
 
-        self.sampler = batching.shuffled(data, settings.batch_size, settings.seed)
-        self.schedule = _schedule(settings, self.sampler.steps_per_epoch)
-        training = Batches(self.objective, self.sampler, self.schedule.total_steps)
-        self._held_out = None if eval_data is None else _held_out_batches(job, batching, eval_data)
-        self._batches = [training, self._held_out] if self._held_out else [training]
+        sampler = batching.shuffled(data, settings.batch_size, settings.seed)
+        self.schedule = Schedule.of(settings.schedule, sampler.steps_per_epoch)
+        self.batches = Batches(settings.objective, sampler, self.schedule.total_steps)
+        self._held_out = None if eval_data is None else _held_out_batches(settings, batching, eval_data)
         self._zero_config = loaded.zero_config
         self.optimizer = BlockOptimizer(
-            self.partitions, loaded.zero_config, loaded.plan, settings.weight_decay
+            self.partitions, loaded.zero_config, plan, settings.optimizer.weight_decay
         )
-        passes = len(self.sampler.step(0).micro_batches)
+        passes = len(sampler.step(0).micro_batches)
         self.info = RunInfo(
             model_id=manifest.model_id,
             data_fingerprint=data.fingerprint,
@@ -109,10 +111,10 @@ class Trainer:
             paths=self.model.paths.as_json(),
             eval_fingerprint=None
             if eval_data is None
-            else f"{eval_data.fingerprint}/{settings.eval_sequences or 'all'}",
+            else f"{eval_data.fingerprint}/{settings.held_out.eval_sequences or 'all'}",
         )
         if world.is_main:
-            print_opening(settings, self.info, self.optimizer, training, passes)
+            print_opening(job, self.info, self.optimizer, self.batches, passes)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
         self._stopping = False
         self._timed_from = time.perf_counter()
@@ -122,16 +124,16 @@ class Trainer:
         index, world = self.global_step, self.world
         self.global_step += 1
         gathered_before = self.partitions.gathered_bytes
-        batch, lr = batch or self.sampler.step(index), self.schedule.lr(index)
-        if self.settings.lora_dropout:
+        batch, lr = batch or self.batches.sampler.step(index), self.schedule.lr(index)
+        if self.settings.trainable.lora_dropout:
             torch.manual_seed(hash((self.settings.seed, index, world.process_rank)) % 2**63)
-        engine, normalizer = self.optimizer.engine_for(index), self.objective.normalizer(batch)
+        engine, normalizer = self.optimizer.engine_for(index), self.batches.objective.normalizer(batch)
         # ZeRO-3 averages the gradients over the ranks, and we want the mean over all their terms.
         scale, last = world.world_size / normalizer, len(batch.micro_batches) - 1
         # With one GPU to a rank, autograd's own thread gains nothing, and costs a short step 10%.
         with torch.autograd.set_multithreading_enabled(False):
             sums = [
-                engine.forward_backward(micro_batch, self.objective, scale, ends_step=i == last)
+                engine.forward_backward(micro_batch, self.batches.terms, scale, ends_step=i == last)
                 for i, micro_batch in enumerate(batch.micro_batches)
             ]
         # The step's one host sync: the loss and any rank's request to stop travel with the gradient norm.
@@ -144,19 +146,20 @@ class Trainer:
         speed = batch.token_count / (self._timed_from - began)
         gathered = self.partitions.gathered_bytes - gathered_before
         loss, peak = means.pop("loss"), peak_memory_bytes(world)
-        return StepMetrics(self.global_step, loss, lr, grad_norm, speed, peak, gathered, means)
+        return StepMetrics(self.global_step, loss, lr, grad_norm, speed, peak, gathered, details=means)
 
     def train(self, interrupted: Callable[[], bool] = lambda: False) -> Path | None:
         """Train until the run is done or a rank is `interrupted`, and save. Returns its folder if it is done."""
         total = self.schedule.total_steps
         with ExitStack() as stack:
-            run = RunWriter(self.settings, self.info, self.optimizer, stack)
+            run = RunWriter(self.job, self.info, self.optimizer, stack)
             # Before a checkpoint is loaded, while the model is as the run starts.
+            data_sets = [self.batches, self._held_out] if self._held_out else [self.batches]
             if not keep_reference(
-                self.partitions, self._zero_config, self._batches, run.settings, interrupted
+                self.partitions, self._zero_config, data_sets, self.job, run.folder, interrupted
             ):
                 return None
-            self.global_step = run.begin(self.objective.metrics_text)
+            self.global_step = run.begin()
             self._loop(run, interrupted)
             run.finish(self.global_step)
         if self.world.is_main:
@@ -185,7 +188,7 @@ class Trainer:
             self._evaluate_if_due(run, interrupted)
             if ending := self._is_done(run) or self._stopping:
                 self._check_last_update(run)
-            if just_saved := ending or run.is_best(step) or _is_due(step, self.settings.save_every):
+            if just_saved := ending or run.is_best(step) or _is_due(step, self.settings.output.save_every):
                 run.save_checkpoint(step)
                 self._timed_from = time.perf_counter()
 
@@ -194,7 +197,7 @@ class Trainer:
 
     def _evaluate_if_due(self, run: RunWriter, interrupted: Callable[[], bool]) -> None:
         step = self.global_step
-        due = step in (0, self.schedule.total_steps) or _is_due(step, self.settings.eval_every)
+        due = step in (0, self.schedule.total_steps) or _is_due(step, self.settings.held_out.eval_every)
         if self._held_out is None or not due or run.has_evaluated(step) or self._stopping:
             return
         engine = self.optimizer.engine_for(max(step - 1, 0))
@@ -210,9 +213,9 @@ class Trainer:
     def _check_last_update(self, run: RunWriter) -> None:
         """No later step will show whether the weights that are about to be saved still work."""
         index = self.global_step - 1
-        batch = self.sampler.step(index).micro_batches[0]
+        batch = self.batches.sampler.step(index).micro_batches[0]
         with self.optimizer.engine_for(index).evaluating() as forward:
-            (loss,) = self.world.sum(self.objective.loss(forward(batch), batch))
+            (loss,) = self.world.sum(self.batches.terms(forward(batch), batch)["loss"])
         if not math.isfinite(loss):
             run.fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
 
@@ -221,15 +224,8 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _schedule(settings: TrainSettings, steps_per_epoch: int) -> Schedule:
-    steps = settings.steps or math.ceil((settings.epochs or 1) * steps_per_epoch)
-    warmup = int(_DEFAULT_WARMUP_RATIO * steps) if settings.warmup_steps is None else settings.warmup_steps
-    assert settings.lr is not None  # `open_job` fills in the default
-    return Schedule(settings.lr, settings.schedule, warmup, steps)
-
-
-def _held_out_batches(job: Job[TrainSettings], batching: Batching, data: TokenizedData) -> Batches:
-    objective, limit = objective_for(data, job.beta), job.settings.eval_sequences
+def _held_out_batches(settings: TrainSettings, batching: Batching, data: TokenizedData) -> Batches:
+    objective, limit = settings.objective, settings.held_out.eval_sequences
     if limit:  # one step of a fixed shuffle: a fair sample, the same at any world size
         return Batches(objective, batching.shuffled(data, limit, seed=0), 1, held_out=True)
     sampler = batching.in_order(data)

@@ -17,18 +17,22 @@ from transformers import AutoConfig
 from benchmarks.random_data import write_data
 from benchmarks.step.cases import Case, Contender, Referee, shallow_sizes, summary
 from loftshard.base.distributed import World
+from loftshard.base.options import options_of, with_values
 from loftshard.model.memory_estimate import ModelShape
-from loftshard.run.folder import RunFolder
-from loftshard.run.settings import DEFAULT_BETA, TrainSettings
+from loftshard.objectives.dpo import DPO
+from loftshard.objectives.sft import SFT
+from loftshard.run.logs import StepMetrics
 from prep.predict import predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import DrawnShard
 from train.batching import Batches
 from train.data.sampler import Sampler
-from train.objectives.choose import objective_for
-from train.preflight import Job, open_job
+from train.job import TrainJob
 from train.reference import score_step, unscored_steps
-from train.run.metrics import RunLogger, StepMetrics
+from train.resolve import resolve_training
+from train.run.folder import RunFolder
+from train.run.metrics import RunLogger
+from train.settings import TrainSettings
 from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world
@@ -112,15 +116,23 @@ def _shard(contender: Contender, world: World, sizes: dict[str, int], name: str 
     return DrawnShard(Path(name).resolve(), shape, bits, contender.lora_rank, world.device)
 
 
-def _job(contender: Contender, shard: DrawnShard, case: Case) -> Job[TrainSettings]:
+def _job(contender: Contender, shard: DrawnShard, case: Case) -> TrainJob:
     path = Path(f"data-{case.length}-{case.example_length}-{case.dpo}.jsonl").resolve()
-    given = {key: value for key, value in contender.options.items() if hasattr(TrainSettings, key)}
+    names = {spec.name for spec in options_of(TrainSettings)}
+    given = {key: value for key, value in contender.options.items() if key in names}
     rows, objective = (case.rows // 2, "dpo") if case.dpo else (case.rows, "sft")
-    settings = TrainSettings(
-        shards=shard.path, data=write_data(path, case.length, case.example_length, case.dpo), seq_len=case.length,
-        objective=objective, batch_size=rows, micro_batch_size=rows, recompute=case.recompute, steps=1000, **given,
-    )  # fmt: skip
-    return replace(open_job(settings), folder=shard)
+    values = {
+        "shards": shard.path,
+        "data": write_data(path, case.length, case.example_length, case.dpo),
+        "seq_len": case.length,
+        "objective": objective,
+        "batch_size": rows,
+        "micro_batch_size": rows,
+        "recompute": case.recompute,
+        "steps": 1000,
+        **given,
+    }
+    return replace(resolve_training(values), folder=shard)
 
 
 def _trainer(contender: Contender, shard: DrawnShard, world: World) -> Trainer:
@@ -144,8 +156,10 @@ def _switch(trainer: Trainer, case: Case, sampler: Sampler, steps: int) -> None:
     """Under DPO, this also makes the reference pass over the first `steps` steps."""
     counts = {"all": len(trainer.model.layers), "none": 0, "auto": trainer.info.recomputed_layers}
     trainer.model.recompute_first(counts[case.recompute], trainer.info.offloaded_layers)
-    trainer.sampler, trainer.objective = sampler, objective_for(sampler.data, DEFAULT_BETA)
-    batches = Batches(trainer.objective, sampler, steps)
+    trainer.batches = batches = Batches(DPO() if case.dpo else SFT(), sampler, steps)
+    trainer.settings = with_values(
+        trainer.settings, objective=batches.objective.name, beta=None
+    )  # for the log
     if unscored := unscored_steps(batches):
         with trainer.optimizer.engine_for(0).evaluating() as forward:
             for step in unscored:

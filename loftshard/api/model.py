@@ -15,11 +15,13 @@ from loftshard.api.trl import adapt_trl
 from loftshard.base.distributed import World, world_from_environment
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.options import user_path
+from loftshard.format.hub import open_folder
 from loftshard.model.padded import run_padded
-from loftshard.run.settings import TrainSettings
-from train.load import load_partitioned
-from train.preflight import open_job
+from loftshard.run.folder import Run
+from train.load import LoadRequest, load_partitioned
 from train.run import checkpoint
+from train.settings import ModelSettings, OptimizerSettings, TrainableSettings
+from train.zero.config import ZeroOptions
 from train.zero.init import join_world
 from train.zero.partitions import Partitions
 from train.zero.patches import allow_repeated_forward
@@ -119,22 +121,16 @@ def load_model(
     Every rank calls this; it joins the process group if the program has not.
     The arguments mean what `train`'s flags do. `run` lays a saved adapter over the shards.
     """
-    settings = TrainSettings(
-        shards=Path(shards),
-        compute=compute,
-        lora_dropout=lora_dropout,
-        train_embeddings=train_embeddings,
-        train_head=train_head,
-        offload=offload,
-        trust_remote_code=trust_remote_code,
-    )
+    settings = ModelSettings(Path(shards), compute, trust_remote_code)
+    trainable = TrainableSettings(lora_dropout, train_embeddings, train_head)
+    zero = ZeroOptions(offload, accumulates=True, max_grad_norm=OptimizerSettings.max_grad_norm)
     world = world_from_environment() or World()
-    job = open_job(settings)
-    adapter_run = None if run is None else user_path(run)
-    loaded = load_partitioned(job, join_world(world), run=adapter_run, accumulates=True)
+    start = None if run is None else Run(user_path(run))
+    request = LoadRequest(open_folder(settings.shards), settings, zero, trainable, start)
+    loaded = load_partitioned(request, join_world(world))
     partitions, config = loaded.partitions, loaded.zero_config
     partitions.model.recompute_first(len(partitions.model.layers) if recompute else 0)
-    partitions.train_only(loaded.plan.names)
+    partitions.train_only(loaded.trainable.names)
     allow_repeated_forward(partitions.parameters.values())
     adapt_trainer(ShardedModel, save_adapter)
     adapt_trl(ShardedModel)

@@ -1,6 +1,5 @@
 """How both commands speak: notes and progress on stderr, and a user's mistake as one message."""
 
-import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,19 +31,6 @@ def warn(message: str) -> None:
 def quoted(path: Path) -> str:
     """A path as it must be typed in a command."""
     return shlex.quote(str(path))
-
-
-def parse_size(text: str, *, binary: bool) -> int:
-    """The bytes in a size such as "5GB" or "1.5 GiB", or 0 if the text is not a size.
-
-    Without `binary`, GB is 10**9 bytes, as for files on the hub. With it, GB is 2**30 bytes, as GPU memory is
-    labelled, and so are G and a bare number.
-    """
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])(I?B)?)?", text.strip().upper())
-    if not match or not (binary or match[3]):
-        return 0
-    base = 1024 if binary or match[3] == "IB" else 1000
-    return int(float(match[1]) * base ** ("KMGT".index(match[2] or "G") + 1))
 
 
 def size_text(size_bytes: float) -> str:

@@ -1,11 +1,16 @@
-"""Declare an option once, as a dataclass field; the command line, TOML files and docs read it from there."""
+"""Declare an option once, as a dataclass field; the command line, TOML files and docs read it from there.
+
+A command's settings are composed of parts, each a small `Settings` class. The flags stay flat: `from_values` hands
+each value to the part that declares it, and `plain_values` collects them again.
+"""
 
 import dataclasses
 import difflib
 import enum
+import functools
 import math
 import os
-import types
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,7 +21,7 @@ import click
 from loftshard.base.console import Commands
 from loftshard.base.errors import UserError
 
-Settings = TypeVar("Settings")
+AnySettings = TypeVar("AnySettings", bound="Settings")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _LARGEST_INT = 2**63 - 1
@@ -43,99 +48,206 @@ class Group(enum.Enum):
     OTHER = "Other options"
 
 
+class Size(int):
+    """A number of bytes. 1 GB is 1000³ of them; 1 GiB, 1 G and a bare 1 are 1024³."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Size":
+        """0 for text that is not a size."""
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])(I?B)?)?", text.strip().upper())
+        if not match or (not match[2] and float(match[1]) >= 10_000):  # That was meant as bytes.
+            return cls(0)
+        return cls(
+            float(match[1]) * (1000 if match[3] == "B" else 1024) ** ("KMGT".index(match[2] or "G") + 1)
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Option:
     """One option. The field `seq_len` is the flag `--seq-len` and the TOML key `seq_len`."""
 
     help: str
-    group: Group = Group.OTHER
+    group: Group = Group.OTHER  # its heading in `--help`
     choices: tuple[str, ...] | None = None
     minimum: float | None = None
     maximum: float | None = None
     metavar: str | None = None
+    fixed: bool = False  # A run cannot resume with another value.
+    fitted: bool = False  # The command replaces the default with one that suits the job, as the help says.
+    # The rest comes from the field.
     name: str = ""
     default: Any = None
     kind: type = str
+    words: tuple[str, ...] = ()  # that it takes in place of a count
     repeated: bool = False
 
     @property
     def flag(self) -> str:
         return "--" + self.name.rstrip("_").replace("_", "-")
 
+    def checked(self, value: Any) -> Any:
+        """A value from a flag, a file or a program, as the field's type."""
+        if value is None and self.default is None:
+            return None
+        if not self.repeated:
+            return self._checked_item(value)
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return tuple(map(self._checked_item, items))
+
+    def plain(self, value: Any) -> Any:
+        """A value as JSON holds it."""
+        value = self.checked(value)
+        if value is not None and (self.words or self.kind is Path):
+            return str(value)
+        return list(value) if self.repeated else value
+
+    def _checked_item(self, value: Any) -> Any:
+        if type(value) is int and abs(value) > _LARGEST_INT:  # Arithmetic would overflow a float or a tensor.
+            raise UserError(f"{self.flag} is out of range: it has more than 18 digits. Check it.")
+        if self.words:
+            return self._count_or_word(str(value))
+        if self.kind is Size:
+            if not (size := value if isinstance(value, Size) else Size.parse(str(value))):
+                raise UserError(f"{self.flag} must be a size such as 24GiB or 5GB, not {value!r}.")
+            return size
+        convertible = {float: int, Path: str, str: Path}.get(self.kind)
+        if convertible and isinstance(value, convertible) and not isinstance(value, bool):
+            value = self.kind(value)
+        if not isinstance(value, self.kind) or (isinstance(value, bool) and self.kind is not bool):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind, "text")
+            raise UserError(f"{self.flag} must be {wanted}, not {value!r}.")
+        return user_path(str(value)) if self.kind is Path else self._in_range(value)
+
+    def _count_or_word(self, text: str) -> int | str:
+        if text.isdecimal() and len(text) < 10:
+            return int(text)
+        if text not in self.words:
+            *others, last = ("a number", *self.words)
+            raise UserError(f"{self.flag} must be {', '.join(others)} or {last}, not {text!r}.")
+        return text
+
+    def _in_range(self, value: Any) -> Any:
+        if self.kind is float and not math.isfinite(value):
+            raise UserError(f"{self.flag} must be a finite number, not {value}.")
+        if self.choices and value not in self.choices:
+            raise UserError(f"{self.flag} must be one of {', '.join(self.choices)}, not {value!r}.")
+        if self.minimum is not None and value < self.minimum:
+            raise UserError(f"{self.flag} must be at least {self.minimum}, not {value}.")
+        if self.maximum is not None and value > self.maximum:
+            raise UserError(f"{self.flag} must be at most {self.maximum}, not {value}.")
+        return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A frozen dataclass of `option`, `part` and `choice` fields. Making one checks and converts its options."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.metadata.keys() == {"option"}:
+                (spec,) = _field_options(field)
+                object.__setattr__(self, field.name, spec.checked(getattr(self, field.name)))
+
 
 def option(default: Any, help: str, **details: Any) -> Any:
-    """A dataclass field that is an option.
+    """A field that is an option. `details` are those of `Option`.
 
-    `details` are `group` (its heading in `--help`), `choices`, `minimum`, `maximum` and `metavar`.
-    The field's type is bool, int, float, str or Path, that or None, or `tuple[str, ...]` for a flag
-    that may be repeated.
+    The field's type is bool, int, float, str, Path or Size; `int | Literal[...]` for a count or a word; any of those
+    or None; or `tuple[str, ...]` for a flag that may be repeated.
     """
     return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
 
 
+def part(settings_class: type[Settings], only: Iterable[str] | None = None) -> Any:
+    """A field that holds other settings. Their options, or the named ones, are flags of the command too."""
+    return dataclasses.field(default_factory=settings_class, metadata={"part": settings_class, "only": only})
+
+
+def choice(table: Mapping[str, type[Settings]], help: str, **details: Any) -> Any:
+    """An option that names one of several parts, by default the first. The field holds that part."""
+    spec = Option(help, choices=tuple(table), default=next(iter(table)), **details)
+    return dataclasses.field(default_factory=table[spec.default], metadata={"option": spec, "table": table})
+
+
+def trust_remote_code_option() -> Any:
+    return option(
+        False,
+        "Allow the custom modeling and tokenizer code that comes with the model to run.",
+        group=Group.MODEL,
+    )
+
+
 def options_of(settings_class: type) -> list[Option]:
-    hints = typing.get_type_hints(settings_class)
-    found = []
+    """Its own and those of its parts. Parts that declare the same name share one flag."""
+    found: dict[str, Option] = {}
     for field in dataclasses.fields(settings_class):
-        if "option" not in field.metadata:
-            continue
-        hint = hints[field.name]
-        repeated = typing.get_origin(hint) is tuple
-        if repeated or isinstance(hint, types.UnionType):
-            hint = typing.get_args(hint)[0]
-        found.append(
-            dataclasses.replace(
-                field.metadata["option"], name=field.name, default=field.default, kind=hint, repeated=repeated
-            )
-        )
-    return found
+        for spec in _field_options(field):
+            found.setdefault(spec.name, spec)
+    return list(found.values())
 
 
-def validate(settings: Any) -> None:
-    """Check each option's type, range and choices. Settings classes call this in `__post_init__`."""
-    for spec in options_of(type(settings)):
-        value = getattr(settings, spec.name)
-        if value is None and spec.default is None:
-            continue
-        if spec.repeated:
-            items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-            value = tuple(_checked(spec, item) for item in items)
-        else:
-            value = _checked(spec, value)
-        object.__setattr__(settings, spec.name, value)
+@functools.cache
+def _field_options(field: dataclasses.Field[Any]) -> list[Option]:
+    declared = field.metadata
+    if "part" in declared:
+        return [s for s in options_of(declared["part"]) if not declared["only"] or s.name in declared["only"]]
+    if "table" in declared:
+        theirs = (spec for each in declared["table"].values() for spec in options_of(each))
+        return [dataclasses.replace(declared["option"], name=field.name), *theirs]
+    if "option" not in declared:
+        return []
+    kind, *others = typing.get_args(field.type) or (field.type,)
+    words = tuple(word for other in others for word in typing.get_args(other))  # those of a `Literal`
+    found = {"kind": kind, "words": words, "repeated": typing.get_origin(field.type) is tuple}
+    return [dataclasses.replace(declared["option"], name=field.name, default=field.default, **found)]
+
+
+def from_values(settings_class: type[AnySettings], values: Mapping[str, Any]) -> AnySettings:
+    """Settings and their parts, from flat values. None means the default, and other names are ignored."""
+    arguments: dict[str, Any] = {}
+    for field in dataclasses.fields(settings_class):
+        specs = _field_options(field)
+        own = {spec.name: values[spec.name] for spec in specs if values.get(spec.name) is not None}
+        if "part" in field.metadata:
+            own = {field.name: from_values(field.metadata["part"], own)}
+        elif "table" in field.metadata:
+            own = {field.name: _chosen(specs[0], field.metadata["table"], own)}
+        arguments |= own
+    return settings_class(**arguments)
+
+
+def _chosen(selector: Option, table: Mapping[str, type[Settings]], values: Mapping[str, Any]) -> Settings:
+    chosen = table[selector.checked(values.get(selector.name, selector.default))]
+    taken = {spec.name for spec in options_of(chosen)}
+    for name, other in table.items():
+        for spec in options_of(other):
+            if spec.name in values.keys() - taken:
+                raise UserError(
+                    f"{spec.flag} belongs to {selector.flag} {name}. Add that, or leave {spec.flag} out."
+                )
+    return from_values(chosen, values)
+
+
+def plain_values(settings: Settings) -> dict[str, Any]:
+    """The flat values, as JSON can hold them. The options of a part that was not chosen are None."""
+    values: dict[str, Any] = {}
+    for field in dataclasses.fields(settings):
+        value, specs = getattr(settings, field.name), _field_options(field)
+        own = plain_values(value) if isinstance(value, Settings) else {s.name: s.plain(value) for s in specs}
+        if table := field.metadata.get("table"):
+            own[field.name] = next(name for name, each in table.items() if each is type(value))
+        values |= {spec.name: own.get(spec.name) for spec in specs}
+    return values
+
+
+def with_values(settings: AnySettings, **values: Any) -> AnySettings:
+    """Like `dataclasses.replace`, for options in any part."""
+    return from_values(type(settings), plain_values(settings) | values)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """No shell has expanded a `~` that comes from a settings file, from make or from a program."""
     return Path(os.path.expanduser(path))
-
-
-def _checked(spec: Option, value: Any) -> Any:
-    if (
-        type(value) is int and abs(value) > _LARGEST_INT
-    ):  # Arithmetic on it would overflow a float or a tensor.
-        raise UserError(f"{spec.flag} is out of range: it has more than 18 digits. Check it.")
-    # A number or a word, and TOML needs no quotes for it.
-    if type(value) is int and spec.metavar in ("LAYERS", "N|best"):
-        value = str(value)
-    convertible = {float: int, Path: str, str: Path}.get(spec.kind)
-    if convertible and isinstance(value, convertible) and not isinstance(value, bool):
-        value = spec.kind(value)
-    if not isinstance(value, spec.kind) or (isinstance(value, bool) and spec.kind is not bool):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(spec.kind, "text")
-        raise UserError(f"{spec.flag} must be {wanted}, not {value!r}.")
-    if spec.kind is Path:
-        return user_path(str(value))
-    checked: Any = value
-    if spec.kind is float and not math.isfinite(checked):
-        raise UserError(f"{spec.flag} must be a finite number, not {value}.")
-    if spec.choices and value not in spec.choices:
-        raise UserError(f"{spec.flag} must be one of {', '.join(spec.choices)}, not {value!r}.")
-    if spec.minimum is not None and checked < spec.minimum:
-        raise UserError(f"{spec.flag} must be at least {spec.minimum}, not {value}.")
-    if spec.maximum is not None and checked > spec.maximum:
-        raise UserError(f"{spec.flag} must be at most {spec.maximum}, not {value}.")
-    return value
 
 
 class _GroupedOption(click.Option):
@@ -193,14 +305,14 @@ def _click_option(spec: Option) -> Callable[[Command], Command]:
     if spec.kind is bool:
         flags = f"{spec.flag}/--no-{spec.flag[2:]}"  # both, to override a file or a resumed run either way
         return click.option(flags, spec.name, is_flag=True, default=spec.default, **shared)
-    kind = click.Choice(spec.choices) if spec.choices else click.Path() if spec.kind is Path else spec.kind
+    kind: Any = str if spec.words or spec.kind is Size else click.Path() if spec.kind is Path else spec.kind
     return click.option(
         spec.flag,
         spec.name,
-        type=kind,
+        type=click.Choice(spec.choices) if spec.choices else kind,
         multiple=spec.repeated,
         default=spec.default,
-        show_default=spec.default not in (None, ()),
+        show_default=spec.default not in (None, ()) and not spec.fitted,
         metavar=spec.metavar,
         **shared,
     )
@@ -227,12 +339,3 @@ def table_values(settings_class: type, table: Mapping[str, Any], where: str) -> 
     values = {key.replace("-", "_"): value for key, value in table.items()}
     refuse_unknown_keys(values, (spec.name for spec in options_of(settings_class)), where)
     return values
-
-
-def plain_values(settings: Any) -> dict[str, Any]:
-    """The options' values, as JSON can hold them."""
-
-    def plain(value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else list(value) if isinstance(value, tuple) else value
-
-    return {spec.name: plain(getattr(settings, spec.name)) for spec in options_of(type(settings))}

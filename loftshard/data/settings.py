@@ -1,5 +1,6 @@
 """The options that say how a data file is read, and how its records become training sequences."""
 
+import enum
 import json
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.base.options import Group, option, validate
+from loftshard.base.options import Group, Settings, option, trust_remote_code_option
 
 NO_TEMPLATE = "none"
 # `apply_chat_template` takes these itself, or gives them to the template.
@@ -30,7 +31,7 @@ def check_template_arguments(names: Iterable[Any], where: str) -> None:
 
 
 @dataclass(frozen=True)
-class RecordSettings:
+class RecordSettings(Settings):
     text_column: str | None = option(
         None,
         "Column that holds plain text. The loss covers all of its tokens. Default: columns are recognized "
@@ -106,7 +107,7 @@ class RecordSettings:
             object.__setattr__(
                 self, "chat_template_kwargs", json.dumps(self.chat_template_kwargs, default=str)
             )
-        validate(self)
+        super().__post_init__()
         check_template_arguments(self.template_arguments, "--chat-template-kwargs")
         pair = self.prompt_column or self.completion_column
         if sum(map(bool, (self.text_column, pair, self.messages_column))) > 1:
@@ -144,18 +145,24 @@ class RecordSettings:
 
 
 SAMPLE_PATH = Path(__file__).with_name("sample.jsonl")
-SFT, DPO = "sft", "dpo"
+
+
+class RecordKind(enum.Enum):
+    """What an objective learns from. The values complete "data with ..."."""
+
+    ANSWERS = "plain text, or an answer to each prompt"
+    PAIRS = "a chosen and a rejected answer to each prompt"
+
+    @property
+    def sequences(self) -> int:
+        """Of up to --seq-len tokens each, in one example."""
+        return 2 if self is RecordKind.PAIRS else 1
 
 
 @dataclass(frozen=True)
 class DataSettings(RecordSettings):
-    objective: str | None = option(
-        None,
-        "sft reads one answer to each prompt, and dpo reads preference pairs. Default: whichever the data "
-        "holds; if it holds both, the run's objective, or sft.",
-        group=Group.DATA,
-        choices=(SFT, DPO),
-    )
+    """How a data set's records become sequences of tokens."""
+
     seq_len: int = option(
         1024,
         "Maximum sequence length in tokens. Longer texts are split; longer chats and prompt-completion "
@@ -163,31 +170,23 @@ class DataSettings(RecordSettings):
         group=Group.DATA,
         minimum=2,
         maximum=2**24,
+        fixed=True,
     )
     packing: bool = option(
         True,
         "Sequence packing: put several examples in each sequence, with no attention between them. On by "
         "default.",
         group=Group.DATA,
+        fixed=True,
     )
-    trust_remote_code: bool = option(
-        False,
-        "Allow the custom modeling and tokenizer code that comes with the model to run.",
-        group=Group.MODEL,
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.objective == SFT and self.reads_pairs:
-            raise UserError(
-                "--chosen-column and --rejected-column name a preference pair. Add --objective dpo, or leave them out."
-            )
+    trust_remote_code: bool = trust_remote_code_option()
+    kind: RecordKind = RecordKind.ANSWERS  # It is no option: the objective sets it.
 
     @property
     def reads_pairs(self) -> bool:
-        return self.objective == DPO or super().reads_pairs
+        return self.kind is RecordKind.PAIRS
 
     @property
     def row_len(self) -> int:
         """The most tokens in one of --batch-size's rows."""
-        return 2 * self.seq_len if self.reads_pairs else self.seq_len
+        return self.kind.sequences * self.seq_len

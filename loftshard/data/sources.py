@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from loftshard.base.errors import UserError
-from loftshard.data.read import holds_pairs, read_records
+from loftshard.data.read import read_records
 from loftshard.data.record import Record
-from loftshard.data.settings import DPO, SFT, DataSettings, RecordSettings
+from loftshard.data.settings import SAMPLE_PATH, DataSettings, RecordSettings
 from loftshard.data.split import Split
 from loftshard.data.tokenize.cache import tokenize
 from loftshard.data.tokenize.counts import Counts
@@ -72,14 +72,6 @@ class Sources:
         streams = [read_records(name, settings) for name in self.names]
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
 
-    def with_objective(self, settings: DataSettings, expected: str | None = None) -> DataSettings:
-        """Settings with no --objective get the one that the first source suits; `expected`, if it suits both."""
-        if settings.objective:
-            return settings
-        return replace(
-            settings, objective=DPO if holds_pairs(self.names[0], settings, expected == DPO) else SFT
-        )
-
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
         parts = [
             (name, tokenize(name, tokenizer_folder, settings, self.split, self.held_out))
@@ -96,3 +88,18 @@ class Sources:
         if self.split and self.held_out:
             data.notes = []  # The other side has given them.
         return data
+
+
+def training_sources(
+    data: Sequence[str],
+    eval_data: Sequence[str],
+    eval_split: float | None,
+    seed: int,
+    settings: RecordSettings,
+) -> list[Sources]:
+    """What a run with these options trains on and then, if there is any, what it holds out."""
+    names = data or (str(SAMPLE_PATH),)
+    if not eval_split:
+        return [Sources(each) for each in (names, eval_data) if each]
+    split = Split(names, settings, eval_split, seed)
+    return [Sources(names, split), Sources(names, split, held_out=True)]

@@ -20,7 +20,7 @@ from loftshard.export.weights import TrainedModel
 from loftshard.format.hub import open_folder
 from loftshard.format.manifest import MODEL
 from loftshard.format.publish import check_disk_space
-from loftshard.run.adapter import find_weights
+from loftshard.run.folder import Run
 
 FORMATS: dict[str, type[ExportFormat]] = {
     MERGED: MergedFormat,
@@ -41,9 +41,10 @@ def export(settings: ExportSettings) -> Path:
     shards = open_folder(settings.shards)
     check_export_folder(out)
     format_class.check(shards, settings)
-    weights = find_weights(settings.run, settings.step) if settings.run else None
+    run = Run(settings.run) if settings.run else None
+    weights = run.find_weights(settings.step) if run else None
     version = _version(weights)
-    model = TrainedModel(shards, settings.run, settings.dtype, settings.trust_remote_code, settings.step)
+    model = TrainedModel(shards, run, settings.dtype, settings.trust_remote_code, settings.step)
     plan = format_class(model, settings)
 
     # The tokenizer may be written twice.

@@ -32,9 +32,7 @@ from loftshard.quantize.calibration.samples import calibration_windows
 from loftshard.quantize.grid import Grid, GridMatrix
 from loftshard.quantize.serving import quantize_on_grids
 from loftshard.quantize.settings import SYNTHETIC, LoftqSettings
-from loftshard.run.folder import as_trained, trained_settings
-from loftshard.run.settings import TrainSettings
-from loftshard.run.sources import data_sources
+from loftshard.run.folder import Run
 
 
 class LowBitModel:
@@ -43,7 +41,7 @@ class LowBitModel:
     def __init__(self, model: TrainedModel, settings: ExportSettings, grids: Mapping[str, Grid]) -> None:
         self._model, self._settings, self._grids = model, settings, grids
         self._source = _TrainedSource(model, settings.trust_remote_code)
-        self._data, self._tokens = _calibration(self._source, settings)
+        self._data, self._tokens = _calibration(self._source, settings, model.run)
         self.size_bytes = sum(grid.size_bytes(model.matrices[name]) for name, grid in grids.items())
         self.kl: float | None = None  # from the unquantized model, per token
 
@@ -119,19 +117,21 @@ class _TrainedSource(SourceModel):
         return {name: self.read(name) for name in (*(m.name for m in layer.matrices), *layer.ordinary)}
 
 
-def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tuple[Tensor, Tensor]]:
+def _calibration(
+    source: SourceModel, settings: ExportSettings, run: Run | None
+) -> tuple[str, tuple[Tensor, Tensor]]:
     """The data's name; and the windows to calibrate on and to measure on, encoded as the run encoded its own."""
-    saved = trained_settings(settings.run)
-    streams = [] if settings.calibration else _training_records(saved, settings)
+    streams = [] if settings.calibration else _training_records(run)
     data = settings.calibration or ", ".join(name for name, _ in streams) or SYNTHETIC
     plain = LoftqSettings(
         calibration=data,
         calibration_tokens=settings.calibration_tokens,
         trust_remote_code=settings.trust_remote_code,
     )
-    plain = as_trained(plain, settings.run)
-    names = {spec.name for spec in options_of(RecordSettings)} - {"chat_template", "chat_template_kwargs"}
-    mapped = replace(plain, **{name: saved[name] for name in names & saved.keys()})
+    plain = mapped = run.as_trained(plain) if run else plain
+    if run and run.record:
+        names = {spec.name for spec in options_of(RecordSettings)} - {"chat_template", "chat_template_kwargs"}
+        mapped = replace(plain, **{name: getattr(run.record.dataset, name) for name in names})
     if settings.calibration and mapped != plain:
         with suppress(UserError):  # Another file need not have the run's columns.
             return data, calibration_windows(source, mapped)
@@ -140,21 +140,18 @@ def _calibration(source: SourceModel, settings: ExportSettings) -> tuple[str, tu
     )
 
 
-def _training_records(
-    saved: Mapping[str, Any], settings: ExportSettings
-) -> list[tuple[str, Iterator[Record]]]:
+def _training_records(run: Run | None) -> list[tuple[str, Iterator[Record]]]:
     """Each source's name and records, without those that --eval-split held out."""
-    if not saved:  # There is no run, or a program saved it through the Python API.
+    if not (run and run.record):  # There is no run, or a program saved it through the Python API.
         note(
             "No training data is on record, so calibration uses synthetic text. --calibration FILE does better."
         )
         return []
-    trained = TrainSettings(**saved)
-    sources = data_sources(trained)[0]
+    sources = run.record.sources()[0]
     try:
-        return list(zip(sources.names, sources.records(trained), strict=True))
+        return list(zip(sources.names, sources.records(run.record.dataset), strict=True))
     except UserError as error:
         raise UserError(
-            f"{settings.run} was trained on data that is needed for calibration. {error} If it has moved, give "
+            f"{run} was trained on data that is needed for calibration. {error} If it has moved, give "
             "it as --calibration FILE; or use --calibration synthetic."
         ) from error

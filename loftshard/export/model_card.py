@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from loftshard.base.hub import is_hub_id
-from loftshard.data.settings import DPO, NO_TEMPLATE
+from loftshard.data.settings import NO_TEMPLATE
 from loftshard.export import markdown
 from loftshard.export.formats.base import ExportFormat
 from loftshard.export.settings import ORIGINAL
 from loftshard.hf.meta_model import auto_class
-from loftshard.run.info import recorded
 
 
 def model_card(plan: ExportFormat) -> str:
@@ -31,10 +30,10 @@ def model_card(plan: ExportFormat) -> str:
     }
     if plan.low_bit:
         remarks.insert(0, plan.low_bit.report())
-    trained_with = recorded(run).get("settings", {}) if run else {}
-    if trained_with.get("objective") == DPO:
-        remarks.append("This model was tuned on preference pairs, by direct preference optimization (DPO).")
-    if trained_with.get("chat_template") == NO_TEMPLATE:
+    record = model.record
+    if record and record.objective.card_remark:
+        remarks.append(record.objective.card_remark)
+    if record and record.dataset.chat_template == NO_TEMPLATE:
         remarks.append("This model was trained without a chat template: give it prompts as plain text.")
     sections = [
         _front_matter(plan),
@@ -45,8 +44,8 @@ def model_card(plan: ExportFormat) -> str:
         _table("Source", facts),
         _table("Quantization settings (`prep loftq`)", model.manifest.settings),
     ]
-    if trained_with:
-        sections.append(_table("Training settings (`train`)", trained_with))
+    if record:
+        sections.append(_table("Training settings (`train`)", record.as_typed))
     return "\n".join(sections)
 
 
@@ -73,6 +72,7 @@ def _rows(values: Mapping[str, Any], prefix: str) -> Iterator[str]:
         if isinstance(value, Mapping):
             yield from _rows(value, f"{prefix}{name}.")
         elif value is not None and value != []:
-            text = value if isinstance(value, str) else json.dumps(value)
+            items = value if isinstance(value, list) else [value]
+            text = ", ".join(item if isinstance(item, str) else json.dumps(item) for item in items)
             cell = markdown.code(text).replace("|", "\\|")
             yield f"| {markdown.text(prefix + name)} | {cell} |"

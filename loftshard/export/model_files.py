@@ -21,7 +21,7 @@ from loftshard.format.writer import copy_model_files
 from loftshard.hf.hub import has_vocabulary
 from loftshard.hf.meta_model import load_config
 from loftshard.hf.towers import tower_paths
-from loftshard.run.folder import CHAT_TEMPLATE_NAME, trained_settings
+from loftshard.run.record import CHAT_TEMPLATE_NAME
 
 GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -46,7 +46,7 @@ def write_model_files(
         (folder / GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
     tokenizer = _tokenizer(folder, names, settings)
     if settings.run and tokenizer is not None:
-        arguments = trained_settings(settings.run).get("chat_template_kwargs")
+        arguments = model.record.dataset.chat_template_kwargs if model.record else None
         tokenizer = _with_trained_templates(folder, tokenizer, arguments, settings)
         _add_stop_tokens(folder / GENERATION_NAME, tokenizer)
     _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from loftshard.base.console import parse_size
 from loftshard.base.errors import UserError
-from loftshard.base.options import Group, option, validate
+from loftshard.base.options import Group, Settings, Size, option, trust_remote_code_option
 from loftshard.quantize.settings import NO_CALIBRATION
-from loftshard.run.settings import check_step, step_option
+from loftshard.run.folder import StepChoice, check_step, step_option
 
 MERGED, PEFT, BNB, GGUF, COMPRESSED_TENSORS = "merged", "peft", "bnb", "gguf", "compressed-tensors"
 QUANTIZED, ORIGINAL = "quantized", "original"
@@ -15,7 +14,7 @@ BF16, DEFAULT_QUANT = "bf16", "iq4_nl"
 
 
 @dataclass(frozen=True)
-class ExportSettings:
+class ExportSettings(Settings):
     shards: Path = option(
         Path("out"),
         "The shard folder that the run was trained on, or the `prep loftq` output that it was packed from.",
@@ -46,17 +45,13 @@ class ExportSettings:
         group=Group.OUTPUT,
         choices=("bfloat16", "float32"),
     )
-    max_shard_size: str = option(
+    max_shard_size: Size = option(
         "5GB",
         "Maximum size of one safetensors file, as in `save_pretrained`.",
         group=Group.OUTPUT,
         metavar="SIZE",
     )
-    trust_remote_code: bool = option(
-        False,
-        "Allow the custom modeling and tokenizer code that comes with the model to run.",
-        group=Group.MODEL,
-    )
+    trust_remote_code: bool = trust_remote_code_option()
     base: str | None = option(
         None,
         "The weights to put the run's result on. original (recommended): the source model's own. quantized: "
@@ -90,17 +85,13 @@ class ExportSettings:
         group=Group.CALIBRATION,
         minimum=1,
     )
-    step: str | None = step_option()
+    step: StepChoice = step_option()
 
     def __post_init__(self) -> None:
-        validate(self)
+        super().__post_init__()
         check_step(self.step, self.run)
         if self.out is None:
             raise UserError("`train export` needs --out. Give the folder to write the model to.")
-        if not self.max_shard_bytes:
-            raise UserError(
-                f"--max-shard-size must be a size such as 5GB or 500MiB, not {self.max_shard_size!r}."
-            )
         self._check_base()
         self._check_quantization()
 
@@ -148,8 +139,3 @@ class ExportSettings:
     @property
     def quantizes(self) -> bool:
         return self.format == COMPRESSED_TENSORS or (self.format == GGUF and self.gguf_quant != BF16)
-
-    @property
-    def max_shard_bytes(self) -> int:
-        """0 for text that is not a size."""
-        return parse_size(self.max_shard_size, binary=False)

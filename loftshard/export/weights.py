@@ -6,7 +6,6 @@ Training starts from Q + sB₀A₀, which stands for the source's W, and ends at
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from loftshard.format.reader import ModelFolder
 from loftshard.hf.meta_model import build_meta_model, load_config
 from loftshard.hf.weights import Checkpoint, Shapes, all_finite
 from loftshard.run.adapter import TrainedWeights
+from loftshard.run.folder import Run, StepChoice
 
 # Dequantizing takes about 10 bytes of temporaries for each weight, so it works on a band of rows at a time.
 _BAND_WEIGHTS = 2**22
@@ -30,14 +30,15 @@ class TrainedModel:
     def __init__(
         self,
         shards: ModelFolder,
-        run: Path | None,
+        run: Run | None,
         dtype: str,
         trust_remote_code: bool,
-        step: str | None = None,
+        step: StepChoice = None,
     ) -> None:
         for file in shards.manifest.files_with(MODEL):
             shards.check_file(file)
         self.shards, self.manifest = shards, shards.manifest
+        self.run, self.record = run, run.record if run else None
         self.weights = TrainedWeights(shards, run, step)
         self.dtype: torch.dtype = getattr(torch, dtype)
         config = load_config(shards.path, trust_remote_code)
@@ -141,7 +142,7 @@ class TrainedModel:
     def _check_finite(self, tensor: Tensor, name: str) -> Tensor:
         if not all_finite(tensor):
             raise UserError(
-                f"{self.weights.run or self.shards.path} has NaN or infinite values in {name}, so the model "
+                f"{self.run or self.shards.path} has NaN or infinite values in {name}, so the model "
                 "would be useless. If training diverged, train again with a lower --lr."
             )
         return tensor

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loftshard.base.errors import UserError
-from loftshard.base.options import Group, option
+from loftshard.base.options import Group, option, trust_remote_code_option
 from loftshard.data.settings import RecordSettings
 from loftshard.format.layout import BIT_WIDTHS, SCALE_FORMATS
 
@@ -106,11 +106,7 @@ class LoftqSettings(RecordSettings):
     revision: str | None = option(
         None, "Branch, tag or commit of the model on the Hugging Face Hub.", group=Group.MODEL
     )
-    trust_remote_code: bool = option(
-        False,
-        "Allow the custom modeling and tokenizer code that comes with the model to run.",
-        group=Group.MODEL,
-    )
+    trust_remote_code: bool = trust_remote_code_option()
     out: Path = option(
         Path("out/loftq"), "Folder to write the quantized model to. `prep pack` reads it.", group=Group.OUTPUT
     )

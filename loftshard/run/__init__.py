@@ -1,1 +1,1 @@
-"""A run's folder, as training, evaluation and export read it."""
+"""Reads a run's folder: its record, its logs and its weights. `train/run/` writes it."""

@@ -1,298 +1,138 @@
-"""A run's folder: its saved settings, its checkpoints' paths, and the checks before it is written or resumed."""
+"""A run's folder, for those who read it: its record, its checkpoints, and the weights that --step chooses."""
 
-import functools
 import json
-import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from loftshard.base.atomic import PARTIAL, atomic_file, lock, refuse_links
-from loftshard.base.console import note, warn
+from loftshard.base.console import quoted
 from loftshard.base.errors import FormatError, UserError
-from loftshard.base.options import options_of, plain_values
+from loftshard.base.options import Group, option
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
-from loftshard.format.hub import HUB_PREFIX
-from loftshard.run.adapter import (
-    ADAPTER_NAME,
-    RUN_FORMAT_VERSION,
-    START_NAME,
-    best_checkpoint,
-    checkpoints_of,
-    own_shards_remedy,
-)
-from loftshard.run.info import SETTINGS_NAME, RunInfo
-from loftshard.run.settings import TrainSettings
+from loftshard.format.safetensors_io import TensorFile
+from loftshard.run.logs import EVAL_NAME, best_step, read_log
+from loftshard.run.record import CHAT_TEMPLATE_NAME, RunRecord, read_record
 
-Settings = TypeVar("Settings", bound=RecordSettings)
+ADAPTER_NAME = "adapter.safetensors"
+START_NAME = "start.safetensors"
 
-METRICS_NAME = "metrics.jsonl"
-CHAT_TEMPLATE_NAME = "chat_template.jinja"
-
-# These decide which examples and parameters each step has, so a run cannot resume with other values.
-FIXED_SETTINGS = (
-    "objective",
-    "beta",
-    "seq_len",
-    "packing",
-    "batch_size",
-    "seed",
-    "eval_split",
-    "init_step",
-    "train_embeddings",
-    "train_head",
-    "optimizer",
-    "switch_every",
-    "block_order",
-    "layers_per_block",
-)
-_FIRST_ENCODER_VERSION = 5  # that of the runs which record none
-_PATH_SETTINGS = ("shards", "init_from", "chat_template", "deepspeed_config")
-_DATA_SETTINGS = ("data", "eval_data")  # Each is saved as null, as one name, or as a list of several.
-_RUNS = Path("runs")
+StepChoice = int | Literal["best"] | None  # None is the last step.
+AnyRecordSettings = TypeVar("AnyRecordSettings", bound=RecordSettings)
 
 
-class _DamagedRecordError(FormatError):
-    pass
+def step_option(owner: str = "--run", **details: Any) -> Any:
+    return option(
+        None,
+        f"The checkpoint of {owner} to use: a step's number, best for the lowest held-out loss, or 0 for the "
+        "model as that run started. Default: its last step.",
+        group=Group.MODEL,
+        metavar="N|best",
+        **details,
+    )
 
 
-def latest_run_path() -> Path:
-    return _numbered_run(max(_last_run_number(), 1))
+def check_step(step: StepChoice, run: Path | None, flag: str = "--step", owner: str = "--run") -> None:
+    if step is not None and run is None:
+        raise UserError(f"{flag} chooses one of a run's checkpoints. Add {owner} RUN, or leave {flag} out.")
 
 
-def claim_run_path() -> Path:
-    """Make the next free `runs/run-NNN`. Of two jobs that try for one, `mkdir` gives it to only one."""
-    _RUNS.mkdir(exist_ok=True)
-    number = _last_run_number()
-    while True:
-        number += 1
-        with suppress(FileExistsError):
-            _numbered_run(number).mkdir()
-            return _numbered_run(number)
+class Run:
+    """A command makes one and passes it on, so that the record is read once. Errors name the given flags."""
 
+    def __init__(self, path: Path, flag: str = "--run", step_flag: str = "--step") -> None:
+        self.path, self._flag, self._step_flag = path, flag, step_flag
 
-def _numbered_run(number: int) -> Path:
-    return _RUNS / f"run-{number:03d}"
+    def __str__(self) -> str:
+        return str(self.path)
 
+    @cached_property
+    def record(self) -> RunRecord | None:
+        return read_record(self.path)
 
-def _last_run_number() -> int:
-    matches = (re.fullmatch(r"run-(\d+)", path.name) for path in _RUNS.glob("run-*"))
-    return max((int(match[1]) for match in matches if match), default=0)
+    @property
+    def chat_template(self) -> str | None:
+        """The --chat-template that it was trained with: its own copy of that file, or `none`."""
+        if (self.path / CHAT_TEMPLATE_NAME).is_file():
+            return str(self.path / CHAT_TEMPLATE_NAME)
+        return NO_TEMPLATE if self.record and self.record.dataset.chat_template == NO_TEMPLATE else None
 
-
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def as_trained(self, settings: AnyRecordSettings) -> AnyRecordSettings:
+        """The settings with the run's chat template and its arguments, where they give no others."""
+        arguments = (
+            self.record.dataset.template_arguments if self.record else {}
+        ) | settings.template_arguments
+        return replace(
+            settings,
+            chat_template=settings.chat_template or self.chat_template,
+            chat_template_kwargs=json.dumps(arguments) if arguments else None,
+        )
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}.safetensors"
 
-    def checkpoints(self) -> list[Path]:
-        return list(checkpoints_of(self.path).values())
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, newest first."""
+        found = {p.stem.removeprefix("step-"): p for p in self.path.glob("checkpoints/step-*.safetensors")}
+        return dict(sorted(((int(step), p) for step, p in found.items() if step.isdecimal()), reverse=True))
 
-    def keep_newest(self, count: int) -> None:
-        """The best checkpoint is kept as well."""
-        best = best_checkpoint(self.path)
-        for step, old in list(checkpoints_of(self.path).items())[count:]:
-            if step != best:
-                old.unlink()
+    def held_out_losses(self) -> dict[int, float]:
+        """By step. Those from before a resumed run changed its held-out data cannot be compared, and are left out."""
+        first = self.record.info.first_compared_step if self.record else 0
+        return {step: row["loss"] for step, row in read_log(self.path / EVAL_NAME).items() if step >= first}
 
-    def set_aside_diverged(self, step: int) -> None:
-        """The weights after `step` gave a loss that is not finite, so resuming should start before them."""
-        path = self.checkpoint_path(step)
-        if path.exists() and len(self.checkpoints()) > 1:
-            path.replace(path.with_suffix(".diverged"))
+    def best_checkpoint(self) -> int | None:
+        """The best step of those that have a checkpoint."""
+        kept = self.checkpoints()
+        return best_step({step: loss for step, loss in self.held_out_losses().items() if step in kept})
 
-    def saved_settings(self) -> dict[str, Any]:
-        """The run's settings, with paths that work from the current directory."""
-        record, known = self._record(), {spec.name for spec in options_of(TrainSettings)} - {"relabel"}
-        values = {name: value for name, value in record.get("settings", {}).items() if name in known}
-        out = Path(values.get("out") or self.path)
-        # If the run's own relative path still leads to it, so do the others: even in a project that has moved.
-        if "directory" in record and (out.is_absolute() or out.resolve() != self.path.resolve()):
-            for name in values.keys() & _PATH_SETTINGS:
-                values[name] = _resolve_from(Path(record["directory"]), values.get(name))
-            for name in _DATA_SETTINGS:
-                sources = [values[name]] if isinstance(values.get(name), str) else values.get(name) or []
-                values[name] = [_resolve_from(Path(record["directory"]), source) for source in sources]
-        template, copy = values.get("chat_template"), self.path / CHAT_TEMPLATE_NAME
-        if template and copy.is_file() and not os.path.exists(os.path.expanduser(template)):
-            values["chat_template"] = str(copy)
-        return values
-
-    def check_usable(self, settings: TrainSettings, model_id: str) -> None:
-        """Refuse to overwrite a run or unrelated files, and to resume with another model or other fixed settings."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Choose a folder for --out.")
-        # A link to a file is replaced, never written through.
-        refuse_links(self.path, (entry.name for entry in self.path.glob("*") if not entry.is_file()))
-        record = self._record()
-        if not record:
-            if others := sorted(path.name for path in self.path.glob("*") if not path.name.endswith(PARTIAL)):
-                raise UserError(
-                    f"{self.path} is not a run, and holds other files ({others[0]}). Choose another --out."
-                )
-        elif self.has_work():
-            if not settings.resume:
-                raise UserError(
-                    f"{self.path} already holds a run, which is never overwritten. "
-                    "Pass --resume to continue it, or choose another --out."
-                )
-            self._check_same_run(record, settings, model_id)
-
-    def _check_same_run(self, record: dict[str, Any], settings: TrainSettings, model_id: str) -> None:
-        if record["model_id"] != model_id:
-            raise UserError(
-                f"{self.path} was trained on another base model than {settings.shards}. "
-                f"{own_shards_remedy(settings.shards, record['model_id'])}; or choose another --out."
+    def find_weights(self, step: StepChoice = None) -> Path | None:
+        """The file of the weights at a step. None stands for the shards' own."""
+        flag, step_flag = self._flag, self._step_flag
+        if not self.path.exists():
+            raise FormatError(
+                f"The run folder {self} does not exist. Give {flag} the folder that `train` wrote."
             )
-        self.check_unchanged(vars(settings))
-        saved, given = self.saved_settings().get("init_from"), settings.init_from
-        if (saved and Path(saved).resolve()) != (given and given.resolve()):
-            raise self._changed("--init-from", saved, given)
+        adapter, start, kept = self.path / ADAPTER_NAME, self.path / START_NAME, self.checkpoints()
+        if not (self.record or adapter.is_file() or kept):
+            raise self._not_a_run()
+        if step is None:
+            if not adapter.is_file():
+                other = f" Or choose a checkpoint, as with {step_flag} {max(kept)}." if kept else ""
+                raise FormatError(
+                    f"{self} has no {ADAPTER_NAME}. Give {flag} the folder of a run that has ended, "
+                    f"or finish this one with `train --resume`.{other}"
+                )
+            return adapter
+        if step == "best":
+            if (best := self.best_checkpoint()) is None:
+                raise UserError(
+                    f"{self} has no checkpoint with a held-out loss, so it has no best step. Leave {step_flag} out, "
+                    "or train with --eval-data or --eval-split."
+                )
+            return kept[best]
+        if step == 0:
+            return start if (self.record and self.record.inputs.init_from) or start.exists() else None
+        if adapter.is_file() and step not in kept:
+            kept.setdefault(self.step_number(None), adapter)
+        if step not in kept:
+            steps = ", ".join(map(str, sorted({0, *kept}))) + (", or best" if self.best_checkpoint() else "")
+            raise UserError(f"{self} has no checkpoint of step {step}. Give {step_flag} one of {steps}.")
+        return kept[step]
 
-    def check_unchanged(self, values: Mapping[str, Any]) -> None:
-        """Refuse those of `values` that a run cannot resume with."""
-        record = self._record()
-        for spec in options_of(TrainSettings) if record and self.has_work() else ():
-            saved = record["settings"].get(spec.name, spec.default)
-            if spec.name in FIXED_SETTINGS and values.get(spec.name, saved) != saved:
-                raise self._changed(spec.flag, saved, values[spec.name])
+    def step_number(self, step: StepChoice) -> int:
+        weights = self.find_weights(step)
+        return int(TensorFile(weights).metadata.get("step", 0)) if weights else 0
 
-    def _changed(self, flag: str, saved: Any, given: Any) -> UserError:
-        started = f"without {flag}" if saved is None else f"with {flag} {saved}"
-        return UserError(
-            f"{self.path} was started {started}, and cannot resume with {given}. "
-            f"Leave {flag} out, or choose another --out."
+    def _not_a_run(self) -> FormatError:
+        """Other trainers take the path of a checkpoint or of a PEFT adapter here."""
+        path, flag = self.path, self._flag
+        for run in path.parents[:2]:
+            steps = [step for step, file in Run(run).checkpoints().items() if file == path]
+            if steps or path in (run / ADAPTER_NAME, run / "checkpoints"):
+                chosen = f" {self._step_flag} {steps[0]}" if steps else ""
+                return FormatError(f"{path} is only a part of a run. Give {flag} {quoted(run)}{chosen}.")
+        return FormatError(
+            f"{path} is not a run: it has no {ADAPTER_NAME}. Give {flag} the folder that was the --out of `train`. "
+            "Shards, exports and PEFT adapters do not serve."
         )
-
-    def first_compared_step(self, info: RunInfo, step: int) -> int:
-        """For a run that goes on after `step`. Losses on other held-out data say nothing about its best step."""
-        record = self._record()
-        if not step:
-            return 0
-        if record.get("eval_fingerprint", info.eval_fingerprint) != info.eval_fingerprint:
-            return step + 1
-        return min(record.get("first_compared_step", 0), step + 1)
-
-    def check_same_data(self, settings: TrainSettings, info: RunInfo) -> None:
-        """Refuse to resume where the same step would hold other examples."""
-        record = self._record()
-        if not (record and self.has_work()):
-            return
-        if record["packing"] != info.packing:
-            raise UserError(
-                f"{self.path} was trained {'with' if record['packing'] else 'without'} packing, and here sequence "
-                f"packing would be {'off' if record['packing'] else 'on'}. Resume on the kind of device and with the "
-                "library versions that the run started with."
-            )
-        if record["data_fingerprint"] == info.data_fingerprint:
-            return
-        data = ", ".join(settings.data) or "the packaged sample"
-        if record.get("encoder_version", _FIRST_ENCODER_VERSION) >= info.encoder_version:
-            raise UserError(
-                f"{self.path} was trained on other data: {data} does not give the "
-                "same tokens. Resume with the data and data options it started with, or choose another --out."
-            )
-        if not settings.relabel:
-            raise UserError(
-                f"{self.path} was started by an earlier loftshard, and {data} now gives other tokens or labels. "
-                "Unless this is other data or has other data options, its labels have been corrected, and the run has "
-                "learned from wrong ones. `train data` shows the right ones. To go on with them from the run's last "
-                "checkpoint, add --relabel; to start afresh, choose another --out."
-            )
-        note(f"{self.path} goes on with the corrected labels of {data}.")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with lock(self.path, f"Another `train` is writing {self.path}. Stop it, or choose another --out."):
-            for leftover in (*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"checkpoints/.*{PARTIAL}")):
-                leftover.unlink()
-            yield
-
-    def save_settings(self, settings: TrainSettings, info: RunInfo) -> None:
-        record = {"loftshard_run_version": RUN_FORMAT_VERSION, **asdict(info), "directory": str(Path.cwd())}
-        record["settings"] = values = plain_values(settings)
-        values |= {name: next(iter(values[name]), None) for name in _DATA_SETTINGS if len(values[name]) < 2}
-        self.write_text(SETTINGS_NAME, json.dumps(record, indent=1) + "\n")
-
-    def write_text(self, name: str, text: str) -> None:
-        with atomic_file(self.path / name) as temporary:
-            temporary.write_text(text, encoding="utf-8")
-
-    def has_work(self) -> bool:
-        """A run that failed before its first step holds nothing to lose."""
-        metrics = self.path / METRICS_NAME
-        logged = metrics.is_file() and metrics.stat().st_size > 0
-        return logged or bool(self.checkpoints()) or (self.path / ADAPTER_NAME).exists()
-
-    def _record(self) -> dict[str, Any]:
-        path = self.path / SETTINGS_NAME
-        if not path.is_file():
-            return {}
-        try:
-            record = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise _DamagedRecordError(
-                f"{path} is damaged ({error}). Restore it, or choose another --out."
-            ) from None
-        if not isinstance(record, dict) or "loftshard_run_version" not in record:
-            return {}
-        if record["loftshard_run_version"] != RUN_FORMAT_VERSION:
-            raise FormatError(f"{path} is from a newer loftshard. Upgrade loftshard.")
-        return record
-
-
-def _resolve_from(directory: Path, name: str | None) -> str | None:
-    """A name that is no path in `directory`, such as a hub dataset's, is kept. A folder may end in `:SPLIT`."""
-    if not name or name == NO_TEMPLATE or name.startswith(HUB_PREFIX) or directory == Path.cwd():
-        return name
-    found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))
-    return str(directory / name) if found else name
-
-
-def starting_point(settings: TrainSettings) -> tuple[Path | None, str | None]:
-    """The run and the step whose weights training starts from. Once under way, a run has its own copy of them."""
-    out = settings.out
-    if settings.init_from and out and (out / START_NAME).is_file() and RunFolder(out).has_work():
-        return out, "0"
-    return settings.init_from, settings.init_step
-
-
-def trained_settings(run: Path | None) -> dict[str, Any]:
-    """The saved settings of a run whose weights are to be used. Those serve without them, though not to resume."""
-    try:
-        return RunFolder(run).saved_settings() if run else {}
-    except _DamagedRecordError:
-        assert run
-        _warn_of_damage(run / SETTINGS_NAME)
-        return {}
-
-
-@functools.cache
-def _warn_of_damage(path: Path) -> None:
-    warn(f"{path} is damaged, so the run's settings are not used, such as its chat template's arguments.")
-
-
-def with_run_template(run: Path | None, given: str | None) -> str | None:
-    """The `--chat-template` for using a run: the one given, else the one it was trained with."""
-    if given or run is None:
-        return given
-    if (run / CHAT_TEMPLATE_NAME).is_file():
-        return str(run / CHAT_TEMPLATE_NAME)
-    return NO_TEMPLATE if trained_settings(run).get("chat_template") == NO_TEMPLATE else None
-
-
-def as_trained(settings: Settings, run: Path | None) -> Settings:
-    """The settings with the run's chat template and its arguments, where they give no others."""
-    saved = trained_settings(run).get("chat_template_kwargs")
-    arguments = RecordSettings(chat_template_kwargs=saved).template_arguments | settings.template_arguments
-    return replace(
-        settings,
-        chat_template=with_run_template(run, settings.chat_template),
-        chat_template_kwargs=json.dumps(arguments) if arguments else None,
-    )

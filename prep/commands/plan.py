@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from loftshard.base.console import note, parse_size, size_text
-from loftshard.base.errors import UserError
+from loftshard.base.console import note, size_text
 from loftshard.format.layout import BIT_WIDTHS, MatrixSpec, lay_out
 from loftshard.model.memory_estimate import ModelShape
 from loftshard.quantize.settings import choose_model
@@ -13,15 +12,9 @@ from prep.settings import PlanSettings
 
 
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
-    memory_bytes = parse_size(settings.gpu_memory, binary=True)
-    if not memory_bytes:
-        raise UserError(f"--gpu-memory must be a size such as 24GiB, not {settings.gpu_memory!r}.")
-    ram_bytes = None if settings.ram is None else parse_size(settings.ram, binary=True)
-    if ram_bytes == 0:
-        raise UserError(f"--ram must be a size such as 128GiB, not {settings.ram!r}.")
     name, shown = choose_model(settings.model)
     note(f"Model: {shown}")
-    plan = predict(_read_shape(name, settings), settings, memory_bytes, ram_bytes)
+    plan = predict(_read_shape(name, settings), settings, settings.gpu_memory, settings.ram)
     return json.dumps(plan, indent=1) if as_json else _as_text(plan, settings)
 
 
@@ -54,7 +47,7 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
     disk, one = plan["disk_bytes"], plan["stage_one"]
     lines = [
         f"Predictions for {plan['parameters'] / 1e9:.2f} billion parameters at {settings.bits:g} bits, rank "
-        f"{settings.rank}, on {settings.gpus} × {settings.gpu_memory}:",
+        f"{settings.rank}, on {settings.gpus} × {size_text(settings.gpu_memory)}:",
         "",
         f"Disk        source {size_text(disk['source'])}, stage one {size_text(disk['stage_one'])}, "
         f"shards {size_text(disk['shards'])}",

@@ -10,10 +10,10 @@ import pytest
 from loftshard.base.atomic import atomic_file, atomic_folder
 from loftshard.base.errors import UserError
 from loftshard.format.reader import ModelFolder
-from loftshard.run.folder import RunFolder
-from loftshard.run.settings import TrainSettings
 from prep.commands.pack import run_pack
 from prep.settings import PackSettings
+from train.run.folder import RunFolder
+from train.settings import TrainSettings
 
 SHARDS = Path(__file__).parents[1] / "golden" / "v1" / "shards"
 
@@ -132,4 +132,4 @@ def test_a_run_with_a_link_that_training_would_follow_is_refused(name, target, o
     (run / "settings.json").write_text('{"loftshard_run_version": 1}')
     (run / name).symlink_to(outside / target)
     with pytest.raises(UserError, match=f"{name} is a symbolic link"):
-        RunFolder(run).check_usable(TrainSettings(resume=True), "")
+        RunFolder(run).check_usable(TrainSettings(), "")

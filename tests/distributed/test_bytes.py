@@ -8,11 +8,10 @@ from loftshard.data.batch import filler
 from loftshard.format.manifest import WEIGHTS, write_manifest
 from loftshard.format.reader import ModelFolder
 from loftshard.format.writer import describe_parameter, write_tensors
-from loftshard.run.settings import TrainSettings
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards, reshard
-from train.load import load_partitioned
-from train.preflight import open_job
+from train.load import LoadRequest, load_partitioned
+from train.settings import ModelSettings, TrainableSettings
 from train.zero.engine import Engine
 
 NAME = "model.layers.0.packed"
@@ -37,7 +36,10 @@ def with_every_pattern(stage_one):
 def gathered_bits(world, shards):
     seen = []
     for compute in ("fp32", "bf16"):
-        loaded = load_partitioned(open_job(TrainSettings(shards=shards, compute=compute)), world)
+        request = LoadRequest(
+            ModelFolder(shards), ModelSettings(shards, compute), trainable=TrainableSettings()
+        )
+        loaded = load_partitioned(request, world)
         model = loaded.partitions.model
         engine = Engine(loaded.partitions, loaded.zero_config, ["model.layers.0.lora"])
         model.layers[0].module.register_forward_pre_hook(

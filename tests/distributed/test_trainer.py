@@ -8,19 +8,17 @@ from contextlib import redirect_stderr
 import pytest
 
 from loftshard.base import console
+from loftshard.objectives.sft import SFT
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 
 
-class TripledSum:
+class TripledSum(SFT):
     """Three times SFT's loss, summed and not averaged, and weighted token by token."""
 
-    def loss(self, logprobs, batch):
-        return (logprobs * logprobs.new_full(logprobs.shape, -3.0)).sum()
-
-    def metrics(self, logprobs, batch):
-        return {}
+    def terms(self, logprobs, batch, reference):
+        return {"loss": (logprobs * logprobs.new_full(logprobs.shape, -3.0)).sum()}
 
     def normalizer(self, step):
         return 1
@@ -32,8 +30,8 @@ def train_and_step(world, folder, shards, data):
     with redirect_stderr(io.StringIO()) as log:
         metrics = runs.train(world, out=folder / "run", eval_data=data, **common)
     trainer = runs.trainer(world, out=folder / "unused", **common)
-    trainer.objective = TripledSum()
-    return log.getvalue(), metrics[0], trainer.step(), trainer.sampler.step(0).label_count
+    trainer.batches.objective = TripledSum()
+    return log.getvalue(), metrics[0], trainer.step(), trainer.batches.sampler.step(0).label_count
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """W4A16 exports, loaded by transformers with compressed-tensors; and the calibration that low-bit exports share."""
 
+import contextlib
 import json
 
 import pytest
@@ -9,8 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from loftshard.base.errors import UserError
-from loftshard.run.settings import TrainSettings
-from loftshard.run.sources import data_sources
+from loftshard.run.folder import Run
+from tests.support.records import write_record
 from tests.support.stage_one import write_text_data
 from tests.support.trained import kl, plainly_rounded, record_windows, reported_kl
 
@@ -81,8 +82,8 @@ def test_calibration_is_on_the_runs_data_as_the_run_read_it(train, windows, tmp_
     data = tmp_path / "mine.csv"
     data.write_text("junk,body\n" + "".join(f"zzzz,row {n} of mine\n" for n in range(200)))
     settings = {"data": "mine.csv", "text_column": "body", "out": "run"}
-    record = {"loftshard_run_version": 1, "directory": str(tmp_path), "settings": settings}
-    (trained.run / "settings.json").write_text(json.dumps(record))
+    with contextlib.chdir(tmp_path):
+        write_record(trained.run, **settings)
     tokenizer = AutoTokenizer.from_pretrained(trained.shards.path)
 
     def calibration_text(**settings):
@@ -102,11 +103,9 @@ def test_calibration_is_on_the_runs_data_as_the_run_read_it(train, windows, tmp_
     moved.write_text("body\n" + "".join(f"<{n}>\n" for n in range(10)))
     (tmp_path / "more.csv").write_text("body\n" + "".join(f"<{n}>\n" for n in range(10, 20)))
     settings |= {"data": names, "eval_split": 0.25}
-    (trained.run / "settings.json").write_text(json.dumps(record))
-    trained_with = TrainSettings(**settings)
-    held_out = {
-        each.text for stream in data_sources(trained_with)[1].records(trained_with) for each in stream
-    }
+    write_record(trained.run, **settings)
+    record = Run(trained.run).record
+    held_out = {each.text for stream in record.sources()[1].records(record.dataset) for each in stream}
     text = calibration_text()
     assert {f"<{n}>" for n in range(20) if f"<{n}>" not in text} == held_out and len(held_out) == 5
 

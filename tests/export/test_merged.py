@@ -13,6 +13,7 @@ from loftshard.export.settings import ExportSettings
 from loftshard.quantize.settings import LoftqSettings
 from prep.commands.loftq import run_loftq
 from tests.support.models import FAMILIES, save_tiny_model, tiny_model, tiny_tokenizer
+from tests.support.records import write_record
 
 
 def load(folder):
@@ -162,7 +163,9 @@ def test_the_runs_template_is_shipped_and_its_end_of_turn_stops_generation(famil
 
 def test_the_card_names_the_source_and_the_settings(family_run, tmp_path):
     trained = family_run("llama")
-    card = (trained.export(tmp_path / "merged") / "README.md").read_text()
+    run = shutil.copytree(trained.run, tmp_path / "run")
+    write_record(run, lr=0.000321, data="a|b.jsonl")
+    card = (trained.export(tmp_path / "merged", run=run) / "README.md").read_text()
     for row in (f"source | `{trained.folder / 'source'}`", "alpha | `5.5`", "steps trained | `17`"):
         assert row in card
     assert "lr | `0.000321`" in card and "`a\\|b.jsonl`" in card

@@ -12,9 +12,8 @@ from huggingface_hub.serialization._base import parse_size_to_int
 from transformers.utils.hub import convert_file_size_to_int
 
 from loftshard.base import console
-from loftshard.base.console import parse_size
 from loftshard.base.errors import UserError
-from loftshard.base.options import options_of
+from loftshard.base.options import Size, options_of
 from loftshard.export import command, stream
 from loftshard.export.destination import exporting
 from loftshard.export.settings import ExportSettings
@@ -219,7 +218,7 @@ def test_no_more_than_one_layer_and_one_output_tensor_are_alive(format, train, t
 
 def test_sizes_are_read_as_transformers_reads_them():
     def ours(text):
-        return ExportSettings(out="x", max_shard_size=text).max_shard_bytes
+        return ExportSettings(out="x", max_shard_size=text).max_shard_size
 
     for text in ("5GB", "200MB", "50KB", "3GiB", "500MiB", "7kib"):
         assert ours(text) == convert_file_size_to_int(text)
@@ -232,11 +231,9 @@ def test_sizes_are_read_as_transformers_reads_them():
     assert ours("1.5 GiB") == 3 * 2**29
 
 
-def test_gpu_memory_is_binary_however_it_is_spelled():
-    assert {parse_size(text, binary=True) for text in ("24", "24g", "24 GB", "24GiB", "24576MB")} == {
-        24 * 2**30
-    }
-    assert [parse_size(text, binary=False) for text in ("24", "24G", "24GB")] == [0, 0, 24 * 10**9]
+def test_only_a_unit_with_a_b_and_no_i_is_decimal():
+    assert {Size.parse(text) for text in ("24", "24g", "24 GiB", "24576M")} == {24 * 2**30}
+    assert {Size.parse(text) for text in ("24GB", "24000 mb")} == {24 * 10**9}
 
 
 def test_every_choice_of_format_has_a_class():
@@ -260,8 +257,8 @@ def test_a_log_gets_the_rate_and_the_time_left(format, family_run, tmp_path, mon
     [
         ({"out": None}, "needs --out"),
         ({"format": "awq"}, "merged, peft, bnb"),
-        ({"max_shard_size": "5"}, "such as 5GB"),
-        ({"max_shard_size": "0GB"}, "such as 5GB"),
+        ({"max_shard_size": "5000000000"}, "must be a size"),
+        ({"max_shard_size": "0GB"}, "must be a size"),
     ],
 )
 def test_bad_settings_are_refused(settings, cause):

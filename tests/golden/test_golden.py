@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from loftshard.base.errors import UserError
 from loftshard.export.command import export
 from loftshard.export.settings import ExportSettings
 from loftshard.format.manifest import read_manifest
@@ -22,7 +23,8 @@ from prep.commands.inspect import run_verify
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import reshard
-from train.preflight import resolve_train_settings
+from train.resolve import resolve_training
+from train.trainer import Trainer
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
 
@@ -34,13 +36,16 @@ def test_the_folders_are_whole_and_pack_to_the_same_bytes(tmp_path, sample):
         assert path.read_bytes() == (sample / "shards" / path.name).read_bytes()
 
 
-@pytest.mark.parametrize("damaged", [False, True], ids=["whole", "settings cut short"])
-def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path, capsys, damaged):
+@pytest.mark.parametrize("damaged", [False, True], ids=["whole", "settings cut short and moved away"])
+def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path, damaged):
     run = shutil.copytree(V1 / "run", tmp_path / "run")
+    settings = ExportSettings(shards=V1 / "shards", run=run, out=tmp_path / "merged", dtype="float32")
     if damaged:
         os.truncate(run / "settings.json", 100)
-    merged = export(ExportSettings(shards=V1 / "shards", run=run, out=tmp_path / "merged", dtype="float32"))
-    assert capsys.readouterr().err.count("settings.json is damaged") == damaged
+        with pytest.raises(UserError, match=r"settings\.json is damaged.*move the file away"):
+            export(settings)
+        (run / "settings.json").rename(tmp_path / "away.json")
+    merged = export(settings)
     expected = load_file(V1 / "logits.safetensors")
     logits = AutoModelForCausalLM.from_pretrained(merged)(expected["input_ids"]).logits
     torch.testing.assert_close(logits, expected["logits"], atol=1e-5, rtol=1e-5)
@@ -58,7 +63,11 @@ def test_version_2_shards_give_the_same_logits_and_carried_tensors(tmp_path):
 def resume(world, samples):
     for sample in samples:
         os.chdir(sample)
-        runs.train(world, **vars(resolve_train_settings({"out": Path("run"), "resume": True}, None)))
+        job = resolve_training({"out": "run", "resume": True})
+        job.check(world)
+        trainer = Trainer(job, world, *job.tokenize())
+        trainer.train()
+        trainer.close()
 
 
 def test_the_runs_resume_from_their_own_settings_to_the_same_losses(tmp_path):

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from loftshard.data.batch import filler
-from loftshard.data.settings import DataSettings
+from loftshard.data.settings import DataSettings, RecordKind
 from loftshard.data.tokenize.cache import tokenize
 from loftshard.format.matrix import view_lora
 from loftshard.format.reader import ModelFolder
 from loftshard.model.build import assemble_whole
 from loftshard.model.compute import ModelOptions
+from loftshard.objectives.dpo import DPO
 from tests.support import reference, trl_reference
 from tests.support.shards import make_shards
 from train.data.sampler import Sampler
-from train.objectives.dpo import DPO, answer_logprobs
 
 JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
 BETA = 0.1
@@ -26,7 +26,7 @@ def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
     shards = make_shards(tmp_path, model_details=JOINED)
     folder = ModelFolder(shards)
     source = trl_reference.write_preferences(tmp_path / "pairs.jsonl", count)
-    data = tokenize(source, shards, DataSettings(objective="dpo", seq_len=seq_len))
+    data = tokenize(source, shards, DataSettings(kind=RecordKind.PAIRS, seq_len=seq_len))
     sizes = {"seq_len": seq_len, "batch_size": count, "micro_batch_size": count}
     (batch,) = (
         Sampler(data, packing=True, seed=0, process_rank=0, world_size=1, **sizes).step(0).micro_batches
@@ -48,13 +48,14 @@ def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
         ).train()
         assert {path.name for path in model.paths.layers} == {"fused"}
         model.recompute_first(recomputed)
-        objective = DPO(BETA, count)
+        objective = DPO(BETA)
         with torch.no_grad():
-            objective.reference[batch.examples] = answer_logprobs(model(batch), batch).cpu().numpy()
+            scores = objective.scores(model(batch), batch).cpu().numpy()
         logprobs = model(batch)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            loss, metrics = objective.loss(logprobs, batch), objective.metrics(logprobs.detach(), batch)
+            metrics = objective.terms(logprobs, batch, scores)
+            loss = metrics["loss"]
             (d_logprobs,) = torch.autograd.grad(loss, logprobs)
         finally:
             torch.cuda.set_sync_debug_mode("default")
@@ -75,6 +76,6 @@ def test_the_first_loss_is_ln_2_and_the_gradients_are_stock_pefts(tmp_path):
 
     idle = filler()  # A rank with no pair left still runs the objective, forward and backward.
     nothing = torch.zeros(0, device=device, requires_grad=True)
-    loss = objective.loss(nothing, idle)
-    loss.backward()
-    assert loss.item() == objective.metrics(nothing, idle)["reward_accuracy"].item() == 0
+    terms = objective.terms(nothing, idle, scores[:0])
+    terms["loss"].backward()
+    assert terms["loss"].item() == terms["reward_accuracy"].item() == 0

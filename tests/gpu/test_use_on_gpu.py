@@ -9,15 +9,16 @@ from safetensors.torch import load_file
 from transformers import TextStreamer, Trainer, TrainingArguments, default_data_collator
 
 import loftshard
+from loftshard.base.options import from_values, with_values
 from loftshard.format.matrix import view_lora
 from loftshard.format.reader import ModelFolder
-from loftshard.run.settings import GenerateSettings
 from tests.support import reference
 from tests.support.matrices import error
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.cli import main
 from train.generate.generator import Generator
+from train.settings import GenerateSettings
 
 STEPS, RATE = 3, 3e-3
 IDS = torch.randint(4, 260, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -45,15 +46,16 @@ def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
 def test_a_padded_batch_is_answered_as_stock_peft_answers_each_prompt(tmp_path):
     shards = make_shards(tmp_path)
     prompts = [row[:length].tolist() for row, length in zip(IDS, (30, 14, 4), strict=False)]
+    settings = from_values(GenerateSettings, {"shards": shards, "max_new_tokens": 5})
     with spy(Generator, "_decoded") as decoded:
-        greedy = list(Generator(GenerateSettings(shards=shards, max_new_tokens=5)).answer_all(prompts))
+        greedy = list(Generator(settings).answer_all(prompts))
     model = reference.peft_model(shards)
     for prompt, call in zip(prompts, decoded.call_args_list, strict=True):
         logits = model(torch.tensor([prompt + call.args[1]])).logits[0, len(prompt) - 1 : -1]
         chosen = logits.gather(1, torch.tensor(call.args[1])[:, None]).flatten()
         assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
 
-    sampling = Generator(GenerateSettings(shards=shards, max_new_tokens=5, temperature=1, top_p=0.9))
+    sampling = Generator(with_values(settings, temperature=1, top_p=0.9))
     assert list(sampling.answer_all(prompts)) == list(sampling.answer_all(prompts)) != greedy
 
 

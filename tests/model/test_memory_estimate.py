@@ -3,7 +3,6 @@
 This is the stock layer on the CPU. The fused layer's recorded GPU peaks are in tests/prep/test_plan.py.
 """
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,11 +13,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
+from loftshard.base.options import from_values, with_values
 from loftshard.data.batch import collate
 from loftshard.model.memory_estimate import footprint, offloaded_bytes
-from loftshard.run.settings import TrainSettings
 from train import recompute
 from train.optim import BlockPlan
+from train.settings import TrainSettings
 
 ROWS = 2
 
@@ -36,7 +36,13 @@ def test_the_estimate_covers_what_forward_keeps_and_auto_follows_it(whole, monke
     kept = sum(event.self_cpu_memory_usage for event in recording.events())  # allocations less frees
 
     partitions = SimpleNamespace(model=model, folder=folder, world=World())
-    job = TrainSettings(seq_len=length), partitions, BlockPlan((tuple(model.options.trained),)), ROWS, False
+    job = (
+        from_values(TrainSettings, {"seq_len": length}),
+        partitions,
+        BlockPlan((tuple(model.options.trained),)),
+        ROWS,
+        False,
+    )
     # Too low, and `--recompute auto` runs out of memory. For stock code it errs high.
     assert kept <= footprint(*recompute._workload(*job), 0).activations < 1.5 * kept
     for memory_bytes, recomputed in ((2**31, 0), (2**30, 2)):
@@ -55,7 +61,7 @@ def test_auto_tiles_and_offloads_as_memory_demands_and_within_the_cgroups_limit(
         1,
         False,
     )
-    settings = TrainSettings(seq_len=2**20)
+    settings = from_values(TrainSettings, {"seq_len": 2**20})
     shape, work = recompute._workload(settings, *job)
     (tmp_path / "own").write_text("0::/job/step\n")
     (tmp_path / "job" / "step").mkdir(parents=True)
@@ -67,7 +73,7 @@ def test_auto_tiles_and_offloads_as_memory_demands_and_within_the_cgroups_limit(
     def choice(room_for, **flags):
         memory_bytes = (footprint(shape, work, *room_for).total + 2**30 + 2**20) / 0.9
         monkeypatch.setattr(recompute, "_memory_for_this_rank", lambda _: memory_bytes)
-        return recompute.choose_savings(replace(settings, **flags), *job)
+        return recompute.choose_savings(with_values(settings, **flags), *job)
 
     for savings in ((8, False, 0), (8, True, 0), (8, True, 5)):
         assert choice(savings) == savings

@@ -73,7 +73,7 @@ def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_pat
         assert found["offloaded_layers"] * length * 4096 * 2 < found["ram_bytes_per_rank"] < ram * 2**30
         assert not way(length, gpu, "--ram", ram // 4)["fits"]
     assert "tiled, offloading" in plan(tmp_path, "--seq-len", 131072)
-    assert "such as 128GiB" in plan(tmp_path, "--ram", "plenty")
+    assert "--ram must be a size" in plan(tmp_path, "--ram", "plenty")
 
 
 def recorded_runs():

@@ -3,9 +3,8 @@
 import json
 import random
 
-from loftshard.run.settings import EvalSettings, TrainSettings
 from train.evaluate import run_evaluation
-from train.preflight import check_job, open_job
+from train.resolve import resolve_evaluation, resolve_training
 from train.trainer import Trainer
 
 
@@ -22,10 +21,9 @@ def write_pairs(path, count=23, seed=0):
 
 
 def trainer(world, **values):
-    settings = TrainSettings(**{"seq_len": 64, "batch_size": 5, "lr": 3e-3, "recompute": "none", **values})
     with world.sync_errors():
-        job = open_job(settings)
-        check_job(job, world)
+        job = resolve_training({"seq_len": 64, "batch_size": 5, "lr": 3e-3, "recompute": "none", **values})
+        job.check(world)
     return Trainer(job, world, *job.tokenize())
 
 
@@ -39,8 +37,8 @@ def train(world, stop_after=None, **values):
 
 
 def evaluate(world, **values):
-    job = open_job(EvalSettings(**{"seq_len": 64, **values}))
-    check_job(job, world)
+    job = resolve_evaluation({"seq_len": 64, **values})
+    job.check(world)
     return run_evaluation(job, world, *job.tokenize())
 
 

@@ -1,7 +1,6 @@
 """Runs with random trained values, and the model that each stands for, built with no code of the export."""
 
 import functools
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,8 @@ from loftshard.format.checksummed import writing_checksummed
 from loftshard.format.matrix import dequantize, view_lora, view_matrix
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorEntry, dtype_name
-from loftshard.run.adapter import ADAPTER_NAME, run_metadata
-from loftshard.run.info import SETTINGS_NAME
+from loftshard.run.adapter import run_metadata
+from loftshard.run.folder import ADAPTER_NAME
 from tests.support.models import load_stock
 from tests.support.shards import make_shards
 
@@ -41,7 +40,6 @@ class Trained:
         with writing_checksummed(self.run / ADAPTER_NAME, entries, metadata) as write:
             for value in self.values.values():
                 write(value)
-        (self.run / SETTINGS_NAME).write_text(json.dumps({"settings": {"lr": 0.000321, "data": "a|b.jsonl"}}))
 
     def export(self, out, **settings):
         defaults = {"shards": self.shards.path, "run": self.run, "dtype": "float32"}

@@ -6,13 +6,14 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from loftshard.run.settings import GenerateSettings
+from loftshard.base.options import from_values
+from loftshard.run.logs import Evaluation
 from tests.support.shards import make_shards
 from tests.train.test_generate import TEMPLATE, generate, stock_answer
 from train.cli import main
-from train.evaluate import Evaluation
 from train.generate.command import generate as generate_with
 from train.generate.match import is_match
+from train.settings import GenerateSettings
 
 PROMPTS = ["Why?", "What is the capital of France?", "How?", "é", "Add 12 and 30."]
 SOLVED = "She sells 9 eggs, for 9 * 2 = $<<9*2=18>>18.\n#### 18"
@@ -99,7 +100,12 @@ def test_prompts_come_in_any_layout_and_take_a_system_prompt(shards, chat, tmp_p
 
 def test_a_conversation_remembers_until_it_is_cleared_or_too_long(shards, chat, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"Why?\n\nHow?\n{'x' * 200}\n{'y' * 110}\n/clear\nHow?\n"))
-    generate_with(GenerateSettings(shards=shards, chat_template=chat[3], max_new_tokens=6, system="Hi"))
+    generate_with(
+        from_values(
+            GenerateSettings,
+            {"shards": shards, "chat_template": chat[3], "max_new_tokens": 6, "system": "Hi"},
+        )
+    )
     system, first = ("system", "Hi"), answer_to(shards, ("system", "Hi"), ("user", "Why?"))
     second = answer_to(shards, system, ("user", "Why?"), ("assistant", first), ("user", "How?"))
     afresh = [answer_to(shards, system, ("user", text)) for text in ("y" * 110, "How?")]
@@ -111,7 +117,7 @@ def test_a_conversation_remembers_until_it_is_cleared_or_too_long(shards, chat, 
 def test_eval_answers_each_prompt_and_counts_the_matches(shards, chat, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The ranks' part is tested in tests/distributed.
-    monkeypatch.setattr("train.launcher.job.run_job", lambda _: Evaluation(1.0, 2.7, 9, 0.5).row())
+    monkeypatch.setattr("train.launcher.spawn.run_job", lambda _: Evaluation(1.0, 2.7, 9, 0.5).row())
     answers = [answer_to(shards, ("user", prompt)) for prompt in PROMPTS[:3]]
     turns = [{"role": "user", "content": PROMPTS[1]}, {"role": "assistant", "content": answers[1]}]
     records = [

@@ -9,11 +9,10 @@ from transformers import AutoTokenizer
 
 import loftshard
 from loftshard.base.errors import UserError
-from loftshard.run.folder import RunFolder
-from loftshard.run.info import RunInfo
+from loftshard.run.folder import Run
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from train.cli import main
-from train.preflight import resolve_train_settings
+from train.resolve import resolve_training
 
 TURNS = "{% for m in messages %}<s>{{ m.role }}{{ tone | default(':') }}{{ m.content }}</s>{% endfor %}"
 TEMPLATE = TURNS + "{% if add_generation_prompt %}<s>assistant{{ tone | default(':') }}{% endif %}"
@@ -72,15 +71,15 @@ def test_generation_takes_the_runs_template_arguments(trained):
 
 
 def test_an_earlier_run_resumes_or_is_told_that_its_labels_were_corrected(trained, tmp_path):
-    run = RunFolder(shutil.copytree(trained[1], tmp_path / "run"))
+    run = Run(shutil.copytree(trained[1], tmp_path / "run"))
     record = json.loads((run.path / "settings.json").read_text())
-    info = RunInfo(**{name: record[name] for name in RunInfo.__dataclass_fields__})
+    info = run.record.info
 
     def resume(relabel=False, **changes):
         changed = {key: value for key, value in (record | changes).items() if value is not None}
         (run.path / "settings.json").write_text(json.dumps(changed))
-        typed = {"resume": True, "out": run.path, "relabel": relabel}
-        run.check_same_data(resolve_train_settings(typed, None), info)
+        job = resolve_training({"resume": True, "out": run.path, "relabel": relabel})
+        job.out.check_same_data(job.settings, info)
 
     resume(encoder_version=None)
     with pytest.raises(UserError, match=r"labels have been corrected.*add --relabel"):

@@ -2,22 +2,20 @@
 
 import json
 import shutil
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from loftshard.run.folder import RunFolder
-from loftshard.run.info import RunInfo
+from loftshard.base.options import plain_values
+from loftshard.run.folder import Run
 from tests.support.damage import DAMAGE, RANK_FILE
+from tests.support.records import write_record
 from tests.support.shards import make_shards
 from train.cli import main
 from train.launcher.failure import failure_from_exception
-from train.preflight import resolve_train_settings
+from train.resolve import resolve_training
 from train.zero.config import merged, read_user_config
-
-BLANK_INFO = RunInfo(*(None for _ in fields(RunInfo)))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +30,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("train.launcher.job.launch", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr("train.launcher.spawn.launch", lambda *_: pytest.fail("ranks were started"))
 
     def run(*arguments):
         result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
@@ -153,27 +151,17 @@ def test_a_usual_deepspeed_config_is_merged(tmp_path):
 )
 def test_a_refused_resume_blames_the_typed_flag_and_no_saved_one(refusal, tmp_path, flags, words):
     values = {"objective": "dpo", "beta": 0.2, "optimizer": "badam", "switch_every": 5, "eval_split": 0.1}
-    RunFolder(tmp_path).save_settings(resolve_train_settings(values, None), BLANK_INFO)
+    write_record(tmp_path, data="a.jsonl", **values)
     (tmp_path / "metrics.jsonl").write_text("{}\n")
     assert words in refusal("--resume", "--out", tmp_path, *flags.split())
 
 
-def test_typed_flags_override_the_file_which_overrides_a_resumed_run(tmp_path):
-    started = resolve_train_settings(
-        {"epochs": 2, "lr": 1.0, "seed": 3, "batch_size": 2, "out": tmp_path}, None
-    )
-    RunFolder(tmp_path).save_settings(started, BLANK_INFO)
-    (tmp_path / "train.toml").write_text("lr = 2\nsave-every = 7\nsteps = 9\n")
-    settings = resolve_train_settings(
-        {"resume": True, "save_every": 5, "out": tmp_path}, tmp_path / "train.toml"
-    )
-    assert (settings.seed, settings.lr, settings.save_every, settings.steps, settings.epochs) == (
-        3,
-        2.0,
-        5,
-        9,
-        None,
-    )
+def test_typed_flags_override_the_file_which_overrides_a_resumed_run(made, tmp_path):
+    write_record(tmp_path, shards=made / "shards", epochs=2, lr=1.0, seed=3, batch_size=2, out=tmp_path)
+    (tmp_path / "train.toml").write_text("lr = 2\nsave-every = 7\nsteps = 9\nrecompute = 1\n")
+    job = resolve_training({"resume": True, "save_every": 5, "out": tmp_path}, tmp_path / "train.toml")
+    expected = {"seed": 3, "lr": 2.0, "save_every": 5, "steps": 9, "epochs": None, "recompute": "1"}
+    assert plain_values(job.settings).items() >= expected.items()
 
 
 def test_a_resumed_run_finds_its_files_from_another_directory_and_after_a_copy(tmp_path, monkeypatch):
@@ -182,12 +170,17 @@ def test_a_resumed_run_finds_its_files_from_another_directory_and_after_a_copy(t
         (project / name).mkdir(parents=True)
     monkeypatch.chdir(project)
     typed = {"data": "sets:train", "eval_data": "owner/name", "chat_template": "none", "out": "run"}
-    RunFolder(Path("run")).save_settings(resolve_train_settings(typed, None), BLANK_INFO)
+    write_record(Path("run"), **typed)
 
     def paths_from(directory, run):
         monkeypatch.chdir(directory)
-        settings = resolve_train_settings({"resume": True, "out": run}, None)
-        return settings.shards, *settings.data, *settings.eval_data, settings.chat_template
+        record = Run(Path(run)).record
+        return (
+            record.inputs.shards,
+            *record.inputs.data,
+            *record.inputs.eval_data,
+            record.dataset.chat_template,
+        )
 
     assert paths_from(tmp_path, "project/run") == (
         project / "out",
@@ -214,8 +207,9 @@ def test_running_out_of_memory_names_the_flags_that_help():
     assert all(flag in message for flag in ("--recompute", "--micro-batch-size", "--offload"))
 
 
-def test_a_tilde_in_a_settings_file_is_the_home_folder(tmp_path, monkeypatch):
+def test_a_tilde_in_a_settings_file_is_the_home_folder(made, tmp_path, monkeypatch):
+    (tmp_path / "shards").symlink_to(made / "shards")
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "train.toml").write_text('shards = "~/shards"\nout = "~/run"\n')
-    settings = resolve_train_settings({}, Path("~/train.toml"))
-    assert (settings.shards, settings.out) == (tmp_path / "shards", tmp_path / "run")
+    settings = resolve_training({}, Path("~/train.toml")).settings
+    assert (settings.model.shards, settings.output.out) == (tmp_path / "shards", tmp_path / "run")

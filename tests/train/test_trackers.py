@@ -7,11 +7,12 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from loftshard.run.folder import RunFolder
-from loftshard.run.settings import TrainSettings
-from train.evaluate import Evaluation
+from loftshard.base.options import from_values
+from loftshard.run.logs import Evaluation, StepMetrics
 from train.run import trackers
-from train.run.metrics import RunLogger, StepMetrics
+from train.run.folder import RunFolder
+from train.run.metrics import RunLogger
+from train.settings import TrainSettings
 
 # The first attempt is killed after step 3, and the second goes on from the checkpoint of step 2.
 ATTEMPTS = {0: {1: 3.0, 2: 2.5, 3: 2.25}, 2: {3: 2.0, 4: 1.5}}
@@ -35,7 +36,9 @@ def log_run(run, attempts=ATTEMPTS, **settings):
     run.mkdir(exist_ok=True)
     for start, losses in attempts.items():
         with ExitStack() as stack:
-            logger = RunLogger(RunFolder(run), start, 4, TrainSettings(lr=0.5, **settings), stack)
+            logger = RunLogger(
+                RunFolder(run), start, 4, from_values(TrainSettings, {"lr": 0.5, **settings}), stack
+            )
             for step, loss in losses.items():
                 logger.step(StepMetrics(step, loss, 0.5, 1.0, 100.0, 0, 0, details={"margin": -loss}))
             logger.evaluation(step, Evaluation(loss + 1, 9.0, 10, token_accuracy=0.25))
@@ -57,7 +60,7 @@ def wandb_records(path):
 def test_tensorboard_forgets_the_steps_that_a_resume_repeats(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    log_run(tmp_path / "run", report_to="tensorboard", tensorboard=True)
+    log_run(tmp_path / "run", report_to=["tensorboard", "tensorboard"])
     assert len(list((tmp_path / "run" / "tensorboard").iterdir())) == len(ATTEMPTS)
     events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
     assert [(each.step, -each.value) for each in events.Scalars("train/margin")] == [*dict(LOSSES).items()]

@@ -28,7 +28,6 @@ def show_data(
     sources: str | Sequence[str], tokenizer_folder: Path, settings: DataSettings, as_json: bool
 ) -> None:
     sources = [sources] if isinstance(sources, str) else sources
-    settings = Sources(sources).with_objective(settings)
     data = Sources(sources).tokenize(tokenizer_folder, settings)
     parts = data.parts if isinstance(data, JoinedData) else ()
     for message in data.notes:

@@ -5,23 +5,23 @@ from contextlib import suppress
 
 import click
 
-from loftshard.base.console import note, warn
+from loftshard.base.console import note
 from loftshard.base.errors import UserError
 from loftshard.data.prompts import Prompt, PromptColumns, unanswered
 from loftshard.data.read import read_as
 from loftshard.data.record import Chat, Message, Pair
-from loftshard.run.settings import GenerateSettings
-from train.generate.files import check_output, collect_prompts, writing_rows
+from train.generate.answers import check_output, collect_prompts, warn_of_cut_answers, writing_rows
 from train.generate.generator import Generator
+from train.settings import GenerateSettings
 
 
 def generate(settings: GenerateSettings) -> None:
     if settings.input is not None:
-        records = read_as(settings.input, settings, PromptColumns(settings, note))
+        records = read_as(settings.input, settings.records, PromptColumns(settings.records, note))
         _answer_into_file(settings, collect_prompts(records, unanswered, settings.input, "a prompt"))
     elif not settings.prompt:
         converse(Generator(settings), settings.system)
-    elif settings.output:
+    elif settings.answers.output:
         _answer_into_file(settings, [Prompt(Pair(settings.prompt, ""))])
     else:
         generator = Generator(settings)
@@ -29,19 +29,18 @@ def generate(settings: GenerateSettings) -> None:
 
 
 def _answer_into_file(settings: GenerateSettings, prompts: list[Prompt]) -> None:
-    if settings.output:
-        check_output(settings.output, [settings.input] if settings.input else [])
+    if output := settings.answers.output:
+        check_output(output, [settings.input] if settings.input else [])
     prompts = [prompt.with_system(settings.system) for prompt in prompts]
     generator, cut = Generator(settings), 0
     answers = generator.answer_all([generator.encode(prompt) for prompt in prompts])
-    with writing_rows(settings.output) as write:
+    with writing_rows(output) as write:
         for prompt, answer in zip(prompts, answers, strict=True):
             write(prompt.as_json() | answer.as_json())
             cut += not answer.finished
-    if cut:
-        warn(f"{cut:,} of {len(prompts):,} answers were cut short. Raise --max-new-tokens.")
-    if settings.output:
-        note(f"Wrote {len(prompts):,} answer(s) to {settings.output}.")
+    warn_of_cut_answers(cut, len(prompts))
+    if output:
+        note(f"Wrote {len(prompts):,} answer(s) to {output}.")
 
 
 _CLEAR, _EXITS = "/clear", ("/exit", "/quit")
@@ -90,7 +89,9 @@ def _fitted(
 ) -> tuple[list[Message], list[int]]:
     """The latest exchanges that leave room for an answer, and the tokens of the prompt."""
     alone = generator.encode(Prompt(Pair(line, "")).with_system(system))
-    room = generator.max_positions - min(generator.settings.max_new_tokens, generator.max_positions // 2)
+    room = generator.max_positions - min(
+        generator.settings.answers.max_new_tokens, generator.max_positions // 2
+    )
     for start in range(0, len(history) if generator.encoder.has_template else 0, 2):
         chat = Prompt(Chat((*history[start:], _said("user", line)), (), where="the conversation"))
         if len(ids := generator.encoder.encode_prompt(chat.with_system(system).record)) <= room:

@@ -28,9 +28,10 @@ from loftshard.hf.layer.rope import fixed_rope_length
 from loftshard.hf.meta_model import load_config
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.causal_lm import QuantizedCausalLM
-from loftshard.run.folder import as_trained
-from loftshard.run.settings import EvalSettings, GenerateSettings
+from loftshard.run.adapter import TrainedWeights
+from loftshard.run.folder import Run
 from train.load import load_whole
+from train.settings import GenerateSettings, SamplingSettings
 
 _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.
 _SORTED_BATCHES = (
@@ -50,11 +51,13 @@ class Answer:
 class Generator:
     """The weights load at the first answer, so that a bad prompt is refused before that."""
 
-    def __init__(self, settings: EvalSettings) -> None:
-        self.settings, self._folder = settings, open_folder(settings.shards)
-        self.tokenizer = load_tokenizer(self._folder.path, settings.trust_remote_code)
-        self.encoder = Encoder(self.tokenizer, as_trained(settings, settings.run))
-        config = TextConfig.of(load_config(self._folder.path, settings.trust_remote_code))
+    def __init__(self, settings: GenerateSettings, run: Run | None = None) -> None:
+        """`run` is the one that the settings name, if the caller has opened it."""
+        self.settings, self._folder = settings, open_folder(settings.model.shards)
+        self._run = run = run or (Run(settings.weights.run) if settings.weights.run else None)
+        self.tokenizer = load_tokenizer(self._folder.path, settings.model.trust_remote_code)
+        self.encoder = Encoder(self.tokenizer, run.as_trained(settings.records) if run else settings.records)
+        config = TextConfig.of(load_config(self._folder.path, settings.model.trust_remote_code))
         self.max_positions = config.max_positions or 2**62
         self._stops = sorted({*self.encoder.stop_ids, *_own_stop_ids(self._folder.path, config)})
         self._special_tokens = [
@@ -64,9 +67,9 @@ class Generator:
 
     @cached_property
     def model(self) -> QuantizedCausalLM:
-        settings = self.settings
+        weights = TrainedWeights(self._folder, self._run, self.settings.weights.step)
         try:
-            return load_whole(settings, self._folder, self._device, settings.run, settings.step)
+            return load_whole(self.settings.model, weights, self._device)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The quantized model does not fit on one device. Export it with `train export`, and serve it "
@@ -95,7 +98,7 @@ class Generator:
 
     def answer_all(self, prompts: Sequence[list[int]]) -> Iterator[Answer]:
         """In the prompts' order."""
-        size, longest_padded = self.settings.batch_size, self._longest_padded()
+        size, longest_padded = self.settings.answers.batch_size, self._longest_padded()
         if size > 1 and len(prompts) > 1 and longest_padded <= 0:
             note("Padding could change this model's answers, so only prompts of one length share a batch.")
 
@@ -119,7 +122,7 @@ class Generator:
         if self.model.has_mixers or not self.model.takes_positions:
             return 0
         limit = min(self.max_positions, fixed_rope_length(self.model.causal_lm) or self.max_positions)
-        return limit - self.settings.max_new_tokens
+        return limit - self.settings.answers.max_new_tokens
 
     def _answer(
         self, prompts: Sequence[list[int]], numbers: Sequence[int], streamer: TextStreamer | None = None
@@ -131,7 +134,7 @@ class Generator:
             [[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=self._device
         )
         config = GenerationConfig(
-            max_new_tokens=min(settings.max_new_tokens, self.max_positions - width),
+            max_new_tokens=min(settings.answers.max_new_tokens, self.max_positions - width),
             eos_token_id=self._stops,
             pad_token_id=pad,
             stop_strings=self.encoder.stop_text or None,
@@ -139,8 +142,8 @@ class Generator:
             do_sample=False,
         )
         processors = LogitsProcessorList()
-        if isinstance(settings, GenerateSettings) and settings.temperature >= _COLDEST:
-            processors.append(_Sampler(settings, numbers, self._device))
+        if settings.sampling.temperature >= _COLDEST:
+            processors.append(_Sampler(settings.sampling, numbers, self._device))
         try:
             rows = causal_lm.generate(
                 ids,
@@ -169,7 +172,7 @@ class Generator:
 class _Sampler:
     """Draws each row's token from that row's own random stream, and leaves greedy decoding no other choice."""
 
-    def __init__(self, settings: GenerateSettings, numbers: Sequence[int], device: torch.device) -> None:
+    def __init__(self, settings: SamplingSettings, numbers: Sequence[int], device: torch.device) -> None:
         self._temperature = settings.temperature
         self._nucleus = TopPLogitsWarper(settings.top_p) if settings.top_p < 1 else None
         self._streams = [torch.Generator(device).manual_seed(settings.seed + number) for number in numbers]

@@ -4,6 +4,7 @@ import signal
 import traceback
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 
 from loftshard.base.distributed import PeerError
 from loftshard.base.errors import UserError
@@ -33,6 +34,10 @@ class Priority(IntEnum):
 class Failure:
     priority: Priority
     message: str
+
+
+def failure_path(launch_folder: Path, process_rank: int) -> Path:
+    return launch_folder / f"failure-{process_rank}.json"
 
 
 def failure_from_exception(error: Exception, process_rank: int) -> Failure:

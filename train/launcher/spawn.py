@@ -1,4 +1,7 @@
-"""Start one process for each rank on this machine, watch them, and report one cause if they fail."""
+"""Run a job: as one rank if a launcher has made us one, else by starting a process for each rank on this machine.
+
+Those are watched, and if they fail, one cause is reported.
+"""
 
 import json
 import os
@@ -8,40 +11,55 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from loftshard.base.console import note
-from loftshard.base.distributed import LAUNCH_FOLDER_VARIABLE, loopback_variables
+from loftshard.base.distributed import (
+    LAUNCH_FOLDER_VARIABLE,
+    World,
+    loopback_variables,
+    world_from_environment,
+)
 from loftshard.base.errors import UserError
 from loftshard.base.options import plain_values
-from loftshard.run.settings import ModelSettings
-from train.launcher.failure import Failure, Priority, failure_from_exit
-from train.launcher.stopping import STOPPED, stop_signals
+from train.job import Job
+from train.launcher.failure import Failure, Priority, failure_from_exit, failure_path
+from train.launcher.stopping import STOPPED, ignoring_lost_output, stop_signals
+from train.launcher.worker import JOB_NAME, RESULT_NAME, notifying_peers, run_rank
+from train.settings import JobSettings
 
-JOB_NAME, RESULT_NAME = "job.json", "result.json"
+AnyJob = TypeVar("AnyJob", bound=Job[JobSettings])
+
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1.0  # for the other ranks to write their own failure reports
-_MOST_RANKS = 128  # more than any machine has GPUs
 
 
-def check_world_size(world_size: int) -> None:
-    if world_size > _MOST_RANKS:
-        raise UserError(
-            f"This would start {world_size:,} ranks on one machine. Set --world-size to its number of GPUs, or "
-            "start `train` on each machine with torchrun or Slurm."
-        )
+def checked_job(resolve: Callable[[], AnyJob]) -> AnyJob:
+    """Resolve a job and check it. Under another launcher, the other ranks are told if that fails."""
+    world = world_from_environment()
+    with notifying_peers(world or World()):
+        job = resolve()
+        job.check(world)
+    return job
 
 
-def launch(settings: ModelSettings, world_size: int) -> Any:
+def run_job(job: Job[JobSettings]) -> Any:
+    """Returns the run folder, or an evaluation's fields. Under another launcher, only rank 0 gets a result."""
+    world = world_from_environment()
+    with ignoring_lost_output():
+        result = run_rank(job, world) if world else launch(job)
+    return result if world is None or world.is_main else None
+
+
+def launch(job: Job[JobSettings]) -> Any:
     """Run a job to its end, and return rank 0's result. No process outlives this call."""
+    world_size = job.world_size
     with tempfile.TemporaryDirectory(prefix="loftshard-") as name, ExitStack() as stack:
         folder = Path(name)
-        (folder / JOB_NAME).write_text(
-            json.dumps({"kind": type(settings).__name__, "settings": plain_values(settings)})
-        )
+        (folder / JOB_NAME).write_text(json.dumps([job.command, plain_values(job.settings)]))
         ranks = [stack.enter_context(_rank_process(folder, r, world_size)) for r in range(world_size)]
         with _forwarding_signals(ranks) as received:
             codes = _wait(ranks)
@@ -56,10 +74,6 @@ def launch(settings: ModelSettings, world_size: int) -> Any:
         if failures and not stopped_early:
             raise UserError(min(failures, key=lambda failure: failure.priority).message)
         raise SystemExit(128 + received[0] if received else STOPPED)
-
-
-def failure_path(folder: Path, process_rank: int) -> Path:
-    return folder / f"failure-{process_rank}.json"
 
 
 @contextmanager

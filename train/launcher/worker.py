@@ -4,74 +4,91 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import timedelta
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from loftshard.base.console import note
 from loftshard.base.distributed import World, world_from_environment
 from loftshard.base.errors import UserError, explain_os_errors
-from loftshard.run.folder import as_trained
-from loftshard.run.settings import EvalSettings, ModelSettings, TrainSettings
-from train.launcher.failure import Failure, Interrupted, Priority, failure_from_exception
-from train.launcher.spawn import JOB_NAME, RESULT_NAME, failure_path
+from train.job import EvalJob, Job, TrainJob
+from train.launcher.failure import Failure, Interrupted, Priority, failure_from_exception, failure_path
 from train.launcher.stopping import STOPPED, StopRequest, ignoring_lost_output
 from train.launcher.watchdog import Watchdog
-from train.preflight import Job, check_job, open_job
+from train.settings import JobSettings
 
+if TYPE_CHECKING:
+    from loftshard.data.tokenize.store import TokenizedData
+    from train.zero.loading import ShardLoader
+
+JOB_NAME, RESULT_NAME = "job.json", "result.json"  # in the launch folder
 _NOTIFY_TIMEOUT = timedelta(minutes=1)
 
 
-def run_rank(settings: ModelSettings, world: World) -> Any:
+def _train(
+    job: TrainJob, world: World, data: list["TokenizedData"], loader: "ShardLoader", stop: StopRequest
+) -> Any:
+    from train.trainer import Trainer
+
+    trainer = Trainer(job, world, data[0], data[1] if data[1:] else None, loader)
+    stop.defer()
+    finished = trainer.train(stop)
+    return finished and str(finished)
+
+
+def _evaluate(
+    job: EvalJob, world: World, data: list["TokenizedData"], loader: "ShardLoader", _: StopRequest
+) -> Any:
+    from train.evaluate import run_evaluation
+
+    return run_evaluation(job, world, data[0], loader).row()
+
+
+# Each command's job, and its work on one rank. That gives a result as JSON holds it, or None if it was stopped.
+_COMMANDS: dict[str, tuple[type[Job[JobSettings]], Callable[..., Any]]] = {
+    TrainJob.command: (TrainJob, _train),
+    EvalJob.command: (EvalJob, _evaluate),
+}
+
+
+def run_rank(job: Job[JobSettings], world: World) -> Any:
     """Run a job as one rank, and return its result. On a failure the process ends here."""
+    with _ending_on_failure(world):
+        return _run(job, world, StopRequest())
+
+
+@contextmanager
+def _ending_on_failure(world: World) -> Iterator[None]:
     try:
         with explain_os_errors():
-            return _run(settings, world, StopRequest())
+            yield
     except Interrupted:
         _exit(STOPPED)
     except Exception as error:
         _fail(failure_from_exception(error, world.process_rank), world)
 
 
-def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
+def _run(job: Job[JobSettings], world: World, stop: StopRequest) -> Any:
     """The imports are late and in this order, so that the weights load while the slow ones run."""
-    with _notifying_peers(world):
-        if isinstance(settings, EvalSettings):
-            settings = as_trained(settings, settings.run)
-        job = open_job(settings)
-        if not world.launch_folder:  # Our own launcher has checked the job for all its ranks.
-            check_job(job, world)
-
     from train.zero.init import COLLECTIVE_TIMEOUT, choose_device, join_world, leave_world
     from train.zero.loading import ShardLoader
 
+    settings = job.settings.ranks
     world, timeout = choose_device(world), timedelta(seconds=settings.timeout)
     loader = ShardLoader(job.folder, world, settings.offload)
     store = world.open_store(timeout)
     watchdog = Watchdog(
         world, store, settings.timeout, lambda message: _fail(Failure(Priority.USER_ERROR, message), world)
     )
-    with _notifying_peers(world, store):
+    with notifying_peers(world, store):
         data = job.tokenize()  # before the process group, in which a wait for a large file would time out
     # The watchdog names the rank, so it must come before the collectives' own timeout.
     world = join_world(world, store, max(2 * timeout, COLLECTIVE_TIMEOUT))
     with world.sync_errors():
-        pass  # This meets `_notifying_peers` on a rank whose inputs were bad.
-
-    from train.evaluate import run_evaluation
-    from train.trainer import Trainer
-
-    result: Any
-    if isinstance(settings, EvalSettings):
-        result = run_evaluation(cast(Job[EvalSettings], job), world, data[0], loader).row()
-    else:
-        held_out = data[1] if len(data) > 1 else None
-        trainer = Trainer(cast(Job[TrainSettings], job), world, data[0], held_out, loader)
-        stop.defer()
-        finished = trainer.train(stop)
-        result = finished and str(finished)
+        pass  # This meets `notifying_peers` on a rank whose inputs were bad.
+    result = _COMMANDS[job.command][1](job, world, data, loader, stop)
     world.barrier()
     watchdog.close()
     leave_world(world)
@@ -81,7 +98,7 @@ def _run(settings: ModelSettings, world: World, stop: StopRequest) -> Any:
 
 
 @contextmanager
-def _notifying_peers(world: World, store: Any = None) -> Iterator[None]:
+def notifying_peers(world: World, store: Any = None) -> Iterator[None]:
     """Under another launcher, ranks on other machines would wait for one with bad inputs until they timed out."""
     try:
         with explain_os_errors():
@@ -125,10 +142,9 @@ def main() -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     world = world_from_environment()
     assert world and world.launch_folder
-    job = json.loads((world.launch_folder / JOB_NAME).read_text())
-    settings_class = {kind.__name__: kind for kind in (TrainSettings, EvalSettings)}[job["kind"]]
-    with ignoring_lost_output():
-        result = run_rank(settings_class(**job["settings"]), world)
+    command, values = json.loads((world.launch_folder / JOB_NAME).read_text())
+    with ignoring_lost_output(), _ending_on_failure(world):
+        result = run_rank(_COMMANDS[command][0].reopen(values), world)
         if world.is_main:
             (world.launch_folder / RESULT_NAME).write_text(json.dumps(result))
         _exit(0)

@@ -27,13 +27,13 @@ from loftshard.format.safetensors_io import (
     empty_tensor,
     tensor_bytes,
 )
-from loftshard.run.adapter import ADAPTER_NAME, check_run_metadata, run_metadata
-from loftshard.run.folder import RunFolder
+from loftshard.run.adapter import check_run_metadata, run_metadata
+from loftshard.run.folder import ADAPTER_NAME, Run
 from train.zero.engine import MOMENTS, BlockOptimizer
 from train.zero.partitions import Partitions
 
 
-def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> None:
+def save_checkpoint(optimizer: BlockOptimizer, run: Run, step: int) -> None:
     """Save the state after `step` steps."""
     partitions = optimizer.partitions
     manifest, world = partitions.folder.manifest, partitions.world
@@ -59,7 +59,7 @@ def save_checkpoint(optimizer: BlockOptimizer, run: RunFolder, step: int) -> Non
         ) from error
 
 
-def resume(optimizer: BlockOptimizer, run: RunFolder) -> int:
+def resume(optimizer: BlockOptimizer, run: Run) -> int:
     """Restore the newest intact checkpoint, and return its step; 0 if the run has none yet."""
     partitions = optimizer.partitions
     world = partitions.world
@@ -150,9 +150,9 @@ def _ranges(world: World, entry: TensorEntry) -> Iterator[tuple[int, range]]:
     return ((r, partition_range(elements, r, world.world_size)) for r in range(world.world_size))
 
 
-def _newest_intact(run: RunFolder, partitions: Partitions) -> TensorFile | None:
+def _newest_intact(run: Run, partitions: Partitions) -> TensorFile | None:
     damaged: list[Path] = []
-    for path in run.checkpoints():
+    for path in run.checkpoints().values():
         try:
             file = open_checksummed(path, "Falling back to an earlier checkpoint.")
         except FormatError as error:

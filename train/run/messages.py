@@ -4,23 +4,21 @@ import math
 
 from loftshard.base.console import note, quoted, size_text, warn
 from loftshard.format.layout import round_up
-from loftshard.run.adapter import best_checkpoint, find_weights, step_of
-from loftshard.run.best import evaluations_since_best
-from loftshard.run.folder import starting_point
-from loftshard.run.info import RunInfo
-from loftshard.run.settings import TrainSettings
+from loftshard.run.logs import evaluations_since_best
+from loftshard.run.record import RunInfo
 from train.batching import Batches
+from train.job import TrainJob
 from train.run.writer import RunWriter
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
 
 
 def print_opening(
-    settings: TrainSettings, info: RunInfo, optimizer: BlockOptimizer, batches: Batches, passes: int
+    job: TrainJob, info: RunInfo, optimizer: BlockOptimizer, batches: Batches, passes: int
 ) -> None:
     """`passes` is the number of micro-batches in a step."""
     partitions, plan, sampler = optimizer.partitions, optimizer.plan, batches.sampler
-    manifest = partitions.folder.manifest
+    manifest, settings, held_out = partitions.folder.manifest, job.settings, job.settings.held_out
     trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
     in_16_bits = gathered_bytes(manifest)[1] * passes
     tiled = ", with tiling" if info.tiled else ""
@@ -28,7 +26,7 @@ def print_opening(
         f"The inputs of {info.offloaded_layers} wait in host memory. " if info.offloaded_layers else ""
     )
     kept = f"{info.kept_gathered_layers} layers stay gathered. " if info.kept_gathered_layers else ""
-    fetches = info.world_size > 1 or settings.offload
+    fetches = info.world_size > 1 or settings.ranks.offload
     gathers = "A step all-gathers" if fetches else "On several ranks, a step would all-gather"
     note(
         f"{info.total_steps:,} steps ({sampler.steps_per_epoch:,} per epoch) on {info.world_size} "
@@ -38,15 +36,15 @@ def print_opening(
         f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
     )
     note(partitions.model.paths.text())
-    _note_starting_point(settings)
+    _note_starting_point(job)
     if text := batches.objective.description(len(sampler.data) / sampler.steps_per_epoch):
         note(text)
     _warn_of_idle_ranks(settings.batch_size, info.world_size)
     # The first evaluation of trained weights is a best, and the last step ends the run anyway.
-    if settings.patience and (settings.patience + 1) * settings.eval_every >= info.total_steps:
+    if held_out.patience and (held_out.patience + 1) * held_out.eval_every >= info.total_steps:
         warn(
-            f"--patience {settings.patience} cannot stop a run of {info.total_steps:,} steps early, with an evaluation "
-            f"every {settings.eval_every:,}. Lower --eval-every."
+            f"--patience {held_out.patience} cannot stop a run of {info.total_steps:,} steps early, with an evaluation "
+            f"every {held_out.eval_every:,}. Lower --eval-every."
         )
     if plan.switch_every and info.total_steps <= plan.switch_every * (len(plan.blocks) - 1):
         warn(
@@ -58,8 +56,8 @@ def print_opening(
 def print_closing(run: RunWriter, done: int, total: int) -> None:
     """After `done` of the `total` steps: why the run has ended, its best step, and the next command."""
     losses = run.held_out_losses
-    shards, out = quoted(run.settings.shards), quoted(run.folder.path)
-    best = best_checkpoint(run.folder.path)
+    shards, out = quoted(run.settings.model.shards), quoted(run.folder.path)
+    best = run.folder.best_checkpoint()
     verdict = step_flag = ""
     if best in losses and best != done:
         last = f", against {losses[done]:.4f} at the last" if done in losses else ""
@@ -84,11 +82,11 @@ def print_closing(run: RunWriter, done: int, total: int) -> None:
     )
 
 
-def _note_starting_point(settings: TrainSettings) -> None:
-    run, chosen = starting_point(settings)
-    if run is None or run == settings.out:
+def _note_starting_point(job: TrainJob) -> None:
+    run, chosen = job.run, job.step
+    if run is None or run is job.out:
         return
-    step, best = step_of(find_weights(run, chosen)), best_checkpoint(run)
+    step, best = run.step_number(chosen), run.best_checkpoint()
     note(f"Starting from the weights of {run} at its step {step}.")
     if chosen is None and best not in (None, step):
         warn(f"Step {best} of {run} has a lower held-out loss. To start from that, give --init-step best.")

@@ -3,31 +3,17 @@
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from loftshard.base.chart import Series, svg_chart
 from loftshard.base.console import Progress, note
-from loftshard.run.best import EVAL_NAME
-from loftshard.run.folder import METRICS_NAME, RunFolder
-from loftshard.run.settings import TrainSettings
-from train.evaluate import Evaluation, Measurement
+from loftshard.run.logs import EVAL_NAME, METRICS_NAME, Evaluation, StepMetrics, read_log
+from train.run.folder import RunFolder
 from train.run.trackers import TrackedRun, Tracker
-
-
-@dataclass(frozen=True)
-class StepMetrics(Measurement):
-    step: int
-    loss: float
-    lr: float
-    grad_norm: float
-    tokens_per_second: float
-    peak_memory_bytes: int
-    gathered_bytes: int  # the size of all that the step all-gathered
-    details: dict[str, float] = field(default_factory=dict)  # the objective's metrics
+from train.settings import TrainSettings
 
 
 class NullLogger:
@@ -46,20 +32,14 @@ class RunLogger(NullLogger):
     """Logs the steps after `start`. Existing lines past it are from work that was lost, and are dropped."""
 
     def __init__(
-        self,
-        run: RunFolder,
-        start: int,
-        total: int,
-        settings: TrainSettings,
-        stack: ExitStack,
-        metrics_text: Callable[[Mapping[str, float]], str] = lambda _: "",
+        self, run: RunFolder, start: int, total: int, settings: TrainSettings, stack: ExitStack
     ) -> None:
-        self._run, self._metrics_text = run, metrics_text
+        self._run, self._metrics_text = run, settings.objective.metrics_text
         self._losses = {
             name: self._truncate(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)
         }
         tracked = TrackedRun(run, start, settings)
-        self._trackers = [stack.enter_context(Tracker(name, tracked)) for name in settings.trackers]
+        self._trackers = [stack.enter_context(Tracker(name, tracked)) for name in settings.output.trackers]
         self._progress = stack.enter_context(Progress("Training", total, "step", initial=start, leave=True))
 
     def start(self) -> None:
@@ -97,16 +77,9 @@ class RunLogger(NullLogger):
         path = self._run.path / name
         if not path.exists():
             return {}
-        lines, losses = {}, {}
-        for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
-            try:
-                row = json.loads(line)
-                if row["step"] <= last_step:
-                    lines[row["step"]], losses[row["step"]] = line, row["loss"]
-            except (ValueError, KeyError, TypeError, RecursionError):
-                continue  # a line that a kill or a full disk cut short
-        self._run.write_text(name, "".join(f"{line}\n" for line in lines.values()))
-        return losses
+        rows = {step: row for step, row in read_log(path).items() if step <= last_step}
+        self._run.write_text(name, "".join(json.dumps(row) + "\n" for row in rows.values()))
+        return {step: row["loss"] for step, row in rows.items()}
 
 
 _MOST_POINTS = 600

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from loftshard.base.console import note, warn
 from loftshard.base.errors import first_line
 from loftshard.base.options import plain_values
-from loftshard.run.folder import METRICS_NAME, RunFolder
-from loftshard.run.settings import TrainSettings
+from loftshard.run.logs import METRICS_NAME
+from train.run.folder import RunFolder
+from train.settings import TrainSettings
 
 _PROJECT = "loftshard"
 _LONGEST_WAIT_SECONDS = 60.0
@@ -147,7 +148,7 @@ class Tracker:
         self._queue: queue.SimpleQueue[Point | None] = queue.SimpleQueue()
         self._started = threading.Event()
         # The other ranks wait while this one does, and end the job if that lasts for its --timeout.
-        self._wait_seconds = min(_LONGEST_WAIT_SECONDS, run.settings.timeout / (len(CLIENTS) + 1))
+        self._wait_seconds = min(_LONGEST_WAIT_SECONDS, run.settings.ranks.timeout / (len(CLIENTS) + 1))
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
     def __enter__(self) -> "Tracker":

@@ -1,6 +1,5 @@
 """A run's folder while it trains: locked, resumed, and given its settings, logs, checkpoints and adapter."""
 
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +7,14 @@ from typing import NoReturn
 
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
+from loftshard.base.options import with_values
 from loftshard.data.chat.source import given_template
-from loftshard.run.adapter import START_NAME
-from loftshard.run.best import best_step, evaluations_since_best, held_out_losses
-from loftshard.run.folder import CHAT_TEMPLATE_NAME, RunFolder, claim_run_path
-from loftshard.run.info import RunInfo
-from loftshard.run.settings import TrainSettings
-from train.evaluate import Evaluation
+from loftshard.run.folder import START_NAME
+from loftshard.run.logs import Evaluation, best_step, evaluations_since_best
+from loftshard.run.record import CHAT_TEMPLATE_NAME, RunInfo
+from train.job import TrainJob
 from train.run.checkpoint import resume, save_adapter, save_checkpoint
+from train.run.folder import RunFolder, claim_run_path
 from train.run.metrics import NullLogger, RunLogger
 from train.zero.engine import BlockOptimizer
 
@@ -26,13 +25,11 @@ class RunWriter:
     The folder stays locked, and the logger open, until `stack` closes.
     """
 
-    def __init__(
-        self, settings: TrainSettings, info: RunInfo, optimizer: BlockOptimizer, stack: ExitStack
-    ) -> None:
+    def __init__(self, job: TrainJob, info: RunInfo, optimizer: BlockOptimizer, stack: ExitStack) -> None:
         self._info, self._optimizer, self._stack = info, optimizer, stack
         self._world = optimizer.partitions.world
-        self.folder = RunFolder(settings.out or self._claim_default_folder())
-        self.settings = settings = replace(settings, out=self.folder.path)
+        self.folder = job.out or RunFolder(self._claim_default_folder())
+        self.settings = settings = with_values(job.settings, out=self.folder.path)
         self.logger = NullLogger()
         self.held_out_losses: dict[int, float] = {}  # by step
         with self._world.sync_errors():
@@ -42,22 +39,22 @@ class RunWriter:
                 self.folder.check_usable(settings, info.model_id)
                 self.folder.check_same_data(settings, info)
                 if not self.folder.has_work():  # so that --resume works even if no step is ever taken
-                    self.folder.save_settings(settings, info)
+                    self.folder.save_record(settings, info)
 
-    def begin(self, metrics_text: Callable[[Mapping[str, float]], str]) -> int:
+    def begin(self) -> int:
         """Resume if asked to, write the settings and open the logs. Returns the number of steps already taken."""
         world, path, total = self._world, self.folder.path, self._info.total_steps
-        step = resume(self._optimizer, self.folder) if self.settings.resume else 0
+        step = resume(self._optimizer, self.folder) if self.settings.output.resume else 0
         if step > total:
             raise UserError(f"{path} is already at step {step}, past this run's {total}. Raise --steps.")
         with world.sync_errors():
             if world.is_main:
                 self._write_settings(step)
-                self.logger = RunLogger(self.folder, step, total, self.settings, self._stack, metrics_text)
+                self.logger = RunLogger(self.folder, step, total, self.settings, self._stack)
         if self.settings.init_from and step == 0:
             save_adapter(self._optimizer.partitions, path, 0, START_NAME)
         first, losses = world.broadcast_json(
-            world.is_main and [self._info.first_compared_step, [*held_out_losses(path).items()]]
+            world.is_main and [self._info.first_compared_step, [*self.folder.held_out_losses().items()]]
         )
         self._info, self.held_out_losses = replace(self._info, first_compared_step=first), dict(losses)
         return step
@@ -74,7 +71,7 @@ class RunWriter:
 
     @property
     def out_of_patience(self) -> bool:
-        patience = self.settings.patience
+        patience = self.settings.held_out.patience
         return patience is not None and evaluations_since_best(self.held_out_losses) >= patience
 
     def save_checkpoint(self, step: int) -> None:
@@ -83,7 +80,7 @@ class RunWriter:
 
     def prune_checkpoints(self) -> None:
         if self._world.is_main:
-            self.folder.keep_newest(self.settings.keep_checkpoints)
+            self.folder.keep_newest(self.settings.output.keep_checkpoints)
 
     def finish(self, step: int) -> None:
         save_adapter(self._optimizer.partitions, self.folder.path, step)
@@ -111,9 +108,9 @@ class RunWriter:
     def _write_settings(self, step: int) -> None:
         settings, folder = self.settings, self.folder
         self._info = replace(self._info, first_compared_step=folder.first_compared_step(self._info, step))
-        folder.save_settings(settings, self._info)
+        folder.save_record(settings, self._info)
         # An attempt that failed before its first step may have left either file.
-        if template := given_template(settings):
+        if template := given_template(settings.dataset):
             folder.write_text(CHAT_TEMPLATE_NAME, template)
         else:
             (folder.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)

@@ -50,8 +50,19 @@ _FLAGS = {
 class UserConfig:
     """The file given as --deepspeed-config."""
 
+    path: Path
     values: dict[str, Any]  # without its "auto" values and the keys that a flag overrides
     notes: tuple[str, ...]  # one for each such key
+
+
+@dataclass(frozen=True)
+class ZeroOptions:
+    """What a job asks of ZeRO-3."""
+
+    offload: bool = False
+    accumulates: bool = False  # whether a step has several micro-batches
+    max_grad_norm: float = 0.0
+    user: UserConfig | None = None
 
 
 def zero_config(
@@ -134,7 +145,7 @@ def read_user_config(path: Path) -> UserConfig:
         for key in config
         if key in _FLAGS
     ]
-    return UserConfig({key: value for key, value in config.items() if key not in _FLAGS}, tuple(notes))
+    return UserConfig(path, {key: value for key, value in config.items() if key not in _FLAGS}, tuple(notes))
 
 
 def merged(base: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:

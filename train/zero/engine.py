@@ -6,7 +6,7 @@ An engine trains a fixed set of parameters. AdamW needs only one; BAdam makes a 
 import atexit
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import Tensor
 from loftshard.base.errors import UserError
 from loftshard.data.batch import MicroBatch
 from loftshard.model.memory_estimate import RELEASED_LIMIT_BYTES
-from train.objectives.protocol import Objective
 from train.optim import BlockPlan
 from train.zero import patches
 from train.zero.init import accelerator, import_deepspeed
@@ -61,19 +60,22 @@ class Engine:
         partitions.restore_masters()
 
     def forward_backward(
-        self, batch: MicroBatch, objective: Objective, loss_scale: float, ends_step: bool
+        self,
+        batch: MicroBatch,
+        terms_of: Callable[[Tensor, MicroBatch], dict[str, Tensor]],
+        loss_scale: float,
+        ends_step: bool,
     ) -> dict[str, Tensor]:
         """Accumulate a micro-batch's gradients, which ZeRO-3 averages over the ranks.
 
-        Returns its unscaled `loss`, and the objective's metrics.
+        Returns the terms of its log-probabilities, among them the unscaled `loss`.
         """
         self.deepspeed.set_gradient_accumulation_boundary(ends_step)
-        logprobs = self.deepspeed(batch)
-        loss = objective.loss(logprobs, batch)
+        terms = terms_of(self.deepspeed(batch), batch)
         # Between micro-batches the host does wait, or it would all-gather ever further ahead of the GPU.
         with patches.reducing_in_the_background(self.deepspeed.optimizer) if ends_step else nullcontext():
-            self.deepspeed.backward(loss * loss_scale, scale_wrt_gas=False)
-        return {"loss": loss.detach(), **objective.metrics(logprobs.detach(), batch)}
+            self.deepspeed.backward(terms["loss"] * loss_scale, scale_wrt_gas=False)
+        return {name: term.detach() for name, term in terms.items()}
 
     def update(self, lr: float, *values: Tensor | float) -> tuple[float, list[float]]:
         """Clip and step. Returns the norm before clipping, and each of `values` summed over the ranks.

@@ -162,7 +162,7 @@ def _saved_whole(model: TrainedModel, settings: ExportSettings) -> list[str]:
     manifest, trained = model.manifest, model.weights.trained
     if any(layer.packed_name in trained for layer in manifest.layers):
         raise UserError(
-            f"{model.weights.run} trained whole matrices, which no adapter can hold. Use --format merged."
+            f"{model.run} trained whole matrices, which no adapter can hold. Use --format merged."
         )
     extended = token_tables(model.skeleton, settings.trust_remote_code) if manifest.added_tokens else ()
     changed = (p for p in manifest.ordinary_parameters if p.name in trained or p.name in extended)

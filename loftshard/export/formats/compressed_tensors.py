@@ -72,7 +72,7 @@ class CompressedTensorsFormat(ExportFormat):
 
     def write(self, folder: Path, advance: Advance) -> None:
         write_model_files(self.model, self.settings, folder, self._quantization_config())
-        write_model(folder, self._weights, self.settings.max_shard_bytes, advance)
+        write_model(folder, self._weights, self.settings.max_shard_size, advance)
 
     def usage(self) -> str:
         return _USAGE

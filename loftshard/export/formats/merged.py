@@ -37,7 +37,7 @@ class MergedFormat(ExportFormat):
 
     def write(self, folder: Path, advance: Advance) -> None:
         write_model_files(self.model, self.settings, folder)
-        write_model(folder, self._weights, self.settings.max_shard_bytes, advance)
+        write_model(folder, self._weights, self.settings.max_shard_size, advance)
 
     def usage(self) -> str:
         contents = "the LoRA adapter merged into the dequantized weights"

@@ -107,7 +107,7 @@ class PeftFormat(ExportFormat):
             note(
                 f"The tokenizer is in {final_base} only: beside the adapter, PEFT would resize the embeddings."
             )
-        write_model(folder / BASE_FOLDER, self._base, settings.max_shard_bytes, advance)
+        write_model(folder / BASE_FOLDER, self._base, settings.max_shard_size, advance)
 
     def usage(self) -> str:
         return _USAGE.format(base=self._base_description())

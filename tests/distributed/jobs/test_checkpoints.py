@@ -46,7 +46,7 @@ def copy_run(world, origin, target):
 def scenarios(world, folder, common):
     found = {"whole": runs.train(world, out=folder / "whole", **common)}
     noisy = {**common, "lora_dropout": 0.2, "compute": "bf16", "eval_data": common["data"], "eval_every": 4}
-    runs.train(world, out=folder / "noisy-whole", tensorboard=True, **noisy)
+    runs.train(world, out=folder / "noisy-whole", report_to="tensorboard", **noisy)
     runs.train(world, 3, out=folder / "stopped", **common)
     assert len(runs.train(world, 5, out=folder / "noisy-resumed", **noisy)) == 5
     runs.train(world, out=folder / "noisy-resumed", resume=True, **noisy)

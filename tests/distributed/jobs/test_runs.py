@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import shutil
 
 import pytest
@@ -13,7 +12,7 @@ from safetensors.torch import load_file
 from loftshard.base.errors import UserError
 from loftshard.format.matrix import view_lora
 from loftshard.format.reader import ModelFolder
-from loftshard.run.adapter import checkpoints_of
+from loftshard.run.folder import Run
 from tests.support import reference, runs
 from tests.support.models import load_stock
 from tests.support.ranks import run_ranks
@@ -140,7 +139,7 @@ def test_a_second_stage_is_a_fresh_adam_on_the_first_stages_weights(folder, foun
     assert column(metrics, "loss") == pytest.approx(expected, rel=1e-5)
     # The embeddings that only the first stage trained are in every file of the second.
     first = load_file(folder / "first/adapter.safetensors")[EMBEDDINGS]
-    for path in (folder / "second/adapter.safetensors", *checkpoints_of(folder / "badam").values()):
+    for path in (folder / "second/adapter.safetensors", *Run(folder / "badam").checkpoints().values()):
         assert torch.equal(load_file(path)[EMBEDDINGS], first)
     trained = peft_with(folder / "shards", folder / "second/adapter.safetensors")
     assert_export_is(trained, folder, tmp_path / "out", "--run", folder / "second")
@@ -168,14 +167,14 @@ def test_the_best_checkpoint_is_kept_named_and_used(folder, found, tmp_path):
     rows = read_metrics(run, "eval.jsonl")
     best, last = min(rows, key=lambda row: row["loss"]), rows[-1]["step"]
     assert 0 < best["step"] == last - 4 and last < OVERFIT["steps"]
-    assert list(checkpoints_of(run)) == [last, best["step"]]
+    assert list(Run(run).checkpoints()) == [last, best["step"]]
     assert f"Stopped early, after step {last}" in found["said"]
     assert f"The best step is {best['step']}," in found["said"] and "--step best" in found["said"]
     assert f"at its step {last}.\nWarning: Step {best['step']} of" in found["said at the start"]
     assert "cannot stop" in found["said at the start"] and "cannot stop" not in found["said"]
     assert (found["best"].loss, found["best"].token_accuracy) == (best["loss"], best["token_accuracy"])
     assert best["token_accuracy"] > rows[0]["token_accuracy"]
-    model = peft_with(folder / "shards", checkpoints_of(run)[best["step"]])
+    model = peft_with(folder / "shards", Run(run).checkpoints()[best["step"]])
     assert_export_is(model, folder, tmp_path / "out", "--run", run, "--step", "best")
 
 
@@ -183,21 +182,21 @@ def test_the_split_the_best_step_and_the_patience_outlive_a_resume_at_another_wo
     whole, resumed = (read_metrics(folder / name, "eval.jsonl") for name in ("overfit", "stopped"))
     assert column(resumed, "step") == column(whole, "step")
     assert column(resumed, "loss") == pytest.approx(column(whole, "loss"), rel=1e-4)
-    assert list(checkpoints_of(folder / "stopped")) == list(checkpoints_of(folder / "overfit"))
+    assert list(Run(folder / "stopped").checkpoints()) == list(Run(folder / "overfit").checkpoints())
     assert len(found["again"]) == whole[-1]["step"]
 
 
 def test_losses_on_other_held_out_data_are_not_compared(folder, found):
-    assert list(checkpoints_of(folder / "changed")) == [len(found["again"]) + 1]
+    assert list(Run(folder / "changed").checkpoints()) == [len(found["again"]) + 1]
 
 
 def test_weights_that_are_not_there_or_not_for_these_shards_are_refused(folder, found, tmp_path):
     other = make_shards(tmp_path, model_details={"seed": 1})
     assert "another base model" in train("--shards", other, "--init-from", folder / "first").stderr
     first = ("--shards", folder / "shards", "--run", folder / "first")
-    assert "no best step" in train("eval", *first, "--step", "best").stderr
+    assert "no best step" in train("eval", *first, "--step", "best", "--data", folder / "a.jsonl").stderr
     assert "one of 0, 2." in train("export", *first, "--step", 1, "--out", tmp_path / "out").stderr
-    checkpoint = checkpoints_of(folder / "first")[2]
+    checkpoint = Run(folder / "first").checkpoints()[2]
     for path, words in (
         (checkpoint, "first --init-step 2."),
         (checkpoint.parent, "first."),
@@ -206,8 +205,3 @@ def test_weights_that_are_not_there_or_not_for_these_shards_are_refused(folder, 
     ):
         assert train("--shards", folder / "shards", "--init-from", path).stderr.strip().endswith(words)
     assert "has no held-out data" in train("eval", *first).stderr
-
-
-def test_one_source_is_saved_as_it_always_was(folder, found):
-    settings = json.loads((folder / "first/settings.json").read_text())["settings"]
-    assert (settings["data"], settings["eval_data"]) == (str(folder / "a.jsonl"), None)

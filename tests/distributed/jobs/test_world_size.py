@@ -97,13 +97,12 @@ ON_THE_SECOND_MACHINE = """
 import sys
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
-from train.preflight import check_job, open_job
-from loftshard.run.settings import TrainSettings
+from train.resolve import resolve_training
 
 for name in sys.argv[1:]:
     try:
-        job = open_job(TrainSettings(shards=name))
-        check_job(job, World(1, 2))
+        job = resolve_training({"shards": name})
+        job.check(World(1, 2))
         print(job.folder.path)
     except UserError as error:
         print(error)

@@ -29,7 +29,7 @@ from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.export.command import export
 from loftshard.export.settings import ExportSettings
 from loftshard.quantize.settings import LoftqSettings
-from loftshard.run.folder import CHAT_TEMPLATE_NAME
+from loftshard.run.record import CHAT_TEMPLATE_NAME
 from prep.commands.loftq import run_loftq
 from tests.support.models import tiny_model
 

@@ -18,14 +18,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from loftshard.run.settings import TrainSettings
 from tests.support import runs, trl_reference
 from tests.support.commands import free_port
 from tests.support.random_shards import SHAPES, DrawnShard
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards, reshard
-from train.preflight import open_job
+from train.resolve import resolve_training
 from train.trainer import Trainer
 
 JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
@@ -94,10 +93,15 @@ def released_bytes(world, folder):
     """
     shape = SHAPES["llama-8b"] | {"num_hidden_layers": 16, "vocab_size": 512}
     shard = DrawnShard(folder / "8b", shape, 4, 16, world.device)
-    settings = TrainSettings(
-        shards=shard.path, data=str(folder / "pairs.jsonl"), offload=True, seq_len=512, batch_size=1, recompute="all"
-    )  # fmt: skip
-    job = replace(open_job(settings), folder=shard)
+    values = {
+        "shards": shard.path,
+        "data": str(folder / "pairs.jsonl"),
+        "offload": True,
+        "seq_len": 512,
+        "batch_size": 1,
+        "recompute": "all",
+    }
+    job = replace(resolve_training(values), folder=shard)
     trainer = Trainer(job, world, job.tokenize()[0], loader=shard)
 
     def measure():

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from loftshard.base.errors import UserError
-from loftshard.data.settings import DataSettings
+from loftshard.data.settings import DataSettings, RecordKind
 from loftshard.data.sources import Sources
 from loftshard.data.split import Split
 from tests.support.models import tiny_tokenizer
@@ -99,7 +99,7 @@ def test_the_answers_to_one_prompt_stay_together_in_any_form(jsonl):
     found = held_out([columns, chats], SETTINGS)
     assert list(found.values()) == [4] * 4
     # So a second stage is not evaluated on prompts that the first was trained on.
-    assert held_out([jsonl(ranked)], DataSettings(objective="dpo")) == dict.fromkeys(found, 3)
+    assert held_out([jsonl(ranked)], DataSettings(kind=RecordKind.PAIRS)) == dict.fromkeys(found, 3)
 
 
 def test_a_prompt_that_many_records_share_does_not_upset_the_share(jsonl, sides):

@@ -25,7 +25,6 @@ from loftshard.export.weights import TrainedModel
 from loftshard.format.reader import ModelFolder
 from loftshard.hf.meta_model import load_config
 from loftshard.quantize.grid import IQ4_NL, Q4_0, Q8_0, GridMatrix
-from loftshard.run.folder import with_run_template
 
 _GRIDS = {grid.name: grid for grid in (Q8_0, IQ4_NL, Q4_0)}
 _USAGE = """\
@@ -58,7 +57,7 @@ class GgufFormat(ExportFormat):
 
         tokenizer, stop_ids = self._trained_tokenizer()
         self._vocabulary = Vocabulary(tokenizer, self._hyperparameters.text_config.vocab_size)
-        use_template = with_run_template(settings.run, None) != NO_TEMPLATE
+        use_template = not model.run or model.run.chat_template != NO_TEMPLATE
         self._prompting = Prompting(tokenizer, stop_ids, self._vocabulary.space_prefix, use_template)
         self.warnings = [
             *self._hyperparameters.warnings,

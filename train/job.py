@@ -1,0 +1,235 @@
+"""A job: final settings, with the files that they name. It is checked before any rank starts, and without torch."""
+
+import importlib.util
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+from loftshard.base.distributed import World
+from loftshard.base.errors import UserError, import_extra
+from loftshard.base.options import from_values, options_of, plain_values
+from loftshard.data.locate import locate_data
+from loftshard.format.hub import open_folder
+from loftshard.format.layout import overlapping_ranks
+from loftshard.format.manifest import MODEL
+from loftshard.format.reader import ModelFolder
+from loftshard.format.safetensors_io import TensorFile
+from loftshard.hf.hub import model_files_in
+from loftshard.run.adapter import check_run_metadata
+from loftshard.run.folder import START_NAME, Run, StepChoice
+from train.optim import trains_full_weights
+from train.run.folder import RunFolder
+from train.settings import EvalSettings, JobSettings, TrainSettings, count_layers
+from train.zero.config import UserConfig, read_user_config
+
+if TYPE_CHECKING:
+    from loftshard.data.sources import Sources
+    from loftshard.data.tokenize.store import TokenizedData
+
+Settings_co = TypeVar("Settings_co", bound=JobSettings, covariant=True)
+
+_MOST_RANKS = 128  # more than any machine has GPUs
+# Beside the options that are fixed for a run: ranks that differ in one would compute different things, or hang.
+_SHARED_OPTIONS = (
+    *("objective", "steps", "epochs", "micro_batch_size", "lr", "schedule", "warmup_steps", "weight_decay"),
+    *("max_grad_norm", "eval_every", "eval_sequences", "save_every", "resume", "patience"),
+)
+
+
+@dataclass(frozen=True)
+class Job(ABC, Generic[Settings_co]):
+    """`train/resolve.py` makes one. Only rank 0 needs to see the folders of runs."""
+
+    command: ClassVar[str]
+
+    settings: Settings_co
+    folder: ModelFolder
+    deepspeed_config: UserConfig | None
+    run: Run | None  # whose weights at `step` are laid over the shards
+    step: StepChoice
+
+    @classmethod
+    @abstractmethod
+    def reopen(cls, values: Mapping[str, Any]) -> Self:
+        """In a rank, from the `plain_values` of the launcher's settings."""
+
+    @abstractmethod
+    def sources(self) -> list["Sources"]:
+        """The data and then, if there is any, the held-out data."""
+
+    def tokenize(self) -> list["TokenizedData"]:
+        return [sources.tokenize(self.folder.path, self.settings.dataset) for sources in self.sources()]
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks to start, unless another launcher has started this one."""
+        return self.settings.ranks.world_size or self.folder.world_size
+
+    def shared_values(self) -> dict[str, Any]:
+        """By flag, what every rank must have been given alike."""
+        values = plain_values(self.settings)
+        specs = (
+            spec for spec in options_of(type(self.settings)) if spec.fixed or spec.name in _SHARED_OPTIONS
+        )
+        return {spec.flag: values[spec.name] for spec in specs} | {
+            "--init-from": bool(values.get("init_from"))
+        }
+
+    def check(self, world: World | None = None) -> None:
+        """Check the data's paths, the options, and the headers of the files that one rank (by default, any) reads."""
+        stored_world_size, wanted = self.folder.world_size, self.settings.ranks.world_size
+        if world and wanted not in (None, world.world_size):
+            raise UserError(
+                f"--world-size is {wanted}, but the launcher has started {world.world_size} rank(s). "
+                "Leave --world-size out."
+            )
+        if not world and self.world_size > _MOST_RANKS:
+            raise UserError(
+                f"This would start {self.world_size:,} ranks on one machine. Set --world-size to its number of "
+                "GPUs, or start `train` on each machine with torchrun or Slurm."
+            )
+        reader = world or World()
+        for sources in self.sources():
+            for name in sources.names:
+                locate_data(name)
+        self._check_command(reader)
+        if self.run and reader.is_main and (weights := self.run.find_weights(self.step)):
+            check_run_metadata(TensorFile(weights), self.folder)
+        # Last, since it downloads shards that are on the hub.
+        sizes = {parameter.elements for parameter in self.folder.manifest.parameters}
+        for stored_rank in overlapping_ranks(
+            sizes, reader.process_rank, reader.world_size, stored_world_size
+        ):
+            self.folder.rank_file(stored_rank)
+
+    def _check_command(self, world: World) -> None:
+        """What only this command asks."""
+
+
+def _open_files(settings: JobSettings) -> tuple[ModelFolder, UserConfig | None]:
+    path = settings.ranks.deepspeed_config
+    return open_folder(settings.model.shards), read_user_config(path) if path else None
+
+
+class EvalJob(Job[EvalSettings]):
+    command = "eval"
+
+    @classmethod
+    def open(cls, settings: EvalSettings, run: Run | None) -> Self:
+        return cls(settings, *_open_files(settings), run, settings.weights.step)
+
+    @classmethod
+    def reopen(cls, values: Mapping[str, Any]) -> Self:
+        settings = from_values(EvalSettings, values)
+        return cls.open(settings, Run(settings.weights.run) if settings.weights.run else None)
+
+    def sources(self) -> list["Sources"]:
+        from loftshard.data.sources import Sources
+
+        return [Sources(self.settings.data) if self.settings.data else held_out_sources(self.run)]
+
+
+def held_out_sources(run: Run | None) -> "Sources":
+    if run and run.record and (held_out := run.record.sources()[1:]):
+        return held_out[0]
+    if run:
+        run.find_weights(0)  # It refuses what is no run.
+    because = f": {run} has no held-out data" if run else ""
+    raise UserError(f"`train eval` needs --data FILE, the data to evaluate on{because}.")
+
+
+@dataclass(frozen=True)
+class TrainJob(Job[TrainSettings]):
+    command = "train"
+
+    out: RunFolder | None  # With none, the trainer claims one.
+
+    @classmethod
+    def open(cls, settings: TrainSettings, out: RunFolder | None) -> Self:
+        run, step = None, settings.init_step
+        if settings.init_from:
+            run = Run(settings.init_from, "--init-from", "--init-step")
+            if out and (out.path / START_NAME).is_file() and out.has_work():  # It has its own copy of that.
+                run, step = out, 0
+        return cls(settings, *_open_files(settings), run, step, out)
+
+    @classmethod
+    def reopen(cls, values: Mapping[str, Any]) -> Self:
+        settings = from_values(TrainSettings, values)
+        return cls.open(settings, RunFolder(settings.output.out) if settings.output.out else None)
+
+    def sources(self) -> list["Sources"]:
+        from loftshard.data.sources import training_sources
+
+        settings, held_out = self.settings, self.settings.held_out
+        return training_sources(
+            settings.data, held_out.eval_data, held_out.eval_split, settings.seed, settings.dataset
+        )
+
+    def _check_command(self, world: World) -> None:
+        settings, folder, out = self.settings, self.folder, self.out
+        _check_model_files(folder)
+        _check_against_shards(settings, folder)
+        for tracker in settings.output.trackers:
+            if not importlib.util.find_spec(tracker):
+                import_extra(tracker, tracker, f"Logging to {tracker}")
+        if out and settings.init_from and settings.init_from.resolve() == out.path.resolve():
+            raise UserError(
+                f"--init-from starts a new run, and --out is {out} itself. Choose another --out, or "
+                "continue that run with --resume and no --init-from."
+            )
+        if out and out.path.resolve() == folder.path.resolve():
+            raise UserError(f"--out is the shard folder {folder.path}. Choose another, such as runs/NAME.")
+        if out and world.is_main:
+            out.check_usable(settings, folder.manifest.model_id)
+
+
+def _check_against_shards(settings: TrainSettings, folder: ModelFolder) -> None:
+    manifest, trainable, memory, compute = (
+        folder.manifest,
+        settings.trainable,
+        settings.memory,
+        settings.model.compute,
+    )
+    has_lora, full = any(layer.lora_elements for layer in manifest.layers), trains_full_weights(manifest)
+    if not (has_lora or full or trainable.train_embeddings or trainable.train_head):
+        raise UserError(
+            f"{folder.path} has low-bit weights and no LoRA (rank 0), so there is nothing to train. "
+            "Prepare it with a --rank, or with --bits 16 --rank 0 to train the full weights."
+        )
+    if trainable.lora_dropout and not has_lora:
+        raise UserError(f"--lora-dropout needs LoRA, and {folder.path} has none (rank 0). Leave it out.")
+    if compute in ("fp8", "int8") and not any(matrix.quantized for matrix in manifest.matrices):
+        raise UserError(
+            f"--compute {compute} unpacks low-bit codes, and {folder.path} is in 16 bits. Leave it out."
+        )
+    layers = len(manifest.layers)
+    kept = count_layers(memory.keep_gathered or 0, layers)
+    if kept and full:
+        raise UserError(f"--keep-gathered keeps frozen weights, and {folder.path} trains all. Leave it out.")
+    for flag, count in (
+        ("--layers-per-block", settings.optimizer.layers_per_block),
+        ("--recompute", count_layers(memory.recompute, layers)),
+        ("--offload-activations", count_layers(memory.offload_activations, layers)),
+        ("--keep-gathered", kept),
+    ):
+        if count and count > layers:
+            raise UserError(f"{flag} is {count}, but the model has {layers} layers. Lower it.")
+
+
+def _check_model_files(folder: ModelFolder) -> None:
+    """An export holds the manifest's files, so training with an edited or added one would make it differ."""
+    remedy = (
+        "To train with another chat template, keep it outside the folder and pass --chat-template FILE. For any "
+        "other change, make it in the source model and run `prep` again."
+    )
+    for file in folder.manifest.files_with(MODEL):
+        for fault in folder.faults([file]):
+            raise UserError(f"{fault} {remedy}" if (folder.path / file.name).exists() else str(fault))
+    for name in model_files_in(folder.path):
+        if name not in folder.manifest.file_by_name:
+            raise UserError(
+                f"{folder.path / name} was added after `prep pack`, so training would use it and an export would "
+                f"lack it. Move it out. {remedy}"
+            )

@@ -1,1 +1,0 @@
-"""Training objectives. The model gives per-token log-probabilities, and an objective turns them into a loss."""

@@ -1,0 +1,171 @@
+"""A run's folder, for the job that writes it: its name, its lock, and the checks before it is written or resumed."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from loftshard.base.atomic import PARTIAL, atomic_file, lock, refuse_links
+from loftshard.base.console import note
+from loftshard.base.errors import UserError
+from loftshard.base.options import from_values, options_of, plain_values
+from loftshard.run.adapter import own_shards_remedy
+from loftshard.run.folder import ADAPTER_NAME, Run
+from loftshard.run.logs import METRICS_NAME
+from loftshard.run.record import RUN_FORMAT_VERSION, SETTINGS_NAME, RunInfo, RunRecord, parse_record
+from train.settings import TrainSettings
+
+_RUNS = Path("runs")
+
+
+def latest_run_path() -> Path:
+    return _numbered_run(max(_last_run_number(), 1))
+
+
+def claim_run_path() -> Path:
+    """Make the next free `runs/run-NNN`. Of two jobs that try for one, `mkdir` gives it to only one."""
+    _RUNS.mkdir(exist_ok=True)
+    number = _last_run_number()
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            _numbered_run(number).mkdir()
+            return _numbered_run(number)
+
+
+def _numbered_run(number: int) -> Path:
+    return _RUNS / f"run-{number:03d}"
+
+
+def _last_run_number() -> int:
+    matches = (re.fullmatch(r"run-(\d+)", path.name) for path in _RUNS.glob("run-*"))
+    return max((int(match[1]) for match in matches if match), default=0)
+
+
+class RunFolder(Run):
+    def has_work(self) -> bool:
+        """A run that failed before its first step holds nothing to lose."""
+        metrics = self.path / METRICS_NAME
+        logged = metrics.is_file() and metrics.stat().st_size > 0
+        return logged or bool(self.checkpoints()) or (self.path / ADAPTER_NAME).exists()
+
+    @property
+    def _binding(self) -> RunRecord | None:
+        """The record that a job in this folder must agree with."""
+        return self.record if self.has_work() else None
+
+    def check_usable(self, settings: TrainSettings, model_id: str) -> None:
+        """Refuse to overwrite a run or unrelated files, and to resume with another model or other fixed settings."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self} is a file. Choose a folder for --out.")
+        # A link to a file is replaced, never written through.
+        refuse_links(self.path, (entry.name for entry in self.path.glob("*") if not entry.is_file()))
+        others = sorted(path.name for path in self.path.glob("*") if not path.name.endswith(PARTIAL))
+        if others and not self.record:
+            raise UserError(
+                f"{self} is not a run, and holds other files ({others[0]}). Choose another --out."
+            )
+        if not (record := self._binding):
+            return
+        if not settings.output.resume:
+            raise UserError(
+                f"{self} already holds a run, which is never overwritten. "
+                "Pass --resume to continue it, or choose another --out."
+            )
+        if record.info.model_id != model_id:
+            raise UserError(
+                f"{self} was trained on another base model than {settings.model.shards}. "
+                f"{own_shards_remedy(settings.model.shards, record.info.model_id)}; or choose another --out."
+            )
+        self.check_unchanged(plain_values(settings))
+        saved, given = record.inputs.init_from, settings.init_from
+        if (saved and saved.resolve()) != (given and given.resolve()):
+            raise self._changed("--init-from", saved, given)
+
+    def check_unchanged(self, values: Mapping[str, Any]) -> None:
+        """Refuse those of `values` that the run cannot resume with."""
+        if record := self._binding:
+            saved = plain_values(from_values(TrainSettings, record.settings))
+            for spec in options_of(TrainSettings):
+                given = values.get(spec.name)
+                if spec.fixed and given is not None and spec.plain(given) != saved[spec.name]:
+                    raise self._changed(spec.flag, saved[spec.name], given)
+
+    def _changed(self, flag: str, saved: Any, given: Any) -> UserError:
+        started = f"without {flag}" if saved is None else f"with {flag} {saved}"
+        return UserError(
+            f"{self} was started {started}, and cannot resume with {given}. "
+            f"Leave {flag} out, or choose another --out."
+        )
+
+    def check_same_data(self, settings: TrainSettings, info: RunInfo) -> None:
+        """Refuse to resume where the same step would hold other examples."""
+        if not (record := self._binding):
+            return
+        saved = record.info
+        if saved.packing != info.packing:
+            raise UserError(
+                f"{self} was trained {'with' if saved.packing else 'without'} packing, and here sequence "
+                f"packing would be {'off' if saved.packing else 'on'}. Resume on the kind of device and with the "
+                "library versions that the run started with."
+            )
+        if saved.data_fingerprint == info.data_fingerprint:
+            return
+        data = ", ".join(settings.data) or "the packaged sample"
+        if saved.encoder_version >= info.encoder_version:
+            raise UserError(
+                f"{self} was trained on other data: {data} does not give the "
+                "same tokens. Resume with the data and data options it started with, or choose another --out."
+            )
+        if not settings.output.relabel:
+            raise UserError(
+                f"{self} was started by an earlier loftshard, and {data} now gives other tokens or labels. "
+                "Unless this is other data or has other data options, its labels have been corrected, and the run has "
+                "learned from wrong ones. `train data` shows the right ones. To go on with them from the run's last "
+                "checkpoint, add --relabel; to start afresh, choose another --out."
+            )
+        note(f"{self} goes on with the corrected labels of {data}.")
+
+    def first_compared_step(self, info: RunInfo, step: int) -> int:
+        """For a run that goes on after `step`. Losses on other held-out data say nothing about its best step."""
+        if not (step and self.record):
+            return 0
+        saved = self.record.info
+        if saved.eval_fingerprint not in (None, info.eval_fingerprint):
+            return step + 1
+        return min(saved.first_compared_step, step + 1)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with lock(self.path, f"Another `train` is writing {self}. Stop it, or choose another --out."):
+            vars(self).pop("record", None)  # Another job may have written it while the model loaded.
+            for leftover in (*self.path.glob(f".*{PARTIAL}"), *self.path.glob(f"checkpoints/.*{PARTIAL}")):
+                leftover.unlink()
+            yield
+
+    def save_record(self, settings: TrainSettings, info: RunInfo) -> None:
+        document = {"loftshard_run_version": RUN_FORMAT_VERSION, **asdict(info)}
+        document |= {"directory": str(Path.cwd()), "settings": plain_values(settings)}
+        self.write_text(SETTINGS_NAME, json.dumps(document, indent=1) + "\n")
+        self.record = parse_record(self.path, document)
+
+    def write_text(self, name: str, text: str) -> None:
+        with atomic_file(self.path / name) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+
+    def keep_newest(self, count: int) -> None:
+        """The best checkpoint is kept as well."""
+        best = self.best_checkpoint()
+        for step, old in list(self.checkpoints().items())[count:]:
+            if step != best:
+                old.unlink()
+
+    def set_aside_diverged(self, step: int) -> None:
+        """The weights after `step` gave a loss that is not finite, so resuming should start before them."""
+        path = self.checkpoint_path(step)
+        if path.exists() and len(self.checkpoints()) > 1:
+            path.replace(path.with_suffix(".diverged"))

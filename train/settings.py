@@ -1,0 +1,539 @@
+"""The options of `train` and of its `data`, `eval` and `generate`. Nothing heavy is imported here.
+
+`train/resolve.py` makes these, and fits the defaults to the job.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from loftshard.base.errors import UserError
+from loftshard.base.options import Group, Settings, choice, option, part, trust_remote_code_option
+from loftshard.data.settings import DataSettings, RecordKind, RecordSettings
+from loftshard.objectives.objective import Objective
+from loftshard.objectives.sft import SFT
+from loftshard.objectives.table import OBJECTIVES
+from loftshard.run.folder import StepChoice, check_step, step_option
+
+Layers = int | Literal["auto", "all", "none"]
+
+_OBJECTIVE_BY_DATA = (
+    "The objective to read the data for. Default: the one that suits its records; if several do, the run's, "
+    "or sft."
+)
+_DEFAULT_LRS = "; ".join(
+    f"under {name}, {each.lora_lr:g} for LoRA and {each.full_lr:g} for full fine-tuning"
+    for name, each in OBJECTIVES.items()
+)
+
+
+def count_layers(layers: Layers, total: int) -> int | None:
+    """None for auto."""
+    return layers if isinstance(layers, int) else {"auto": None, "all": total, "none": 0}[layers]
+
+
+@dataclass(frozen=True)
+class ModelSettings(Settings):
+    shards: Path = option(
+        Path("out"),
+        "The shard folder that `prep pack` wrote, or hf:OWNER/NAME[@REVISION] for one on the Hugging Face hub.",
+        group=Group.MODEL,
+        metavar="DIR",
+    )
+    compute: str = option(
+        "auto",
+        "Compute precision. auto is bf16 on a GPU and fp32 on CPU. fp8 and int8 run the GEMMs of the frozen "
+        "weights in 8 bits and the rest in bf16. fp8 needs compute capability 8.9 or later, and int8 8.0. "
+        "int8 is the more accurate.",
+        group=Group.PERFORMANCE,
+        choices=("auto", "bf16", "fp32", "fp8", "int8"),
+    )
+    trust_remote_code: bool = trust_remote_code_option()
+
+
+@dataclass(frozen=True)
+class RankSettings(Settings):
+    """How a job is spread over ranks. None of it changes the result."""
+
+    world_size: int | None = option(
+        None,
+        "Number of ranks to start, one per GPU. The shards may be packed for any number. Default: the number "
+        "of shard files, or the WORLD_SIZE of torchrun or another launcher.",
+        group=Group.HARDWARE,
+        minimum=1,
+        metavar="N",
+    )
+    timeout: float = option(
+        1800.0,
+        "End the job, and name the rank, if one does not respond or keeps the others waiting for this long.",
+        group=Group.HARDWARE,
+        minimum=1,
+        maximum=10**7,
+        metavar="SECONDS",
+    )
+    micro_batch_size: int | None = option(
+        None,
+        "Sequences per forward pass on each GPU. Gradient accumulation makes up the batch, so this "
+        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, 1 "
+        "on CPU.",
+        group=Group.PERFORMANCE,
+        minimum=1,
+    )
+    offload: bool = option(
+        False,
+        "Offload the frozen weights to pinned CPU memory, and copy each layer to the GPU when it is needed.",
+        group=Group.PERFORMANCE,
+    )
+    deepspeed_config: Path | None = option(
+        None,
+        "A DeepSpeed JSON config to merge over the generated ZeRO-3 config, for example to set bucket sizes.",
+        group=Group.PERFORMANCE,
+        metavar="FILE",
+    )
+
+
+@dataclass(frozen=True)
+class JobSettings(Settings):
+    """What the ranks need in training and in evaluation alike."""
+
+    model: ModelSettings = part(ModelSettings)
+    ranks: RankSettings = part(RankSettings)
+    objective: Objective = choice(OBJECTIVES, _OBJECTIVE_BY_DATA, group=Group.DATA, fitted=True)
+    dataset: DataSettings = part(DataSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "dataset", self.objective.reading(self.dataset))
+
+    @property
+    def row_len(self) -> int:
+        return self.objective.row_len(self.dataset.seq_len)
+
+
+@dataclass(frozen=True)
+class TrainableSettings(Settings):
+    lora_dropout: float = option(
+        0.0,
+        "LoRA dropout. It does not affect the adapter init, which corrects the quantization error, and so "
+        "it keeps a frozen copy of that init in memory.",
+        group=Group.TRAINABLE,
+        minimum=0,
+        maximum=0.95,
+    )
+    train_embeddings: bool = option(
+        False,
+        "Also train the full input embeddings, like PEFT's modules_to_save.",
+        group=Group.TRAINABLE,
+        fixed=True,
+    )
+    train_head: bool = option(
+        False,
+        "Also train the full output head (lm_head), like PEFT's modules_to_save.",
+        group=Group.TRAINABLE,
+        fixed=True,
+    )
+
+
+@dataclass(frozen=True)
+class ScheduleSettings(Settings):
+    steps: int | None = option(
+        None, "Number of optimizer steps, instead of --epochs.", group=Group.BATCHES, minimum=1
+    )
+    epochs: float | None = option(
+        None,
+        "Number of passes over the data; may be fractional. Default: 1.",
+        group=Group.BATCHES,
+        minimum=0,
+        maximum=10**9,
+    )
+    lr: float = option(
+        SFT.lora_lr,
+        f"Peak learning rate. Default: {_DEFAULT_LRS}.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+        fitted=True,
+    )
+    schedule: str = option(
+        "cosine",
+        "Learning rate schedule after warm-up.",
+        group=Group.OPTIMIZER,
+        choices=("cosine", "linear", "constant"),
+    )
+    warmup_steps: int | None = option(
+        None,
+        "Steps of linear learning rate warm-up. Default: 3% of all steps.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise UserError("--steps and --epochs both set the run's length. Give one of them.")
+        if self.epochs == 0:
+            raise UserError("--epochs must be more than 0.")
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Settings):
+    weight_decay: float = option(
+        0.0,
+        "AdamW weight decay. It also shrinks the adapter init, which corrects the quantization error.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+    )
+    max_grad_norm: float = option(
+        1.0,
+        "Clip the global gradient norm to this value. 0 turns clipping off.",
+        group=Group.OPTIMIZER,
+        minimum=0,
+    )
+    optimizer: str = option(
+        "adamw",
+        "badam (block-wise Adam) trains one block of layers at a time, so only that block needs gradients "
+        "and optimizer state.",
+        group=Group.OPTIMIZER,
+        choices=("adamw", "badam"),
+        fixed=True,
+    )
+    switch_every: int = option(
+        100,
+        "Steps on each block before switching to the next.",
+        group=Group.BADAM,
+        minimum=1,
+        metavar="K",
+        fixed=True,
+    )
+    block_order: str = option(
+        "random",
+        "Order in which the blocks are trained.",
+        group=Group.BADAM,
+        choices=("ascending", "descending", "random"),
+        fixed=True,
+    )
+    layers_per_block: int = option(
+        1, "Decoder layers in each block.", group=Group.BADAM, minimum=1, fixed=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("switch_every", "block_order", "layers_per_block"):
+            if self.optimizer != "badam" and getattr(self, name) != getattr(OptimizerSettings, name):
+                flag = "--" + name.replace("_", "-")
+                raise UserError(f"{flag} belongs to BAdam. Add --optimizer badam, or leave {flag} out.")
+
+
+@dataclass(frozen=True)
+class MemorySettings(Settings):
+    """What `auto` comes to depends on a rank's free memory, so `train/recompute.py` settles it."""
+
+    recompute: Layers = option(
+        "auto",
+        "Activation checkpointing (gradient checkpointing): how many layers to recompute in backward. "
+        "all, none, a number, or auto for as few as GPU memory allows.",
+        group=Group.PERFORMANCE,
+        metavar="LAYERS",
+    )
+    tiling: str = option(
+        "auto",
+        "For long sequences: run MLPs and norms on 8,192 tokens at a time, and attention on a few heads at a "
+        "time. auto tiles if activation checkpointing alone does not fit.",
+        group=Group.PERFORMANCE,
+        choices=("auto", "on", "off"),
+    )
+    offload_activations: Layers = option(
+        "auto",
+        "How many recomputed layers keep their input in pinned CPU memory until backward: all, none, a number, "
+        "or auto for as few as GPU memory allows.",
+        group=Group.PERFORMANCE,
+        metavar="LAYERS",
+    )
+    keep_gathered: Layers | None = option(
+        None,
+        "How many layers keep their frozen weights whole on every GPU, so that they are not all-gathered again: "
+        "all, none, a number, or auto for as many as spare memory holds. The result is the same. Default: auto on "
+        "GPUs, none on CPU or with --offload.",
+        group=Group.PERFORMANCE,
+        metavar="LAYERS",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # For --offload-activations, all means every layer that is recomputed, and there must be one.
+        recomputed, offloaded = (
+            count_layers(self.recompute, sys.maxsize),
+            count_layers(self.offload_activations, 1),
+        )
+        if recomputed is not None and offloaded is not None and recomputed < offloaded:
+            raise UserError(
+                f"--offload-activations {self.offload_activations} offloads the inputs of recomputed layers, and "
+                f"--recompute is {self.recompute}. Raise that, or leave it out."
+            )
+
+
+@dataclass(frozen=True)
+class HeldOutSettings(Settings):
+    eval_data: tuple[str, ...] = option(
+        (),
+        "Held-out data. It is evaluated before training, every --eval-every steps, and at the end. Repeat the "
+        "flag for several.",
+        group=Group.EVALUATION,
+        metavar="FILE",
+    )
+    eval_split: float | None = option(
+        None,
+        "Hold out this share of the records of --data, such as 0.05, instead of --eval-data. --seed chooses them.",
+        group=Group.EVALUATION,
+        metavar="FRACTION",
+        fixed=True,
+    )
+    patience: int | None = option(
+        None,
+        "Stop early once this many evaluations in a row have not lowered the best held-out loss.",
+        group=Group.EVALUATION,
+        minimum=1,
+        metavar="EVALS",
+    )
+    eval_every: int = option(
+        100,
+        "Steps between evaluations. 0 evaluates only before and after training.",
+        group=Group.EVALUATION,
+        minimum=0,
+    )
+    eval_sequences: int | None = option(
+        None, "Evaluate on at most this many sequences. Default: all.", group=Group.EVALUATION, minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_split is not None and not 0 < self.eval_split < 1:
+            raise UserError(
+                f"--eval-split must be a share between 0 and 1, such as 0.05, not {self.eval_split:g}."
+            )
+        if self.eval_split and self.eval_data:
+            raise UserError("--eval-split and --eval-data both say what is held out. Give one of them.")
+        if self.patience and not (self.eval_data or self.eval_split):
+            raise UserError(
+                "--patience watches the held-out loss. Add --eval-data FILE or --eval-split FRACTION."
+            )
+        if self.patience and not self.eval_every:
+            raise UserError("--patience needs evaluations during the run. Set --eval-every to 1 or more.")
+
+
+@dataclass(frozen=True)
+class OutputSettings(Settings):
+    save_every: int = option(
+        100, "Steps between checkpoints. 0 saves only at the end.", group=Group.OUTPUT, minimum=0, metavar="K"
+    )
+    keep_checkpoints: int = option(
+        3,
+        "Number of most recent checkpoints to keep. The one with the best held-out loss is kept too.",
+        group=Group.OUTPUT,
+        minimum=1,
+    )
+    resume: bool = option(
+        False,
+        "Resume the run in --out from its latest checkpoint, or start it if there is none. Its saved "
+        "settings apply unless you give others.",
+        group=Group.OUTPUT,
+    )
+    relabel: bool = option(
+        False,
+        "With --resume, go on with a run from an earlier release whose data now gets corrected labels.",
+        group=Group.OUTPUT,
+    )
+    report_to: tuple[str, ...] = option(
+        (),
+        "Also log the metrics to this tracker. Repeat the flag for several. none turns a resumed run's off.",
+        group=Group.OUTPUT,
+        choices=("tensorboard", "wandb", "mlflow", "none"),
+        metavar="TRACKER",
+    )
+    out: Path | None = option(
+        None,
+        "Folder for the adapter, checkpoints and metrics. Default: the next free runs/run-NNN.",
+        group=Group.OUTPUT,
+        metavar="RUN",
+    )
+
+    @property
+    def trackers(self) -> list[str]:
+        return sorted({*self.report_to} - {"none"})
+
+
+@dataclass(frozen=True)
+class TrainSettings(JobSettings):
+    objective: Objective = choice(
+        OBJECTIVES,
+        " ".join(f"{name} is {each.summary}." for name, each in OBJECTIVES.items()),
+        group=Group.DATA,
+        fixed=True,
+    )
+    init_from: Path | None = option(
+        None,
+        "Start from the adapter of another run on the same shards, with a fresh optimizer and schedule.",
+        group=Group.MODEL,
+        metavar="RUN",
+    )
+    init_step: StepChoice = step_option("--init-from", fixed=True)
+    data: tuple[str, ...] = option(
+        (),
+        "Training data: a JSONL, JSON, CSV, TSV, Parquet or text file, or a Hugging Face dataset as "
+        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. Default: a built-in sample of 100 examples.",
+        group=Group.DATA,
+        metavar="FILE",
+    )
+    seed: int = option(
+        0,
+        "Random seed for the data order, --eval-split, LoRA dropout and BAdam's block order.",
+        group=Group.DATA,
+        minimum=0,
+        maximum=2**32 - 1,
+        fixed=True,
+    )
+    schedule: ScheduleSettings = part(ScheduleSettings)
+    batch_size: int = option(
+        8,
+        "Global batch size: sequences per optimizer step, over all GPUs. A packed sequence counts as one. "
+        "Under DPO it holds twice --seq-len tokens, of whole pairs; with --no-packing, this counts pairs.",
+        group=Group.BATCHES,
+        minimum=1,
+        fixed=True,
+    )
+    optimizer: OptimizerSettings = part(OptimizerSettings)
+    trainable: TrainableSettings = part(TrainableSettings)
+    memory: MemorySettings = part(MemorySettings)
+    held_out: HeldOutSettings = part(HeldOutSettings)
+    output: OutputSettings = part(OutputSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_step(self.init_step, self.init_from, "--init-step", "--init-from")
+        objective = self.objective
+        if (
+            not self.data and objective.records is not RecordKind.ANSWERS
+        ):  # The built-in sample is of that kind.
+            raise UserError(
+                f"--objective {objective.name} needs --data FILE, with {objective.records.value}."
+            )
+
+
+@dataclass(frozen=True)
+class WeightsSettings(Settings):
+    """Which trained weights `eval` and `generate` lay over the shards."""
+
+    run: Path | None = option(
+        None,
+        "The training run whose adapter to load. Default: none, which uses the untrained adapter init.",
+        group=Group.MODEL,
+        metavar="RUN",
+    )
+    step: StepChoice = step_option()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_step(self.step, self.run)
+
+
+@dataclass(frozen=True)
+class AnswerSettings(Settings):
+    output: Path | None = option(
+        None,
+        "The JSONL file to write the answers to. Default: stdout for `train generate`, and for `train eval` a file in "
+        "the run's folder.",
+        group=Group.GENERATION,
+        metavar="FILE",
+    )
+    max_new_tokens: int = option(
+        256, "Maximum number of tokens in an answer.", group=Group.GENERATION, minimum=1
+    )
+    batch_size: int = option(16, "Prompts to answer at once.", group=Group.GENERATION, minimum=1)
+
+
+@dataclass(frozen=True)
+class EvalSettings(JobSettings):
+    data: tuple[str, ...] = option(
+        (),
+        "Data file or Hugging Face dataset to evaluate on. Repeat the flag for several. Default: the "
+        "held-out data of --run, with the run's data options.",
+        group=Group.DATA,
+        metavar="FILE",
+    )
+    weights: WeightsSettings = part(WeightsSettings)
+    generate: bool = option(
+        False,
+        "Also answer each prompt, write the answers, and report exact match. This holds the whole quantized model "
+        "on one device.",
+        group=Group.GENERATION,
+    )
+    answers: AnswerSettings = part(AnswerSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.answers.output and not self.generate:
+            raise UserError("--output is for the answers of --generate. Add that, or leave --output out.")
+
+
+@dataclass(frozen=True)
+class SamplingSettings(Settings):
+    temperature: float = option(
+        0.0, "Sampling temperature. 0 is greedy decoding.", group=Group.GENERATION, minimum=0
+    )
+    top_p: float = option(
+        1.0,
+        "Nucleus sampling: sample only from the likeliest tokens whose probabilities add up to this.",
+        group=Group.GENERATION,
+        minimum=0,
+        maximum=1,
+    )
+    seed: int = option(0, "Random seed for sampling.", group=Group.GENERATION, minimum=0, maximum=2**32 - 1)
+
+
+@dataclass(frozen=True)
+class GenerateSettings(Settings):
+    model: ModelSettings = part(ModelSettings)
+    weights: WeightsSettings = part(WeightsSettings)
+    records: RecordSettings = part(
+        RecordSettings,
+        only=(
+            "prompt_column",
+            "chat_template",
+            "chat_template_kwargs",
+            "text_unit",
+            "encoding",
+            "dataset_config",
+        ),
+    )
+    answers: AnswerSettings = part(AnswerSettings)
+    prompt: str | None = option(
+        None,
+        "The prompt. It is sent as a user message if there is a chat template.",
+        group=Group.GENERATION,
+        metavar="TEXT",
+    )
+    input: str | None = option(
+        None,
+        "Prompts to answer, instead of --prompt: a text file with one on each line, or a data file or dataset, which "
+        "needs no answers.",
+        group=Group.GENERATION,
+        metavar="FILE",
+    )
+    system: str | None = option(
+        None, "The system prompt, where a record has none of its own.", group=Group.GENERATION, metavar="TEXT"
+    )
+    sampling: SamplingSettings = part(SamplingSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt is not None and self.input is not None:
+            raise UserError("--prompt and --input both say what to answer. Give one of them.")
+
+
+@dataclass(frozen=True)
+class PreviewSettings(Settings):
+    """Those of `train data`."""
+
+    model: ModelSettings = part(ModelSettings, only=("shards",))
+    objective: str | None = option(None, _OBJECTIVE_BY_DATA, group=Group.DATA, choices=tuple(OBJECTIVES))
+    dataset: DataSettings = part(DataSettings)
