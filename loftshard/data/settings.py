@@ -83,9 +83,10 @@ class RecordSettings(Settings):
         group=Group.DATA_FORMAT,
         metavar="JSON",
     )
-    text_unit: str = option(
-        "line",
-        "What counts as one example in a plain text file.",
+    text_unit: str | None = option(
+        None,
+        "What counts as one example in a plain text file. Default: each line, unless the lines are wrapped prose "
+        "(paragraph) or run on with no blank lines (file).",
         group=Group.DATA_FORMAT,
         choices=("line", "paragraph", "file"),
     )
