@@ -14,13 +14,21 @@ from loftshard.base.errors import UserError, explain_os_errors
 Item = TypeVar("Item")
 
 _LOG_INTERVAL_SECONDS = 15
+# What a terminal would act on: control characters but for newline and tab, and those that reorder text.
+_ACTIVE = (*range(9), *range(11, 32), *range(127, 160), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_SPELLED_OUT = {code: f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}" for code in _ACTIVE}
+
+
+def printable(text: str) -> str:
+    """Text that may quote a file from elsewhere, with every character that a terminal would act on spelled out."""
+    return text.translate(_SPELLED_OUT)
 
 
 def note(message: str) -> None:
     """Print to stderr, without breaking a progress bar."""
     from tqdm import tqdm
 
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable(message), file=sys.stderr)
     sys.stderr.flush()
 
 
@@ -131,4 +139,4 @@ class Commands(click.Group):
             with explain_os_errors():
                 return super().invoke(ctx)
         except UserError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.console import Progress, size_text
+from loftshard.base.console import Progress, printable, size_text
 from loftshard.base.errors import FormatError
 from loftshard.format.hub import open_folder
 from loftshard.format.manifest import CARRIED, WEIGHTS, Manifest
@@ -65,7 +65,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         rows["Source"] += f", published in {facts['source']['quantization']}"
     if facts["carried_bytes"]:
         rows["Carried"] = f"{size_text(facts['carried_bytes'])} of tensors that only exports use"
-    return "\n".join(f"{title:<17}{text}" for title, text in rows.items())
+    return printable("\n".join(f"{title:<17}{text}" for title, text in rows.items()))
 
 
 def run_verify(path: Path) -> str:

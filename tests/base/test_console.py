@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from loftshard.base import console
-from loftshard.base.console import Progress
+from loftshard.base.console import Progress, note
 
 
 @pytest.fixture
@@ -69,3 +69,8 @@ def test_a_terminal_gets_one_bar_and_no_lines(wait, monkeypatch):
             wait(60)
     assert terminal.getvalue().count("\n") == 1
     assert terminal.getvalue().rpartition("\r")[2].startswith("Quantizing: 100%|")
+
+
+def test_a_note_spells_out_what_a_terminal_would_act_on(capsys):
+    note("a\x1b[2J\r\x9b\u202e\té\nb")
+    assert capsys.readouterr().err == "a\\x1b[2J\\x0d\\x9b\\u202e\té\nb\n"

@@ -16,14 +16,15 @@ SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim"
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
 GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 512}
 LATENT = {
-
-        "n_routed_experts": 8,
-        "n_group": 4,
-        "topk_group": 2,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32
-    ,
-    "num_key_value_heads": 4, "kv_lora_rank": 24, "q_lora_rank": 24, "qk_rope_head_dim": 16,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 24,
+    "qk_rope_head_dim": 16,
     "first_k_dense_replace": 1,
 }
 SHARING = {

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from loftshard.base.console import note
+from loftshard.base.console import note, printable
 from loftshard.base.distributed import World, world_from_environment
 from loftshard.base.errors import UserError, explain_os_errors
 from train.job import EvalJob, Job, TrainJob
@@ -121,7 +121,7 @@ def _fail(failure: Failure, world: World) -> NoReturn:
             failure_path(world.launch_folder, world.process_rank).write_text(json.dumps(asdict(failure)))
             _exit(1)
     # Not with `note`, whose lock a main thread that is stuck may hold.
-    print(f"Error: {failure.message}", file=sys.stderr)
+    print(f"Error: {printable(failure.message)}", file=sys.stderr)
     _exit(1)
 
 
