@@ -93,6 +93,7 @@ class Manifest:
     layers: tuple[LayerSpec, ...]
     parameters: tuple[ParameterSpec, ...]
     files: tuple[FileSpec, ...]
+    format_version: int = FORMAT_VERSIONS[-1]  # Shards keep that of the folder that they are packed from.
 
     @cached_property
     def model_id(self) -> str:
@@ -100,23 +101,6 @@ class Manifest:
         files = {file.name: file.sha256 for file in self.files_with(MODEL, CARRIED)}
         document = {**_weights_document(self), "files": files}
         return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
-
-    @property
-    def format_version(self) -> int:
-        """The oldest version that can hold this folder, so that older releases open all that they can read right."""
-        records = (
-            ([self.source], _V1_SOURCE),
-            (self.files, _V1_FILE),
-            (self.parameters, _V1_PARAMETER),
-            (self.layers, _V1_LAYER),
-            (self.matrices, _V1_MATRIX),
-        )
-        newer = (
-            self.files_with(CARRIED)
-            or any(parameter.dtype != "BF16" for parameter in self.ordinary_parameters)
-            or any(len(_to_json(record, v1)) > len(v1) for kind, v1 in records for record in kind)
-        )
-        return 2 if newer else 1
 
     @property
     def added_tokens(self) -> dict[str, int]:
@@ -233,6 +217,7 @@ def _parse(document: dict[str, Any]) -> Manifest:
         layers=tuple(_layer_from_json(entry, codebooks) for entry in document["layers"]),
         parameters=tuple(parameter_from_json(entry) for entry in document["parameters"]),
         files=tuple(FileSpec(**entry) for entry in document["files"]),
+        format_version=document["format_version"],
     )
 
 

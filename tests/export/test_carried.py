@@ -1,6 +1,5 @@
 """Tensors that training does not use reach every export bit for bit, and no rank needs them."""
 
-import json
 import shutil
 
 import pytest
@@ -66,11 +65,10 @@ def test_damage_stops_verify_pack_and_export_but_no_rank(carrying, tmp_path):
     assert not dict(ShardLoader(ModelFolder(shards), World()).partitions()).keys() & EXTRA.keys()
 
 
-def test_only_a_folder_that_carries_something_is_version_2(carrying, tmp_path):
+def test_an_obsolete_buffer_is_not_carried(tmp_path):
     source = with_tensors(tmp_path / "old", {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
     plain = prepare(source, tmp_path / "loftq", calibration="none")
-    versions = [json.loads((f / "manifest.json").read_text())["format_version"] for f in (plain, carrying)]
-    assert versions == [1, 2]
+    assert not (plain / CARRIED_NAME).exists()
 
 
 def test_a_changed_carried_tensor_is_not_taken_for_the_same_job(tmp_path):

@@ -115,7 +115,7 @@ def test_a_bad_rank_file_is_named_and_is_never_resharded(made, tmp_path, damage)
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"format_version": 1', '"format_version": 9', "Upgrade loftshard"),
+        ('"format_version": 2', '"format_version": 9', "Upgrade loftshard"),
         ('"lora_scale": 2.0', '"lora_scale": 1.0', "damaged"),
         ('"world_size": 2', '"world_size": 3', "damaged"),
         ('"name": "config.json"', '"name": "../config.json"', "outside the folder"),
