@@ -18,9 +18,9 @@ _FOLDER = click.argument(
 
 def _echo_once(folder: Path) -> None:
     """Under torchrun every process returns the folder, and the first names it."""
-    from loftshard.base.distributed import torchrun_world
+    from loftshard.base.distributed import is_main_process
 
-    if torchrun_world().is_main:
+    if is_main_process():
         click.echo(folder)
 
 

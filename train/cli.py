@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from loftshard.base.console import note
-from loftshard.base.distributed import World, world_from_environment
+from loftshard.base.distributed import is_main_process
 from loftshard.base.errors import UserError
 from loftshard.base.options import GroupedCommands, click_options, from_values, typed_values
 from loftshard.export.settings import ExportSettings
@@ -55,16 +55,12 @@ def main(context: click.Context, config: Path | None, **values: Any) -> None:
     from train.resolve import resolve_training
 
     job = checked_job(lambda: resolve_training(typed, config))
-    if _is_main():
+    if is_main_process():
         data = ", ".join(job.settings.data) or "the packaged sample (give --data for your own)"
         into = f", into {job.out}" if job.out else ""
         note(f"Training the shards in {job.settings.model.shards} on {data}{into}.")
     if run := run_job(job):
         click.echo(run)
-
-
-def _is_main() -> bool:
-    return (world_from_environment() or World()).is_main
 
 
 @main.command()
@@ -99,7 +95,7 @@ def evaluate(as_json: bool, **values: Any) -> None:
     from train.resolve import resolve_evaluation
 
     job = checked_job(lambda: resolve_evaluation(typed_values(values)))
-    scorer = Scorer(job) if job.settings.generate and _is_main() else None
+    scorer = Scorer(job) if job.settings.generate and is_main_process() else None
     if not (result := run_job(job)):
         return
     if scorer or not as_json:  # now, in case the answers fail

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loftshard.base.console import note, quoted
-from loftshard.base.distributed import world_from_environment
+from loftshard.base.distributed import is_main_process, world_from_environment
 from loftshard.base.documents import read_toml
 from loftshard.base.errors import UserError
 from loftshard.base.options import from_values, options_of, plain_values, table_values, user_path, with_values
@@ -95,8 +95,7 @@ def resolve_evaluation(typed: Mapping[str, Any]) -> EvalJob:
     settings = from_values(EvalSettings, values)
     if run:
         settings = replace(settings, dataset=run.as_trained(settings.dataset))
-    world = world_from_environment()
-    if run and settings.generate and weights.step == "best" and (world is None or world.is_main):
+    if run and settings.generate and weights.step == "best" and is_main_process():
         # The loss and the answers are of one step, though a run that is still training may find a better one.
         settings = with_values(settings, step=run.step_number("best"))
         note(f"Using step {settings.weights.step}, the best checkpoint of {run}.")

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     import torch
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # Set by `train`'s own launcher: a private folder for the rendezvous and for each rank's failure report.
 LAUNCH_FOLDER_VARIABLE = "LOFTSHARD_LAUNCH_FOLDER"
 _RENDEZVOUS_VARIABLES = {"MASTER_ADDR", "MASTER_PORT"}
+_TENSOR = "\0tensor"  # stands for one in a JSON value
 _LOOPBACK = ("127.0.0.1", "localhost")
 
 
@@ -141,15 +141,32 @@ class World:
             torch.distributed.broadcast(tensor.view(torch.uint8), source)
 
     def broadcast_json(self, value: Any, source: int = 0) -> Any:
-        """One rank's value, on every rank. Training uses this, and so unpickles nothing from the network."""
+        """One rank's value, on every rank. Tensors in it arrive on the CPU. Nothing is unpickled from the network."""
+        from safetensors.torch import load, save
+
+        tensors: dict[str, torch.Tensor] = {}
+
+        def set_apart(tensor: "torch.Tensor") -> dict[str, str]:
+            tensors[key := str(len(tensors))] = tensor.contiguous().clone()  # safetensors takes no views.
+            return {_TENSOR: key}
+
+        text = json.dumps(value if self.process_rank == source else None, default=set_apart).encode()
+        own = text + save(tensors) if tensors else text
+        sizes = (len(text), len(own)) if self.process_rank == source else (0, 0)
+        text_size, size = map(int, self.sum(*sizes))
+        content = self._broadcast_bytes(own, size, source)
+        tensors = load(content[text_size:]) if size > text_size else {}
+        return json.loads(
+            content[:text_size], object_hook=lambda d: tensors[d[_TENSOR]] if _TENSOR in d else d
+        )
+
+    def _broadcast_bytes(self, content: bytes, size: int, source: int) -> bytes:
         import torch
 
-        text = json.dumps(value).encode() if self.process_rank == source else b""
-        buffer = torch.zeros(int(self.sum(len(text))[0]), dtype=torch.uint8, device=self.device)
-        if text:
-            buffer.copy_(torch.frombuffer(bytearray(text), dtype=torch.uint8))
+        held = bytearray(content if self.process_rank == source else size)
+        buffer = torch.frombuffer(held, dtype=torch.uint8).to(self.device)
         self.broadcast(buffer, source)
-        return json.loads(buffer.cpu().numpy().tobytes())
+        return buffer.cpu().numpy().tobytes()
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -166,34 +183,35 @@ class World:
             message = self.broadcast_json(str(failure), source)
             raise failure or PeerError(f"Rank {source} stopped the job: {message}")
 
-    def gather(self, value: Result) -> list[Result]:
-        """All-gather any Python object."""
-        import torch.distributed as dist
+    # The rest shares out stage one's work. Its results are values that `broadcast_json` takes.
 
-        if self.world_size == 1:
-            return [value]
-        values: list[Any] = [None] * self.world_size
-        try:
-            dist.all_gather_object(values, value)
-        except RuntimeError as error:
-            raise UserError(
-                "Another process of this job has stopped. See its message, then run again."
-            ) from error
-        return values
-
-    def from_main(self, compute: Callable[[], Result]) -> Result:
-        """Run `compute` on rank 0, and return its result on every rank."""
-        values: list[Any] = self.gather(compute() if self.is_main else None)
-        return values[0]
+    def from_main(self, compute: Callable[[], Any]) -> Any:
+        """Run `compute` on rank 0, and return its result on every rank. Every rank waits for all."""
+        return self._result_of(0, compute() if self.is_main else None)
 
     def owns(self, index: int) -> bool:
         """Whether item `index` is this rank's, round-robin."""
         return index % self.world_size == self.process_rank
 
-    def map(self, compute: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map(self, compute: Callable[[Item], Any], items: Sequence[Item]) -> list[Any]:
         """Each rank computes the items that it owns, and every rank gets all the results."""
-        shares = self.gather([compute(item) for index, item in enumerate(items) if self.owns(index)])
+        own = [compute(item) for index, item in enumerate(items) if self.owns(index)]
+        shares = [self._result_of(source, own) for source in range(self.world_size)]
         return [shares[index % self.world_size][index // self.world_size] for index in range(len(items))]
+
+    def wait_for_all(self) -> None:
+        self._result_of(0, None)
+
+    def _result_of(self, source: int, value: Any) -> Any:
+        """From host to host."""
+        if self.world_size == 1:
+            return value
+        try:
+            return replace(self, device_name="cpu").broadcast_json(value, source)
+        except RuntimeError as error:
+            raise UserError(
+                "Another process of this job has stopped. See its message, then run again."
+            ) from error
 
 
 def world_from_environment() -> World | None:
@@ -207,16 +225,15 @@ def world_from_environment() -> World | None:
     if world_size > 1 and not folder and not os.environ.keys() >= _RENDEZVOUS_VARIABLES:
         raise UserError(
             "RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not. "
-            "Set them too, or unset RANK and WORLD_SIZE to let `train` start its own ranks."
+            "Set them too, or unset RANK and WORLD_SIZE to run without a launcher."
         )
     local_rank = _int_variable("LOCAL_RANK", "SLURM_LOCALID", default=process_rank)
     local_world_size = _int_variable("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=1)
     return World(process_rank, world_size, local_rank, local_world_size, Path(folder) if folder else None)
 
 
-def torchrun_world() -> World:
-    """As `prep` reads the environment: with no rendezvous address it runs alone, whatever RANK says."""
-    return (world_from_environment() if os.environ.keys() >= _RENDEZVOUS_VARIABLES else None) or World()
+def is_main_process() -> bool:
+    return (world_from_environment() or World()).is_main
 
 
 @contextmanager
@@ -225,7 +242,7 @@ def joined_world() -> Iterator[World]:
     import torch
     import torch.distributed as dist
 
-    world = torchrun_world()
+    world = world_from_environment() or World()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and accelerator.type != "mps":  # MPS has no float64.
         count = torch.accelerator.device_count()

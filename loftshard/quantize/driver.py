@@ -81,13 +81,13 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     job = QuantizeJob(source, settings, world, tokens[0] if calibrated else None)
     with ExitStack() as stack:
 
-        def open_work_folder() -> Path:
+        def open_work_folder() -> str:
             _check_space(source, layers, settings, bool(mixed), _carried_entries(source))
             work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
             ResumeState(work).claim(hashes[FINGERPRINT])
-            return work
+            return str(work)
 
-        state = ResumeState(world.from_main(open_work_folder))
+        state = ResumeState(Path(world.from_main(open_work_folder)))
         sensitivities = _sensitivities(job, layers, state, tokens[1]) if mixed else {}
         if mixed:
             specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
@@ -100,7 +100,7 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
         lines = _finish_folder(job, layers, state, hashes, sensitivities) if world.is_main else []
     for line in lines:
         note(line)
-    world.gather(None)
+    world.wait_for_all()
 
 
 def _add_tokens(source: SourceModel, settings: LoftqSettings, world: World) -> None:

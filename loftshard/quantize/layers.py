@@ -62,7 +62,7 @@ def quantize_layers(job: QuantizeJob, layers: Sequence[LayerSpec], state: Resume
     there they share out each layer's matrices. Either way, the bytes are those of a single process.
     """
     world = job.world
-    finished = world.from_main(lambda: state.finished(len(layers)))
+    finished = set(world.from_main(lambda: list(state.finished(len(layers)))))
     if finished and world.is_main:
         note(f"Resuming: {len(finished)} of {len(layers)} layers are already done.")
     mine = [i for i in range(len(layers)) if i not in finished and (job.error_propagation or world.owns(i))]
@@ -89,7 +89,7 @@ def quantize_layers(job: QuantizeJob, layers: Sequence[LayerSpec], state: Resume
                     progress.update()
                 elif calibration:
                     _pass_through(job, index, layers[index], read(), calibration, state)
-    world.gather(None)
+    world.wait_for_all()
 
 
 def _quantize_layer(
@@ -122,7 +122,11 @@ def _quantize_matrices(
     chunks = {spec: chunks_of(spec) for spec in specs if spec.quantized}
     pieces = [(spec, chunk) for spec in chunks for chunk in chunks[spec]]
     quantize = partial(_quantize_piece, job, originals, statistics)
-    results = iter(job.world.map(quantize, pieces) if job.error_propagation else map(quantize, pieces))
+    results = map(quantize, pieces)
+    if job.error_propagation:
+        results = map(
+            QuantizedMatrix.from_plain, job.world.map(lambda piece: quantize(piece).plain(), pieces)
+        )
     return {spec: join_chunks([next(results) for _ in ranges], ranges) for spec, ranges in chunks.items()}
 
 

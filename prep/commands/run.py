@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.distributed import torchrun_world
+from loftshard.base.distributed import is_main_process
 from loftshard.format.manifest import SHARDS
 from loftshard.format.publish import check_destination
 from loftshard.quantize.settings import LoftqSettings
@@ -21,7 +21,7 @@ def run_pipeline(pipeline: str, overrides: Mapping[str, Any], world_size: int | 
     pack = PackSettings(
         from_=loftq.out, world_size=recipe.world_size if world_size is None else world_size, out=out
     )
-    packs = torchrun_world().is_main  # Under torchrun every process shares stage one, and the first packs.
+    packs = is_main_process()  # Under torchrun every process shares stage one, and the first packs.
     if packs:
         check_destination(out, SHARDS)
     run_loftq(loftq)

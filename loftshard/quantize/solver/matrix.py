@@ -6,6 +6,7 @@ The stacked experts of an MoE layer are quantized a chunk at a time, and then jo
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,6 +61,15 @@ class QuantizedMatrix:
     packed: PackedMatrix
     factors: LoraAB | None  # B is already divided by LoRA's scale
     errors: Errors
+
+    def plain(self) -> list[Any]:
+        """As another process can be sent it."""
+        return [vars(self.packed), self.factors, vars(self.errors)]
+
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> "QuantizedMatrix":
+        packed, factors, errors = plain
+        return cls(PackedMatrix(**packed), factors and tuple(factors), Errors(**errors))
 
 
 def chunks_of(spec: MatrixSpec) -> list[range]:
