@@ -15,6 +15,7 @@ class TileConfig:
     x_stages: int
     weight_stages: int
     box: int  # tokens in one TMA copy
+    early: bool = True
 
     @property
     def outputs(self) -> int:
@@ -26,8 +27,8 @@ FEW_TOKENS = TileConfig((16, 32, 64), 4, 1, 8, 6, 16)
 MANY_TOKENS = TileConfig((64, 96, 128, 160, 192, 224, 256), 2, 2, 5, 4, 32)
 MANY_PAIRS = TileConfig((64, 96, 128, 144, 160, 192, 224, 256), 2, 1, 5, 4, 32)
 
-# Of a consumer's thread and of a producer's, by the number of warpgroups of each. Together they have all there are.
-_REGISTERS = {(2, 1): (232, 40), (2, 2): (208, 48), (4, 1): (104, 64), (4, 2): (96, 48)}
+# Of a consumer's thread and of a producer's, by the number of consumer warpgroups. Together they have all there are.
+_REGISTERS = {2: (232, 40), 4: (104, 64)}
 
 
 @dataclass(frozen=True)
@@ -38,28 +39,27 @@ class Variant:
     backward: bool
     lora_mmas: int  # LoRA's rank is taken 16 times this many at a time
     grouped: bool = False  # over experts
-    gather: bool = False  # x has a row for each token, and not for each pair
 
     @property
     def threads(self) -> int:
-        return 128 * (self.tiles.warpgroups + 1 + self.gather)
+        return 128 * (self.tiles.warpgroups + 1)
 
     @property
     def shared_bytes(self) -> int:
         tiles = self.tiles
         panel = 2 * tiles.warpgroups * 64 * (8 * self.bits + 2)
-        return tiles.x_stages * tiles.sizes[-1] * 128 + tiles.weight_stages * panel + 4**self.bits * 128 + 512
+        return tiles.x_stages * tiles.sizes[-1] * 128 + tiles.weight_stages * panel + 4**self.bits * 128 + 768
 
     def sources(self) -> dict[str, str]:
         """By name. The first is the one to compile."""
         tiles = self.tiles
-        consumer, producer = _REGISTERS[tiles.warpgroups, 1 + self.gather]
+        consumer, producer = _REGISTERS[tiles.warpgroups]
         macros = {
             "BITS": self.bits,
             "INT8_SCALES": int(self.int8_scales),
             "BACKWARD": int(self.backward),
             "GROUPED": int(self.grouped),
-            "GATHER": int(self.gather),
+            "EARLY": int(tiles.early),
             "LORA_MMAS": self.lora_mmas,
             "TILE_SIZES": ", ".join(map(str, tiles.sizes)),
             "MOST_TOKENS": tiles.sizes[-1],
@@ -74,15 +74,11 @@ class Variant:
             "SHARED_BYTES": self.shared_bytes,
         }
         main = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + '#include "gemm.cu"\n'
-        # ptxas wants an instruction's operands to fit the registers that each thread starts with.
-        widest = 192 if self.threads > 384 else 256
-        mmas = "".join(_mma(size, 1 if size <= widest else 2) for size in tiles.sizes)
         stored = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.cu*"))}
-        return {"variant.cu": main, "mma.cuh": mmas, **stored}
+        return {"variant.cu": main, "mma.cuh": "".join(map(_mma, tiles.sizes)), **stored}
 
 
-def _mma(tokens: int, pieces: int) -> str:
-    size = tokens // pieces
+def _mma(size: int) -> str:
     numbers = [f"%{index}" for index in range(size // 2 + 5)]
     instruction = (
         f"wgmma.mma_async.sync.aligned.m64n{size}k16.f32.bf16.bf16 "
@@ -91,7 +87,6 @@ def _mma(tokens: int, pieces: int) -> str:
     sums = ", ".join(f'"+f"(sums[{index}])' for index in range(size // 2))
     weights = ", ".join(f'"r"(weights[{index}])' for index in range(4))
     return (
-        f"template <> DEVICE void mma<{tokens}>(float* sums, const u32* weights, u64 tile) {{\n"
-        f"#pragma unroll\n  for (int piece = 0; piece < {pieces}; piece++, sums += {size // 2}, tile += {size * 8})\n"
-        f'    asm volatile("{instruction}" : {sums} : {weights}, "l"(tile));\n}}\n'
+        f"template <> DEVICE void mma<{size}>(float* sums, const u32* weights, u64 tile) {{\n"
+        f'  asm volatile("{instruction}" : {sums} : {weights}, "l"(tile));\n}}\n'
     )

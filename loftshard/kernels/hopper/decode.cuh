@@ -25,6 +25,9 @@ DEVICE u32 alternate_bytes(int b) { return 0x6420 + 0x1111 * b; }
 
 // A thread's outputs are rows. A pair is two neighbouring codes of a row, and shares a scale.
 struct ForwardDecoder {
+  struct Codes {
+    u32 words[2][8], high[2][2], scales;
+  };
   u32 row, first_code, table, own_byte, t;
 
   // The first of a thread's two, in its warpgroup.
@@ -37,19 +40,24 @@ struct ForwardDecoder {
     own_byte = kept(128 << 8 * t);
   }
 
-  DEVICE void decode(u32* weights, u32 panel, u32 scales, int step) const {
-    const u32 codes = panel + first_code;
-    u32 both_steps[2], words[2][8], high[2][2];
+  DEVICE Codes fetch(u32 panel, u32 scales, int step) const {
+    const u32 first = panel + first_code;
+    Codes codes;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      load_4_words(words[i], (codes ^ (step * CODES_PITCH / 2)) + i * CODES_PITCH);
-      if (BITS == 4) load_4_words(words[i] + 4, (codes ^ (step * 32 + 16)) + i * CODES_PITCH);
-      if (BITS == 3) load_2_words(high[i], panel + CODES_BYTES + (row + i) * HIGH_PITCH + 8 * step);
+      load_4_words(codes.words[i], (first ^ (step * CODES_PITCH / 2)) + i * CODES_PITCH);
+      if (BITS == 4) load_4_words(codes.words[i] + 4, (first ^ (step * 32 + 16)) + i * CODES_PITCH);
+      if (BITS == 3) load_2_words(codes.high[i], panel + CODES_BYTES + (row + i) * HIGH_PITCH + 8 * step);
     }
-    load_2_words(both_steps, scales + 4 * row);
+    codes.scales = load_word(scales + 2 * (step * PANEL_ROWS + row));
+    return codes;
+  }
+
+  DEVICE void decode(u32* weights, const Codes& codes) const {
+    const auto& [words, high, scales] = codes;
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      const u32 scale = __byte_perm(both_steps[i], 0, step ? 0x3232 : 0x1010);
+      const u32 scale = __byte_perm(scales, 0, i ? 0x3232 : 0x1010);
 #pragma unroll
       for (int n = 0; n < 8; n++) {
         u32 place;
@@ -71,7 +79,10 @@ struct ForwardDecoder {
 // A transposing load gives a thread 16 bits of both rows, which the warps share out. The threads of a warp take
 // different parts, so that their outputs fall in different banks.
 struct BackwardDecoder {
-  u32 codes, high, scale, table, part, g, high_lane;
+  struct Codes {
+    u32 words[8], high_words[8], scale_pairs[8];
+  };
+  u32 low, high, scale, table, part, g, high_lane;
 
   static DEVICE u32 part_for(u32 thread) {
     return BITS == 4 ? (thread / 32 + thread / 16) % 2 : (thread / 32 + thread / 8) % 4;
@@ -85,21 +96,26 @@ struct BackwardDecoder {
     const int group = threadIdx.x / 128, w = threadIdx.x / 32 % 4, t = threadIdx.x % 4;
     table = kept(shared_base() + TABLE + 4 * lane_index());
     part = kept(part_for(threadIdx.x));
-    codes = kept(swizzled<CODES_PITCH>(lane_index() * CODES_PITCH + 16 * (BITS == 4 ? 2 * group + w / 2 : group)));
+    low = kept(swizzled<CODES_PITCH>(lane_index() * CODES_PITCH + 16 * (BITS == 4 ? 2 * group + w / 2 : group)));
     high = CODES_BYTES + swizzled<HIGH_PITCH>(lane_index() * HIGH_PITCH + group / 2 * 16);
     high_lane = 16 * (group % 2) + g / 2 * 4 + t;
     scale = kept(group * 256 + t * 32);
   }
 
-  DEVICE void decode(u32* weights, u32 panel, u32 scales, int step) const {
-    u32 words[8], high_words[8], scale_pairs[8];
+  DEVICE Codes fetch(u32 panel, u32 scales, int step) const {
+    Codes codes;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int first_row = 64 * step + 32 * half;
-      load_transposed(words + 4 * half, panel + codes + first_row * CODES_PITCH);
-      if (BITS == 3) load_transposed(high_words + 4 * half, panel + high + first_row * HIGH_PITCH);
-      load_4_words(scale_pairs + 4 * half, scales + scale + 128 * step + 16 * half);
+      load_transposed(codes.words + 4 * half, panel + low + first_row * CODES_PITCH);
+      if (BITS == 3) load_transposed(codes.high_words + 4 * half, panel + high + first_row * HIGH_PITCH);
+      load_4_words(codes.scale_pairs + 4 * half, scales + scale + 128 * step + 16 * half);
     }
+    return codes;
+  }
+
+  DEVICE void decode(u32* weights, const Codes& codes) const {
+    const auto& [words, high_words, scale_pairs] = codes;
 #pragma unroll
     for (int n = 0; n < 8; n += 2) {
       // A byte for each of four rows. Its first column's code is at the bottom, and its second's at SHIFT.

@@ -4,7 +4,6 @@ They go through ctypes, with all that can be prepared made once, so that a launc
 """
 
 import ctypes
-from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -15,6 +14,7 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _TYPE_BY_SIZE = {1: 0, 2: 9}  # uint8 and bfloat16
 _SWIZZLE_BY_BYTES = {16: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_256_BYTES = 3
+_Sizes, _Box = c_uint64 * 2, c_uint * 2
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -73,16 +73,25 @@ class Kernel:
 
 
 def tensor_map(
-    address: int, item_bytes: int, sizes: Sequence[int], pitches: Sequence[int], box: Sequence[int]
+    address: int, item_bytes: int, shape: tuple[int, int], pitch: int, box: tuple[int, int]
 ) -> bytes:
-    """The innermost dimension comes first. A box's rows are swizzled, and what lies outside is read as zero."""
-    room, rank = ctypes.create_string_buffer(192), len(sizes)
-    aligned = -(-ctypes.addressof(room) // 64) * 64
+    """Of a matrix whose rows are `pitch` bytes apart. A box's rows are swizzled, and what lies outside reads as zero."""
+    room = (c_uint64 * 24)()
+    first = -ctypes.addressof(room) % 64 // 8
     _check(
         _library().cuTensorMapEncodeTiled(
-            c_void_p(aligned), _TYPE_BY_SIZE[item_bytes], rank, c_void_p(address),
-            (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*pitches), (c_uint * rank)(*box), (c_uint * rank)(*[1] * rank),
-            0, _SWIZZLE_BY_BYTES[box[0] * item_bytes], _L2_PROMOTION_256_BYTES, 0,
+            byref(room, 8 * first), _TYPE_BY_SIZE[item_bytes], 2, c_void_p(address), _Sizes(*shape[::-1]), _Sizes(pitch),
+            _Box(*box[::-1]), _Box(1, 1), 0, _SWIZZLE_BY_BYTES[box[1] * item_bytes], _L2_PROMOTION_256_BYTES, 0,
         )
     )  # fmt: skip
-    return ctypes.string_at(aligned, 128)
+    if (shape[0] - 1) * pitch + shape[1] * item_bytes < 2**17 and _version() <= 13010:
+        # These drivers let a box that overhangs a small tensor touch memory past its end. CUTLASS clears the same bit.
+        room[first + 1] &= ~(1 << 21)
+    return bytes(room)[8 * first : 8 * first + 128]
+
+
+@cache
+def _version() -> int:
+    version = c_int()
+    _check(_library().cuDriverGetVersion(byref(version)))
+    return version.value

@@ -40,23 +40,36 @@ class Consumer {
     for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
     // No wgmma runs on from one round of a loop into the next, and the other warpgroups fill that gap. Otherwise ptxas
     // sets its operands' registers aside for the whole kernel, once for each size of tile, and then runs out.
-    decode(weights[0], 0);
+    // Shared memory answers slowly while wgmma reads it, so each step's codes and barriers are asked for a step ahead.
+    // After the tile's last stage that decodes whatever lies there, to no effect.
+    panels.wait_full(WEIGHTS_FULL);
+    Decoder::Codes codes = fetch(0);
+    bool x_is_there = x.is_full(X_FULL);
+    decoder.decode(weights[0], codes);
+    codes = fetch(1);
 #pragma unroll 1
-    for (int left = tile.end_stage - tile.first_stage; left > 0;) {
-      const u32 first = multiply<TOKENS, 4>(sums, weights[0]);
-      decode(weights[1], 1);
-      const u32 second = multiply<TOKENS, 4>(sums, weights[1]);
-      if (lane_index() == 0) arrive(panels.at(WEIGHTS_FREE));
+    for (int left = tile.end_stage - tile.first_stage; left > 0; left--) {
+      const u32 panel = panels.at(WEIGHTS_FREE);
       panels.advance();
+      const bool panel_is_there = panels.is_full(WEIGHTS_FULL) || left == 1;
+      const u32 first = multiply<TOKENS, 4>(sums, weights[0], x_is_there);
+      x_is_there = x.is_full(X_FULL);
+      decoder.decode(weights[1], codes);
+      if (!panel_is_there) panels.wait_full(WEIGHTS_FULL);
+      codes = fetch(0);
+      const u32 second = multiply<TOKENS, 4>(sums, weights[1], x_is_there);
+      if (lane_index() == 0) arrive(panel);
+      x_is_there = x.is_full(X_FULL);
       finish<1>(first);
-      if (--left) decode(weights[0], 0);
+      decoder.decode(weights[0], codes);
+      codes = fetch(1);
       finish<0>(second);
     }
     tile = queue.pop();
 #pragma unroll 1
     for (int rank = tile.first_rank; rank < tile.end_rank; rank += LORA_STEP) {
       lora.arrange(weights[0]);
-      const u32 stage = multiply<TOKENS, LORA_MMAS>(sums, weights[0]);
+      const u32 stage = multiply<TOKENS, LORA_MMAS>(sums, weights[0], false);
       if (rank + LORA_STEP < tile.end_rank) lora.fetch(in, tile, rank + LORA_STEP);
       finish<0>(stage);
     }
@@ -67,16 +80,15 @@ class Consumer {
     stage_output<TOKENS>(sums);
   }
 
-  DEVICE void decode(u32* weights, int step) const {
-    if (step == 0) panels.wait_full(WEIGHTS_FULL);
-    decoder.decode(weights, panels.at(PANELS, PANEL_BYTES), panels.at(SCALES, SCALES_BYTES), step);
+  DEVICE Decoder::Codes fetch(int step) const {
+    return decoder.fetch(panels.at(PANELS, PANEL_BYTES), panels.at(SCALES, SCALES_BYTES), step);
   }
 
   // Starts one step, and returns the barrier that frees its stage of x.
-  template <int TOKENS, int MMAS> DEVICE u32 multiply(float* sums, u32* weights) {
+  template <int TOKENS, int MMAS> DEVICE u32 multiply(float* sums, u32* weights, bool x_is_there) {
 #pragma unroll
     for (int i = 0; i < 4 * MMAS; i++) pin(weights[i]);
-    x.wait_full(X_FULL);
+    if (!x_is_there) x.wait_full(X_FULL);
     const u64 operand = describe_tile(x.at(X, X_BYTES));
     begin_mmas();
 #pragma unroll
@@ -114,12 +126,12 @@ class Consumer {
   // Where several workers share a tile's depth, each warp passes its sums to its counterpart in the last of them.
   DEVICE u32 slot(int peer) const { return (blockIdx.x - peer * CLUSTER) * CONSUMER_WARPS + fresh_thread_index() / 32; }
   DEVICE u32* flag(int peer) const { return in.counters + 2 + slot(peer); }
-  template <int TOKENS> DEVICE float4* partial_sums(int peer) const {
-    return reinterpret_cast<float4*>(in.partial_sums) + slot(peer) * 4 * TOKENS + fresh_thread_index() % 32;
+  DEVICE float4* partial_sums(int peer) const {
+    return reinterpret_cast<float4*>(in.partial_sums) + slot(peer) * 4 * in.tile_tokens + fresh_thread_index() % 32;
   }
 
   template <int TOKENS> DEVICE void hand_on(const float* sums) const {
-    float4* to = partial_sums<TOKENS>(0);
+    float4* to = partial_sums(0);
 #pragma unroll
     for (int j = 0; j < TOKENS / 8; j++)
       __stcg(to + 32 * j, make_float4(sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]));
@@ -138,7 +150,7 @@ class Consumer {
 #pragma unroll
       for (int j = 0; j < AT_ONCE * TOKENS / 8; j++) {
         const int peer = first + j / (TOKENS / 8), at = j % (TOKENS / 8);
-        const float4 four = AT_ONCE == 1 || peer <= peers ? __ldcg(partial_sums<TOKENS>(peer) + 32 * at) : float4{};
+        const float4 four = AT_ONCE == 1 || peer <= peers ? __ldcg(partial_sums(peer) + 32 * at) : float4{};
         sums[4 * at] += four.x, sums[4 * at + 1] += four.y, sums[4 * at + 2] += four.z, sums[4 * at + 3] += four.w;
       }
   }
@@ -146,7 +158,7 @@ class Consumer {
 
 KERNEL(32 * WARPS, CLUSTER) void lowbit_gemm(const __grid_constant__ Arguments in) {
   const int warp = uniform(threadIdx.x / 32), producer = warp - CONSUMER_WARPS;
-  let_next_kernel_start();
+  if (EARLY) let_next_kernel_start();
   if (warp == 0 && elected()) init_barriers();
   if (producer == 0 && elected()) prefetch_map(in.codes), prefetch_map(in.x), prefetch_map(in.y);
   if (CLUSTER > 1) sync_cluster();
@@ -161,7 +173,7 @@ KERNEL(32 * WARPS, CLUSTER) void lowbit_gemm(const __grid_constant__ Arguments i
     wait_for_previous_kernel();
     if (producer == 0) Scheduler(in).run();
     else if (producer <= WEIGHT_WARPS) load_weights(in, producer - 1);
-    else XLoader(in, warp - (WARPS - X_WARPS)).run();
+    else load_x(in);
   }
   if (CLUSTER > 1) sync_cluster();  // The other block may still write here.
 }

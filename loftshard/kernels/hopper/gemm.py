@@ -19,15 +19,14 @@ from loftshard.kernels.launch import ceil_div, current_stream, multiprocessors
 from loftshard.kernels.linear.operands import Expansion
 from loftshard.kernels.split_k import scratch_on
 
-_ARGUMENTS = struct.Struct("128s" * 5 + "9Q12i8x")  # `Arguments`, in layout.cuh
+_ARGUMENTS = struct.Struct("128s" * 5 + "8Q12i16x")  # `Arguments`, in layout.cuh
 _COMPILERS = ThreadPoolExecutor(max_workers=8)
 
 
 class FusedGemm:
     """x Qᵀ + xa Bᵀ, or x Q + dyb A for `backward`. Every tensor is contiguous, and bf16.
 
-    `part_rows` has the heights of the matrices that `spec` joins. With `gather`, x has a row for each token, and
-    each pair of a token and an expert reads its token's.
+    `part_rows` has the heights of the matrices that `spec` joins.
     """
 
     def __init__(
@@ -37,7 +36,6 @@ class FusedGemm:
         device: torch.device,
         tiles: TileConfig,
         backward: bool,
-        gather: bool = False,
     ) -> None:
         assert spec.codebook is not None
         self._spec, self._device, self._tiles = spec, device, tiles
@@ -46,7 +44,7 @@ class FusedGemm:
         # Few registers are left beside four warpgroups' sums.
         lora_mmas = max(min(ceil_div(spec.lora_rank, 16), 8 // tiles.warpgroups), 1)
         int8_scales, grouped = spec.scale_format == "int8", spec.experts is not None
-        self.variant = Variant(tiles, spec.bits, int8_scales, backward, lora_mmas, grouped, gather)
+        self.variant = Variant(tiles, spec.bits, int8_scales, backward, lora_mmas, grouped)
         self._table = _pair_table(spec.codebook, spec.bits, backward, device)
         self._sizes = (spec.rows, spec.columns, spec.blocks_per_row, spec.experts or 1)
         self._parts = [*accumulate(part_rows), spec.rows][:2]
@@ -61,12 +59,11 @@ class FusedGemm:
         packed: Tensor,
         expansion: Expansion | None = None,
         bounds: Tensor | None = None,
-        sources: Tensor | None = None,
         plan: Plan | None = None,
     ) -> Tensor:
-        """`bounds` and `sources` are a `Routing`'s bounds and tokens."""
+        """Expert e has the rows of x from bounds[e] up to bounds[e + 1]."""
         spec, tiles = self._spec, self._tiles
-        tokens = x.shape[0] if sources is None else sources.shape[0]
+        tokens = x.shape[0]
         y = x.new_empty((tokens, self._width))
         if not tokens:
             return y
@@ -79,16 +76,16 @@ class FusedGemm:
             plan = best_plan(tiles, tokens, self._width, self._depth, self._multiprocessors)
         partials, counters = scratch_on(self._device, plan.sharers * tiles.outputs * plan.tile_tokens)
         x, packed = _aligned(x), _aligned(packed)
-        rows, start = (tiles.sizes[-1], tiles.box), packed.data_ptr()
+        rows, start = (tokens, tiles.box), packed.data_ptr()
         shrunk_map, factor, ranks = b"", 0, (0, 0)
         if expansion:
-            shrunk_map = _ragged_map(expansion[0].data_ptr(), self._lora_depth, *rows)
+            shrunk_map = _activation_map(expansion[0].data_ptr(), self._lora_depth, *rows)
             factor, ranks = expansion[1].data_ptr(), (spec.lora_rank, self._lora_depth)
         argument = _ARGUMENTS.pack(
-            _ragged_map(x.data_ptr(), self._depth, *rows), _ragged_map(y.data_ptr(), self._width, *rows),
+            _activation_map(x.data_ptr(), self._depth, *rows), _activation_map(y.data_ptr(), self._width, *rows),
             shrunk_map, *self._codes_maps(start),
             start + spec.block_scales_offset, start + spec.row_scales_offset, self._table.data_ptr(), factor,
-            0 if bounds is None else bounds.data_ptr(), 0 if sources is None else sources.data_ptr(), x.data_ptr(),
+            0 if bounds is None else bounds.data_ptr(), y.data_ptr(),
             partials.data_ptr(), counters.data_ptr(), *self._sizes, *ranks, *self._parts, tokens, *plan[1:],
         )  # fmt: skip
         self._kernel.launch(plan.workers * tiles.cluster, current_stream(self._device), argument)
@@ -100,8 +97,8 @@ class FusedGemm:
 
         def plane(skipped_bits: int, bits: int) -> bytes:
             start = packed + spec.codes_offset + spec.padded_columns * skipped_bits // 8
-            sizes = (spec.padded_columns * bits // 8, spec.stacked_rows)
-            return driver.tensor_map(start, 1, sizes, [spec.row_bytes], (8 * bits * blocks, rows))
+            shape = (spec.stacked_rows, spec.padded_columns * bits // 8)
+            return driver.tensor_map(start, 1, shape, spec.row_bytes, (rows, 8 * bits * blocks))
 
         return (plane(0, 2), plane(2, 1)) if spec.bits == 3 else (plane(0, spec.bits), b"")
 
@@ -124,11 +121,9 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=2**14)
-def _ragged_map(address: int, width: int, most_tokens: int, box: int) -> bytes:
-    """See `ragged_row` in layout.cuh. It holds no count of tokens, and the allocator's addresses recur."""
-    pitch = 2 * width
-    sizes = (width, most_tokens, 2**31 - 1)
-    return driver.tensor_map(address - most_tokens * pitch, 2, sizes, (pitch, pitch), (64, box, 1))
+def _activation_map(address: int, width: int, tokens: int, box: int) -> bytes:
+    """The allocator's addresses recur from layer to layer."""
+    return driver.tensor_map(address, 2, (tokens, width), 2 * width, (box, 64))
 
 
 @cache

@@ -4,15 +4,14 @@
 
 // gemm.py packs these in the same order.
 struct Arguments {
-  TensorMap x, y, shrunk;      // ragged: see `ragged_row`
+  TensorMap x, y, shrunk;
   TensorMap codes, high_bits;  // The second is the plane of a 3-bit code's last bit.
   const void* block_scales;
   const float* row_scales;
   const u32* table;    // the pair of values for each pair of codes
   const u16* factor;   // B [rows, lora_rank] for forward, and A [lora_depth, columns] for backward
   const int* bounds;   // GROUPED: expert e has the tokens from bounds[e] up to bounds[e + 1]
-  const int* sources;  // GATHER: the row of `gathered` that each token reads, in place of x
-  const u16* gathered;
+  u16* y_rows;
   float* partial_sums;
   u32* counters;  // zero between launches: the next tile, the finished workers, and a flag for each warp
   int rows, columns, blocks, experts;
@@ -33,9 +32,8 @@ constexpr int STAGE_DEPTH = 2 * STEP;  // the depth of one stage of weights
 constexpr int LORA_STEP = 16 * LORA_MMAS;
 constexpr int OUTPUTS = 64 * WARPGROUPS;
 
-// The consumers come first, then the scheduler, the loaders of weights and the loaders of x.
-constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, WEIGHT_WARPS = GATHER ? 3 : 2, X_WARPS = GATHER ? 4 : 1;
-constexpr int WARPS = CONSUMER_WARPS + 1 + WEIGHT_WARPS + X_WARPS;
+// The consumers come first, then the scheduler, the loaders of weights and the loader of x.
+constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, WEIGHT_WARPS = 2, WARPS = CONSUMER_WARPS + WEIGHT_WARPS + 2;
 
 // A stage of weights is a panel of the stored matrix, which backward reads across.
 constexpr int PANEL_ROWS = BACKWARD ? STAGE_DEPTH : OUTPUTS, PANEL_BLOCKS = BACKWARD ? WARPGROUPS : 2;
@@ -61,8 +59,9 @@ enum Offset : u32 {
   MAIL_FULL = TILE_FREE + 8 * QUEUED_TILES,
   END = MAIL_FULL + 8 * MAILBOXES,
 };
-static_assert(END <= SHARED_BYTES && X_STAGES > WARPGROUPS && WEIGHT_STAGES >= WEIGHT_WARPS);
-static_assert(CLUSTER == 1 || (CLUSTER == 2 && !GATHER));
+static_assert(END <= SHARED_BYTES && SHARED_BYTES <= 227 * 1024);
+static_assert(X_STAGES > WARPGROUPS && WEIGHT_STAGES >= WEIGHT_WARPS);
+static_assert(CLUSTER == 1 || CLUSTER == 2);
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // Keeps the compiler from working out addresses before the main loop, which has no registers to hold them.
@@ -80,17 +79,13 @@ DEVICE int part_of(const Arguments& in, int row) { return (row >= in.second_part
 // Where TMA puts a byte of a box whose rows have PITCH bytes.
 template <int PITCH> DEVICE u32 swizzled(u32 offset) { return offset ^ (offset >> 3 & (PITCH - 16)); }
 
-// TMA clips a box only at the end of a dimension. So a map of activations has a dimension of MOST_TOKENS rows, and
-// one more that slides it along, until it ends where the tile does. These are a row's two coordinates.
-DEVICE int ragged_row(const Tile& tile, int row) { return MOST_TOKENS - tile.tokens + row; }
-DEVICE int ragged_end(const Tile& tile) { return tile.first_token + tile.tokens; }
-
 // A place in a ring of stages. A barrier's phase flips with each lap.
 template <int STAGES> struct Ring {
   u32 stage = 0, phase = 0;
 
   DEVICE u32 at(u32 offset, u32 bytes = 8) const { return shared_base() + offset + stage * bytes; }
   DEVICE void wait_full(u32 barriers) const { wait(at(barriers), phase); }
+  DEVICE bool is_full(u32 barriers) const { return is_over(at(barriers), phase); }
   DEVICE void wait_free(u32 barriers) const { wait(at(barriers), phase ^ 1); }
   DEVICE void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
@@ -101,7 +96,7 @@ DEVICE void init_barriers() {
   auto init = [](u32 barriers, int count, int arrivals) {
     for (int i = 0; i < count; i++) init_barrier(shared_base() + barriers + 8 * i, arrivals);
   };
-  init(X_FULL, X_STAGES, GATHER ? 32 * X_WARPS : 1);
+  init(X_FULL, X_STAGES, 1);
   init(X_FREE, X_STAGES, CONSUMER_WARPS * CLUSTER);
   init(X_STAGED, X_STAGES, 4);
   init(WEIGHTS_FULL, WEIGHT_STAGES, 1);

@@ -2,77 +2,45 @@
 #pragma once
 #include "schedule.cuh"
 
-class XLoader {
- public:
-  DEVICE XLoader(const Arguments& in, int warp) : in(in), warp(warp) {}
-
-  DEVICE void run() {
-    while (queue.has_more()) {
-      const Tile tile = queue.pop();
-      if (GATHER) gather(tile);
-      else load(tile, in.x, tile.first_stage * STAGE_DEPTH, tile.end_stage * STAGE_DEPTH, STEP);
-      load(tile, in.shrunk, tile.first_rank, tile.end_rank, LORA_STEP);
+// The blocks of a cluster have the same tokens. Each loads every other box, for both.
+// A tile's last box may reach into the next tile, whose sums are then left out of the store.
+DEVICE void load_steps(Ring<X_STAGES>& ring, const Tile& tile, const TensorMap& map, int first, int end, int step) {
 #pragma unroll 1
-      for (int group = 0; group < WARPGROUPS && tile.stores; group++, ring.advance()) {
-        ring.wait_free(X_FREE);
-        if (GATHER || elected()) arrive(ring.at(X_FULL));
+  for (int k = first; k < end; k += step, ring.advance()) {
+    const u32 full = ring.at(X_FULL);
+    ring.wait_free(X_FREE);
+    if (elected()) {
+      arrive_and_expect(full, ceil_div(tile.tokens, BOX) * BOX * 128);
+#pragma unroll 1
+      for (int row = blockIdx.x % CLUSTER * BOX; row < tile.tokens; row += CLUSTER * BOX) {
+        const u32 to = ring.at(X, X_BYTES) + row * 128;
+        if (CLUSTER == 1) load_box(to, map, k, tile.first_token + row, full);
+        else multicast_box(to, map, k, tile.first_token + row, full, (1 << CLUSTER) - 1);
       }
     }
+    __syncwarp();
   }
+}
 
- private:
-  const Arguments& in;
-  const int warp;
+DEVICE void load_x(const Arguments& in) {
   TileQueue queue;
   Ring<X_STAGES> ring;
-
-  // The blocks of a cluster have the same tokens. Each loads every other box, for both.
-  DEVICE void load(const Tile& tile, const TensorMap& map, int first, int end, int step) {
+  while (queue.has_more()) {
+    const Tile tile = queue.pop();
+    load_steps(ring, tile, in.x, tile.first_stage * STAGE_DEPTH, tile.end_stage * STAGE_DEPTH, STEP);
+    load_steps(ring, tile, in.shrunk, tile.first_rank, tile.end_rank, LORA_STEP);
 #pragma unroll 1
-    for (int k = first; k < end; k += step, ring.advance()) {
-      const u32 full = ring.at(X_FULL);
+    for (int group = 0; group < WARPGROUPS && tile.stores; group++, ring.advance()) {  // empty stages for the output
       ring.wait_free(X_FREE);
-      if (warp == 0 && elected()) {
-        arrive_and_expect(full, ceil_div(tile.tokens, BOX) * BOX * 128);
-#pragma unroll 1
-        for (int row = blockIdx.x % CLUSTER * BOX; row < tile.tokens; row += CLUSTER * BOX) {
-          const u32 to = ring.at(X, X_BYTES) + row * 128;
-          if (CLUSTER == 1) load_box(to, map, k, ragged_row(tile, row), ragged_end(tile), full);
-          else multicast_box(to, map, k, ragged_row(tile, row), ragged_end(tile), full, (1 << CLUSTER) - 1);
-        }
-      } else if (GATHER) {
-        arrive(full);
-      }
       __syncwarp();
+      if (elected()) arrive(ring.at(X_FULL));
     }
   }
-
-  // TMA cannot gather. Eight threads copy a row, and each thread has every sixteenth row.
-  DEVICE void gather(const Tile& tile) {
-    const int thread = 32 * warp + lane_index(), row = thread / 8, chunk = thread % 8, depth = depth_of(in);
-    int sources[MOST_TOKENS / 16];
-#pragma unroll
-    for (int i = 0; i < MOST_TOKENS / 16; i++)
-      sources[i] = row + 16 * i < tile.tokens ? in.sources[tile.first_token + row + 16 * i] : -1;
-    for (int k = tile.first_stage * STAGE_DEPTH; k < tile.end_stage * STAGE_DEPTH; k += STEP, ring.advance()) {
-      const bool inside = k + 8 * chunk < depth;
-      const u16* from = in.gathered + (inside ? k + 8 * chunk : 0);
-      const u32 to = ring.at(X, X_BYTES) + swizzled<128>(16 * thread);
-      ring.wait_free(X_FREE);
-#pragma unroll
-      for (int i = 0; i < MOST_TOKENS / 16; i++) {
-        u32 source = sources[i];
-        pin(source);  // or the compiler keeps each row's address, in twice the registers
-        if (int(source) >= 0) copy_chunk(to + i * 16 * 128, from + u64(source) * u32(depth), inside);
-      }
-      arrive_after_chunks(ring.at(X_FULL));
-    }
-  }
-};
+}
 
 // Where a scale lies in its stage: so that a consumer finds its own side by side.
 DEVICE u32 scale_offset(int row, int block) {
-  if (!BACKWARD) return row * 4 + block * 2;
+  if (!BACKWARD) return 2 * (block * PANEL_ROWS + row);
   return block * 256 + row / 64 * 128 + row / 2 % 4 * 32 + row / 8 % 8 * 4 + row % 2 * 2;
 }
 

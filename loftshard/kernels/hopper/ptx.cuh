@@ -44,6 +44,13 @@ DEVICE void wait(u32 barrier, u32 phase) {
   asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni AGAIN;}"
                ::"r"(barrier), "r"(phase) : "memory");
 }
+// `wait` takes long even when the phase is over. This can be asked early, and its answer used later.
+DEVICE bool is_over(u32 barrier, u32 phase) {
+  u32 over;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(over) : "r"(barrier), "r"(phase) : "memory");
+  return over;
+}
 DEVICE void arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -73,31 +80,19 @@ DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(barrier) : "memory");
 }
-DEVICE void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4}], [%5];"
-               ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier) : "memory");
+DEVICE void multicast_box(u32 to, const TensorMap& map, int x, int y, u32 barrier, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(blocks) : "memory");
 }
-DEVICE void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u16 blocks) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
-               ::"r"(to), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(blocks) : "memory");
-}
-DEVICE void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-               ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(from) : "memory");
+DEVICE void store_box(u32 from, const TensorMap& map, int x, int y) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+               ::"l"(&map), "r"(x), "r"(y), "r"(from) : "memory");
 }
 DEVICE void wait_until_boxes_are_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 DEVICE void show_stores_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-// 16 bytes, or zeros.
-DEVICE void copy_chunk(u32 to, const void* from, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0) : "memory");
-}
-DEVICE void arrive_after_chunks(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
 
 // ---- Shared memory
 

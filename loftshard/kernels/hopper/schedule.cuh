@@ -149,8 +149,9 @@ class Scheduler {
   }
 
   DEVICE void announce(const Tile& tile) {
+    queue.wait_free(TILE_FREE);
+    __syncwarp();
     if (lane_index() == 0) {
-      queue.wait_free(TILE_FREE);
 #pragma unroll
       for (int i = 0; i < sizeof(Tile) / 4; i++)
         store_word(queue.at(TILES, sizeof(Tile)) + 4 * i, reinterpret_cast<const int*>(&tile)[i]);
@@ -166,15 +167,23 @@ class Scheduler {
 #pragma unroll 1
     for (int group = 0; group < WARPGROUPS && tile.stores; group++, x_stage++) {
       x_stage %= X_STAGES;
-      if (elected()) {
-        wait(shared_base() + X_STAGED + 8 * x_stage, staged_phases >> x_stage & 1);
-#pragma unroll 1
-        for (int row = 0; row < tile.tokens; row += BOX)
-          store_box(shared_base() + X + x_stage * X_BYTES + row * 128, in.y, tile.first_output + 64 * group,
-                    ragged_row(tile, row), ragged_end(tile));
-        wait_until_boxes_are_read();
-      }
+      wait(shared_base() + X_STAGED + 8 * x_stage, staged_phases >> x_stage & 1);
       staged_phases ^= 1 << x_stage;
+      const u32 from = shared_base() + X + x_stage * X_BYTES;
+      const int output = tile.first_output + 64 * group, width = width_of(in);
+      // TMA cuts a box short only at the end of y. So the rows before another expert's are stored one by one.
+      const int boxed = GROUPED ? tile.tokens / BOX * BOX : tile.tokens;
+      if (elected())
+#pragma unroll 1
+        for (int row = 0; row < boxed; row += BOX) store_box(from + row * 128, in.y, output, tile.first_token + row);
+      if (const int column = output + lane_index() % 8 * 8; column < width)
+#pragma unroll 2
+        for (int row = boxed + lane_index() / 8; row < tile.tokens; row += 4) {
+          float4 chunk;
+          load_4_words(reinterpret_cast<u32*>(&chunk), from + swizzled<128>(row * 128 + lane_index() % 8 * 16));
+          *reinterpret_cast<float4*>(in.y_rows + u64(tile.first_token + row) * width + column) = chunk;
+        }
+      wait_until_boxes_are_read();
       __syncwarp();
       if (lane_index() < CONSUMER_WARPS * CLUSTER)  // in the consumers' name
         arrive_in(lane_index() / CONSUMER_WARPS, shared_base() + X_FREE + 8 * x_stage);

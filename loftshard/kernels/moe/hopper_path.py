@@ -17,12 +17,10 @@ _FEW_PAIRS = 40  # for each expert, on average
 
 class HopperGroupedGemms(GroupedGemms):
     def __init__(self, spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> None:
-        self._fused = {
-            (many, backward, by_token): FusedGemm(spec, [spec.rows], device, tiles, backward, by_token)
-            for many, tiles in enumerate((FEW_TOKENS, MANY_PAIRS))
+        self._fused = [
+            [FusedGemm(spec, [spec.rows], device, tiles, backward) for tiles in (FEW_TOKENS, MANY_PAIRS)]
             for backward in (False, True)
-            for by_token in (False, True)
-        }
+        ]
         super().__init__(spec, device, dtype)
 
     def multiply_packed(
@@ -34,9 +32,10 @@ class HopperGroupedGemms(GroupedGemms):
         addend: Addend | None,
         by_token: bool = False,
     ) -> Tensor:
-        kernel = self._fused[routing.pairs > _FEW_PAIRS * self._experts, backward, by_token]
+        kernel = self._fused[backward][routing.pairs > _FEW_PAIRS * self._experts]
         inside = addend if hopper.takes_lora(self.spec) else None
-        y = kernel(x, packed, inside, routing.bounds, routing.tokens if by_token else None)
+        # TMA cannot gather rows, and a copy of them takes less time than gathering inside the kernel does.
+        y = kernel(x.index_select(0, routing.tokens) if by_token else x, packed, inside, routing.bounds)
         return y.add_(self.multiply(*addend, routing)) if addend and not inside else y
 
     def _packed_kernels(self) -> list[Any]:

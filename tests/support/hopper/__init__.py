@@ -39,9 +39,9 @@ class _Kernel:
         assert self._launch(blocks, argument), "the kernel deadlocks"
 
 
-def _tensor_map(address, item_bytes, sizes, pitches, box):
-    assert address % 16 == 0 and all(pitch % 16 == 0 for pitch in pitches) and max(box) <= 256
-    return struct.pack("9Q56x", address, item_bytes, *[*sizes, 1][:3], *[*pitches, 0][:2], *box[:2])
+def _tensor_map(address, item_bytes, shape, pitch, box):
+    assert address % 16 == pitch % 16 == 0 and max(box) <= 256
+    return struct.pack("7Q72x", address, item_bytes, *shape[::-1], pitch, *box[::-1])
 
 
 _load_kernel = cache(lambda variant, device: _Kernel(variant))

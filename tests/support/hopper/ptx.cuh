@@ -25,7 +25,7 @@ using std::max;
 using std::min;
 
 struct float4 { float x, y, z, w; };
-struct alignas(64) TensorMap { u64 address, item, sizes[3], pitches[2], box[2], unused[7]; };
+struct alignas(64) TensorMap { u64 address, item, sizes[2], pitch, box[2], unused[9]; };
 struct Barrier { short arrivals, missing; int bytes : 31; u32 phase : 1; };
 struct Meeting { int present = 0, round = 0; u32 words[2][32][4]; };
 struct Block {
@@ -106,7 +106,8 @@ inline void update(u8* barrier, int arrivals, int bytes) {
 }
 inline void init_barrier(u32 barrier, short arrivals) { *reinterpret_cast<Barrier*>(at(barrier)) = {arrivals, arrivals, 0, 0}; }
 inline void publish_barriers() {}
-inline void wait(u32 barrier, u32 phase) { while (reinterpret_cast<Barrier*>(at(barrier))->phase == phase) yield(); }
+inline bool is_over(u32 barrier, u32 phase) { return reinterpret_cast<Barrier*>(at(barrier))->phase != phase; }
+inline void wait(u32 barrier, u32 phase) { while (!is_over(barrier, phase)) yield(); }
 inline void arrive(u32 barrier) { update(at(barrier), 1, 0); }
 inline void arrive_in(u32 block, u32 barrier) { update(at(barrier, block), 1, 0); }
 inline void expect(u32 barrier, u32 bytes) { update(at(barrier), 0, bytes); }
@@ -115,40 +116,37 @@ inline void send_to(u32 block, u32 address, u32 value, u32 barrier) {
   memcpy(at(address, block), &value, 4), update(at(barrier, block), 0, -4);
 }
 
-inline void copy_box(u32 address, u32 block, const TensorMap& map, u64 x, u64 y, u64 z, bool store) {
+inline void copy_box(u32 address, u32 block, const TensorMap& map, u64 x, u64 y, bool store) {
   const u32 pitch = map.box[0] * map.item;
   if (x * map.item % 16 || address % (8 * pitch)) abort();
   for (u32 row = 0; row < map.box[1]; row++)
     for (u32 byte = 0; byte < pitch; byte++) {
       u8* const near = at(swizzle(address + row * pitch + byte, pitch), block);
-      u8* const far = reinterpret_cast<u8*>(map.address + z * map.pitches[1] + (y + row) * map.pitches[0] + x * map.item + byte);
-      const bool inside = x + byte / map.item < map.sizes[0] && y + row < map.sizes[1] && z < map.sizes[2];
+      u8* const far = reinterpret_cast<u8*>(map.address + (y + row) * map.pitch + x * map.item + byte);
+      const bool inside = x + byte / map.item < map.sizes[0] && y + row < map.sizes[1];
       if (!store) *near = inside ? *far : 0;
       else if (inside) *far = *near;
     }
 }
-inline void multicast_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u16 mask) {
+inline void multicast_box(u32 to, const TensorMap& map, int x, int y, u32 barrier, u16 mask) {
   for (int block = 0; block < CLUSTER; block++)
     if (mask >> block & 1)
-      copy_box(to, block, map, x, y, z, false), update(at(barrier, block), 0, -int(map.box[0] * map.box[1] * map.item));
+      copy_box(to, block, map, x, y, false), update(at(barrier, block), 0, -int(map.box[0] * map.box[1] * map.item));
 }
 inline void prefetch_map(const TensorMap&) {}
-inline void load_box(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
-  multicast_box(to, map, x, y, z, barrier, 1 << blockIdx.x % CLUSTER);
+inline void load_box(u32 to, const TensorMap& map, int x, int y, u32 barrier) {
+  multicast_box(to, map, x, y, barrier, 1 << blockIdx.x % CLUSTER);
 }
-inline void load_box(u32 to, const TensorMap& map, int x, int y, u32 barrier) { load_box(to, map, x, y, 0, barrier); }
 inline void commit_mmas() { self->committed.push_back(std::move(self->open)), self->open.clear(); }
 inline void finish_all_but(size_t pending) {
   for (; self->committed.size() > pending; self->committed.pop_front())
     for (auto& work : self->committed.front()) work();
 }
-inline void store_box(u32 from, const TensorMap& map, int x, int y, int z) {
-  self->open.push_back([=] { copy_box(from, blockIdx.x % CLUSTER, map, x, y, z, true); });
+inline void store_box(u32 from, const TensorMap& map, int x, int y) {
+  self->open.push_back([=] { copy_box(from, blockIdx.x % CLUSTER, map, x, y, true); });
 }
 inline void wait_until_boxes_are_read() { commit_mmas(), yield(), finish_all_but(0); }
 inline void show_stores_to_tma() {}
-inline void copy_chunk(u32 to, const void* from, bool inside) { inside ? memcpy(at(to), from, 16) : memset(at(to), 0, 16); }
-inline void arrive_after_chunks(u32 barrier) { arrive(barrier); }
 
 inline u32 load_word(u32 address) { return *reinterpret_cast<u32*>(at(address)); }
 inline u32 load_constant(u32 address) { return load_word(address); }
