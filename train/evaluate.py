@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from train.batching import Batches, Batching, summed
 from train.job import EvalJob
 from train.load import LoadRequest, load_partitioned
 from train.reference import compute_reference
-from train.zero.config import ZeroOptions
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
 
@@ -68,14 +68,8 @@ def run_evaluation(
     if world.is_main:
         note(data.description("Data"))
     settings, objective = job.settings, job.settings.objective
-    compares, zero = (
-        objective.reference_width > 0,
-        ZeroOptions(settings.ranks.offload, user=job.deepspeed_config),
-    )
-    request = LoadRequest(
-        job.folder, settings.model, zero, None, job.run, job.step, compares, [data], job.shared_values()
-    )
-    loaded = load_partitioned(request, world, loader)
+    compares = objective.reference_width > 0
+    loaded = load_partitioned(replace(LoadRequest.of(job, [data]), as_started=compares), world, loader)
     sampler = Batching.choose(settings, loaded.partitions).in_order(data)
     batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.

@@ -186,12 +186,8 @@ class TrainJob(Job[TrainSettings]):
 
 
 def _check_against_shards(settings: TrainSettings, folder: ModelFolder) -> None:
-    manifest, trainable, memory, compute = (
-        folder.manifest,
-        settings.trainable,
-        settings.memory,
-        settings.model.compute,
-    )
+    manifest, compute = folder.manifest, settings.model.compute
+    trainable, memory = settings.trainable, settings.memory
     has_lora, full = any(layer.lora_elements for layer in manifest.layers), trains_full_weights(manifest)
     if not (has_lora or full or trainable.train_embeddings or trainable.train_head):
         raise UserError(

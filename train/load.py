@@ -30,8 +30,9 @@ from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.model.compute import ModelOptions, model_options
 from loftshard.run.adapter import TrainedWeights, open_adapter
 from loftshard.run.folder import Run, StepChoice
+from train.job import Job
 from train.optim import Trainable, trains_full_weights
-from train.settings import ModelSettings, TrainableSettings
+from train.settings import JobSettings, ModelSettings, TrainableSettings
 from train.zero.config import ZeroOptions, for_shared_accelerator, merged, zero_config
 from train.zero.loading import ShardLoader
 
@@ -52,6 +53,13 @@ class LoadRequest:
     as_started: bool = False  # gives the model as `run` started, until `load_adapter` is called
     data: Sequence[TokenizedData] = ()  # to check against the model, without waiting for the weights
     shared: Mapping[str, Any] = field(default_factory=dict)  # by flag, more that all ranks must agree on
+
+    @classmethod
+    def of(cls, job: Job[JobSettings], data: Sequence[TokenizedData]) -> "LoadRequest":
+        """To run forward on a job's data."""
+        zero = ZeroOptions(job.settings.ranks.offload, user=job.deepspeed_config)
+        shared = job.shared_values()
+        return cls(job.folder, job.settings.model, zero, run=job.run, step=job.step, data=data, shared=shared)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,18 @@ def peak_memory_bytes(world: World) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def spend_memory(
+    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
+) -> tuple[Savings, list[str]]:
+    """Set the model up for training. Returns what it saves, and what it keeps gathered. Every rank calls this."""
+    savings = choose_savings(settings, partitions, plan, micro_batch_size, accumulates)
+    partitions.model.train().recompute_first(savings.recomputed, savings.offloaded)
+    partitions.model.set_tiling(savings.tiled)
+    kept = choose_kept_gathered(settings, partitions, plan, micro_batch_size, accumulates, savings)
+    partitions.keep_gathered(kept)
+    return savings, kept
+
+
 def choose_savings(
     settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
 ) -> Savings:

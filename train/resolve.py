@@ -32,18 +32,15 @@ def resolve_training(typed: Mapping[str, Any], settings_file: Path | None = None
         table = read_toml(user_path(settings_file))
         values = _layered(table_values(TrainSettings, table, str(settings_file)), values)
     output = from_values(OutputSettings, values | {"out": values.get("out") or None})
-    path = output.out or (
-        latest_run_path() if output.resume else None
-    )  # With none, the trainer claims a folder.
+    path = output.out or (latest_run_path() if output.resume else None)
     out = RunFolder(path) if path else None
     resumed = out.record if out and output.resume else None
     if out and resumed:
         out.check_unchanged(values)
         values = _layered(_carried_over(resumed, values, out), values)
     job = TrainJob.open(from_values(TrainSettings, values | {"out": path}), out)
-    if (
-        job.run and not resumed
-    ):  # A second stage writes its chats as the first did. Later it has that on record.
+    # A second stage writes its chats as the first did. Once it has started, it has that on record.
+    if job.run and not resumed:
         job = replace(job, settings=replace(job.settings, dataset=job.run.as_trained(job.settings.dataset)))
     fitted = {name: value for name, value in _fitted_defaults(job).items() if name not in values}
     return replace(job, settings=with_values(job.settings, **fitted))
@@ -105,11 +102,8 @@ def resolve_evaluation(typed: Mapping[str, Any]) -> EvalJob:
 def _as_held_out(run: Run, record: RunRecord, given: Mapping[str, Any]) -> dict[str, Any]:
     """A run's own held-out data is read with the run's data options, unless flags give others."""
     own = plain_values(record.dataset) | {"objective": record.objective.name}
-    for name in (
-        "trust_remote_code",
-        "chat_template",
-        "chat_template_kwargs",
-    ):  # `as_trained` has the last two.
+    # Trust is never inherited, and `as_trained` sees to the template.
+    for name in ("trust_remote_code", "chat_template", "chat_template_kwargs"):
         del own[name]
     deciding = own.keys() & given.keys() - {"seq_len", "packing"}  # which records the split would hold out
     for spec in options_of(EvalSettings) if record.inputs.eval_split else ():

@@ -261,10 +261,8 @@ class MemorySettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         # For --offload-activations, all means every layer that is recomputed, and there must be one.
-        recomputed, offloaded = (
-            count_layers(self.recompute, sys.maxsize),
-            count_layers(self.offload_activations, 1),
-        )
+        recomputed = count_layers(self.recompute, sys.maxsize)
+        offloaded = count_layers(self.offload_activations, 1)
         if recomputed is not None and offloaded is not None and recomputed < offloaded:
             raise UserError(
                 f"--offload-activations {self.offload_activations} offloads the inputs of recomputed layers, and "
@@ -411,9 +409,8 @@ class TrainSettings(JobSettings):
         super().__post_init__()
         check_step(self.init_step, self.init_from, "--init-step", "--init-from")
         objective = self.objective
-        if (
-            not self.data and objective.records is not RecordKind.ANSWERS
-        ):  # The built-in sample is of that kind.
+        # The built-in sample has only answers.
+        if not self.data and objective.records is not RecordKind.ANSWERS:
             raise UserError(
                 f"--objective {objective.name} needs --data FILE, with {objective.records.value}."
             )

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from loftshard.base.distributed import World
 from loftshard.data.batch import Step
 from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.data.tokenize.store import TokenizedData
-from loftshard.model.memory_estimate import split_batch
+from loftshard.model.memory_estimate import Savings, split_batch
 from loftshard.run.logs import StepMetrics
 from loftshard.run.record import RunInfo
 from train.batching import Batches, Batching, micro_batch_size, summed
@@ -26,12 +27,12 @@ from train.evaluate import evaluate
 from train.job import TrainJob
 from train.load import LoadRequest, load_partitioned
 from train.optim import Schedule
-from train.recompute import choose_kept_gathered, choose_savings, peak_memory_bytes
+from train.recompute import peak_memory_bytes, spend_memory
 from train.reference import keep_reference
 from train.run.messages import print_closing, print_opening
 from train.run.writer import RunWriter
 from train.settings import TrainSettings
-from train.zero.config import ZeroOptions, gathered_bytes
+from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
 from train.zero.loading import ShardLoader
 
@@ -50,8 +51,8 @@ class Trainer:
         eval_data: TokenizedData | None = None,
         loader: ShardLoader | None = None,
     ) -> None:
-        settings, manifest = job.settings, job.folder.manifest
-        self.job, self.settings, self.world = job, settings, world
+        self.job, self.world = job, world
+        self.settings = settings = job.settings
         if world.is_main:
             note(data.description("Data"))
             if eval_data is not None:
@@ -60,59 +61,23 @@ class Trainer:
         rows, accumulates = split_batch(
             settings.batch_size, micro_batch_size(settings, world), world.world_size
         )
-        zero = ZeroOptions(
-            settings.ranks.offload, accumulates, settings.optimizer.max_grad_norm, job.deepspeed_config
-        )
-        request = LoadRequest(
-            job.folder,
-            settings.model,
-            zero,
-            settings.trainable,
-            job.run,
-            job.step,
-            data=[data] if eval_data is None else [data, eval_data],
-            shared=job.shared_values(),
-        )
-        loaded = load_partitioned(request, world, loader)
-        plan = loaded.trainable.plan(settings.optimizer, settings.seed)
-        self.partitions, self.model = loaded.partitions, loaded.partitions.model
-        warn_of_untrained_tokens(self.partitions, data)
-        batching = Batching.choose(settings, self.partitions)
-        savings = choose_savings(settings, self.partitions, plan, rows, accumulates)
-        self.model.train().recompute_first(savings.recomputed, savings.offloaded)
-        self.model.set_tiling(savings.tiled)
-        kept = choose_kept_gathered(settings, self.partitions, plan, rows, accumulates, savings)
-        self.partitions.keep_gathered(kept)
+        request = LoadRequest.of(job, [data] if eval_data is None else [data, eval_data])
+        zero = replace(request.zero, accumulates=accumulates, max_grad_norm=settings.optimizer.max_grad_norm)
+        loaded = load_partitioned(replace(request, zero=zero, trainable=settings.trainable), world, loader)
+        partitions, plan = loaded.partitions, loaded.trainable.plan(settings.optimizer, settings.seed)
+        self.partitions, self.model, self._zero_config = partitions, partitions.model, loaded.zero_config
+        warn_of_untrained_tokens(partitions, data)
 
+        batching = Batching.choose(settings, partitions)
         sampler = batching.shuffled(data, settings.batch_size, settings.seed)
         self.schedule = Schedule.of(settings.schedule, sampler.steps_per_epoch)
         self.batches = Batches(settings.objective, sampler, self.schedule.total_steps)
         self._held_out = None if eval_data is None else _held_out_batches(settings, batching, eval_data)
-        self._zero_config = loaded.zero_config
-        self.optimizer = BlockOptimizer(
-            self.partitions, loaded.zero_config, plan, settings.optimizer.weight_decay
-        )
+
+        savings, kept = spend_memory(settings, partitions, plan, rows, accumulates)
+        self.optimizer = BlockOptimizer(partitions, loaded.zero_config, plan, settings.optimizer.weight_decay)
         passes = len(sampler.step(0).micro_batches)
-        self.info = RunInfo(
-            model_id=manifest.model_id,
-            data_fingerprint=data.fingerprint,
-            encoder_version=ENCODER_VERSION,
-            world_size=world.world_size,
-            total_steps=self.schedule.total_steps,
-            warmup_steps=self.schedule.warmup_steps,
-            micro_batch_size=rows,
-            packing=batching.packing,
-            dtype=str(self.model.options.dtype).removeprefix("torch."),
-            recomputed_layers=savings.recomputed,
-            tiled=savings.tiled,
-            offloaded_layers=savings.offloaded,
-            kept_gathered_layers=sum(layer.packed_name in kept for layer in manifest.layers),
-            gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
-            paths=self.model.paths.as_json(),
-            eval_fingerprint=None
-            if eval_data is None
-            else f"{eval_data.fingerprint}/{settings.held_out.eval_sequences or 'all'}",
-        )
+        self.info = self._describe(rows, passes, batching.packing, savings, kept)
         if world.is_main:
             print_opening(job, self.info, self.optimizer, self.batches, passes)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
@@ -218,6 +183,28 @@ class Trainer:
             (loss,) = self.world.sum(self.batches.terms(forward(batch), batch)["loss"])
         if not math.isfinite(loss):
             run.fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
+
+    def _describe(self, rows: int, passes: int, packing: bool, savings: Savings, kept: list[str]) -> RunInfo:
+        """For the run's record. A step has `passes` micro-batches of `rows` rows."""
+        manifest, limit = self.job.folder.manifest, self.settings.held_out.eval_sequences or "all"
+        return RunInfo(
+            model_id=manifest.model_id,
+            data_fingerprint=self.batches.sampler.data.fingerprint,
+            encoder_version=ENCODER_VERSION,
+            world_size=self.world.world_size,
+            total_steps=self.schedule.total_steps,
+            warmup_steps=self.schedule.warmup_steps,
+            micro_batch_size=rows,
+            packing=packing,
+            dtype=str(self.model.options.dtype).removeprefix("torch."),
+            recomputed_layers=savings.recomputed,
+            tiled=savings.tiled,
+            offloaded_layers=savings.offloaded,
+            kept_gathered_layers=sum(layer.packed_name in kept for layer in manifest.layers),
+            gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
+            paths=self.model.paths.as_json(),
+            eval_fingerprint=f"{self._held_out.sampler.data.fingerprint}/{limit}" if self._held_out else None,
+        )
 
 
 def _is_due(step: int, every: int) -> bool:
