@@ -1,0 +1,110 @@
+"""A run's record and logs, and the settings that commands resolve from them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from loftshard.data.settings import RecordKind
+from loftshard.objectives.dpo import DPO
+from loftshard.objectives.sft import SFT
+from loftshard.run import record
+from loftshard.run.folder import Run
+from loftshard.run.logs import read_log
+from train.cli import main
+from train.resolve import resolve_evaluation, resolve_training
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Enters a copy of a golden sample, with its record edited."""
+
+    def enter(version, settings=(), **changes):
+        monkeypatch.chdir(shutil.copytree(GOLDEN / version, tmp_path / version))
+        document = json.loads(Path("run/settings.json").read_text())
+        document["settings"] |= dict(settings)
+        Path("run/settings.json").write_text(json.dumps(document | changes))
+
+    return enter
+
+
+def test_the_first_releases_record_reads_in_todays_terms(stored):
+    stored("v1", {"tensorboard": True})
+    found = Run(Path("run")).record
+    assert (found.objective, found.inputs.data, found.info.encoder_version) == (SFT(), ("pairs.jsonl",), 5)
+    settings = resolve_training({"out": "run", "resume": True}).settings
+    assert (settings.output.trackers, settings.dataset.text_unit) == (["tensorboard"], "line")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--resume --out run",
+        "--shards shards --init-from run",
+        "eval --shards shards --run run --data pairs.jsonl",
+        "generate --shards shards --run run --prompt a",
+        "export --shards shards --run run --out export",
+    ],
+)
+def test_every_command_refuses_a_damaged_record_alike(stored, command):
+    stored("v1", packing="perhaps")
+    message = CliRunner().invoke(main, command.split(), catch_exceptions=False).stderr
+    assert "settings.json is damaged (`packing`" in message and "move the file away" in message
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        *({"settings": each} for each in ({"seq_len": "long"}, {"data": [1]}, {"objective": ["dpo"]})),
+        *({"settings": each} for each in ({"chat_template_kwargs": "{"}, {"shards": 3}, {"beta": -1})),
+        {"directory": None},
+        {"first_compared_step": "x"},
+    ],
+)
+def test_a_wrong_value_anywhere_in_it_is_damage(stored, damage):
+    stored("v2", **damage)
+    assert "settings.json is damaged" in CliRunner().invoke(main, ["--resume", "--out", "run"]).stderr
+
+
+def test_a_command_reads_the_record_once(stored, monkeypatch):
+    stored("v2")
+    reads, read = [], record.read_json
+    monkeypatch.setattr(record, "read_json", lambda *given: reads.append(given) or read(*given))
+    resolve_training({"out": "run", "resume": True}).check()
+    assert len(reads) == 1
+    resolve_evaluation({"shards": "shards", "run": "run", "step": "best"}).check()
+    assert len(reads) == 2
+
+
+def test_the_default_rate_is_the_objectives_and_a_run_keeps_its_own(stored):
+    stored("v2")
+
+    def lr(**values):
+        return resolve_training(
+            {"shards": "shards", "data": "preferred.jsonl", **values}
+        ).settings.schedule.lr
+
+    assert (lr(), lr(objective="dpo"), lr(objective="dpo", lr=2e-4)) == (2e-4, 1e-5, 2e-4)
+    assert resolve_training({"out": "run", "resume": True}).settings.schedule.lr == 3e-3
+
+
+def test_eval_takes_the_runs_objective_where_the_data_suits_it(stored):
+    stored("v2", {"beta": 0.4})
+
+    def chosen(**values):
+        settings = resolve_evaluation({"shards": "shards", "run": "run", **values}).settings
+        return settings.objective, settings.dataset.kind
+
+    assert chosen() == chosen(data="preferred.jsonl") == (DPO(0.4), RecordKind.PAIRS)
+    assert chosen(beta=0.2)[0] == DPO(0.2)
+    assert chosen(data=str(GOLDEN / "v1" / "pairs.jsonl")) == (SFT(), RecordKind.ANSWERS)
+
+
+def test_a_log_keeps_the_last_whole_row_of_each_step(tmp_path):
+    lines = b'{"step": 1, "loss": 3}\n[]\n\xff\n{"step": 2}\n{"step": 1, "loss": 2, "lr": 1}\n{"step": 3, "lo'
+    (tmp_path / "log").write_bytes(lines)
+    assert read_log(tmp_path / "log") == {1: {"step": 1, "loss": 2.0, "lr": 1}}
