@@ -14,7 +14,7 @@ from docs.tables.figures import figure_table
 from docs.tables.options import option_table
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 _TABLE = re.compile(r"^(<!-- (options|figures): (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
 
 
