@@ -99,5 +99,6 @@ def test_only_train_zero_imports_deepspeed(imports):
     "module", ["prep.cli", "train.cli", "train.launcher.spawn", "train.resolve", "loftshard"]
 )
 def test_help_and_early_errors_load_no_heavy_library(module):
-    code = f"import sys, {module}; print(sorted({{'torch', 'numpy', 'transformers', 'triton'}} & set(sys.modules)))"
+    heavy = {"torch", "numpy", "transformers", "triton", "pydantic"}
+    code = f"import sys, {module}; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -17,7 +17,8 @@ from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.hf.hub import model_files_in
 from loftshard.run.adapter import check_run_metadata
-from loftshard.run.folder import START_NAME, Run, StepChoice
+from loftshard.run.folder import START_NAME, Run
+from loftshard.run.settings import StepChoice
 from train.optim import trains_full_weights
 from train.run.folder import RunFolder
 from train.settings import EvalSettings, JobSettings, TrainSettings, count_layers

@@ -29,7 +29,8 @@ from loftshard.model.build import assemble, assemble_whole
 from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.model.compute import ModelOptions, model_options
 from loftshard.run.adapter import TrainedWeights, open_adapter
-from loftshard.run.folder import Run, StepChoice
+from loftshard.run.folder import Run
+from loftshard.run.settings import StepChoice
 from train.job import Job
 from train.optim import Trainable, trains_full_weights
 from train.settings import JobSettings, ModelSettings, TrainableSettings

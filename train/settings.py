@@ -14,7 +14,7 @@ from loftshard.data.settings import DataSettings, RecordKind, RecordSettings
 from loftshard.objectives.objective import Objective
 from loftshard.objectives.sft import SFT
 from loftshard.objectives.table import OBJECTIVES
-from loftshard.run.folder import StepChoice, check_step, step_option
+from loftshard.run.settings import StepChoice, check_step, step_option
 
 Layers = int | Literal["auto", "all", "none"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from loftshard.base.errors import UserError
 from loftshard.base.options import Group, Settings, Size, option, trust_remote_code_option
 from loftshard.quantize.settings import NO_CALIBRATION
-from loftshard.run.folder import StepChoice, check_step, step_option
+from loftshard.run.settings import StepChoice, check_step, step_option
 
 MERGED, PEFT, BNB, GGUF, COMPRESSED_TENSORS = "merged", "peft", "bnb", "gguf", "compressed-tensors"
 QUANTIZED, ORIGINAL = "quantized", "original"

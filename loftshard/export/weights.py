@@ -18,7 +18,8 @@ from loftshard.format.reader import ModelFolder
 from loftshard.hf.meta_model import build_meta_model, load_config
 from loftshard.hf.weights import Checkpoint, Shapes, all_finite
 from loftshard.run.adapter import TrainedWeights
-from loftshard.run.folder import Run, StepChoice
+from loftshard.run.folder import Run
+from loftshard.run.settings import StepChoice
 
 # Dequantizing takes about 10 bytes of temporaries for each weight, so it works on a band of rows at a time.
 _BAND_WEIGHTS = 2**22

@@ -16,9 +16,10 @@ from loftshard.format.checksummed import open_checksummed
 from loftshard.format.reader import ModelFolder
 from loftshard.format.replaced import find_replaced
 from loftshard.format.safetensors_io import TensorFile
-from loftshard.run.folder import ADAPTER_NAME, Run, StepChoice
+from loftshard.run.folder import ADAPTER_NAME, Run
 from loftshard.run.logs import best_step
 from loftshard.run.record import RUN_FORMAT_VERSION
+from loftshard.run.settings import StepChoice
 
 if TYPE_CHECKING:
     from torch import Tensor

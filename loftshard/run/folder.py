@@ -4,37 +4,20 @@ import json
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TypeVar
 
 from loftshard.base.console import quoted
 from loftshard.base.errors import FormatError, UserError
-from loftshard.base.options import Group, option
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.run.logs import EVAL_NAME, best_step, read_log
 from loftshard.run.record import CHAT_TEMPLATE_NAME, RunRecord, read_record
+from loftshard.run.settings import StepChoice
 
 ADAPTER_NAME = "adapter.safetensors"
 START_NAME = "start.safetensors"
 
-StepChoice = int | Literal["best"] | None  # None is the last step.
 AnyRecordSettings = TypeVar("AnyRecordSettings", bound=RecordSettings)
-
-
-def step_option(owner: str = "--run", **details: Any) -> Any:
-    return option(
-        None,
-        f"The checkpoint of {owner} to use: a step's number, best for the lowest held-out loss, or 0 for the "
-        "model as that run started. Default: its last step.",
-        group=Group.MODEL,
-        metavar="N|best",
-        **details,
-    )
-
-
-def check_step(step: StepChoice, run: Path | None, flag: str = "--step", owner: str = "--run") -> None:
-    if step is not None and run is None:
-        raise UserError(f"{flag} chooses one of a run's checkpoints. Add {owner} RUN, or leave {flag} out.")
 
 
 class Run:
