@@ -1,7 +1,6 @@
 """Time short calls on a GPU, with weights that are never in its cache."""
 
 import statistics
-import time
 from collections.abc import Callable
 from itertools import cycle
 
@@ -33,15 +32,6 @@ def copies_for(size_bytes: int) -> int:
 
 def rotating(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return cycle([tensor.clone() for _ in range(copies_for(tensor.nbytes))]).__next__
-
-
-def wall_microseconds(call: Callable[[], object], calls: int) -> float:
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    for _ in range(calls):
-        call()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - began) / calls * 1e6
 
 
 def gpu_microseconds(call: Callable[[], object], calls: int, host_microseconds: float) -> float:

@@ -97,8 +97,8 @@ struct BackwardDecoder {
     table = kept(shared_base() + TABLE + 4 * lane_index());
     part = kept(part_for(threadIdx.x));
     low = kept(swizzled<CODES_PITCH>(lane_index() * CODES_PITCH + 16 * (BITS == 4 ? 2 * group + w / 2 : group)));
-    high = CODES_BYTES + swizzled<HIGH_PITCH>(lane_index() * HIGH_PITCH + group / 2 * 16);
-    high_lane = 16 * (group % 2) + g / 2 * 4 + t;
+    high = CODES_BYTES + lane_index() * HIGH_PITCH;
+    high_lane = 16 * group + g / 2 * 4 + t;
     scale = kept(group * 256 + t * 32);
   }
 

@@ -75,13 +75,14 @@ class Kernel:
 def tensor_map(
     address: int, item_bytes: int, shape: tuple[int, int], pitch: int, box: tuple[int, int]
 ) -> bytes:
-    """Of a matrix whose rows are `pitch` bytes apart. A box's rows are swizzled, and what lies outside reads as zero."""
+    """Of a matrix with rows `pitch` bytes apart. A box's rows are swizzled, and what lies outside reads as zero."""
     room = (c_uint64 * 24)()
     first = -ctypes.addressof(room) % 64 // 8
     _check(
         _library().cuTensorMapEncodeTiled(
-            byref(room, 8 * first), _TYPE_BY_SIZE[item_bytes], 2, c_void_p(address), _Sizes(*shape[::-1]), _Sizes(pitch),
-            _Box(*box[::-1]), _Box(1, 1), 0, _SWIZZLE_BY_BYTES[box[1] * item_bytes], _L2_PROMOTION_256_BYTES, 0,
+            byref(room, 8 * first), _TYPE_BY_SIZE[item_bytes], 2, c_void_p(address),
+            _Sizes(*shape[::-1]), _Sizes(pitch), _Box(*box[::-1]), _Box(1, 1),
+            0, _SWIZZLE_BY_BYTES[box[1] * item_bytes], _L2_PROMOTION_256_BYTES, 0,
         )
     )  # fmt: skip
     if (shape[0] - 1) * pitch + shape[1] * item_bytes < 2**17 and _version() <= 13010:

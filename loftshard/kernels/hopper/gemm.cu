@@ -158,7 +158,6 @@ class Consumer {
 
 KERNEL(32 * WARPS, CLUSTER) void lowbit_gemm(const __grid_constant__ Arguments in) {
   const int warp = uniform(threadIdx.x / 32), producer = warp - CONSUMER_WARPS;
-  if (EARLY) let_next_kernel_start();
   if (warp == 0 && elected()) init_barriers();
   if (producer == 0 && elected()) prefetch_map(in.codes), prefetch_map(in.x), prefetch_map(in.y);
   if (CLUSTER > 1) sync_cluster();
@@ -170,7 +169,7 @@ KERNEL(32 * WARPS, CLUSTER) void lowbit_gemm(const __grid_constant__ Arguments i
     Consumer(in).run();
   } else {
     give_registers<PRODUCER_REGISTERS>();
-    wait_for_previous_kernel();
+    if (producer > 0) wait_for_previous_kernel();
     if (producer == 0) Scheduler(in).run();
     else if (producer <= WEIGHT_WARPS) load_weights(in, producer - 1);
     else load_x(in);

@@ -12,14 +12,14 @@ from torch import Tensor
 from loftshard.format.codebook import Codebook
 from loftshard.format.layout import MatrixSpec
 from loftshard.kernels.hopper import driver
-from loftshard.kernels.hopper.config import STAGE_DEPTH, TileConfig, Variant
+from loftshard.kernels.hopper.config import OUTPUTS, STAGE_DEPTH, THREADS, TileConfig, Variant
 from loftshard.kernels.hopper.nvrtc import cached_cubin
 from loftshard.kernels.hopper.plan import Plan, best_plan
 from loftshard.kernels.launch import ceil_div, current_stream, multiprocessors
 from loftshard.kernels.linear.operands import Expansion
 from loftshard.kernels.split_k import scratch_on
 
-_ARGUMENTS = struct.Struct("128s" * 5 + "8Q12i16x")  # `Arguments`, in layout.cuh
+_ARGUMENTS = struct.Struct("128s" * 5 + "8Q13i12x")  # `Arguments`, in layout.cuh
 _COMPILERS = ThreadPoolExecutor(max_workers=8)
 
 
@@ -41,8 +41,7 @@ class FusedGemm:
         self._spec, self._device, self._tiles = spec, device, tiles
         self._width, self._depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
         self._lora_depth = len(part_rows) * spec.lora_rank
-        # Few registers are left beside four warpgroups' sums.
-        lora_mmas = max(min(ceil_div(spec.lora_rank, 16), 8 // tiles.warpgroups), 1)
+        lora_mmas = max(min(ceil_div(spec.lora_rank, 16), 4), 1)
         int8_scales, grouped = spec.scale_format == "int8", spec.experts is not None
         self.variant = Variant(tiles, spec.bits, int8_scales, backward, lora_mmas, grouped)
         self._table = _pair_table(spec.codebook, spec.bits, backward, device)
@@ -86,19 +85,19 @@ class FusedGemm:
             shrunk_map, *self._codes_maps(start),
             start + spec.block_scales_offset, start + spec.row_scales_offset, self._table.data_ptr(), factor,
             0 if bounds is None else bounds.data_ptr(), y.data_ptr(),
-            partials.data_ptr(), counters.data_ptr(), *self._sizes, *ranks, *self._parts, tokens, *plan[1:],
+            partials.data_ptr(), counters.data_ptr(), *self._sizes, *ranks, *self._parts, tokens,
+            ceil_div(tokens, plan.tile_tokens), *plan[1:],
         )  # fmt: skip
         self._kernel.launch(plan.workers * tiles.cluster, current_stream(self._device), argument)
         return y
 
     def _describe_codes(self, packed: int) -> tuple[bytes, bytes]:
-        spec, groups = self._spec, self._tiles.warpgroups
-        rows, blocks = (STAGE_DEPTH, groups) if self.variant.backward else (64 * groups, STAGE_DEPTH // 64)
+        spec = self._spec
 
         def plane(skipped_bits: int, bits: int) -> bytes:
             start = packed + spec.codes_offset + spec.padded_columns * skipped_bits // 8
             shape = (spec.stacked_rows, spec.padded_columns * bits // 8)
-            return driver.tensor_map(start, 1, shape, spec.row_bytes, (rows, 8 * bits * blocks))
+            return driver.tensor_map(start, 1, shape, spec.row_bytes, (OUTPUTS, STAGE_DEPTH * bits // 8))
 
         return (plane(0, 2), plane(2, 1)) if spec.bits == 3 else (plane(0, spec.bits), b"")
 
@@ -113,7 +112,7 @@ def start_compiling(variant: Variant) -> Future[bytes]:
 def load_kernel(variant: Variant, device: torch.device) -> driver.Kernel:
     index = torch.cuda.current_device() if device.index is None else device.index
     cubin = start_compiling(variant).result()
-    return driver.Kernel(cubin, "lowbit_gemm", index, variant.threads, variant.shared_bytes)
+    return driver.Kernel(cubin, "lowbit_gemm", index, THREADS, variant.shared_bytes)
 
 
 def _aligned(x: Tensor) -> Tensor:

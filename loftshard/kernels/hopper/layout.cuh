@@ -16,7 +16,7 @@ struct Arguments {
   u32* counters;  // zero between launches: the next tile, the finished workers, and a flag for each warp
   int rows, columns, blocks, experts;
   int lora_rank, lora_depth, second_part, third_part;  // Joined matrices have a rank each, and start at these rows.
-  int tokens, tile_tokens, shared_tiles, sharers;      // not GROUPED: see plan.py
+  int tokens, across, tile_tokens, shared_tiles, sharers;  // not GROUPED: see plan.py
 };
 
 // One block's piece of work. The depth is counted in stages, and the piece that has the last one stores the sums.
@@ -30,13 +30,14 @@ struct Tile {
 constexpr int STEP = 64;  // the depth of one stage of x, which is also one block of scales
 constexpr int STAGE_DEPTH = 2 * STEP;  // the depth of one stage of weights
 constexpr int LORA_STEP = 16 * LORA_MMAS;
-constexpr int OUTPUTS = 64 * WARPGROUPS;
+constexpr int WARPGROUPS = 2, OUTPUTS = 64 * WARPGROUPS;
+constexpr int CONSUMER_REGISTERS = 232, PRODUCER_REGISTERS = 40;
 
 // The consumers come first, then the scheduler, the loaders of weights and the loader of x.
 constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, WEIGHT_WARPS = 2, WARPS = CONSUMER_WARPS + WEIGHT_WARPS + 2;
 
-// A stage of weights is a panel of the stored matrix, which backward reads across.
-constexpr int PANEL_ROWS = BACKWARD ? STAGE_DEPTH : OUTPUTS, PANEL_BLOCKS = BACKWARD ? WARPGROUPS : 2;
+// A stage of weights is a square panel of the stored matrix. Forward's depth runs along its rows, and backward's across.
+constexpr int PANEL_ROWS = 128, PANEL_BLOCKS = 2;
 constexpr int CODES_PITCH = PANEL_BLOCKS * (BITS == 4 ? 32 : 16), HIGH_PITCH = PANEL_BLOCKS * 8;
 constexpr int CODES_BYTES = PANEL_ROWS * CODES_PITCH, PANEL_BYTES = PANEL_ROWS * PANEL_BLOCKS * 8 * BITS;
 constexpr int SCALES_BYTES = PANEL_ROWS * PANEL_BLOCKS * 2, X_BYTES = MOST_TOKENS * 128;
@@ -71,7 +72,7 @@ DEVICE u32 fresh_thread_index() {
   return thread;
 }
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }  // so that the compiler knows it to be
-DEVICE int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+DEVICE int ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 DEVICE int depth_of(const Arguments& in) { return BACKWARD ? in.rows : in.columns; }
 DEVICE int width_of(const Arguments& in) { return BACKWARD ? in.columns : in.rows; }
 DEVICE int part_of(const Arguments& in, int row) { return (row >= in.second_part) + (row >= in.third_part); }

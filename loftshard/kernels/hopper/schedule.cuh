@@ -6,6 +6,14 @@
 #include "layout.cuh"
 
 constexpr int BAND = 4;  // This many tiles of tokens run side by side, and share weights in the cache.
+constexpr int GRAIN = 16;  // of the sizes of an expert's tiles
+
+// Nothing runs until the first tile is known, and this takes a quarter of the time of an integer division.
+// It is exact for a quotient below a million, however the float one is rounded.
+DEVICE int divide(int value, int divisor) {
+  const int guess = __fdividef(value, divisor), rest = value - guess * divisor;
+  return guess + (rest >= divisor) - (rest < 0);
+}
 
 // How the other warps get their tiles. A tile can be read again until it is popped, which spares registers.
 struct TileQueue {
@@ -37,16 +45,18 @@ class Scheduler {
       : in(in), worker(blockIdx.x / CLUSTER), workers(gridDim.x / CLUSTER),
         stages(ceil_div(depth_of(in), STAGE_DEPTH)), down(ceil_div(width_of(in), OUTPUTS * CLUSTER)) {
     if (worker < in.sharers) {
-      share_begin = worker * in.shared_tiles * stages / in.sharers;
-      share_end = (worker + 1) * in.shared_tiles * stages / in.sharers;
+      share_begin = divide(worker * in.shared_tiles * stages, in.sharers);
+      share_end = divide((worker + 1) * in.shared_tiles * stages, in.sharers);
     }
   }
 
   DEVICE void run() {
     Tile tile = {};
+    if (GROUPED) wait_for_previous_kernel();
     for (bool first = true; first || tile.tokens; first = false) {
       const Tile following = next(first);
       announce(following);
+      if (first && !GROUPED) wait_for_previous_kernel();  // The first tile needs nothing from memory.
       if (tile.tokens) store(tile);
       tile = following;
     }
@@ -66,7 +76,7 @@ class Scheduler {
   Ring<MAILBOXES> mail;
 
   DEVICE int first_counted() const { return in.shared_tiles + workers - in.sharers; }
-  DEVICE bool counts() const { return GROUPED || first_counted() < ceil_div(in.tokens, in.tile_tokens) * down; }
+  DEVICE bool counts() const { return GROUPED || first_counted() < in.across * down; }
 
   DEVICE Tile next(bool first) {
     Tile tile = {};
@@ -74,10 +84,10 @@ class Scheduler {
     int index;
     if (share_begin < share_end) {
       // From the end, so that sums are handed on before any are waited for, and only ever to a later worker.
-      index = (share_end - 1) / stages;
+      index = divide(share_end - 1, stages);
       const int start = index * stages;
       tile.first_stage = max(share_begin - start, 0), tile.end_stage = share_end - start;
-      tile.peers = worker - ((start + 1) * in.sharers - 1) / (in.shared_tiles * stages);
+      tile.peers = worker - divide((start + 1) * in.sharers - 1, in.shared_tiles * stages);
       share_end = start;
     } else if (first) {
       index = in.shared_tiles + worker - in.sharers;
@@ -114,12 +124,12 @@ class Scheduler {
 
   // These two fill in the tile's tokens, if there is such a tile, and return its place down the outputs.
   DEVICE int place_in_matrix(Tile& tile, int index) const {
-    const int across = ceil_div(in.tokens, in.tile_tokens);
-    if (index >= across * down) return 0;
-    const int first = index / (BAND * down) * BAND, size = min(BAND, across - first), within = index % (BAND * down);
-    tile.first_token = (first + within % size) * in.tile_tokens;
+    if (index >= in.across * down) return 0;
+    const int first = divide(index, BAND * down) * BAND, size = min(BAND, in.across - first);
+    const int within = index - first * down, place = divide(within, size);
+    tile.first_token = (first + within - place * size) * in.tile_tokens;
     tile.tokens = min(in.tile_tokens, in.tokens - tile.first_token);
-    return within / size;
+    return place;
   }
 
   DEVICE int place_in_experts(Tile& tile, int index) {

@@ -16,7 +16,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from loftshard.format.layout import MatrixSpec
 from loftshard.kernels.launch import Launch, ceil_div, multiprocessors
@@ -107,6 +107,7 @@ def _lora_shrink(
 ):  # fmt: skip
     if EARLY:
         gdc_wait()
+        gdc_launch_dependents()  # The fused GEMM comes next, and has microseconds of work before it needs this.
     tile, split = tl.program_id(0), tl.program_id(1)
     part, inner = tile % PARTS, tl.arange(0, PADDED_RANK)[None, :]
     token = (tile // PARTS * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)

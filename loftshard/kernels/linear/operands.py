@@ -1,6 +1,8 @@
-"""The types that a projection and its two implementations pass between them."""
+"""What the low-bit GEMMs are given, whichever kernels compute them."""
 
 from torch import Tensor
+
+from loftshard.format.layout import MatrixSpec
 
 LARGEST_TILED_RANK = 128  # a tile of wider factors would not fit in shared memory
 
@@ -10,3 +12,13 @@ LoraFactors = tuple[Tensor, Tensor]
 Expansion = tuple[Tensor, Tensor]
 # Where a recomputed forward leaves the matrices that it dequantized, for the backward that follows at once.
 Held = dict[object, Tensor]
+
+
+def scaled(xa: Tensor, spec: MatrixSpec) -> Tensor:
+    return xa if spec.lora_scale == 1 else xa.mul_(spec.lora_scale)
+
+
+def gathered(packed: Tensor, spec: MatrixSpec) -> Tensor:
+    # A kernel would read past the end without a word.
+    assert packed.nbytes >= spec.row_scales_offset, "the layer's `packed` is not gathered"
+    return packed

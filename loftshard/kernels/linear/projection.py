@@ -19,7 +19,7 @@ from loftshard.kernels.dispatch import (
     triton_reads,
     triton_runs_on,
 )
-from loftshard.kernels.linear.operands import LARGEST_TILED_RANK, Expansion, Held, LoraFactors
+from loftshard.kernels.linear.operands import LARGEST_TILED_RANK, Expansion, Held, LoraFactors, gathered
 from loftshard.kernels.linear.torch_path import LoraGemms, dequantize_portable
 
 if TYPE_CHECKING:
@@ -87,7 +87,6 @@ class Projection:
             require_eight_bit(eight_bit, device)
         self.part_rows = [spec.rows for spec in specs]
         self.spec = replace(specs[0], rows=sum(self.part_rows))
-        self._codes_end = self.spec.codes_offset + self.spec.codes_bytes
         self._gemms: HopperGemms | TritonGemms | None = None
         if not eight_bit and hopper.serves(self.spec, device, dtype):
             from loftshard.kernels.linear import hopper_path
@@ -163,8 +162,7 @@ class Projection:
         factors: LoraFactors | None = None,
         expansion: Expansion | None = None,
     ) -> Tensor:
-        # A kernel would read past the end without a word.
-        assert packed.nbytes >= self._codes_end, "the layer's `packed` parameter is not gathered"
+        packed = gathered(packed, self.spec)
         if self._gemms is not None:
             return self._gemms.multiply(x, packed, backward, factors, expansion, held)
         weight = dequantize_portable(view_matrix(packed, self.spec), self.spec, x.dtype)

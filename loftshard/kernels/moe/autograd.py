@@ -13,6 +13,7 @@ from loftshard.format.layout import MatrixSpec
 from loftshard.format.matrix import PackedMatrix, view_matrix
 from loftshard.kernels import hopper
 from loftshard.kernels.dispatch import tensor_cores_take, triton_reads, triton_runs_on
+from loftshard.kernels.linear.operands import gathered, scaled
 from loftshard.kernels.linear.torch_path import dequantize_portable
 from loftshard.kernels.moe.routing import Addend, Routing
 
@@ -124,16 +125,6 @@ class _ExpertLinear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             dx = gemms.multiply_packed(dy, gathered(packed, spec), True, routing, addend)
         return dx, da, db, None, None
-
-
-def scaled(xa: Tensor, spec: MatrixSpec) -> Tensor:
-    return xa if spec.lora_scale == 1 else xa.mul_(spec.lora_scale)
-
-
-def gathered(packed: Tensor, spec: MatrixSpec) -> Tensor:
-    # A kernel would read past the end without a word.
-    assert packed.nbytes >= spec.codes_offset + spec.codes_bytes, "the layer's `packed` is not gathered"
-    return packed
 
 
 def expert_linear(

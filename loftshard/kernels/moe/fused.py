@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from loftshard.kernels.moe.autograd import gathered, scaled
+from loftshard.kernels.linear.operands import scaled
 from loftshard.kernels.moe.gate import Gate, WeightedGate
 from loftshard.kernels.moe.permute import collect_rows
 from loftshard.kernels.moe.routing import Routing
@@ -43,14 +43,16 @@ class FusedExperts:
 
     def expand(self, call: ExpertsCall, x: Tensor, factors: Factors) -> tuple[Tensor, Tensor | None]:
         """gate_up's output, and s x Aᵀ."""
-        return _multiply(self._gate_up, call, x, *factors[:2], backward=False, by_token=True)
+        return self._gate_up.project(x, call.packed, factors[:2], call.routing, backward=False, by_token=True)
 
     def contract(
         self, call: ExpertsCall, gate_up: Tensor, weights: Tensor, factors: Factors
     ) -> tuple[Tensor, Tensor | None]:
         """The output, and down's s x Aᵀ."""
         inner = self._gate.forward(gate_up, call.bias, call.routing, weights)
-        rows, inner_a = _multiply(self._down, call, inner, *factors[2:], backward=False, by_token=False)
+        rows, inner_a = self._down.project(
+            inner, call.packed, factors[2:], call.routing, backward=False, by_token=False
+        )
         return collect_rows(rows, call.routing.places), inner_a
 
     def backward(
@@ -66,7 +68,7 @@ class FusedExperts:
         `kept` has the weights, `expand`'s two results, and `contract`'s second, which is None if it never ran.
         """
         (weights, gate_up, xa, inner_a), routing, down = kept, call.routing, self._down
-        inner, dyb = _multiply(down, call, dy, *factors[2:], backward=True, by_token=True)
+        inner, dyb = down.project(dy, call.packed, factors[2:], call.routing, backward=True, by_token=True)
         d_gate_up, d_weights = self._gate.backward(gate_up, call.bias, routing, weights, inner)
         if d_factors[2] is not None:
             if inner_a is None:
@@ -74,7 +76,9 @@ class FusedExperts:
             down.outer(dyb, inner, routing, out=d_factors[2])
             down.outer(dy, inner_a, routing, (True, False), d_factors[3])
         del inner
-        rows, dyb = _multiply(self._gate_up, call, d_gate_up, *factors[:2], backward=True, by_token=False)
+        rows, dyb = self._gate_up.project(
+            d_gate_up, call.packed, factors[:2], call.routing, backward=True, by_token=False
+        )
         if d_factors[1] is not None:
             self._gate_up.outer(d_gate_up, xa, routing, out=d_factors[1])
 
@@ -91,18 +95,6 @@ def fused_experts(
 ) -> FusedExperts:
     """Layers share one. Its kernels take only these `dtypes` of the router's choices and weights."""
     return FusedExperts(gate_up, gate, down, biased)
-
-
-def _multiply(
-    gemms: GroupedGemms, call: ExpertsCall, x: Tensor, a: Any, b: Any, *, backward: bool, by_token: bool
-) -> tuple[Tensor, Any]:
-    """x (Q + sBA)ᵀ and s x Aᵀ; or, for `backward`, x (Q + sBA) and s x B. Both have a row for each pair."""
-    shrunk = addend = None
-    if a is not None:
-        shrunk = scaled(gemms.multiply(x, b.mT if backward else a, call.routing, None, by_token), gemms.spec)
-        addend = shrunk, a.mT if backward else b
-    packed = gathered(call.packed, gemms.spec)
-    return gemms.multiply_packed(x, packed, backward, call.routing, addend, by_token), shrunk
 
 
 class _Experts(torch.autograd.Function):

@@ -49,9 +49,12 @@ def _source(tokens, token, stop, by_token):
 @triton.jit
 def _accumulate(
     total, x, weights, row, live, output,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr, STEP: tl.constexpr,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSED: tl.constexpr, STEP: tl.constexpr, copies=None,
 ):  # fmt: skip
-    """total[tokens, outputs] + x Wᵀ. One expert's W is stored [WIDTH, DEPTH], or the other way round."""
+    """total[tokens, outputs] + x Wᵀ. One expert's W is stored [WIDTH, DEPTH], or the other way round.
+
+    The rows of x are also written to the pointers `copies`, if there are any.
+    """
     for start in range(0, DEPTH, STEP):
         along = start + tl.arange(0, STEP)
         inside = (along < DEPTH) | (DEPTH % STEP == 0)
@@ -59,17 +62,22 @@ def _accumulate(
         at = along[:, None] * WIDTH + output if TRANSPOSED else output * DEPTH + along[:, None]
         tile = tl.load(weights + at, inside[:, None] & (output < WIDTH), other=0.0)
         total = tl.dot(inputs, tile.to(inputs.dtype), total)
+        if copies is not None:
+            tl.store(copies + along[None, :], inputs, live & inside[None, :])
     return total
 
 
 @triton.jit(do_not_specialize=["by_token"])
 def dense_grouped_gemm(
-    x, weights, xa, factor, bounds, tokens, y, by_token,
+    x, weights, xa, factor, bounds, tokens, y, by_token, SPREADS: tl.constexpr,
     EXPERTS: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
     TRANSPOSED: tl.constexpr, LORA_RANK: tl.constexpr, RANK_STEP: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """y = x Wᵀ + xa factorᵀ. `factor` is stored the same way round as `weights`."""
+    """y = x Wᵀ + xa factorᵀ. `factor` is stored the same way round as `weights`.
+
+    If it SPREADS, there is no such sum, and `xa` gets a copy of each pair's row of x.
+    """
     expert, first, stop, down = _find_tile(bounds, EXPERTS, SLOTS, TOKENS, (WIDTH + OUTPUTS - 1) // OUTPUTS)
     if first >= stop:
         return
@@ -78,7 +86,10 @@ def dense_grouped_gemm(
     total = tl.zeros((TOKENS, OUTPUTS), tl.float32)
     weights += expert * WIDTH * DEPTH
     source = _source(tokens, token, stop, by_token)
-    total = _accumulate(total, x, weights, source, token < stop, output, WIDTH, DEPTH, TRANSPOSED, STEP)
+    copies = xa + token * DEPTH if SPREADS else None
+    total = _accumulate(
+        total, x, weights, source, token < stop, output, WIDTH, DEPTH, TRANSPOSED, STEP, copies
+    )
     if LORA_RANK:
         factor += expert * WIDTH * LORA_RANK
         total = _accumulate(

@@ -34,9 +34,18 @@ class HopperGroupedGemms(GroupedGemms):
     ) -> Tensor:
         kernel = self._fused[backward][routing.pairs > _FEW_PAIRS * self._experts]
         inside = addend if hopper.takes_lora(self.spec) else None
-        # TMA cannot gather rows, and a copy of them takes less time than gathering inside the kernel does.
         y = kernel(x.index_select(0, routing.tokens) if by_token else x, packed, inside, routing.bounds)
         return y.add_(self.multiply(*addend, routing)) if addend and not inside else y
+
+    def _shrink(
+        self, x: Tensor, factor: Tensor, routing: Routing, by_token: bool
+    ) -> tuple[Tensor, Tensor, bool]:
+        """TMA cannot gather rows, and a gather by `cp.async` makes the GEMM a third slower. So this copies them."""
+        if not by_token:
+            return super()._shrink(x, factor, routing, by_token)
+        spread = x.new_empty((routing.pairs, x.shape[1]))
+        kernel = self._dense(*factor.shape[1:], not factor.is_contiguous(), 0, True)
+        return spread, kernel(x, factor, routing, (spread, spread), by_token), False
 
     def _packed_kernels(self) -> list[Any]:
         return []

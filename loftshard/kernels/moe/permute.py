@@ -12,32 +12,47 @@ from torch import Tensor
 
 from loftshard.kernels.launch import Launch, ceil_div
 
-_PAIRS_AT_ONCE = 4096
+_PAIRS_AT_ONCE = 16384
 _COLUMNS = 1024
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit
+def _choices(chosen, token, count, EXPERTS: tl.constexpr, K: tl.constexpr, SLOTS: tl.constexpr):
+    """[tokens, SLOTS]: their experts, and EXPERTS where there is none."""
+    slot = tl.arange(0, SLOTS)[None, :]
+    live = (token[:, None] < count) & ((slot < K) | (K == SLOTS))
+    choices = tl.load(chosen + token[:, None] * K + slot, live, other=0).to(tl.int32)
+    return tl.where(live, tl.minimum(choices, EXPERTS - 1), EXPERTS)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _sort_pairs(
-    chosen, order, tokens, places, bounds, pairs, EXPERTS: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr
-):
-    """A stable counting sort, with one program for each expert."""
-    expert = tl.program_id(0)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        earlier += (tl.load(chosen + pair, pair < pairs, other=EXPERTS) < expert).to(tl.int32)
-    end = tl.sum(earlier, 0)
+    chosen, order, tokens, places, bounds, count,
+    EXPERTS: tl.constexpr, K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A stable counting sort of the pairs of `count` tokens, with one program for each expert."""
+    expert, slot = tl.program_id(0), tl.arange(0, SLOTS)[None, :]
+    earlier = tl.zeros((BLOCK, SLOTS), tl.int32)
+    for start in range(0, count, BLOCK):
+        earlier += (_choices(chosen, start + tl.arange(0, BLOCK), count, EXPERTS, K, SLOTS) < expert).to(
+            tl.int32
+        )
+    end = tl.sum(earlier)
     tl.store(bounds + expert, end)
-    for start in range(0, pairs, BLOCK):
-        pair = start + tl.arange(0, BLOCK)
-        own = tl.minimum(tl.load(chosen + pair, pair < pairs, other=-1), EXPERTS - 1) == expert
-        place = end + tl.cumsum(own.to(tl.int32), 0) - 1
-        tl.store(order + place, pair, own)
-        tl.store(tokens + place, pair // K, own)
-        tl.store(places + pair, place, own)
-        end += tl.sum(own.to(tl.int32), 0)
+    for start in range(0, count, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        own = _choices(chosen, token, count, EXPERTS, K, SLOTS) == expert
+        times = tl.sum(own.to(tl.int32), 1)
+        place = end + tl.cumsum(times, 0) - times
+        end += tl.sum(times, 0)
+        for turn in range(tl.max(times, 0)):  # once, unless a token names an expert twice
+            first = tl.min(tl.where(own, slot, SLOTS), 1)
+            tl.store(order + place + turn, token * K + first, turn < times)
+            tl.store(tokens + place + turn, token, turn < times)
+            tl.store(places + token * K + first, place + turn, turn < times)
+            own = own & (slot != first[:, None])
     if expert == 0:
-        tl.store(bounds + EXPERTS, pairs)
+        tl.store(bounds + EXPERTS, count * K)
 
 
 @triton.jit
@@ -53,7 +68,8 @@ def _collect_rows(rows, places, out, WIDTH: tl.constexpr, K: tl.constexpr, COLUM
 
 @cache
 def _sorter(experts: int, k: int, device: torch.device, dtype: torch.dtype) -> Launch:
-    return Launch(_sort_pairs, EXPERTS=experts, K=k, BLOCK=_PAIRS_AT_ONCE, num_warps=16)
+    slots = triton.next_power_of_2(k)
+    return Launch(_sort_pairs, EXPERTS=experts, K=k, SLOTS=slots, BLOCK=_PAIRS_AT_ONCE // slots, num_warps=16)
 
 
 @cache
@@ -67,7 +83,9 @@ def sort_pairs(chosen: Tensor, experts: int) -> list[Tensor]:
     found = [
         chosen.new_empty(shape, dtype=torch.int32) for shape in (pairs, pairs, chosen.shape, experts + 1)
     ]
-    _sorter(experts, chosen.shape[1], chosen.device, chosen.dtype)((experts, 1, 1), chosen, *found, pairs)
+    _sorter(experts, chosen.shape[1], chosen.device, chosen.dtype)(
+        (experts, 1, 1), chosen, *found, len(chosen)
+    )
     return found
 
 

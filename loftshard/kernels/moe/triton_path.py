@@ -3,6 +3,7 @@
 Every kernel that any number of pairs could need is compiled up front, so none is compiled in mid-run.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ from loftshard.kernels.dispatch import is_hopper
 from loftshard.kernels.launch import Launch, ceil_div, compiling_together
 from loftshard.kernels.limits import LARGEST_DEQUANTIZED_BYTES
 from loftshard.kernels.linear.dequantize import MOST_ROWS, Dequantize
+from loftshard.kernels.linear.operands import gathered, scaled
 from loftshard.kernels.linear.unpack import matrix_arguments
 from loftshard.kernels.moe.grouped_gemm import (
     BAND,
@@ -63,9 +65,11 @@ class GroupedGemm:
         lora_rank: int,
         tiles: GroupedTileConfig,
         lowbit: tuple[MatrixSpec, torch.device] | None = None,
+        spreads: bool = False,
     ) -> None:
         self._experts, self._width, depth = shape
-        self._tiles, reading = tiles, {}
+        self._tiles = tiles
+        reading: dict[str, Any] = {"SPREADS": spreads}
         if lowbit:
             reading = {**matrix_arguments(*lowbit), "rows": lowbit[0].rows, "WARPS": tiles.warps}
         self._launch = Launch(
@@ -182,6 +186,30 @@ class GroupedGemms:
             return kernel(x, packed, routing, addend, by_token)
         return self.multiply(x, weights.mT if backward else weights, routing, addend, by_token)
 
+    def project(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        factors: Sequence[Any],
+        routing: Routing,
+        backward: bool,
+        by_token: bool,
+    ) -> tuple[Tensor, Any]:
+        """x (Q + sBA)ᵀ and s x Aᵀ; or, for `backward`, x (Q + sBA) and s x B. Both have a row for each pair."""
+        (a, b), shrunk, addend = factors, None, None
+        if a is not None:
+            x, shrunk, by_token = self._shrink(x, b.mT if backward else a, routing, by_token)
+            addend = scaled(shrunk, self.spec), a.mT if backward else b
+        return self.multiply_packed(
+            x, gathered(packed, self.spec), backward, routing, addend, by_token
+        ), shrunk
+
+    def _shrink(
+        self, x: Tensor, factor: Tensor, routing: Routing, by_token: bool
+    ) -> tuple[Tensor, Tensor, bool]:
+        """x as the low-bit GEMM is to get it, x factorᵀ, and whether that x is by token."""
+        return x, self.multiply(x, factor, routing, None, by_token), by_token
+
     def outer(
         self,
         left: Tensor,
@@ -192,11 +220,13 @@ class GroupedGemms:
     ) -> Tensor:
         return self._outer(left.shape[1], right.shape[1], by_token)(left, right, routing, out)
 
-    def _make_dense(self, width: int, depth: int, transposed: bool, lora_rank: int) -> GroupedGemm:
+    def _make_dense(
+        self, width: int, depth: int, transposed: bool, lora_rank: int, spreads: bool = False
+    ) -> GroupedGemm:
         wide = HOPPER_DENSE_TILES if is_hopper(self._device) and min(width, depth) > 256 else DENSE_TILES
         tiles = NARROW_TILES if width <= NARROW_TILES.outputs else wide
         tiles = replace(tiles, outputs=_side(width, tiles.outputs), depth=_side(depth, tiles.depth))
-        return GroupedGemm((self._experts, width, depth), transposed, lora_rank, tiles)
+        return GroupedGemm((self._experts, width, depth), transposed, lora_rank, tiles, spreads=spreads)
 
     def _make_lowbit(self, tier: int, backward: bool, lora_rank: int) -> GroupedGemm:
         spec = self.spec

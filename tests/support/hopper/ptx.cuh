@@ -76,6 +76,7 @@ inline u32 __ballot_sync(u32, u32 value) {
   return mask;
 }
 inline bool __all_sync(u32, u32 value) { return __ballot_sync(0, value) == ~0u; }
+inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline int __ffs(u32 value) { return __builtin_ffs(value); }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) >> by % 32; }
 inline u32 __byte_perm(u32 low, u32 high, u32 choice) {
@@ -94,7 +95,6 @@ inline u32 shared_base() { return 0; }
 inline bool elected() { return threadIdx.x % 32 == 0; }
 inline void sync_cluster() { meet(blocks[blockIdx.x / CLUSTER * CLUSTER].cluster, CLUSTER * blockDim.x); }
 inline void sync_first(int threads) { meet(blocks[blockIdx.x].first, threads); }
-inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 template <int> void take_registers() {}
 template <int> void give_registers() {}
