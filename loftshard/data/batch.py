@@ -1,4 +1,4 @@
-"""Rows of examples as the tensors of one forward pass."""
+"""Rows of sequences as the tensors of one forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-# An example's token ids, and whether each is a label.
+# A sequence's token ids, and whether each is a label.
 Example = tuple[np.ndarray, np.ndarray]
 
 # Padding is known by its place and never by its id, so any id serves and EOS stays a label.
@@ -21,11 +21,13 @@ class MicroBatch:
     label_positions: torch.Tensor  # int64 indices into B·L of the positions whose next token is a label
     targets: torch.Tensor  # int64, those next tokens
     examples: list[int] = field(default_factory=list)  # their indices in the data, in order
+    # Of preference pairs: how many labels each side has, in order. A side may be several sequences.
+    side_labels: list[int] = field(default_factory=list)
 
     @property
     def label_edges(self) -> np.ndarray:
-        """int64 [sequences + 1]: where each sequence's labels start in `targets`. Padding has none, and no entry."""
-        return np.unique(np.searchsorted(self.label_positions.numpy(), self.cu_seqlens.numpy()))
+        """int64 [sides + 1]: where each side's labels start in `targets`."""
+        return np.cumsum([0, *self.side_labels])
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ class Step:
     example_count: int = 0
 
 
-def collate(rows: Sequence[Sequence[Example]], examples: Sequence[int] = ()) -> MicroBatch:
+def collate(
+    rows: Sequence[Sequence[Example]], examples: Sequence[int] = (), side_labels: Sequence[int] = ()
+) -> MicroBatch:
     widths = [sum(len(ids) for ids, _ in row) for row in rows]
     width = max(widths)
     segments: list[Example] = []
@@ -59,6 +63,7 @@ def collate(rows: Sequence[Sequence[Example]], examples: Sequence[int] = ()) -> 
         label_positions=torch.from_numpy(labels - 1),
         targets=torch.from_numpy(ids[labels]),
         examples=list(examples),
+        side_labels=list(side_labels),
     )
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Message = Mapping[str, Any]
 Span = tuple[int, int]
@@ -69,3 +72,10 @@ class Preference:
 
 
 Record = Text | Pair | Chat | Segments | Preference | Unlearned
+
+
+class Tokens(NamedTuple):
+    """One sequence. `supervised[i]` says whether `ids[i]` is a label. The first never is: nothing predicts it."""
+
+    ids: "np.ndarray"
+    supervised: "np.ndarray"

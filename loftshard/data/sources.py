@@ -9,11 +9,12 @@ import numpy as np
 
 from loftshard.base.errors import UserError
 from loftshard.data.read import read_records
-from loftshard.data.record import Record
+from loftshard.data.record import Record, Tokens
 from loftshard.data.settings import SAMPLE_PATH, DataSettings, RecordSettings
 from loftshard.data.split import Split
-from loftshard.data.tokenize.cache import tokenize
+from loftshard.data.tokenize.cache import TokenCache
 from loftshard.data.tokenize.counts import Counts
+from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.store import TokenizedData
 
 
@@ -28,27 +29,19 @@ class JoinedData(TokenizedData):
         self.fingerprint = hashlib.sha256(
             "".join(data.fingerprint for data in self._data).encode()
         ).hexdigest()
-        self.lengths = np.concatenate([data.lengths for data in self._data])
-        self.label_counts = np.concatenate([data.label_counts for data in self._data])
+        for name in ("lengths", "label_counts", "sequence_counts", "needed_lengths", "is_text"):
+            setattr(self, name, np.concatenate([getattr(data, name) for data in self._data]))
         self._firsts = np.cumsum([0, *map(len, self._data)])
 
     def description(self, title: str) -> str:
         each = [f"  {name}: {data.counts.summary()}." for name, data in self.parts]
         return "\n".join([f"{title} in total: {self.counts.summary()}.", *each, *self.notes])
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        data, own = self._locate(index)
-        return data.example(own)
-
-    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        data, own = self._locate(index)
-        return data.sequences(own)
-
-    def _locate(self, index: int) -> tuple[TokenizedData, int]:
+    def example(self, index: int) -> Encoded:
         part = int(np.searchsorted(self._firsts, index, side="right")) - 1
-        return self._data[part], int(index - self._firsts[part])
+        return self._data[part].example(int(index - self._firsts[part]))
 
-    def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _scan(self) -> Iterator[Tokens]:
         for data in self._data:
             yield from data._scan()
 
@@ -73,10 +66,15 @@ class Sources:
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
 
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
-        parts = [
-            (name, tokenize(name, tokenizer_folder, settings, self.split, self.held_out))
-            for name in self.names
-        ]
+        return self._examples(tokenizer_folder, settings, settings.seq_len)
+
+    def whole(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
+        """The examples before any is cut or split, to choose a length by. `tokenize` then finds them cached."""
+        return self._examples(tokenizer_folder, settings, None)
+
+    def _examples(self, tokenizer_folder: Path, settings: DataSettings, seq_len: int | None) -> TokenizedData:
+        cache = TokenCache(tokenizer_folder, settings)
+        parts = [(name, cache.examples(name, seq_len, self.split, self.held_out)) for name in self.names]
         data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
         if self.split and not len(data):
             side, remedy = ("to evaluate on", "Raise") if self.held_out else ("to train on", "Lower")

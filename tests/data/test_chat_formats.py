@@ -9,13 +9,14 @@ from transformers import ByT5Tokenizer
 
 from loftshard.base.errors import UserError
 from loftshard.data.chat import render
+from loftshard.data.chat.anchors import anchor
 from loftshard.data.chat.source import with_defaults
 from loftshard.data.read import read_records
 from loftshard.data.record import Unlearned
 from loftshard.data.schema.columns import Columns
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
-from tests.data.test_encode import make_tokenizer
+from tests.data.test_encode import answers, labels, listed, make_tokenizer, served
 
 PROMPT = "{% if add_generation_prompt %}<|start|>assistant<|stop|>{% endif %}"
 CALLS = (
@@ -52,6 +53,12 @@ TOOL_CHAT = {
 }
 
 
+def marked(tokenizer, ids, supervised):
+    runs = itertools.groupby(zip(ids, supervised, strict=True), lambda each: each[1])
+    pieces = ((tokenizer.decode([token for token, _ in run]), is_label) for is_label, run in runs)
+    return "".join(f"[[{text}]]" if is_label else text for text, is_label in pieces)
+
+
 class Shown:
     def __init__(self, row, source=FULL, tokenizer=None, **options):
         self.notes = []
@@ -61,14 +68,9 @@ class Shown:
             "line 7", row if isinstance(row, dict) else {"messages": row}
         )
         self.encoder = Encoder(self.tokenizer, settings, self.notes.append)
-        self.encoded = self.encoder.encode(self.record)
-        tokens = zip(self.encoded.ids, self.encoded.supervised, strict=True)
-        runs = [
-            (label, self.tokenizer.decode([token for token, _ in run]))
-            for label, run in itertools.groupby(tokens, lambda each: each[1])
-        ]
-        self.labels = [text for label, text in runs if label]
-        self.text = "".join(f"[[{text}]]" if label else text for label, text in runs)
+        self.encoded = listed(self.encoder.encode(self.record))
+        self.labels = labels(self.tokenizer, self.encoded)
+        self.text = "\n".join(marked(self.tokenizer, *each) for each in self.encoded)
         self.noted = "\n".join(self.notes)
         self.stops = self.tokenizer.convert_ids_to_tokens(self.encoder.stop_ids)
 
@@ -92,17 +94,20 @@ def test_a_marked_turn_is_not_learned(mark):
 
 @pytest.mark.parametrize("tokenizer", [None, ByT5Tokenizer(chat_template=FULL)])
 def test_a_marked_part_is_not_learned(tokenizer):
-    def labels(answer):
+    def learned(answer):
         return [each.strip() for each in Shown([user(), answer], tokenizer=tokenizer).labels if each.strip()]
 
     def part(text, kind="text", **mark):
         return {"type": kind, "text": text, **mark}
 
     parts = [part("Paris is", weight=1), part(" wrong, so", train=False), part(" Yes")]
-    assert labels(bot(parts)) == ["Paris is", "Yes<|eot|>"]
-    assert labels(bot(["Paris is", " wrong, so", " Yes"], loss_scale=[1, 0, 1])) == ["Paris is", "Yes<|eot|>"]
-    assert labels(bot([part("<think>No</think>", weight=0), part("Yes")])) == ["Yes<|eot|>"]
-    assert labels(bot([part("No", "reasoning", train=False), part("Yes")])) == [
+    assert learned(bot(parts)) == ["Paris is", "Yes<|eot|>"]
+    assert learned(bot(["Paris is", " wrong, so", " Yes"], loss_scale=[1, 0, 1])) == [
+        "Paris is",
+        "Yes<|eot|>",
+    ]
+    assert learned(bot([part("<think>No</think>", weight=0), part("Yes")])) == ["Yes<|eot|>"]
+    assert learned(bot([part("No", "reasoning", train=False), part("Yes")])) == [
         "<think>",
         "</think>Yes<|eot|>",
     ]
@@ -110,7 +115,7 @@ def test_a_marked_part_is_not_learned(tokenizer):
         {"begin_offset": 0, "end_offset": 1, "train": False},
         {"begin_offset": 2, "end_offset": 5, "train": True},
     ]
-    assert labels(bot("No Yes unlisted", train_detail=ranges)) == ["Yes", "<|eot|>"]
+    assert learned(bot("No Yes unlisted", train_detail=ranges)) == ["Yes", "<|eot|>"]
 
 
 def test_a_marked_record_is_dropped_and_a_class_is_no_mark():
@@ -163,7 +168,7 @@ def test_parts_are_read_as_what_they_are():
     ):
         assert Shown([user(), answer]).labels == ["<think>Hm</think>Yes<|eot|>"]
         dropping = Shown([user(), answer], template())
-        assert dropping.labels == ["Yes<|eot|>"] and "leaves out the answers' reasoning" in dropping.noted
+        assert dropping.labels == ["Yes<|eot|>"] and "no place for an answer's reasoning" in dropping.noted
 
 
 def test_a_template_may_want_parts_for_text_and_for_reasoning():
@@ -173,10 +178,11 @@ def test_a_template_may_want_parts_for_text_and_for_reasoning():
     assert (shown.text, shown.notes) == (Shown(messages).text, [])
 
 
-def test_think_tags_get_a_note_where_the_template_has_its_own():
-    doubling = template("{{ '<think>' ~ m.reasoning ~ '</think>' if m.role == 'assistant' }}{{ m.content }}")
-    assert "`reasoning_content`" in Shown([user(), bot("<think>Hm</think>Yes")], doubling).noted
-    assert not Shown([user(), bot("<think>Hm</think>Yes")]).notes
+def test_reasoning_in_think_tags_moves_to_the_templates_own_place():
+    own = template("{{ '<|eom|>' ~ m.reasoning ~ '<|stop|>' if m.role == 'assistant' }}{{ m.content }}")
+    assert Shown([user(), bot("<think>Hm</think>\nYes")], own).labels == ["<|eom|>Hm<|stop|>Yes<|eot|>"]
+    parts = bot(["<think>Hm</think>", "Yes"], loss=[0, 1])
+    assert Shown([user(), parts], own).labels == ["<|eom|>", "<|stop|>Yes<|eot|>"]
 
 
 @pytest.mark.parametrize(
@@ -299,7 +305,7 @@ def test_a_calls_text_may_have_several_lines_and_is_never_learned_escaped():
     assert Shown(sharegpt(("human", "Hi"), ("function_call", f"{call}\n{call}"))).labels == [
         f"{CALLED * 2}<|eot|>"
     ]
-    twice = sharegpt(("human", "Hi"), ("function_call", json.dumps(call)))
+    twice = sharegpt(("human", "Hi"), ("function_call", json.dumps(call)), tools=())
     assert Shown(twice, template()).labels == [f"{call}<|eot|>"]
 
 
@@ -343,20 +349,7 @@ def test_tools_and_calls_are_put_in_the_form_that_the_template_reads(old, new):
     assert (shown.labels, shown.notes) == ([f"{CALLED}<|eot|>", "Low.<|eot|>"], [])
 
 
-@pytest.mark.parametrize("text", [None, "Wait"])
-def test_a_turn_whose_call_is_not_printed_is_not_learned(text):
-    messages = [user(), bot(text, tool_calls=[CALL]), REPLY, bot("Low.")]
-    hiding = template().replace("in messages", "in messages if m.role != 'tool'")
-    bracketed = (
-        "{% for m in messages if m.role != 'tool' %}"
-        "{{ '[INST]' + m.content + '[/INST]' if m.role == 'user' else m.content + '<|eot|>' }}{% endfor %}"
-    )
-    for source in (template(), hiding, bracketed):
-        shown = Shown(messages, source)
-        assert shown.labels == ["Low.<|eot|>"] and "a tool call, so its turn is not learned" in shown.noted
-
-
-def test_tools_that_move_to_the_last_question_keep_the_labels_and_get_a_note():
+def test_tools_that_move_to_the_last_question_stand_where_each_prompt_has_them():
     asked = "{% set asked = messages | selectattr('role', 'eq', 'user') | list %}"
     source = asked + FULL.replace("{{ tools | tojson if tools }}", "").replace(
         "<|start|>{{", "{{ tools | tojson if m == asked[-1] }}<|start|>{{"
@@ -364,7 +357,8 @@ def test_tools_that_move_to_the_last_question_keep_the_labels_and_get_a_note():
     for question in ("Hi", "Thanks"):  # The template cannot tell equal questions apart.
         shown = Shown(TOOL_CHAT | {"messages": [*TOOL_CHAT["messages"], user(question), bot()]}, source)
         assert shown.labels == [f"{CALLED}<|eot|>", "Low.<|eot|>", "Yes<|eot|>"]
-        assert ("rewrites a chat as it grows" in shown.noted) == (question != "Hi")
+        assert len(shown.encoded) == (1 if question == "Hi" else 2)
+        assert all("Tides." in shown.tokenizer.decode(prompt) for prompt, _ in answers(shown.encoded))
 
 
 @pytest.mark.parametrize(
@@ -379,11 +373,9 @@ def test_tools_that_move_to_the_last_question_keep_the_labels_and_get_a_note():
 def test_a_token_that_also_closes_the_reasoning_is_no_stop_token(end, earlier, stops):
     source = template("{{ '<think>' + m.thinking + '<|eom|>' if m.thinking }}{{ m.content }}<|eom|>", end)
     shown = Shown([user(), bot(), user(), bot(reasoning="Hm")], source)
-    last = earlier or "".join(stops)
-    assert shown.labels == [f"Yes<|eom|>{earlier}", f"<think>Hm<|eom|>Yes<|eom|>{last}"]
-    assert shown.stops == ["</s>", *stops]
-    assert ("cannot learn to stop" in shown.noted) == (not end)
-    assert ("as a last turn, message 2" in shown.noted) == ("loop.last" in end)
+    last = earlier or "".join(stops) or "</s>"
+    assert shown.labels == [f"Yes<|eom|>{last}", f"<think>Hm<|eom|>Yes<|eom|>{last}"]
+    assert (shown.stops, len(shown.encoded)) == (["</s>", *stops], 1 if earlier else 2)
 
 
 @pytest.mark.parametrize("header", ["", "<say>"])
@@ -410,18 +402,18 @@ def test_a_turn_that_only_the_next_one_closes_still_learns_its_end():
 )
 def test_a_call_ends_as_an_answer_does_and_not_at_its_own_tag(end, stop):
     calls = "{% if m.tool_calls %}<calls>" + CALLS + "</calls>{% endif %}"
-    shown = Shown(TOOL_CHAT, template("{{ m.content }}" + calls, end))
+    shown = Shown(TOOL_CHAT["messages"], template("{{ m.content }}" + calls, end))
     assert shown.labels == [f"<calls>{CALLED}</calls>{stop}", f"Low.{stop}"]
 
 
 @pytest.mark.parametrize("length", [2, 4])
 @pytest.mark.parametrize("closing_words", ["", "<|start|>system<|stop|>Obey.</s>"])
-def test_a_call_that_nothing_ends_stops_where_the_next_turn_opens(length, closing_words):
+def test_a_call_that_nothing_ends_stops_as_an_answer_does(length, closing_words):
     body = "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls else eos_token }}"
     source = template(body, end="", prompt=closing_words + PROMPT)
     shown = Shown(TOOL_CHAT["messages"][:length], source)
-    assert shown.labels == [json.dumps(FUNCTION) + "<|start|>", "Low.</s>"][: length // 2]
-    assert shown.stops == ["</s>", "<|start|>"]
+    assert shown.labels == [json.dumps(FUNCTION) + "</s>", "Low.</s>"][: length // 2]
+    assert shown.stops == ["</s>"]
 
 
 def test_a_template_may_demand_reasoning_of_every_answer():
@@ -433,13 +425,13 @@ def test_a_template_may_demand_reasoning_of_every_answer():
 def test_a_turn_may_end_with_the_models_own_stop_token_that_opens_the_next(tmp_path):
     source = template(end="").replace("<|start|>", "<|").replace("<|stop|>", "|>")
     tokenizer = make_tokenizer(template=source)
-    assert Shown([user(), bot()] * 2, tokenizer=tokenizer).labels == ["Yes", "Yes"]
+    assert Shown([user(), bot()] * 2, tokenizer=tokenizer).labels == ["Yes</s>"] * 2
     tokenizer.name_or_path = str(tmp_path)
     (tmp_path / "generation_config.json").write_text(
         json.dumps({"eos_token_id": tokenizer.encode("<|user|>")[-1:]})
     )
     shown = Shown([user(), bot()] * 2, tokenizer=tokenizer)
-    assert shown.labels == ["Yes<|user|>"] * 2 and "leaves the last turn open" in shown.noted
+    assert shown.labels == ["Yes<|user|>"] * 2 and len(shown.encoded) == 1
 
 
 def test_the_template_is_chosen_as_transformers_chooses_it():
@@ -448,10 +440,10 @@ def test_the_template_is_chosen_as_transformers_chooses_it():
     )
     for row in (TOOL_CHAT, {"messages": [user(), bot()]}):
         shown = Shown(row, tokenizer=tokenizer)
-        served = tokenizer.apply_chat_template(
+        whole = tokenizer.apply_chat_template(
             list(shown.record.messages), tools=row.get("tools"), return_dict=False
         )
-        assert shown.encoded.ids == served
+        assert shown.encoded[0][0] == whole
 
 
 def test_a_processors_template_serves_where_the_tokenizer_has_none(tmp_path):
@@ -471,8 +463,8 @@ THINKING = template(
 )
 
 
-def test_a_prompt_that_training_never_shows_gets_a_warning_until_an_argument_mends_it():
-    assert "<think>\\n', where training has" in Shown([user(), bot()], THINKING).noted
+def test_the_templates_arguments_decide_the_prompt():
+    assert Shown([user(), bot()], THINKING).text.endswith("<think>\n[[</think>Yes<|eot|>]]")
     off, pair = {"enable_thinking": False}, {"prompt": "Hi", "completion": "Yes"}
     for shown in (
         Shown(pair, THINKING, chat_template_kwargs=json.dumps(off)),
@@ -492,16 +484,19 @@ def test_a_prompt_that_training_never_shows_gets_a_warning_until_an_argument_men
 def test_no_token_holds_both_the_prompts_end_and_the_answers_start(style):
     source = template().replace("<|stop|>", ": ")
     shown = Shown([user(), bot("Paris is")], tokenizer=make_tokenizer(style, source))
-    fed = shown.tokenizer.apply_chat_template([user()], add_generation_prompt=True, return_dict=False)
-    assert shown.encoded.ids[: shown.encoded.supervised.index(True)] == fed
+    assert [prompt for prompt, _ in answers(shown.encoded)] == served(shown.tokenizer, shown.record)
     assert shown.labels == ["Paris is<|eot|>"]
 
 
 def test_a_template_may_look_at_how_a_message_ends():
     source = template("{{ m.content }}{{ '!' if m.content.endswith(('</b>', '/quiet')) }}")
     assert Shown([user("<b>Hi</b>"), bot(), user("Hi /quiet"), bot()], source).labels == ["Yes<|eot|>"] * 2
-    with pytest.raises(UserError, match=r"line 7: the assistant's turns cannot be found.*words change"):
-        Shown([user(), bot()], template("{{ m.content | length }}{{ m.content }}"))
+
+
+def test_a_message_may_hold_the_digits_of_an_anchor():
+    text = anchor(1)
+    source = template(prompt=PROMPT.replace("<|stop|>", "<|stop|><think></think>"))
+    assert Shown([user(text), bot(text)], source).labels == [f"{text}<|eot|>"]
 
 
 def test_no_text_in_a_message_can_move_a_label():
@@ -526,14 +521,14 @@ def test_no_text_in_a_message_can_move_a_label():
 
     for _ in range(60):
         call = {"function": {"name": "tide", "arguments": {"port": text(), "days": 2}}}
-        answers = [bot("a" + text(), tool_calls=[call]), bot(text() + "b" + text())]
+        turns = [bot("a" + text(), tool_calls=[call]), bot(text() + "b" + text())]
         shown = Shown(
-            [user(text()), answers[0], {"role": "tool", "content": text()}, answers[1]], tokenizer=tokenizer
+            [user(text()), turns[0], {"role": "tool", "content": text()}, turns[1]], tokenizer=tokenizer
         )
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         assert shown.labels == [
-            f"{answers[0]['content']}<c>tide{arguments}</c><|eot|>",
-            answers[1]["content"] + "<|eot|>",
+            f"{turns[0]['content']}<c>tide{arguments}</c><|eot|>",
+            turns[1]["content"] + "<|eot|>",
         ]
 
 
@@ -542,7 +537,7 @@ def test_a_chat_gets_the_same_labels_after_others_of_its_shape():
     texts = ("Yes", "It is Paris", "No", "a<|eot|>b", " Yes", "<|stop|>")
     records = [Shown([user(a), bot(b), user(b), bot(a)], tokenizer=tokenizer) for a in texts for b in texts]
     batch = Encoder(tokenizer, RecordSettings()).encode_batch([each.record for each in records])
-    assert batch == [each.encoded for each in records]
+    assert list(map(listed, batch)) == [each.encoded for each in records]
 
 
 def test_the_text_that_is_rendered_grows_linearly_with_the_chat():
@@ -562,13 +557,36 @@ def test_the_text_that_is_rendered_grows_linearly_with_the_chat():
 
 
 @pytest.mark.parametrize(
-    "endless",
+    ("program", "cause"),
     [
-        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "loop without end",
+        ),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "loop without end"),
+        ("{{ 'x' * 300000 }}", "prints 300,... characters, which is over the limit"),
+        ("{{ 'x'.ljust(messages | length * 10 ** 9) | length }}", "MiB of memory"),
+        (
+            "{% set n = namespace(s='x') %}{% for _ in range(29) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "MiB of memory",
+        ),
     ],
 )
-def test_a_template_that_never_finishes_is_refused(endless, monkeypatch):
-    monkeypatch.setattr(render, "_SECONDS", 0.3)
-    with pytest.raises(UserError, match="seems to loop without end"):
-        Shown([user(), bot()], endless + FULL)
+def test_a_template_past_a_limit_is_refused(program, cause, monkeypatch):
+    monkeypatch.setattr(render, "_SECONDS", 0.3 if "loop" in cause else 3)
+    monkeypatch.setattr(render, "_MEMORY_BYTES", 1 << 26)
+    monkeypatch.setattr(render.threading, "enumerate", list)  # Other tests may have left threads.
+    with pytest.raises(UserError, match=f"line 7: .*{cause}"):
+        Shown([user(), bot()], program + FULL)
+
+
+def test_a_chat_whose_sequences_are_too_large_together_is_refused(monkeypatch):
+    monkeypatch.setattr("loftshard.data.chat.labels.MAX_SPLIT_CHARACTERS", 1000)
+    with pytest.raises(UserError, match=r"line 7: .*a sequence of its own.*over the limit"):
+        Shown([user(), bot()] * 10, template(end="{{ '<|eot|>' if loop.last else '<|eom|>' }}"))
+
+
+@pytest.mark.parametrize("template", [[{"name": "../up", "template": FULL}], {"default": 7}])
+def test_a_template_with_a_path_for_a_name_or_with_no_text_is_refused(template):
+    with pytest.raises(UserError, match="needs a plain name and a text"):
+        Shown([user(), bot()], tokenizer=make_tokenizer(template=template))

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import random
+import re
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -11,7 +13,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.record import Chat, Pair, Text
 from loftshard.data.schema.columns import Columns
 from loftshard.data.settings import RecordSettings
-from loftshard.data.tokenize.encode import Encoded, Encoder
+from loftshard.data.tokenize.encode import Encoder
 
 # Each is written to behave as its family's template does. None marks the assistant's turns.
 CHATML = (
@@ -72,12 +74,15 @@ TEMPLATES = {
     "llama3": (LLAMA3, ["Yes<|eot|>", "It is 42.<|eot|>"]),
     "mistral": (MISTRAL, ["Yes</s>", "It is 42.</s>"]),
     "gemma": (GEMMA, ["Yes<end_of_turn>", "It is 42.<end_of_turn>"]),
-    "qwen3": (QWEN3, ["Yes<|im_end|>", "<think>\n\n</think>\n\nIt is 42.<|im_end|>"]),
+    "qwen3": (QWEN3, ["<think>\n\n</think>\n\nYes<|im_end|>", "<think>\n\n</think>\n\nIt is 42.<|im_end|>"]),
     "phi3": (PHI3, ["Yes<|end|>", "It is 42.<|end|>"]),
-    "harmony": (HARMONY, ["Yes<|eom|>", "It is 42.<|eot|>"]),
+    "harmony": (HARMONY, ["Yes<|eot|>", "It is 42.<|eot|>"]),
     "command": (COMMAND, ["Yes<|eom|><|eot|>", "It is 42.<|eom|><|eot|>"]),
-    "no generation prompt": (NO_GENERATION_PROMPT, ["Yes</s>", "It is 42.</s>"]),
-    "no end of turn": (NO_END_OF_TURN, ["Yes\n", "It is 42.\n"]),
+    "no generation prompt": (
+        NO_GENERATION_PROMPT,
+        ["### assistant:\nYes</s>", "### assistant:\nIt is 42.</s>"],
+    ),
+    "no end of turn": (NO_END_OF_TURN, ["assistant:\nYes</s>", "assistant:\nIt is 42.</s>"]),
 }
 MARKERS = ["<|im_start|>", "<|im_end|>", "<|start|>", "<|stop|>", "<|eot|>", "<|eom|>", "[INST]", "[/INST]"]
 MARKERS += ["<start_of_turn>", "<end_of_turn>", "<think>", "</think>"]
@@ -120,38 +125,105 @@ def chat(*texts, system=None):
     return Chat(tuple(messages), tuple(n for n, m in enumerate(messages) if m["role"] == "assistant"))
 
 
+def listed(encoded):
+    return [(ids.tolist(), supervised.tolist()) for ids, supervised in encoded.sequences + encoded.rejected]
+
+
 def encode(tokenizer, record, **options):
-    return Encoder(tokenizer, RecordSettings(**options)).encode(record)
+    return listed(Encoder(tokenizer, RecordSettings(**options)).encode(record))
 
 
-def labels(tokenizer, encoded):
-    runs = itertools.groupby(zip(encoded.ids, encoded.supervised, strict=True), key=lambda token: token[1])
-    return [tokenizer.decode([index for index, _ in run]) for is_label, run in runs if is_label]
+def answers(sequences):
+    """Each run of labels, with all the tokens before it."""
+    return [
+        (ids[: run.start()], ids[run.start() : run.end()])
+        for ids, supervised in sequences
+        for run in re.finditer(rb"\x01+", bytes(supervised))
+    ]
+
+
+def labels(tokenizer, sequences):
+    return [tokenizer.decode(learned) for _, learned in answers(sequences)]
+
+
+def served(tokenizer, record):
+    """transformers' prompt for each answer."""
+    return [
+        tokenizer.apply_chat_template(
+            list(record.messages[:index]), add_generation_prompt=True, return_dict=False
+        )
+        for index in record.learned
+    ]
 
 
 @pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
 @pytest.mark.parametrize("family", TEMPLATES)
-def test_chat_tokens_are_the_templates_and_labels_are_the_assistants_turns(family, style):
+def test_each_answer_follows_its_served_prompt_and_a_chat_is_split_only_for_that(family, style):
     template, turns = TEMPLATES[family]
     tokenizer = make_tokenizer(style, template)
     # The user says the assistant's words too, so searching for an answer's text would mislabel.
     record = chat("Yes", "Yes", "It is 42.", "It is 42.", system=None if family == "gemma" else "Yes")
     encoded = encode(tokenizer, record)
-    assert encoded.ids == tokenizer.apply_chat_template(list(record.messages), return_dict=False)
-    assert encoded.ids[:2] != [tokenizer.bos_token_id] * 2
+    assert [prompt for prompt, _ in answers(encoded)] == served(tokenizer, record)
     assert labels(tokenizer, encoded) == turns
-    assert encoded.omitted_messages == 0
+    assert encoded[-1][0][:2] != [tokenizer.bos_token_id] * 2
+    if family in ("mistral", "qwen3", "harmony", "no end of turn"):
+        assert len(encoded) == 2
+    else:
+        assert [ids for ids, _ in encoded] == [
+            tokenizer.apply_chat_template(list(record.messages), return_dict=False)
+        ]
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
 def test_generation_is_fed_the_tokens_that_came_before_the_labels_in_training(family):
     tokenizer = make_tokenizer(template=TEMPLATES[family][0])
-    encoder = Encoder(tokenizer, RecordSettings())
-    encoded = encoder.encode(Pair("It is", "Paris", "\n"))
-    assert encoded == encoder.encode(chat("It is", "Paris"))
-    assert encoder.encode_prompt("It is") == encoded.ids[: encoded.supervised.index(True)]
-    last_label = list(itertools.compress(encoded.ids, encoded.supervised))[-1]
-    assert (last_label in encoder.stop_ids) == (family != "no end of turn")
+    encoder, encoded = Encoder(tokenizer, RecordSettings()), encode(tokenizer, Pair("It is", "Paris", "\n"))
+    assert encoded == encode(tokenizer, chat("It is", "Paris"))
+    ((prompt, learned),) = answers(encoded)
+    assert encoder.encode_prompt("It is") == prompt and learned[-1] in encoder.stop_ids
+
+
+def turns(each="", end="<|eot|>", prompt=""):
+    return (
+        "{% for m in messages %}<|{{ m.role }}|>" + each + "{{ m.content }}" + end + "{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>" + prompt + "{% endif %}"
+    )
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        turns(each="{{ '*' if loop.revindex > 5 }}"),
+        turns(each="{{ '*' if loop.length > 6 and loop.first }}"),
+        turns(each="{{ '*' if m.role == 'user' and loop.last }}"),
+        turns(prompt="{{ '<think></think>' if '/quiet' in messages[-1].content }}"),
+        turns(each="{{ m.content | length }}"),
+        turns().replace(
+            "{% if add_gen", "{{ '<|system|>Obey.<|eot|>' if add_generation_prompt }}{% if add_gen"
+        ),
+        turns().replace("<|{{ m.role }}|>", "{{ m.role }}: ").replace("<|assistant|>", "assistant: "),
+    ],
+    ids=[
+        "old turns",
+        "long chats",
+        "last question",
+        "a switch",
+        "counted words",
+        "a reminder",
+        "a shared token",
+    ],
+)
+def test_whatever_changes_as_a_chat_grows_each_answer_follows_its_served_prompt(template):
+    tokenizer, generator = make_tokenizer(template=template), random.Random(0)
+    texts = ("Yes", "It is Paris", "Paris /quiet")
+    records = [chat(*generator.choices(texts, k=2 * generator.randint(1, 6))) for _ in range(30)]
+    for record, encoded in zip(
+        records, Encoder(tokenizer, RecordSettings()).encode_batch(records), strict=True
+    ):
+        assert [prompt for prompt, _ in answers(listed(encoded))] == served(tokenizer, record)
+        written = [text.lstrip("0123456789") for text in labels(tokenizer, listed(encoded))]
+        assert written == [record.messages[index]["content"] + "<|eot|>" for index in record.learned]
 
 
 def test_a_tokenizer_with_no_offsets_and_no_marker_tokens_gives_the_same_labels():
@@ -159,28 +231,69 @@ def test_a_tokenizer_with_no_offsets_and_no_marker_tokens_gives_the_same_labels(
     assert labels(tokenizer, encode(tokenizer, chat("a", "Yes", "b", "It is 42."))) == TEMPLATES["chatml"][1]
 
 
-def test_reasoning_is_learned_only_where_the_template_keeps_it():
+def test_every_answer_is_learned_with_its_reasoning_though_later_prompts_lack_it():
     tokenizer = make_tokenizer(template=QWEN3)
     encoded = encode(tokenizer, chat("a", "<think>Hm</think>Yes", "b", "<think>So</think>No"))
-    assert labels(tokenizer, encoded) == ["Yes<|im_end|>", "<think>\nSo\n</think>\n\nNo<|im_end|>"]
+    assert labels(tokenizer, encoded) == [
+        "<think>\nHm\n</think>\n\nYes<|im_end|>",
+        "<think>\nSo\n</think>\n\nNo<|im_end|>",
+    ]
+    assert "Hm" not in tokenizer.decode(encoded[1][0])
 
 
-@pytest.mark.parametrize(("prompt", "opening"), [("<think>", ""), ("</think>", "<think>")])
-def test_reasoning_is_learned_when_it_changes_how_the_turn_opens(prompt, opening):
-    template = (
-        "{% for m in messages %}<|{{ m.role }}|>{{ '<think>' + m.reasoning if m.reasoning }}"
-        "{{ '</think>' if m.role == 'assistant' }}{{ m.content }}<|end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|assistant|>" + prompt + "{% endif %}"
+QUESTION, ANSWER = chat("a", "Yes").messages
+THOUGHT, REASONED = {**ANSWER, "content": "<think>Hm</think>Yes"}, {**ANSWER, "reasoning_content": "Hm"}
+OWN_PLACE = "{{ '<think>' + m.reasoning + '</think>' if m.reasoning }}"
+STRIPPING = turns(prompt="<think>\n").replace("m.content", "m.content.split('</think>')[-1]")
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "written"),
+    [
+        (turns(prompt="<think></think>"), ANSWER, "Yes"),
+        (turns(OWN_PLACE, prompt="<think>"), ANSWER, "</think>Yes"),
+        (turns(OWN_PLACE, prompt="<think>"), REASONED, "Hm</think>Yes"),
+        (turns(OWN_PLACE, prompt="<think>\n"), REASONED, "Hm</think>Yes"),
+        (turns("{{ '</think>' if m.role == 'assistant' }}", prompt="<think>"), REASONED, "Hm</think>Yes"),
+        (STRIPPING, ANSWER, "\n</think>\n\nYes"),
+        (STRIPPING, THOUGHT, "Hm\n</think>\n\nYes"),
+        (STRIPPING, REASONED, "Hm\n</think>\n\nYes"),
+        (STRIPPING, REASONED | {"unlearned": {"reasoning_content": [(0, 2)]}}, "\n</think>\n\nYes"),
+    ],
+)
+def test_a_thought_that_the_prompt_opens_is_filled_and_closed(template, answer, written):
+    tokenizer, record = make_tokenizer(template=template), Chat((QUESTION, answer), (1,))
+    ((ids, _),) = encoded = encode(tokenizer, record)
+    (prompt,) = served(tokenizer, record)
+    assert ids[: len(prompt)] == prompt and labels(tokenizer, encoded) == [written + "<|eot|>"]
+
+
+@pytest.mark.parametrize("answer", [THOUGHT, REASONED])
+def test_reasoning_after_a_prompt_that_rules_it_out_is_refused_until_an_argument_decides(answer):
+    tokenizer = make_tokenizer(
+        template=turns(OWN_PLACE, prompt="{{ '<think></think>' if not enable_thinking }}")
     )
-    tokenizer = make_tokenizer(template=template)
-    question, answer = chat("a", "Yes").messages
-    record = Chat((question, {**answer, "reasoning_content": "Hm"}) * 2, (1, 3))
-    assert labels(tokenizer, encode(tokenizer, record)) == [opening + "Hm</think>Yes<|end|>"] * 2
+    record = Chat((QUESTION, answer), (1,))
+    with pytest.raises(UserError, match=r"message 2 has reasoning.*enable_thinking"):
+        encode(tokenizer, record)
+    on, off = (
+        encode(tokenizer, record, chat_template_kwargs={"enable_thinking": each}) for each in (True, False)
+    )
+    assert labels(tokenizer, on + off) == ["<think>Hm</think>Yes<|eot|>", "Yes<|eot|>"]
+
+
+def test_a_greeting_for_which_there_is_no_prompt_is_not_learned():
+    tokenizer = make_tokenizer(template="{{ messages[0].role }}" + CHATML)
+    record = Chat(({**ANSWER, "content": "Hello"}, QUESTION, ANSWER), (0, 2))
+    assert labels(tokenizer, encode(tokenizer, record)) == ["Yes<|im_end|>"]
 
 
 @pytest.mark.parametrize(
     ("template", "call"),
-    [(LLAMA3, '{"name": "add"}<|eom|>'), (QWEN3, '<call>{"name": "add"}</call><|im_end|>')],
+    [
+        (LLAMA3, '{"name": "add"}<|eom|>'),
+        (QWEN3, '<think>\n\n</think>\n\n<call>{"name": "add"}</call><|im_end|>'),
+    ],
 )
 def test_a_tool_call_is_learned_and_the_tools_reply_is_not(template, call):
     tokenizer = make_tokenizer(template=template)
@@ -189,7 +302,6 @@ def test_a_tool_call_is_learned_and_the_tools_reply_is_not(template, call):
     record = Chat((question, calling, {"role": "tool", "content": "42"}, answer), (1, 3))
     first, second = labels(tokenizer, encode(tokenizer, record))
     assert first == call
-    assert encode(make_tokenizer(template=CHATML), record).omitted_messages == 1
     assert "Yes" in second and "42" not in second
 
 
@@ -204,44 +316,76 @@ def test_awkward_turns_are_labelled_exactly():
         assert labels(tokenizer, encode(tokenizer, chat("q", "\n Yes "))) == [turn]
 
 
-def test_a_message_that_the_template_leaves_out_is_counted():
-    tokenizer = make_tokenizer(template=CHATML.replace("in messages", "in messages if m.role != 'system'"))
-    assert encode(tokenizer, chat("a", "b", system="Be brief")).omitted_messages == 1
-
-
 def calling(*names, content=""):
     calls = [{"function": {"name": name, "arguments": {"x": 1}}} for name in names]
     return {"role": "assistant", "content": content, "tool_calls": calls}
 
 
-QUESTION, ANSWER = chat("a", "Yes").messages
-THOUGHT = {**ANSWER, "content": "<think>So</think>Yes"}
 NO_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
 FIRST_CALL = CHATML.replace(
     "{{ m.content }}", "{{ m.tool_calls[0] | tojson if m.tool_calls else m.content }}"
 )
 
 
+SYSTEM, REPLY = {"role": "system", "content": "Rota"}, {"role": "tool", "content": "42"}
+
+
 @pytest.mark.parametrize(
-    ("template", "record", "count", "warning"),
+    ("template", "record", "cause"),
     [
-        (NO_THINKING, Chat((QUESTION, THOUGHT), (1,)), 1, "part of the last answer"),
-        (CHATML, Chat((QUESTION, {**ANSWER, "reasoning_content": "So"}), (1,)), 1, "reasoning"),
-        (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), 1, "part of the last answer"),
-        (FIRST_CALL, Chat((QUESTION, calling("add", "cut")), (1,)), 1, "part of the last answer"),
-        (CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 1, "the list of tools"),
-        (NO_THINKING, Chat((QUESTION, THOUGHT, QUESTION, ANSWER), (1, 3)), 1, "part of an earlier answer"),
-        (QWEN3, Chat((QUESTION, THOUGHT), (1,)), 0, None),
-        (QWEN3, Chat((QUESTION, calling("add", "cut", content="Wait")), (1,)), 0, None),
-        ("{{ tools | tojson }}" + CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), 0, None),
+        (
+            CHATML.replace("in messages", "in messages if m.role != 'system'"),
+            Chat((SYSTEM, QUESTION, ANSWER), (2,)),
+            "message 1 .*`system`",
+        ),
+        (
+            LLAMA3.replace("in messages", "in messages if m.role != 'tool'"),
+            Chat((QUESTION, calling("add"), REPLY, ANSWER), (3,)),
+            "message 3 .*`tool`",
+        ),
+        (
+            CHATML.replace("in messages", "in messages[-2:]"),
+            chat("a", "b", "c", "d"),
+            "message 1 .*message 4 may rest",
+        ),
+        (CHATML.replace("m.content", "m.content[:30]"), chat("a" * 40, "b"), "message 1"),
+        (CHATML, Chat((QUESTION, calling("add"), REPLY, ANSWER), (3,)), "message 2 .a tool call.*may rest"),
+        (
+            FIRST_CALL,
+            Chat((QUESTION, calling("add", "cut")), (1,)),
+            "message 2 .a tool call.*cannot be learned",
+        ),
+        (CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), "the list of tools"),
     ],
 )
-def test_whatever_part_a_template_drops_is_counted(template, record, count, warning):
+def test_an_answer_that_rests_on_what_the_template_does_not_print_is_refused(template, record, cause):
+    with pytest.raises(UserError, match=f"the chat: the chat template does not print .*{cause}"):
+        encode(make_tokenizer(template=template), record)
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "warning"),
+    [
+        (NO_THINKING, Chat((QUESTION, THOUGHT), (1,)), "reasoning"),
+        (CHATML, Chat((QUESTION, REASONED), (1,)), "reasoning"),
+        (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), "the text beside a tool call"),
+        (QWEN3, Chat((QUESTION, THOUGHT, QUESTION, THOUGHT), (1, 3)), None),
+        (QWEN3, Chat((QUESTION, calling("add", "cut", content="Wait")), (1,)), None),
+        (CHATML, Chat((QUESTION, ANSWER, QUESTION, calling("add")), (1,)), None),
+        ("{{ tools | tojson }}" + CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), None),
+        (
+            CHATML,
+            Chat((SYSTEM | {"content": '{"name": "add"}'}, QUESTION, ANSWER), (2,), ({"name": "add"},)),
+            None,
+        ),
+    ],
+)
+def test_a_part_of_an_answer_that_the_template_has_no_place_for_is_counted(template, record, warning):
     notes = []
     encoded = Encoder(make_tokenizer(template=template), RecordSettings(), notes.append).encode_batch(
         [record] * 2
     )
-    assert [each.omitted_messages for each in encoded] == [count] * 2
+    assert [each.omitted_messages for each in encoded] == [bool(warning)] * 2
     assert [warning in note for note in notes] == ([True] if warning else [])
 
 
@@ -284,7 +428,7 @@ def test_sharegpts_call_is_the_templates_own_or_else_stays_as_typed(template, tu
     turns = [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name":"add"}'}]
     tokenizer = make_tokenizer(template=template)
     encoded = encode(tokenizer, Columns(RecordSettings(), print).record("here", {"conversations": turns}))
-    assert (labels(tokenizer, encoded), encoded.omitted_messages) == ([turn], 0)
+    assert labels(tokenizer, encoded) == [turn]
 
 
 def test_an_end_of_turn_that_is_no_token_gets_a_warning_and_is_a_stop_string():
@@ -299,17 +443,12 @@ def test_an_end_of_turn_that_is_no_token_gets_a_warning_and_is_a_stop_string():
 def test_text_that_has_been_through_a_template_gets_no_second_end():
     tokenizer = make_tokenizer(bos=False)
     for record in (Text("It is</s>\n"), Pair("It", " is</s>\n")):
-        assert tokenizer.decode(encode(tokenizer, record).ids) == "It is</s>\n"
-
-
-def test_a_template_that_cannot_stop_gets_a_warning(capsys):
-    encode(make_tokenizer(template=NO_END_OF_TURN), chat("a", "b"))
-    assert "cannot learn to stop" in capsys.readouterr().err
+        assert tokenizer.decode(encode(tokenizer, record)[0][0]) == "It is</s>\n"
 
 
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day():
     tokenizer = make_tokenizer(template="{{ strftime_now('%d %b %Y') }}" + CHATML)
-    assert tokenizer.decode(encode(tokenizer, chat("a", "b")).ids).startswith("26 Jul 2024")
+    assert tokenizer.decode(encode(tokenizer, chat("a", "b"))[0][0]).startswith("26 Jul 2024")
 
 
 def test_a_templates_refusal_names_the_record():
@@ -331,13 +470,20 @@ def test_a_chat_needs_a_template_and_a_file_can_give_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "no such file"), ("Hello", "holds no chat template"), ("{% for m in messages", "template fails")],
+    [
+        (None, "no such file"),
+        ("[" * 100_000, "holds no chat template"),
+        ("Hello", "holds no chat template"),
+        ("{% for m in messages", "template fails"),
+    ],
+    ids=["missing", "nested", "no template", "cut"],
 )
 def test_a_bad_template_file_is_refused(tmp_path, content, cause):
+    path = tmp_path / ("a.json" if str(content).startswith("[") else "a.jinja")
     if content:
-        (tmp_path / "a.jinja").write_text(content)
+        path.write_text(content)
     with pytest.raises(UserError, match=cause):
-        encode(make_tokenizer(), chat("a", "b"), chat_template=tmp_path / "a.jinja")
+        encode(make_tokenizer(), chat("a", "b"), chat_template=path)
 
 
 @pytest.mark.parametrize("bos", [True, False])
@@ -345,7 +491,7 @@ def test_text_has_one_bos_and_one_eos_and_every_token_after_the_first_is_a_label
     tokenizer = make_tokenizer(template=CHATML, bos=bos)
     ids = [*tokenizer("It is Paris")["input_ids"], tokenizer.eos_token_id]
     for text in ("It is Paris", "<s>" * bos + "It is Paris</s>"):
-        assert encode(tokenizer, Text(text)) == Encoded(ids, [False] + [True] * (len(ids) - 1))
+        assert encode(tokenizer, Text(text)) == [(ids, [False] + [True] * (len(ids) - 1))]
 
 
 @pytest.mark.parametrize("style", ["bytes", "sentencepiece"])
@@ -356,8 +502,8 @@ def test_text_has_one_bos_and_one_eos_and_every_token_after_the_first_is_a_label
 def test_only_the_completion_and_eos_are_labels_and_no_token_straddles_the_join(style, pair):
     tokenizer = make_tokenizer(style)
     encoder = Encoder(tokenizer, RecordSettings())
-    encoded = encoder.encode(pair)
-    prompt = encoded.ids[: encoded.supervised.index(True)]
+    encoded = listed(encoder.encode(pair))
+    ((prompt, _),) = answers(encoded)
     assert prompt == tokenizer(pair.prompt)["input_ids"] == encoder.encode_prompt(pair.prompt)
     assert labels(tokenizer, encoded) == [pair.separator + pair.completion + "</s>"]
 
@@ -372,6 +518,6 @@ def test_a_pair_skips_the_template_on_request_or_if_it_is_already_formatted():
 def test_a_mixed_batch_keeps_its_order_and_empty_records_have_no_tokens():
     encoder = Encoder(make_tokenizer(template=CHATML), RecordSettings())
     records = [chat("a", "b"), Text(" "), Text("a"), Pair("a", ""), Pair("", "b"), Pair("c", "d"), chat("a")]
-    batch = encoder.encode_batch(records)
-    assert batch == [encoder.encode(record) for record in records]
-    assert [bool(each.ids) for each in batch] == [True, False, True, False, False, True, False]
+    batch = list(map(listed, encoder.encode_batch(records)))
+    assert batch == [listed(encoder.encode(record)) for record in records]
+    assert list(map(bool, batch)) == [True, False, True, False, False, True, False]

@@ -1,7 +1,6 @@
 """Preference pairs, as other tools write them. `[[` and `]]` surround the labels."""
 
 import csv
-import itertools
 import json
 
 import pyarrow
@@ -12,7 +11,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.read import holds_pairs, read_records
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
-from tests.data.test_chat_formats import CALL, CALLED, FULL, REPLY, TOOL, bot, user
+from tests.data.test_chat_formats import CALL, CALLED, FULL, REPLY, TOOL, bot, marked, user
 from tests.data.test_encode import make_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -102,11 +101,10 @@ def shown(tmp_path, tokenizer):
     def show(row, suffix=".jsonl", **options):
         settings = RecordSettings(**options)
         (record,) = read_records(write(tmp_path / f"pairs{suffix}", row), settings, as_pairs=True)
-        pair, texts = Encoder(tokenizer, settings).encode(record), []
-        for side in (slice(pair.rejected_start), slice(pair.rejected_start, None)):
-            runs = itertools.groupby(zip(pair.ids[side], pair.supervised[side], strict=True), lambda t: t[1])
-            pieces = ((tokenizer.decode([token for token, _ in run]), is_label) for is_label, run in runs)
-            texts.append("".join(f"[[{text}]]" if is_label else text for text, is_label in pieces))
+        pair = Encoder(tokenizer, settings).encode(record)
+        texts = [
+            "\n".join(marked(tokenizer, *each) for each in side) for side in (pair.sequences, pair.rejected)
+        ]
         return [text.removeprefix(tokenizer.bos_token or "") for text in texts]
 
     return show

@@ -1,7 +1,8 @@
-"""Every chat template that `trl` ships, against transformers' own rendering turn by turn and the generation marks."""
+"""Every chat template that `trl` ships, against transformers' own prompt and rendering of each answer."""
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.schema.columns import Columns
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
+from tests.data.test_encode import answers, listed
 
 TEMPLATES = sorted(Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
 TAG = re.compile(r"""<\|"\|>|<[^<>\s'"{}=]+>|\[/?[A-Z_]+\]""")
@@ -53,13 +55,14 @@ def chat(script):
 SCRIPTS = (
     *("u a", "s u a u a u", "u +a u +a", "u <a u <a"),
     *("u c", "u c t a u a", "s u cc t t a", "u +c t +c t +a u +c t +a", "u ac t a", "u <c t <a"),
+    *("s u a u a u a u a", "u a u +a u a", "u c t c t c t a"),
 )
 
 
 def tokenizer_for(template):
-    core = Tokenizer(
-        models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
+    """Two line ends are one token, which may hold both the end of a prompt and the start of its answer."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("Ċ", "Ċ")]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(sorted(set(TAG.findall(template))))
@@ -88,8 +91,22 @@ def served_by(tokenizer):
     return apply
 
 
-def spans(mask):
-    return [run.span() for run in re.finditer(rb"\x01+", bytes(mask))]
+def words(value, pattern):
+    return set(re.findall(pattern, str(value)))
+
+
+def why_refused(messages, tools, renderings):
+    """What an honest refusal must say, going by transformers' renderings alone. None if none is called for."""
+    for index, (prompt, finished) in renderings.items():
+        if tools and "Tides." not in prompt:
+            return "does not print the list of tools"
+        if not words(messages[:index], r"Fed\d+|Owncall\w+") <= words(prompt, r"Fed\d+|Owncall\w+"):
+            return "may rest on it"
+        if not words(messages[index], r"Owncall\w+") <= words(finished, r"Owncall\w+"):
+            return "cannot be learned"
+        if prompt.rstrip().endswith("</think>") and f"OwnThought{index}" in finished:
+            return "enable_thinking"
+    return None
 
 
 def test_trl_ships_its_templates():
@@ -97,73 +114,63 @@ def test_trl_ships_its_templates():
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
-def test_labels_are_what_the_served_model_must_write_or_a_note_says_why_not(path):
+def test_each_answer_is_learned_after_the_prompt_that_a_server_feeds(path):
     source = re.sub(r"strftime_now\([^()]*\)", "'today'", path.read_text(encoding="utf-8"))
     tokenizer = tokenizer_for(source)
-    apply = served_by(tokenizer)
+    apply, encoder = served_by(tokenizer), Encoder(tokenizer, RecordSettings(), lambda _: None)
     for script in SCRIPTS:
-        messages, tools, notes = chat(script), TOOLS if "c" in script else None, []
+        messages, tools = chat(script), TOOLS if "c" in script else None
         record = Columns(RecordSettings(), print).record("line 1", {"messages": messages, "tools": tools})
-        encoder = Encoder(tokenizer, RecordSettings(), notes.append)
+        apart, tagged = ("".join(apply(chat(each), tokenize=False).split()) for each in ("u +a", "u <a"))
+        if apart != tagged and all("OwnThought" in each for each in (apart, tagged)):
+            messages = chat(
+                script.replace("<", "+")
+            )  # Under this template, a server parses the reasoning out.
         try:
-            text = apply(messages, tools=tools, tokenize=False)
+            apply(messages, tools=tools, tokenize=False)
+            renderings = {
+                index: [
+                    apply(
+                        messages[: index + 1 - is_prompt],
+                        tools=tools,
+                        tokenize=False,
+                        add_generation_prompt=is_prompt,
+                    )
+                    for is_prompt in (True, False)
+                ]
+                for index in record.learned
+            }
+            refusal = why_refused(messages, tools, renderings)
         except TemplateError:
-            with pytest.raises(UserError, match="line 1: the chat template fails"):
+            refusal = "the chat template fails"
+        if refusal:
+            with pytest.raises(UserError, match=f"line 1: .*{refusal}"):
                 encoder.encode(record)
             continue
+
         encoded = encoder.encode(record)
-        assert (
-            encoder.encode(record) == encoded
-        )  # A plain chat takes a shorter way once its like has been seen.
-        tokens = tokenizer(text, return_offsets_mapping=True)
-        assert encoded.ids == tokens["input_ids"], script
-        offsets = tokens["offset_mapping"]
-        labels = [(offsets[first][0], offsets[last - 1][1]) for first, last in spans(encoded.supervised)]
-        learned, noted = "|".join(text[start:end] for start, end in labels), " ".join(notes)
-        assert "Fed" not in learned, script
-        if "c" in script and "Owncall" not in text:
-            assert "its turn is not learned" in noted, script
-            assert len(labels) == sum("tool_calls" not in messages[index] for index in record.learned), script
-            continue
-        assert learned.count("Own") == text.count("Own"), script
-        assert ("leaves out" in noted) >= any(
-            word not in text for word in re.findall(r"(?:Own|Fed)\w+", str(messages))
+        learned = answers(listed(encoded))
+        assert answers(listed(encoder.encode(record))) == learned, (
+            "an answer of a known kind takes a shorter way"
         )
-
-        is_as_served, prompt_ends = True, []
-        for index in record.learned:
-            prompt = apply(messages[:index], tools=tools, tokenize=False, add_generation_prompt=True)
-            prompt_ends.append(prompt.rpartition("Fed")[2])
-            answered = apply(messages[: index + 1], tools=tools, tokenize=False)
-            answered = re.sub(r"(?<=>)\n</s>\Z", "", answered).rstrip()  # an EOS that closes the whole text
-            if answered.startswith(prompt) and text.startswith(answered):
-                end = next(end for start, end in labels if start == len(prompt))
-                # With no end-of-turn token, an earlier turn may end in whitespace or run into the next.
-                assert end == len(answered) or ("cannot learn to stop" in noted and end > len(answered)), (
-                    script
-                )
-                assert "cannot learn to stop" in noted or any(
-                    answered.endswith(stop) for stop in tokenizer.convert_ids_to_tokens(encoder.stop_ids)
-                ), script
+        for (index, (prompt, finished)), (fed, labels) in zip(renderings.items(), learned, strict=True):
+            assert fed == tokenizer.encode(prompt), script
+            assert [token in encoder.stop_ids for token in labels].index(True) == len(labels) - 1, script
+            written, own = tokenizer.decode(labels), words(messages[index], r"Own\w+")
+            in_thought = prompt.rstrip().endswith("<think>")
+            assert words(written, r"(?:Own|Fed)\w+") == (
+                own if in_thought else own & words(finished, r"Own\w+")
+            ), script
+            assert written.count("</think>") == 1 or not in_thought, script
+            if finished.startswith(prompt):
+                rest = finished[len(prompt) :]
+                # A template with no end of turn is given one. Others print a line end or EOS after theirs.
+                assert written == rest + "</s>" or rest.startswith(written), script
+                assert rest[len(written) :].strip() in ("", "</s>"), script
             else:
-                is_as_served = False
-        assert is_as_served == ("where training has" not in noted), (script, notes)
-
-        if re.search(r"\{%-? *generation", source):
-            mask = apply(messages, tools=tools, return_assistant_tokens_mask=True)["assistant_masks"]
-            beyond = [
-                token
-                for token, *both in zip(encoded.ids, encoded.supervised, mask, strict=True)
-                if both == [1, 0]
-            ]
-            assert set(beyond) <= set(encoder.stop_ids) or "prompt for message" in noted, script
-            # The marks often include the end of the prompt, and what is printed after the end of the turn.
-            missed = spans(
-                marked and not label for marked, label in zip(mask, encoded.supervised, strict=True)
-            )
-            for first, last in missed:
-                unlearned = tokenizer.decode(encoded.ids[first:last]).strip()
-                assert any(unlearned in end for end in prompt_ends) or (unlearned, last) == (
-                    "</s>",
-                    len(mask),
-                ), script
+                assert written.rpartition("</think>")[2].strip() in finished, script
+        breaks = sum(
+            later[: len(fed + labels)] != fed + labels
+            for (fed, labels), (later, _) in itertools.pairwise(learned)
+        )
+        assert len(encoded.sequences) == 1 + breaks, script

@@ -192,9 +192,7 @@ WRAPPED = textwrap.fill(PROSE, 60)
 )
 def test_no_example_ends_where_a_line_is_only_wrapped(tmp_path, text, examples):
     (tmp_path / "a.txt").write_text(text)
-    settings = RecordSettings()
-    object.__setattr__(settings, "text_unit", None)
-    assert list(read_records(tmp_path / "a.txt", settings)) == list(map(Text, examples))
+    assert list(read_records(tmp_path / "a.txt", RecordSettings())) == list(map(Text, examples))
 
 
 def test_prose_that_starts_like_a_header_or_an_array_stays_text(read):

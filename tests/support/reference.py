@@ -58,7 +58,7 @@ def examples_by_step(shards, source, steps, seq_len=64, batch_size=5, packing=Tr
 
 
 def labelled(data, index):
-    ids, supervised = (torch.tensor(array.tolist()) for array in data.example(int(index)))
+    ids, supervised = (torch.tensor(array.tolist()) for array in data.sequences(int(index))[0])
     return ids, torch.where(supervised.bool(), ids, -100)
 
 

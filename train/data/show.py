@@ -10,7 +10,7 @@ from typing import Any
 import click
 import numpy as np
 
-from loftshard.base.console import note
+from loftshard.base.console import note, printable
 from loftshard.base.errors import UserError
 from loftshard.data.settings import DataSettings
 from loftshard.data.sources import JoinedData, Sources
@@ -20,7 +20,7 @@ from loftshard.data.tokenize.tokenizer import load_tokenizer
 from train.data.packing import plan_rows
 
 _OPEN, _CLOSE = "[[", "]]"
-_SHOWN_CHARACTERS = 600
+_SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 600, 8
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -40,8 +40,8 @@ def show_data(
         return
     lengths = ", ".join(f"{name} {value:,}" for name, value in report["lengths"].items())
     for name, part in (*parts, ("In total" if parts else sources[0], data)):
-        click.echo(f"{name}: {part.counts.summary()}")
-    click.echo(f"Tokens in {'both sequences of a pair' if data.counts.pairs else 'an example'}: {lengths}")
+        click.echo(printable(f"{name}: {part.counts.summary()}"))
+    click.echo(f"Tokens in {'both sides of a pair' if data.counts.pairs else 'an example'}: {lengths}")
     if data.counts.truncated or data.counts.dropped_long_prompt:
         click.echo(
             f"The longest record has {data.counts.longest_record:,} tokens: raise --seq-len to keep more."
@@ -55,17 +55,21 @@ def show_data(
     with suppress(UserError):  # Data that does not need the chat template does not need it to work.
         encoder = Encoder(tokenizer, settings, lambda _: None)
         stops = [*tokenizer.convert_ids_to_tokens(encoder.stop_ids), *filter(None, [encoder.stop_text])]
-        click.echo(f"Generation stops at: {_printable(' '.join(stops))}")
+        click.echo(f"Generation stops at: {_shortened(' '.join(stops))}")
     titles = ("first pair's chosen answer", "rejected answer") if data.counts.pairs else ("first example",)
-    for title, (ids, supervised) in zip(titles, data.sequences(0), strict=True):
-        click.echo(f"\nThe {title}, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
-        click.echo(_marked(ids, supervised, tokenizer))
+    first = data.example(0)
+    for title, sequences in zip(titles, (first.sequences, first.rejected), strict=False):
+        several = f" in {len(sequences):,} sequences" if sequences[1:] else ""
+        click.echo(f"\nThe {title}{several}, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
+        shown = [_marked(*each, tokenizer) for each in sequences[:_SHOWN_SEQUENCES]]
+        click.echo("\n\n".join(shown + ["..."] * (len(sequences) > len(shown))))
 
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     counts = data.counts
     lengths = np.percentile(data.lengths, list(_PERCENTILES.values()), method="nearest")
-    sequences = plan_rows(data.lengths, settings.row_len).rows if settings.packing else len(data)
+    sizes = np.minimum(data.lengths, settings.row_len)
+    sequences = plan_rows(sizes, settings.row_len).rows if settings.packing else len(data)
     return {
         "examples": counts.examples,
         **({"pairs": counts.pairs} if settings.reads_pairs else {}),
@@ -75,31 +79,32 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
         "dropped": counts.dropped,
         "records": counts.records,
         "split": counts.split,
+        "split_chats": counts.split_chats,
         "omitted_messages": counts.omitted_messages,
         "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
         "sequences": sequences,
-        "packing_waste": 1 - counts.tokens / (sequences * settings.row_len) if settings.packing else None,
+        "packing_waste": 1 - int(sizes.sum()) / (sequences * settings.row_len) if settings.packing else None,
     }
 
 
 def _marked(ids: np.ndarray, supervised: np.ndarray, tokenizer: Any) -> str:
-    pieces, shown, end = [], "", 0
-    for is_label, run in itertools.groupby(supervised):
-        end += len(list(run))
-        # Decoded from the start: on its own, a run would lose SentencePiece's leading space.
-        text = tokenizer.decode(ids[:end].tolist(), clean_up_tokenization_spaces=False)
-        text = text.rstrip("\ufffd") if end < len(ids) else text
-        piece, shown = _printable(text[len(shown) :]), text
+    def decoded(start: int, end: int) -> str:
+        text = tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+        return text.rstrip("\ufffd") if end < len(ids) else text
+
+    pieces, edges = [], [0, *(np.flatnonzero(np.diff(supervised)) + 1).tolist(), len(ids)]
+    for start, end in itertools.pairwise(edges):
+        # With a few tokens before it, or a run would lose SentencePiece's leading space, or half a character.
+        before, is_label = max(start - 8, 0), supervised[start]
+        piece = _shortened(decoded(before, end)[len(decoded(before, start)) :])
         pieces.append(click.style(_OPEN + piece + _CLOSE, fg="green") if is_label else piece)
     return "".join(pieces)
 
 
-def _printable(text: str) -> str:
-    """Shortened, and with no control character that a terminal would act on."""
+def _shortened(text: str) -> str:
     if len(text) > 2 * _SHOWN_CHARACTERS:
         left_out = len(text) - 2 * _SHOWN_CHARACTERS
         text = (
             f"{text[:_SHOWN_CHARACTERS]} ... ({left_out:,} more characters) ... {text[-_SHOWN_CHARACTERS:]}"
         )
-    controls = [code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"]
-    return text.translate({code: f"\\x{code:02x}" for code in controls})
+    return printable(text)

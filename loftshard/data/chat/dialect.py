@@ -5,6 +5,7 @@ rarely fails: it prints nothing, or Python's spelling of a list or a dict.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,10 +14,9 @@ from typing import Any
 
 from loftshard.data.chat.anchors import anchor
 from loftshard.data.chat.render import Renderer, TemplateRefusalError
-from loftshard.data.record import CALLS_AS_TYPED, REASONING, REASONING_KEYS, UNLEARNED, Message
+from loftshard.data.record import CALLS_AS_TYPED, REASONING, REASONING_KEYS, UNLEARNED, Chat, Message
 from loftshard.data.schema.tools import call_id
 
-TRIAL = "A trial chat"
 QUESTION, ANSWER, THOUGHT, NAME, VALUE, REPLY, SYSTEM = map(anchor, range(7))
 _FUNCTION, _KEY, _TOOL_NAME = f"trial{NAME}", "trialkey", "trialtool"
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "A key."}}}
@@ -28,6 +28,7 @@ _GARBLED = (
     *(f"'{_KEY}': '{VALUE}", f'\\"{_KEY}\\": \\"{VALUE}', f'\'{{"{_KEY}": "{VALUE}'),
     *("{'type': 'text'", "{'type': 'thinking'", '"type": "thinking"'),
 )
+_IN_TAGS = re.compile(r"\s*<think>\s*(.*?)\s*</think>\s*", re.DOTALL)
 _EMPTY_SCHEMA = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -73,14 +74,14 @@ class Dialect:
         self._find_form()
 
     def render(
-        self, chats: Sequence[Sequence[Message]], tools: Sequence[Any], where: str, prompt: bool = False
+        self, chats: Sequence[Sequence[Message]], tools: Sequence[Any], prompt: bool = False
     ) -> list[str]:
         form = self._form
         formed = [_messages(chat, form) for chat in chats]
-        return self._render(formed, [_tool(tool, form) for tool in tools], where, prompt)
+        return self._render(formed, [_tool(tool, form) for tool in tools], prompt)
 
     def require(self, messages: Sequence[Message], prompt: bool = False) -> str:
-        return self.render([messages], self._tools, TRIAL, prompt)[0]
+        return self.render([messages], self._tools, prompt)[0]
 
     def trial(self, *messages: Message, prompt: bool = False) -> str:
         """The text of a trial chat; empty if the template refuses it."""
@@ -89,10 +90,13 @@ class Dialect:
         return ""
 
     def readable(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """A call that the file holds as text stays text, if the template prints no calls."""
-        if not any(CALLS_AS_TYPED in message for message in messages) or self.prints_calls:
-            return messages
-        return [_as_typed(message) if CALLS_AS_TYPED in message else message for message in messages]
+        """A call that the file holds as text stays text, if the template prints no calls.
+
+        Reasoning in <think> tags moves to the template's own place for it, if it would be taken for the answer.
+        """
+        if any(CALLS_AS_TYPED in message for message in messages) and not self.prints_calls:
+            messages = [_as_typed(message) if CALLS_AS_TYPED in message else message for message in messages]
+        return list(map(_untagged, messages)) if self._misreads_think_tags else messages
 
     @cached_property
     def prints_calls(self) -> bool:
@@ -105,10 +109,17 @@ class Dialect:
         return THOUGHT in self.trial(ASKED, REASONED) + self.trial(ASKED, {**calling(), REASONING: THOUGHT})
 
     @cached_property
-    def misreads_think_tags(self) -> bool:
+    def _misreads_think_tags(self) -> bool:
         """Whether reasoning in the answer's own tags is printed otherwise than reasoning that is given apart."""
         apart, tagged = ("".join(self.trial(ASKED, each).split()) for each in (REASONED, REASONED_IN_TAGS))
         return THOUGHT in apart and THOUGHT in tagged and apart != tagged
+
+    @cached_property
+    def prompt_skips_reasoning(self) -> bool:
+        """Whether the generation prompt rules out the reasoning that a finished turn may have."""
+        reasoned = [self.trial(ASKED, each) for each in (REASONED, REASONED_IN_TAGS)]
+        prompt = self.trial(ASKED, prompt=True).rstrip()
+        return any(THOUGHT in text and not text.startswith(prompt) for text in reasoned)
 
     @cached_property
     def prints_tools(self) -> tuple[bool, bool]:
@@ -129,7 +140,7 @@ class Dialect:
         def takes_short_schema() -> bool:
             with suppress(TemplateRefusalError):
                 tool = {"type": "function", "function": {"name": _TOOL_NAME}}
-                return bool(self.render([[ASKED, ANSWERED]], [tool], TRIAL))
+                return bool(self.render([[ASKED, ANSWERED]], [tool]))
             return False
 
         adopt = self._adopt
@@ -164,6 +175,48 @@ class Dialect:
 def _shows(text: str, wanted: Iterable[str]) -> bool:
     """Whether it is all there, and neither in Python's spelling nor in a string of escaped JSON."""
     return bool(text) and all(each in text for each in wanted) and not any(each in text for each in _GARBLED)
+
+
+def split_thought(message: Message) -> tuple[str, str]:
+    """An answer's reasoning and its other text, whether the reasoning is given apart or in <think> tags."""
+    if isinstance(reasoning := message.get(REASONING), str) and reasoning:
+        return reasoning, message["content"]
+    tagged = _IN_TAGS.match(message["content"])
+    return (tagged[1], message["content"][tagged.end() :]) if tagged else ("", message["content"])
+
+
+def without_reasoning(chat: Chat) -> Chat:
+    messages = (
+        {key: value for key, value in _untagged(each).items() if key != REASONING} for each in chat.messages
+    )
+    return replace(chat, messages=tuple(messages))
+
+
+def _untagged(message: Message) -> Message:
+    """With the reasoning that an answer has in <think> tags given apart."""
+    if (
+        message["role"] != "assistant"
+        or message.get(REASONING)
+        or not (tagged := _IN_TAGS.match(message["content"]))
+    ):
+        return message
+    result = {
+        **message,
+        "content": message["content"][tagged.end() :],
+        **({REASONING: tagged[1]} if tagged[1] else {}),
+    }
+    if UNLEARNED in message:
+        result[UNLEARNED] = {
+            key: [
+                (max(start, left) - left, max(min(end, right), left) - left)
+                for start, end in message[UNLEARNED]["content"]
+            ]
+            for key, (left, right) in (
+                (REASONING, tagged.span(1)),
+                ("content", (tagged.end(), len(message["content"]))),
+            )
+        }
+    return result
 
 
 def _as_typed(message: Message) -> Message:

@@ -1,58 +1,77 @@
-"""Find what the model must write in a chat: each turn from the end of its prompt through its end-of-turn token.
+"""A chat as the texts to train on. Each answer is learned after the prompt that a server would feed for it.
 
-Few templates mark the assistant's turns. Rendering a chat turn by turn takes quadratic time, and fails on templates
-that rewrite earlier turns or move the tools. So a chat is rendered twice, as it is and with anchors in its texts:
+That prompt is the chat before the answer, rendered with the generation prompt. The model then writes what the
+template prints for the answer as a chat's last turn, through the stop token. Where one answer's prompt starts with
+all the text of the answer before it, the two share a text. So most chats are one text, and a chat whose rendering
+changes as it grows has one for each answer.
 
-1. Without the anchors the two must be equal. Then the anchors tell who wrote what, and what the template left out.
-2. Between one message's last anchor and the next one's first there is only the template's frame. Trial chats show
-   where in that a server's prompt ends, and where generation stops.
-3. The first turn of each kind is checked against the prompt that a server would feed, and a difference is reported.
+Two renderings for each answer take quadratic time. So once an answer has been found to stand in its whole chat
+just as it is served, others of its kind are read off their whole chat, by its anchors.
 """
 
-import itertools
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.data.chat.anchors import ARGUMENT, CALL, CONTENT, Anchor, Anchored
-from loftshard.data.chat.dialect import Dialect, said
-from loftshard.data.chat.frame import Frame
-from loftshard.data.chat.pattern import Pattern, pattern_key
+from loftshard.data.chat.anchors import ASIDE, CALL, CONTENT, THOUGHT_ENDS, Anchored, hole_spans
+from loftshard.data.chat.dialect import ANSWERED, ASKED, Dialect, split_thought, without_reasoning
+from loftshard.data.chat.endings import Endings
 from loftshard.data.chat.render import Renderer, TemplateRefusalError
-from loftshard.data.record import REASONING, UNLEARNED, Chat, Message, Span
-from loftshard.data.schema.cells import check_unicode
+from loftshard.data.record import REASONING, UNLEARNED, Chat, Span
+from loftshard.data.rows import MAX_CHARACTERS
 
-# `inside` and `blanks` of `Anchored`. A later one serves where the template takes another branch for an earlier one.
-_PLACEMENTS = ((False, True), (True, True), (True, False))
-_MOST_PATTERNS = 256
-_SHOWN_BEFORE, _SHOWN_AFTER = 24, 60
-_OTHER_TEMPLATE = "To keep that, use another --chat-template."
-_ONE_TURN_EACH = (
-    "To train an answer as it is served, end a record with it and give the earlier ones `weight: 0`."
-)
+MAX_SPLIT_CHARACTERS = 8 * MAX_CHARACTERS  # in all the texts of one chat
+_MOST_KINDS = 1 << 14
+_NEAR = 8  # Answers further than this many messages from either end of their chat are of one kind.
+# A text that the template looks for in a message, such as /no_think.
+_SWITCH = re.compile(r"""['"]([^'"\n]+)['"]\s+(?:not\s+)?in\b|(?:with\(\(?|[=!]=)\s*['"]([^'"\n]+)['"]""")
 
 
-@dataclass(frozen=True)
-class Rendered:
+class UnservableError(UserError):
+    """The template prints the chat, but one of its answers cannot be learned as it would be served."""
+
+
+@dataclass
+class Labelled:
     text: str
-    spans: list[Span]  # the characters of each learned turn, with its end-of-turn token
-    holes: list[Span]  # the parts of those that the file marks as not to be learned
-    omitted: int  # the messages that the template does not print whole; the list of tools is one
-    notes: dict[str, str] = field(default_factory=dict)  # by kind, so that each kind can be reported once
+    spans: list[Span]  # each answer: from the end of its prompt through its stop token
+    holes: list[Span] = field(default_factory=list)  # the parts of those that are marked as not to be learned
 
 
-@dataclass(frozen=True)
-class _Turn:
-    """A stretch of one message. There are two, if the template prints the tools' replies inside it."""
+class _Trace:
+    """One chat's renderings, of its first `count` messages, with and without anchors."""
 
-    message: int
-    start: int
-    end: int
-    after: str  # the role of what stands before it
-    is_prompted: bool  # whether all that a server feeds after that stands before it
+    def __init__(self, dialect: Dialect, chat: Chat) -> None:
+        self._dialect, self.tools = dialect, chat.tools
+        self.messages = dialect.readable(chat.messages)
+        self.anchored = Anchored(self.messages, dialect.prints_reasoning)
+        self.whole, self._marked = dialect.render([self.messages, self.anchored.messages], chat.tools)
+        stripped, self.numbers, self.positions = self.anchored.locate(self._marked)
+        self.unprinted = set(range(len(self.anchored.anchors))).difference(self.numbers)
+        self.is_exact = stripped == self.whole  # or else the template reacts to the anchors
+        self.omitted: set[int] = set()  # the learned answers that lose a part
+
+    def text(self, count: int, prompt: bool = False) -> str:
+        if count == len(self.messages) and not prompt:
+            return self.whole
+        return self._dialect.render([self.messages[:count]], self.tools, prompt)[0]
+
+    def marked(self, count: int, prompt: bool = False) -> str:
+        if count == len(self.messages) and not prompt:
+            return self._marked
+        return self._dialect.render([self.anchored.messages[:count]], self.tools, prompt)[0]
+
+    def lost(self, first: int, count: int, parts: Collection[str], prompt: bool = False) -> list[int]:
+        """The anchors in those parts of `messages[first:count]` that a rendering of `count` messages lacks."""
+        anchors = self.anchored.anchors
+        doubtful = {
+            n for n in self.unprinted if first <= anchors[n].message < count and anchors[n].part in parts
+        }
+        if doubtful:
+            doubtful.difference_update(self.anchored.locate(self.marked(count, prompt))[1])
+        return sorted(doubtful)
 
 
 class ChatTemplate:
@@ -66,280 +85,232 @@ class ChatTemplate:
         has_tools: bool,
         stops: Collection[str],
     ) -> None:
-        self._dialect = Dialect(Renderer(tokenizer, source, arguments), has_tools)
-        used = [each for each in tokenizer.get_added_vocab() if each.strip() and each in source]
-        self.frame = Frame(self._dialect, {*used, *stops}, stops)
-        self._checked: set[tuple[Any, ...]] = set()
-        self._patterns: dict[Any, Pattern | None] = {}
+        self._dialect = dialect = Dialect(Renderer(tokenizer, source, arguments), has_tools)
+        printed = source + dialect.trial(ASKED, ANSWERED)
+        # The added tokens that the template prints.
+        self.tokens = {each for each in tokenizer.get_added_vocab() if each.strip() and each in printed} | {
+            *stops
+        }
+        self.endings = Endings(dialect, self.tokens, stops, tokenizer.eos_token)
+        self._thinking_is_off = any(arguments.get(name) is False for name in ("enable_thinking", "thinking"))
+        self._switches = [
+            each for each in set(map("".join, _SWITCH.findall(source))) if not each.isidentifier()
+        ]
+        self._kinds: dict[
+            tuple[Any, ...], int
+        ] = {}  # how much of the text before such an answer is its prompt
 
-    def prompt(self, text: str) -> str:
-        """One user's turn, up to where the assistant starts to write."""
-        return self._served([said("user", text)], (), "the prompt")
-
-    def chat_prompt(self, chat: Chat) -> str:
+    def prompt(self, chat: Chat) -> str:
         """A chat so far, up to where the assistant starts to write."""
-        return self._served(self._dialect.readable(chat.messages), chat.tools, chat.where)
+        return self._dialect.render([self._dialect.readable(chat.messages)], chat.tools, prompt=True)[0]
 
     def text(self, chat: Chat) -> str:
-        return self._dialect.render([self._dialect.readable(chat.messages)], chat.tools, chat.where)[0]
+        return self._dialect.render([self._dialect.readable(chat.messages)], chat.tools)[0]
 
-    def render(self, chat: Chat) -> Rendered:
-        key = pattern_key(chat)
-        if pattern := self._patterns.get(key):
-            text = self.text(chat)
-            if spans := pattern.spans(chat, text):
-                check_unicode(text, chat.where)
-                return Rendered(text, spans, [], 0)
-        messages = self._dialect.readable(chat.messages)
-        text, anchored, found = self._anchor(messages, chat)
-        check_unicode(text, chat.where)
-        omitted, emptied, notes = self._omissions(messages, anchored, chat)
-        learned = set(chat.learned) - emptied
-        turns = [
-            turn for turn in self._turns(messages, text, anchored, found, chat) if turn.message in learned
-        ]
-        self._check_as_served(messages, text, turns, chat, notes)
-        spans = [(turn.start, turn.end) for turn in turns]
-        if turns and turns[-1].end == len(text) and turns[-1].message == len(messages) - 1:
-            ending = self.frame.call_ending if "tool_calls" in messages[-1] else self.frame.answer_ending
-            if ending.unprinted and not text.endswith(ending.stop):
-                text += ending.unprinted
-                spans[-1] = spans[-1][0], len(text)
-                notes["open"] = (
-                    f"the chat template leaves the last turn open, so {ending.unprinted!r} is added for the model to "
-                    "learn to stop."
-                )
-        holes = list(_holes(text, anchored, found, turns)) if anchored.holes else []
-        # Where the prompt is not all there, the start of another answer might complete it.
-        if (
-            key
-            and not omitted
-            and len(self._patterns) < _MOST_PATTERNS
-            and all(turn.is_prompted for turn in turns)
-        ):
-            positions = {number: position for position, number in found}
-            ends = [positions[numbers[0]] for numbers in anchored.numbers if numbers]
-            self._patterns[key] = Pattern.of(chat, text, ends, spans) if len(ends) == len(messages) else None
-        return Rendered(text, spans, holes, omitted, notes)
-
-    def _served(self, messages: Sequence[Message], tools: Sequence[Any], where: str) -> str:
-        return self._dialect.render([messages], tools, where, prompt=True)[0] + self.frame.unserved_header
-
-    def _anchor(self, messages: Sequence[Message], chat: Chat) -> tuple[str, Anchored, list[tuple[int, int]]]:
-        for inside, blanks in _PLACEMENTS:
-            anchored = Anchored(messages, self._dialect.prints_calls, inside, blanks)
-            with suppress(TemplateRefusalError):
-                text, marked = self._dialect.render([messages, anchored.messages], chat.tools, chat.where)
-                stripped, found = anchored.locate(marked)
-                if stripped == text:
-                    return text, anchored, found
-        self.text(chat)  # It raises the template's own refusal, if that was the cause.
-        raise _untraceable(chat, "it prints other text around a message when the message's words change")
-
-    def _turns(
-        self,
-        messages: Sequence[Message],
-        text: str,
-        anchored: Anchored,
-        found: list[tuple[int, int]],
-        chat: Chat,
-    ) -> Iterator[_Turn]:
-        frame, anchors = self.frame, anchored.anchors
-        groups = [list(run) for _, run in itertools.groupby(found, lambda each: anchors[each[1]].message)]
-        cursor, role, latest = 0, "", -1
-        for number, group in enumerate(groups):
-            first, (position, last) = group[0][0], (group[-1][0], anchors[group[-1][1]])
-            position += _shared_length(last.rest, text, position)
-            if (index := last.message) is None:
-                cursor, role = position, last.role
+    def label(self, chat: Chat, report: Callable[[str], None]) -> tuple[list[Labelled], int]:
+        """The chat's texts, and how many of its answers lose a part in them."""
+        if self._thinking_is_off and self._dialect.prompt_skips_reasoning:
+            if (plain := without_reasoning(chat)) != chat:
+                report("thinking is turned off, so the reasoning of this answer and of others is left out.")
+            chat = plain
+        trace = _Trace(self._dialect, chat)
+        self._check_tools(trace)
+        texts: list[Labelled] = []
+        characters = 0
+        for answer in self._answers(trace, chat.learned, report):
+            if texts and _continues(texts[-1], answer):
+                texts[-1].text = answer.text
+                texts[-1].spans += answer.spans
+                texts[-1].holes += answer.holes
                 continue
-            if index < latest:
-                raise _untraceable(chat, "it prints the turns out of order")
-            for silent in _silent_before(messages, anchored, index) if index > latest else ():
-                if silent["role"] == "assistant":  # printed as an empty turn, or not at all
-                    opened = frame.opening(role).end_in(text, cursor, first)
-                    if opened and (closed := frame.answer_ending.end_in(text, opened, first)):
-                        cursor, role = closed, "assistant"
-                elif silent["role"] not in ("system", "developer") and not silent["content"].strip():
-                    role = silent["role"]
-            limit = groups[number + 1][0][0] if number + 1 < len(groups) else len(text)
-            start = frame.opening(role).end_in(text, cursor, first)
-            end = self._end(text, position, limit, last, "tool_calls" in messages[index])
-            if start is None or end is None:
-                edge = "starts" if start is None else "ends"
-                raise _untraceable(chat, f"nothing shows where message {index + 1} {edge}")
-            yield _Turn(index, start, end, role, text.endswith(frame.opening(role).served, 0, start))
-            cursor, role, latest = frame.answer_ending.past_spacing(text, end), "assistant", index
-
-    def _end(self, text: str, position: int, limit: int, last: Anchor, has_calls: bool) -> int | None:
-        frame, in_call = self.frame, last.part in (CALL, ARGUMENT)
-        endings = [frame.answer_ending, frame.call_ending] if has_calls else [frame.answer_ending]
-        for ending in endings[::-1] if in_call else endings:
-            if (end := ending.end_in(text, position, limit)) is not None:
-                return end
-        if not in_call:
-            return position + len(frame.shared(frame.answer_ending.tail, text[position:limit]))
-        for follower in (*frame.call_ending.followers, *frame.answer_ending.followers):
-            if (end := text.find(follower, position, limit)) >= 0:
-                return end
-        return limit if limit == len(text) else None
-
-    def _omissions(
-        self, messages: Sequence[Message], anchored: Anchored, chat: Chat
-    ) -> tuple[int, set[int], dict[str, str]]:
-        """How many messages lose a part, the assistant's turns that are not to be learned for it, and the notes."""
-        losses: dict[str, str] = {}  # each with its remedy
-        omitted, emptied, learned = 0, set(), set(chat.learned)
-        if chat.tools and not self._dialect.prints_tools[messages[0]["role"] == "system"]:
-            losses["the list of tools"], omitted = _OTHER_TEMPLATE, 1
-        for index, message in enumerate(messages):
-            anchors = [each for each in anchored.of(index) if each.part != UNLEARNED]
-            lost = {each.part for each in anchors if not each.printed}
-            kept = {each.part for each in anchors if each.printed}
-            remedy = _OTHER_TEMPLATE
-            if "tool_calls" in message and CALL not in kept:
-                loss = "a tool call, so its turn is not learned"
-                emptied.add(index)
-            elif not lost or not (message["role"] == "assistant" or message["content"].strip()):
-                continue
-            elif message["role"] != "assistant":
-                loss = f"a message of the role `{message['role']}`"
-            elif not kept & {CONTENT, CALL}:
-                loss = "an answer, so its turn is not learned"
-                emptied.add(index)
-            elif lost == {REASONING} and not self._dialect.prints_reasoning:
-                loss = "the answers' reasoning"
-            else:
-                which = "the last answer" if index == chat.learned[-1] else "an earlier answer"
-                parts = {
-                    REASONING: "its reasoning",
-                    CALL: "one of its tool calls",
-                    ARGUMENT: "a call's arguments",
-                }
-                part = next(
-                    (name for key, name in parts.items() if key in lost), "its reasoning, or other text"
+            if texts:
+                texts[-1].text = texts[-1].text[: texts[-1].spans[-1][1]]
+                characters += len(texts[-1].text)
+            if characters > MAX_SPLIT_CHARACTERS:
+                raise UserError(
+                    "the chat template rewrites a chat as it grows, so each answer needs a sequence of its own, "
+                    f"and those are over the limit of {MAX_SPLIT_CHARACTERS:,} characters. Split the chat."
                 )
-                loss = f"part of {which} ({part})"
-                if index != chat.learned[-1] and (REASONING in lost or lost == {CONTENT}):
-                    remedy = _ONE_TURN_EACH
-            omitted += 1
-            if message["role"] != "assistant" or index in learned:
-                losses[loss] = remedy
-        notes = {
-            loss: f"the chat template leaves out {loss}, here and in any record like it. {remedy}"
-            for loss, remedy in losses.items()
-        }
-        if (
-            any(messages[n]["content"].startswith("<think>") for n in learned)
-            and self._dialect.misreads_think_tags
-        ):
-            notes["think tags"] = (
-                "the chat template has its own place for reasoning, and takes text in <think> tags as part of the "
-                f"answer. Move it to the message's `{REASONING}`."
+            texts.append(answer)
+        if texts and trace.whole.startswith(texts[-1].text):
+            texts[-1].text = trace.whole
+        return texts, len(trace.omitted)
+
+    def _answers(
+        self, trace: _Trace, learned: tuple[int, ...], report: Callable[[str], None]
+    ) -> Iterator[Labelled]:
+        whole, is_traced = trace.whole, trace.is_exact and not (trace.unprinted or trace.anchored.holes)
+        firsts = {number: place for place, number in reversed(list(enumerate(trace.numbers)))}
+        last_question = max(
+            (n for n, each in enumerate(trace.messages) if each["role"] == "user"), default=-1
+        )
+        for index in learned:
+            kind, before, end = self._place(trace, index, firsts, last_question) if is_traced else ((), 0, 0)
+            if kind in self._kinds:
+                if trace.messages[index].get(REASONING) and not self._dialect.prints_reasoning:
+                    trace.omitted.add(index)
+                yield Labelled(whole, [(before + self._kinds[kind], end)])
+            elif answer := self._as_served(trace, index, report):
+                if (
+                    kind
+                    and len(answer.text) == end
+                    and whole.startswith(answer.text)
+                    and len(self._kinds) < _MOST_KINDS
+                ):
+                    self._kinds[kind] = answer.spans[0][0] - before
+                yield answer
+
+    def _place(
+        self, trace: _Trace, index: int, firsts: Mapping[int, int], last_question: int
+    ) -> tuple[tuple[Any, ...], int, int]:
+        """An answer's kind, which is all that a template may go by, and two positions in the whole chat.
+
+        They are the end of the text before the answer, and the end of its stop token. No kind if it cannot be told.
+        """
+        messages, own = trace.messages, sorted(firsts[number] for number in trace.anchored.numbers[index])
+        message = messages[index]
+        if not (index and own and own[0] and own[-1] - own[0] == len(own) - 1):
+            return (), 0, 0
+        before, first, last = (trace.positions[place] for place in (own[0] - 1, own[0], own[-1]))
+        stop = (self.endings.call if "tool_calls" in message else self.endings.answer).stop
+        if (found := trace.whole.find(stop, last)) < 0:
+            return (), 0, 0
+        fed = [messages[each]["content"] for each in (0, index - 1)]
+        kind = (
+            *(
+                trace.whole[before:first],
+                min(index, _NEAR),
+                min(len(messages) - index, _NEAR),
+                index > last_question,
+            ),
+            *(
+                messages[0]["role"],
+                messages[index - 1]["role"],
+                *[each["role"] for each in messages[index + 1 :][:1]],
+            ),
+            *(bool(message["content"]), message["content"][-1:].isspace(), REASONING in message),
+            *(
+                len(message.get("tool_calls", ())[:2]),
+                *[each in text for each in self._switches for text in fed],
+            ),
+        )
+        return kind, before, found + len(stop)
+
+    def _as_served(self, trace: _Trace, index: int, report: Callable[[str], None]) -> Labelled | None:
+        message = trace.messages[index]
+        try:
+            prompt = trace.text(index, prompt=True)
+        except TemplateRefusalError:
+            if any(each["role"] == "user" for each in trace.messages[:index]):
+                raise
+            prompt = None
+        if prompt is None or not (index or trace.whole.startswith(prompt)):
+            report(
+                "the chat template has no prompt for a greeting before the first question, so none is learned."
             )
-        return omitted, emptied, notes
+            trace.omitted.add(index)
+            return None
+        for number in trace.lost(0, index, (CONTENT, CALL), prompt=True):
+            raise _unprinted(trace, number, f", and the answer in message {index + 1} may rest on it")
+        anchors, lost = (
+            trace.anchored.anchors,
+            trace.lost(index, index + 1, (CONTENT, CALL, ASIDE, REASONING)),
+        )
+        for number in (each for each in lost if anchors[each].part in (CONTENT, CALL)):
+            raise _unprinted(trace, number, ", so it cannot be learned")
+        lost_parts = {anchors[number].part for number in lost}
+        thought = split_thought(message)[0].strip()
+        if message.get(REASONING) and not self._dialect.prints_reasoning:
+            lost_parts.add(REASONING)
 
-    def _check_as_served(
-        self, messages: Sequence[Message], text: str, turns: list[_Turn], chat: Chat, notes: dict[str, str]
-    ) -> None:
-        """There are only so many kinds of turn, so these renderings do not grow with the chat or the file."""
-        last_question = max((n for n, each in enumerate(messages) if each["role"] == "user"), default=-1)
-        previous = -1
-        for turn in turns:
-            index, message, is_last = turn.message, messages[turn.message], turn.message == len(messages) - 1
-            kind = (
-                *(turn.after, is_last, index > last_question, previous < 0, messages[0]["role"]),
-                *(bool(message["content"]), REASONING in message, len(message.get("tool_calls", ())[:2])),
-                *(
-                    "</think>" in message["content"],
-                    turn.is_prompted,
-                ),
+        finished, unmatched = trace.text(index + 1), ""
+        holes: list[Span] = []
+        if finished.startswith(prompt) and index not in trace.anchored.holes:
+            written = finished[len(prompt) :]
+        else:
+            written, unmatched, holes = self._aligned(trace, index, finished)
+        opener, closing = self.endings.thought
+        if unmatched.rstrip().endswith(opener) and (not thought or REASONING in lost_parts):
+            # The prompt opens a thought, which the model must close. The template leaves that to the server.
+            rest = written if closing.strip() in written else closing + written.lstrip()
+            shift = len(thought) + len(rest) - len(written)
+            holes = [(start + shift, end + shift) for start, end in holes]
+            holes += [(0, len(thought))] if _marks_thought(message) else []
+            written, lost_parts = thought + rest, lost_parts - {REASONING}
+        elif thought and REASONING not in lost_parts and self.endings.tag.search(unmatched):
+            raise UnservableError(
+                f"message {index + 1} has reasoning, but a server's prompt for it ends in {unmatched!r}, after which "
+                "the model writes none. To learn the reasoning, turn it on with the template's own argument, such as "
+                "--chat-template-kwargs '{\"enable_thinking\": true}'. To leave it out, set that to false."
             )
-            is_new, previous = index not in (0, previous) and kind not in self._checked, index
-            if not is_new:
-                continue
-            self._checked.add(kind)
-            with suppress(TemplateRefusalError):
-                served = self._served(messages[:index], chat.tools, chat.where)
-                (answered,) = self._dialect.render([messages[: index + 1]], chat.tools, chat.where)
-                trained, label = text[: turn.start], text[turn.start : turn.end]
-                if not answered.startswith(served) or (is_last and served != trained):
-                    notes["prompt"] = (
-                        f"a server's prompt for message {index + 1} {_difference(served, text, turn)}. "
-                        "If an argument such as `enable_thinking` makes them agree, give it with "
-                        "--chat-template-kwargs; if not, mend the data or use another --chat-template."
-                    )
-                elif served != trained:
-                    notes["earlier prompt"] = (
-                        f"the chat template rewrites a chat as it grows: a server's prompt for message {index + 1} "
-                        f"{_difference(served, text, turn)}. {_ONE_TURN_EACH}"
-                    )
-                elif not self._is_same_turn(label, written := answered[len(served) :], message):
-                    notes["earlier turn"] = (
-                        f"the chat template rewrites a chat as it grows: as a last turn, message {index + 1} "
-                        f"{_difference(written, label)}. {_ONE_TURN_EACH}"
-                    )
-            if self.frame.header.strip() and text.startswith(self.frame.header, turn.start):
-                notes["header"] = (
-                    f"the chat template's prompt for message {index + 1} lacks the {self.frame.header!r} that opens "
-                    "the finished turn, so the model learns to write that."
+        for part, name in ((REASONING, "an answer's reasoning"), (ASIDE, "the text beside a tool call")):
+            if part in lost_parts:
+                trace.omitted.add(index)
+                report(
+                    f"the chat template has no place for {name}, so here and elsewhere the turn is learned without it."
                 )
-        if not self.frame.answer_ending.stop:
+        text = prompt + self.endings.closed(written, "tool_calls" in message)
+        holes = [(len(prompt) + start, min(len(prompt) + end, len(text))) for start, end in holes]
+        return Labelled(text, [(len(prompt), len(text))], holes)
+
+    def _aligned(self, trace: _Trace, index: int, finished: str) -> tuple[str, str, list[Span]]:
+        """The answer's text in `finished`, what only its prompt ends with, and its holes. Found by the anchors."""
+        anchored = trace.anchored
+        text, numbers, positions = anchored.locate(trace.marked(index + 1))
+        is_own = [number in anchored.numbers[index] for number in numbers]
+        # Its last run of anchors: a tool's reply may repeat the name of a call that has the same id.
+        first = last = max((place for place, own in enumerate(is_own) if own), default=-1)
+        while first > 0 and is_own[first - 1]:
+            first -= 1
+        if last >= 0:
+            before, served = (
+                positions[first - 1] if first else 0,
+                anchored.pattern.split(trace.marked(index, True))[-1],
+            )
+            unmatched, length = self.endings.align(served, text[before : positions[first]])
+            start = before + length
+            if finished.endswith(written := text[start:]):
+                own = {numbers[place]: positions[place] - start for place in range(first, last + 1)}
+                return written, unmatched, hole_spans(anchored.holes.get(index, ()), written, own)
+        raise UnservableError(
+            f"message {index + 1} cannot be found in what the chat template prints, because that changes with the "
+            "message's words. Use another --chat-template."
+        )
+
+    def _check_tools(self, trace: _Trace) -> None:
+        """Data may also describe its tools in a message, for a template that has no place for them."""
+        if not trace.tools or self._dialect.prints_tools[trace.messages[0]["role"] == "system"]:
             return
-        if any("tool_calls" in messages[turn.message] for turn in turns) and not self.frame.call_ending.stop:
-            notes["call end"] = (
-                "the chat template has no token that ends a tool call, so the model cannot learn to stop after one."
+        fed = "".join(
+            each["content"] for each in trace.messages if each["role"] in ("system", "developer", "user")
+        )
+        if not all(
+            f'{tool.get("function", tool).get("name")}"' in fed.replace("'", '"') for tool in trace.tools
+        ):
+            raise UnservableError(
+                "the chat template does not print the list of tools, and the answers may rest on it. Use a "
+                "--chat-template that does, or remove the tools from the record."
             )
 
-    def _is_same_turn(self, label: str, written: str, message: Message) -> bool:
-        """Whether the label is what the template prints for the message as a chat's last, through the stop token."""
-        ending = self.frame.call_ending if "tool_calls" in message else self.frame.answer_ending
-        lacks_stop = ending.stop in written and ending.stop not in label
-        return written.startswith(label.removesuffix(ending.unprinted)) and not lacks_stop
+
+def _continues(earlier: Labelled, later: Labelled) -> bool:
+    end = earlier.spans[-1][1]
+    return end <= later.spans[0][0] and (
+        later.text is earlier.text or later.text.startswith(earlier.text[:end])
+    )
 
 
-def _silent_before(messages: Sequence[Message], anchored: Anchored, index: int) -> Sequence[Message]:
-    """The messages just before this one of which no text is printed."""
-    first = index
-    while first and not any(each.printed for each in anchored.of(first - 1)):
-        first -= 1
-    return messages[first:index]
+def _marks_thought(message: Mapping[str, Any]) -> bool:
+    marks = message.get(UNLEARNED, {})
+    return bool(marks.get(REASONING)) or any(
+        start < message["content"].rfind(THOUGHT_ENDS) for start, _ in marks.get(CONTENT, ())
+    )
 
 
-def _holes(text: str, anchored: Anchored, found: list[tuple[int, int]], turns: list[_Turn]) -> Iterator[Span]:
-    """A hole may start in reasoning that the template leaves out, and then starts with the turn."""
-    positions = {number: position for position, number in found}
-    for turn in turns:
-        for hole in anchored.holes.get(turn.message, ()):
-            if hole.closing in positions:
-                start, end = positions.get(hole.opening, turn.start), positions[hole.closing]
-                if text.endswith(hole.before, 0, start):
-                    start -= len(hole.before)
-                elif (found_at := text.rfind(hole.before.split()[0], turn.start, start)) >= 0:
-                    start = found_at  # The template spaces the tags in its own way.
-                for tag in hole.after.split():
-                    space = len(text[end : end + 8]) - len(text[end : end + 8].lstrip())
-                    end += space + len(tag) if text.startswith(tag, end + space) else 0
-                yield start, end
-            elif hole.opening in positions:
-                yield positions[hole.opening], turn.end
-
-
-def _shared_length(part: str, text: str, start: int) -> int:
-    return len(os.path.commonprefix([part, text[start : start + len(part)]])) if part else 0  # noqa: RUF071 - no paths
-
-
-def _difference(served: str, trained: str, turn: _Turn | None = None) -> str:
-    """`trained` is shown with `[[` where the labels of `turn` start."""
-    if turn:
-        trained = f"{trained[: turn.start]}[[{trained[turn.start : turn.end]}"
-    at = _shared_length(served, trained, 0)
-    window = slice(max(at - _SHOWN_BEFORE, 0), at + _SHOWN_AFTER)
-    return f"has {served[window]!r}, where training has {trained[window]!r}"
-
-
-def _untraceable(chat: Chat, cause: str) -> UserError:
-    return UserError(
-        f"{chat.where}: the assistant's turns cannot be found in what the chat template prints, because {cause}. "
-        "Use another --chat-template."
+def _unprinted(trace: _Trace, number: int, consequence: str) -> UnservableError:
+    index, part = trace.anchored.anchors[number]
+    what = "a tool call" if part == CALL else f"the role `{trace.messages[index]['role']}`"
+    return UnservableError(
+        f"the chat template does not print all of message {index + 1} ({what}){consequence}. Use a --chat-template "
+        "that prints it, or remove it from the record."
     )

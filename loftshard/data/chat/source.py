@@ -1,6 +1,7 @@
 """Which chat template is in force, and the defaults of its arguments."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from loftshard.data.rows import MAX_CHARACTERS
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 
 DEFAULT, TOOL_USE = "default", "tool_use"
-PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 
 def templates_in_force(tokenizer: Any, settings: RecordSettings) -> dict[str, str]:
@@ -50,7 +51,7 @@ def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
 
 
 def processor_template(folder: Path) -> Any:
-    paths = [folder / name for name in PROCESSOR_FILES] if folder != Path() else []
+    paths = [folder / name for name in _PROCESSOR_FILES] if folder != Path() else []
     return next(filter(None, (_read(path) for path in paths if path.is_file())), None)
 
 
@@ -59,11 +60,18 @@ def _read(path: Path) -> Any:
         text = file.read(MAX_CHARACTERS)
     try:
         return json.loads(text)["chat_template"] if path.suffix.lower() == ".json" else text
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
 def _by_name(found: Any) -> dict[str, Any]:
     if isinstance(found, list):
-        return {each["name"]: each["template"] for each in found}
-    return found if isinstance(found, dict) else {DEFAULT: found}
+        found = {each.get("name"): each.get("template") for each in found if isinstance(each, dict)}
+    named = found if isinstance(found, dict) else {DEFAULT: found}
+    for name, text in named.items():  # A name becomes a file's in an export.
+        if not (re.fullmatch(r"\w[\w .-]{0,99}", str(name)) and isinstance(text, str | None)):
+            raise UserError(
+                f"The model's chat template {name!r} needs a plain name and a text. Mend it in the model's "
+                "tokenizer_config.json or chat_template.json."
+            )
+    return named

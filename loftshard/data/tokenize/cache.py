@@ -1,6 +1,7 @@
 """Tokenize a data source once, into a cache that every rank and every later run shares.
 
-An entry that has not been used for a month is removed. A run that has it open keeps reading it.
+A source is tokenized whole, whatever the sequence length. Where a length cuts or splits some of it, a second entry is
+made from the first. Only the user can read an entry. One that has not been used for a month is removed.
 """
 
 import hashlib
@@ -10,36 +11,33 @@ import os
 import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from loftshard.base.atomic import atomic_folder, lock
 from loftshard.base.cache import cache_folder
 from loftshard.base.console import Progress
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.options import options_of
-from loftshard.data.chat.source import PROCESSOR_FILES, given_template
+from loftshard.data.chat.source import given_template
 from loftshard.data.locate import DataSource, locate_data
 from loftshard.data.read import read_records
-from loftshard.data.record import REASONING, Chat, Pair, Preference, Record, Segments, Text
+from loftshard.data.record import REASONING, Chat, Pair, Preference, Record, Segments, Text, Unlearned
 from loftshard.data.settings import NO_TEMPLATE, DataSettings, RecordSettings
 from loftshard.data.split import Split
+from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import ENCODER_VERSION, Encoded, Encoder
 from loftshard.data.tokenize.store import TokenizedData, open_store, write_counts, write_examples
 from loftshard.data.tokenize.tokenizer import load_tokenizer
-from loftshard.data.tokenize.truncate import Truncator
+from loftshard.data.tokenize.truncate import has_identical_sides, truncated
 from loftshard.format.safetensors_io import file_sha256
+from loftshard.hf.hub import has_vocabulary, model_files_in
 
-_TOKENIZER_FILES = ("*token*.json", "*vocab*", "merges.txt", "*.model", "*.tiktoken", "tekken.json")
-# These change the tokens too. But from them alone, transformers may build an empty tokenizer and say nothing.
-_SIDE_FILES = (
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "config.json",
-    "generation_config.json",
-    *PROCESSOR_FILES,
-)
 _SOURCE_MARK = "\0"
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 250_000
@@ -48,116 +46,137 @@ _UNUSED_SECONDS = 30 * 24 * 3600
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
 
 
-def tokenize(
-    source: str,
-    tokenizer_folder: Path,
-    settings: DataSettings,
-    split: Split | None = None,
-    held_out: bool = False,
-) -> TokenizedData:
-    """The examples of `source`, or of one side of a `split`, which may have none.
+def tokenize(source: str, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
+    return TokenCache(tokenizer_folder, settings).examples(source, settings.seq_len)
 
-    Of several processes that call this at once, one does the work.
-    """
-    located = locate_data(str(source))
-    identity = located.identity()
-    content = json.dumps([identity, split.identity, held_out]) if split else identity
-    folder = cache_folder() / "tokens" / _key(content, tokenizer_folder, settings)
 
-    def read(report: Callable[[str], None]) -> Iterator[Record]:
-        records = read_records(located, settings, report)
-        return split.side(records, held_out) if split else records
+class TokenCache:
+    """For one tokenizer and one way of reading records. Of several processes that ask at once, one does the work."""
 
-    data = open_store(folder)
-    if data is None:
+    def __init__(self, tokenizer_folder: Path, settings: DataSettings) -> None:
+        self._tokenizer_folder, self._settings = tokenizer_folder, settings
+        self._folder, self._is_prepared = cache_folder() / "tokens", False
+
+    def examples(
+        self, source: str, seq_len: int | None, split: Split | None = None, held_out: bool = False
+    ) -> TokenizedData:
+        """Those of `source`, or of one side of a `split`, which may have none. With no `seq_len`, all are whole."""
+        located = locate_data(str(source))
+        identity = located.identity()
+        key = [self._key, identity, *([split.identity, held_out] if split else [])]
+
+        def read(report: Callable[[str], None]) -> Iterator[Record]:
+            records = read_records(located, self._settings, report)
+            return split.side(records, held_out) if split else records
+
         try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            remove_unused(folder.parent)
-            with lock(folder.with_suffix(".lock")):
-                data = open_store(folder) or _build(
-                    folder, located, identity, read, tokenizer_folder, settings
-                )
+            data = whole = self._entry(key, lambda folder: self._build(folder, located, identity, read))
+            if seq_len and whole.counts.longest_record > seq_len:
+                data = self._entry([*key, seq_len], lambda folder: _fit(folder, whole, seq_len))
         except OSError as error:
             raise UserError(
                 f"The tokens of {source} cannot be cached in {cache_folder()}: {error.strerror or error}. "
                 "Set LOFTSHARD_CACHE to a writable folder with free space."
             ) from error
-    mark_used(folder)
-    data.notes = [note.replace(_SOURCE_MARK, located.location, 1) for note in data.notes]
-    counts, notes = data.counts, "".join(f"\n{note}" for note in data.notes)
-    if split and (held_out or not counts.records):
+        data.counts = replace(data.counts, seq_len=seq_len or 0)
+        data.notes = [note.replace(_SOURCE_MARK, located.location, 1) for note in data.notes]
+        if not (split and (held_out or not data.counts.records)):
+            self._check_usable(source, data)
         return data
-    if not counts.records:
-        raise UserError(f"{source} holds no records. Check that it is the file you meant.{notes}")
-    if not counts.examples:
+
+    def _entry(self, key: list[Any], build: Callable[[Path], None]) -> TokenizedData:
+        folder = self._folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+        if (data := open_store(folder)) is None:
+            self._prepare()
+            with lock(folder.with_suffix(".lock")):
+                if (data := open_store(folder)) is None:
+                    shutil.rmtree(folder, ignore_errors=True)  # Under the lock, one that is there is damaged.
+                    with atomic_folder(folder) as partial:
+                        partial.chmod(0o700)
+                        build(partial)
+                    data = open_store(folder)
+        if data is None:
+            raise OSError("what was written cannot be read back")
+        mark_used(folder)
+        return data
+
+    def _prepare(self) -> None:
+        if not self._is_prepared:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(OSError):  # It may hold entries that anyone can read, or be another user's.
+                self._folder.chmod(0o700)
+            remove_unused(self._folder)
+            self._is_prepared = True
+
+    @cached_property
+    @explain_os_errors()
+    def _key(self) -> list[Any]:
+        folder, settings = self._tokenizer_folder, self._settings
+        if not has_vocabulary(names := model_files_in(folder)):
+            raise UserError(
+                f"{folder} holds no tokenizer. Give the folder that `prep pack` wrote, from a source model that has "
+                "its tokenizer's files."
+            )
+        options = {spec.name: getattr(settings, spec.name) for spec in options_of(RecordSettings)}
+        options["chat_template"] = settings.chat_template == NO_TEMPLATE or given_template(settings)
+        versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
+        files = {name: file_sha256(folder / name) for name in sorted(names)}
+        return [ENCODER_VERSION, versions, files, options, settings.reads_pairs]
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return load_tokenizer(self._tokenizer_folder, self._settings.trust_remote_code)
+
+    def _build(
+        self,
+        folder: Path,
+        source: DataSource,
+        identity: str,
+        read: Callable[[Callable[[str], None]], Iterator[Record]],
+    ) -> None:
+        # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
+        total = None if source.kind == "hub" else sum(1 for _ in read(lambda _: None))
+        notes: list[str] = []
+        tally: Counter[str] = Counter()
+        encoder = Encoder(self._tokenizer, self._settings, notes.append)
+        with Progress("Tokenizing", total, "record") as progress:
+            written = write_examples(folder, _examples(progress.track(read(notes.append)), encoder, tally))
+        if source.identity() != identity:
+            raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
+        write_counts(
+            folder, Counts(**tally, **written), [_unnamed(note, source) for note in notes], encoder.opening
+        )
+
+    def _check_usable(self, source: str, data: TokenizedData) -> None:
+        counts, notes = data.counts, "".join(f"\n{note}" for note in data.notes)
+        if not counts.records:
+            raise UserError(f"{source} holds no records. Check that it is the file you meant.{notes}")
+        if counts.examples:
+            return
         remedy = "Check the columns; for text with no prompt, use --text-column."
         if counts.dropped_long_prompt:
             remedy = "Raise --seq-len."
         elif counts.dropped_identical:
             remedy = "DPO learns from the difference between a pair's answers: check the columns."
-        elif settings.reads_pairs and counts.dropped_empty:
+        elif self._settings.reads_pairs and counts.dropped_empty:
             remedy = "Give each pair a prompt and two answers."
         elif not counts.dropped_empty:
             remedy = "Check the file's marks." if counts.dropped_marked else "Use another --chat-template."
         raise UserError(
             f"{source} has no usable example: all were dropped ({counts.drop_reasons()}). {remedy}{notes}"
         )
-    return data
 
 
-@explain_os_errors()
-def _key(identity: str, tokenizer_folder: Path, settings: DataSettings) -> str:
-    def matching(patterns: tuple[str, ...]) -> set[Path]:
-        return {path for pattern in patterns for path in tokenizer_folder.glob(pattern) if path.is_file()}
-
-    if not matching(_TOKENIZER_FILES):
-        raise UserError(
-            f"{tokenizer_folder} holds no tokenizer. Give the folder that `prep pack` wrote, from a source "
-            "model that has its tokenizer's files."
-        )
-    files = matching(_TOKENIZER_FILES + _SIDE_FILES)
-    # `settings` may be of a subclass, whose other options must not matter.
-    options = {spec.name: getattr(settings, spec.name) for spec in options_of(RecordSettings)}
-    options["chat_template"] = settings.chat_template == NO_TEMPLATE or given_template(settings)
-    parts = [
-        ENCODER_VERSION,
-        [importlib.metadata.version(name) for name in ("transformers", "tokenizers")],
-        identity,
-        {path.name: file_sha256(path) for path in sorted(files)},
-        options,
-        settings.seq_len,
-        settings.reads_pairs,
-    ]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-
-
-def _build(
-    folder: Path,
-    source: DataSource,
-    identity: str,
-    read: Callable[[Callable[[str], None]], Iterator[Record]],
-    tokenizer_folder: Path,
-    settings: DataSettings,
-) -> TokenizedData:
-    """Runs under the entry's lock, so a folder that it finds is damaged."""
-    shutil.rmtree(folder, ignore_errors=True)
-    with atomic_folder(folder) as partial:
-        # Parsing is far quicker than tokenizing: a fault in the last line should not take minutes to show.
-        total = None if source.kind == "hub" else sum(1 for _ in read(lambda _: None))
-        notes: list[str] = []
-        tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
-        encoder = Encoder(tokenizer, settings, notes.append)
-        truncator = Truncator(settings.seq_len, encoder.opening)
-        records = read(notes.append)
-        with Progress("Tokenizing", total, "record") as progress:
-            write_examples(partial, _examples(progress.track(records), encoder, truncator))
-        if source.identity() != identity:
-            raise UserError(f"{source.location} changed while it was read. Run again when it is complete.")
-        write_counts(partial, truncator.counts, [_unnamed(note, source) for note in notes])
-    data = open_store(folder)
-    if data is None:
-        raise OSError("what was written cannot be read back")
-    return data
+def _fit(folder: Path, whole: TokenizedData, seq_len: int) -> None:
+    tally: Counter[str] = Counter()
+    examples = map(whole.example, range(len(whole)))
+    written = write_examples(
+        folder, (cut for each in examples for cut in truncated(each, seq_len, whole.opening, tally))
+    )
+    kept = {
+        name: written[name] for name in ("examples", "pairs", "tokens", "supervised_tokens", "split_chats")
+    }
+    write_counts(folder, replace(whole.counts, **tally, **kept), whole.notes, whole.opening)
 
 
 def _unnamed(note: str, source: DataSource) -> str:
@@ -166,10 +185,20 @@ def _unnamed(note: str, source: DataSource) -> str:
     return re.sub(f"^({names})(?=[:,/])", _SOURCE_MARK, note)
 
 
-def _examples(records: Iterable[Record], encoder: Encoder, truncator: Truncator) -> Iterator[Encoded]:
+def _examples(records: Iterable[Record], encoder: Encoder, tally: Counter[str]) -> Iterator[Encoded]:
     for batch in _batches(records):
         for record, encoded in zip(batch, encoder.encode_batch(batch), strict=True):
-            yield from truncator.examples(record, encoded)
+            tally["records"] += 1
+            if isinstance(record, Unlearned):
+                tally["dropped_marked"] += 1
+            elif not encoded.sequences:
+                tally["dropped_unprinted" if encoded.omitted_messages else "dropped_empty"] += 1
+            elif encoded.rejected and has_identical_sides(encoded):
+                tally["dropped_identical"] += 1
+            else:
+                tally["omitted_messages"] += encoded.omitted_messages
+                tally["quoting_special"] += encoded.quotes_special
+                yield encoded
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 class Counts:
     """`examples`, `tokens` and `supervised_tokens` count what is trained on."""
 
-    seq_len: int
+    seq_len: int = 0  # 0 for data that has not been fitted to a length
     records: int = 0
     examples: int = 0
     pairs: int = 0  # the examples that are preference pairs: all or none
     tokens: int = 0
     supervised_tokens: int = 0
     split: int = 0  # long texts that became several examples, with nothing lost
+    split_chats: int = 0  # the examples with a sequence for each answer, or for each run of answers
     truncated: int = 0
     truncated_tokens: int = 0
     dropped_empty: int = 0
@@ -22,7 +23,8 @@ class Counts:
     dropped_unprinted: int = 0
     dropped_identical: int = 0
     omitted_messages: int = 0
-    longest_record: int = 0  # in tokens, before any cut
+    quoting_special: int = 0
+    longest_record: int = 0  # the least --seq-len at which nothing would be cut or split
 
     @property
     def dropped(self) -> int:
@@ -38,7 +40,7 @@ class Counts:
             (self.dropped_empty, "with an empty text, prompt or answer"),
             (self.dropped_long_prompt, f"whose prompt fills all {self.seq_len:,} tokens of --seq-len"),
             (self.dropped_marked, "marked as not to be learned"),
-            (self.dropped_unprinted, "whose answers the chat template does not print"),
+            (self.dropped_unprinted, "whose answers the chat template has no prompt for"),
             (self.dropped_identical, "whose chosen and rejected answers are identical"),
         )
         return ", ".join(f"{count:,} {reason}" for count, reason in reasons if count)
@@ -54,8 +56,18 @@ class Counts:
         ]
         if self.split:
             parts.append(f"{_counted(self.split, 'long text')} split over several examples")
+        if self.split_chats:
+            parts.append(
+                f"{_counted(self.split_chats, 'chat')} in several sequences, since the prompts rewrite earlier turns"
+            )
         if self.omitted_messages:
-            parts.append(f"{_counted(self.omitted_messages, 'message')} left out or cut by the chat template")
+            parts.append(
+                f"{_counted(self.omitted_messages, 'answer')} with a part that the chat template leaves out"
+            )
+        if self.quoting_special:
+            parts.append(
+                f"{_counted(self.quoting_special, 'record')} with special tokens in a message's text"
+            )
         return "; ".join(parts)
 
 

@@ -1,41 +1,50 @@
 """Records as tokens, and which of those tokens are labels."""
 
-import bisect
 import functools
-import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
-from loftshard.data.chat.dialect import TRIAL
-from loftshard.data.chat.labels import ChatTemplate, Rendered
+from loftshard.data.chat.labels import ChatTemplate
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.chat.source import DEFAULT, TOOL_USE, templates_in_force
-from loftshard.data.record import Chat, Pair, Preference, Record, Segments, Span, Text
+from loftshard.data.record import Chat, Pair, Preference, Record, Segments, Text, Tokens
 from loftshard.data.schema.cells import check_unicode
 from loftshard.data.settings import RecordSettings
+from loftshard.data.tokenize.pieces import Pieces, Speller, shared_length
 from loftshard.data.tokenize.tokenizer import listed_ids, media_placeholders, stored_config
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
-ENCODER_VERSION = 7
+ENCODER_VERSION = 8
+
+
+@dataclass
+class Encoded:
+    """A record's sequences, each with a label at least. One with nothing to learn has none."""
+
+    sequences: list[Tokens] = field(default_factory=list)
+    rejected: list[Tokens] = field(
+        default_factory=list
+    )  # of a preference pair, whose `sequences` are the chosen
+    is_text: bool = False  # Plain text can be split anywhere, with nothing lost.
+    omitted_messages: int = 0  # the answers of which the chat template leaves out a part
+    quotes_special: bool = (
+        False  # whether a message that is fed to the model spells one of the template's tokens
+    )
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """`supervised[i]` says whether `ids[i]` is a label. The first token never is: nothing predicts it.
-
-    A record with nothing to learn has no tokens at all.
-    """
-
-    ids: list[int]
-    supervised: list[bool]
-    omitted_messages: int = 0  # those that the chat template does not print whole; the list of tools is one
-    rejected_start: int = 0  # A preference pair is two sequences, and this is where the second starts.
+class _Template:
+    chat: ChatTemplate
+    boundaries: re.Pattern[str]
+    special: re.Pattern[str]
 
 
 class Encoder:
@@ -43,8 +52,8 @@ class Encoder:
         self, tokenizer: Any, settings: RecordSettings, report: Callable[[str], None] = note
     ) -> None:
         self._report = report
-        self._warned: set[str] = set()
-        self._tokenizer = tokenizer
+        self._reported: set[str] = set()
+        self._tokenizer, self._ids = tokenizer, Speller(tokenizer)
         self._sources = templates_in_force(tokenizer, settings)
         self._arguments = settings.template_arguments
         self._templates = functools.lru_cache(maxsize=64)(self._make_template)
@@ -69,14 +78,14 @@ class Encoder:
             if isinstance(record, Text) and record.text.strip():
                 texts[index] = record
             elif isinstance(record, Pair) and record.prompt.strip() and record.completion.strip():
-                if self._uses_template(record.prompt):
+                if self._uses_template(record):
                     chats[index] = _as_chat(record)
                 else:
                     pairs[index] = record
             elif isinstance(record, Chat) and record.learned:
                 chats[index] = record
             elif isinstance(record, Segments):
-                done[index] = self._by_pieces(record.segments)
+                done[index] = self._segments(record)
             elif isinstance(record, Preference):
                 preferences[index] = record
         done.update(zip(preferences, self._preferences(list(preferences.values())), strict=True))
@@ -84,12 +93,8 @@ class Encoder:
         done.update(zip(pairs, self._pairs(list(pairs.values())), strict=True))
         done.update(zip(chats, self._chats(list(chats.values())), strict=True))
         for index in sorted(done) if self._placeholders else ():
-            for held in self._placeholders.keys() & done[index].ids:
-                raise UserError(
-                    f"{records[index].where}: {self._added[held]!r} stands for {self._placeholders[held]} in this "
-                    "model, and only text can be trained on. Remove the record, or that token."
-                )
-        return [done.get(index) or Encoded([], []) for index in range(len(records))]
+            self._check_no_placeholder(done[index], records[index].where)
+        return [done.get(index) or Encoded() for index in range(len(records))]
 
     def encode_prompt(self, prompt: str | Pair | Chat) -> list[int]:
         """The tokens that stand before an answer in training. A chat ends where that answer starts."""
@@ -97,21 +102,27 @@ class Encoder:
         if isinstance(record, Pair):
             text = _plain_prompt(record)
             check_unicode(text, record.where)
-            if not self._uses_template(record.prompt):
+            if not self._uses_template(record):
                 return self._opened(self._ids([text])[0]) or [self._eos]
             chat = _as_chat(record)
             record = replace(chat, messages=chat.messages[:-1], learned=())
-        text = self._template_for(record).chat_prompt(record)
-        check_unicode(text, record.where)
-        return self._ids([text])[0]
+        return self._ids([self.chat_prompt(record)])[0]
 
     @property
     def has_template(self) -> bool:
         return bool(self._sources)
 
+    def chat_prompt(self, chat: Chat) -> str:
+        """The chat as a server feeds it to the model, ending in the generation prompt."""
+        with _naming(chat.where):
+            text = self._template_for(chat).chat.prompt(chat)
+        check_unicode(text, chat.where)
+        return text
+
     def chat_text(self, chat: Chat) -> str:
-        """The chat as the template prints it."""
-        return self._template_for(chat).text(chat)
+        """The finished chat as the template prints it."""
+        with _naming(chat.where):
+            return self._template_for(chat).chat.text(chat)
 
     @property
     def stop_ids(self) -> list[int]:
@@ -128,65 +139,56 @@ class Encoder:
     def _stops(self) -> list[str]:
         stops = []
         for has_tools in (False, True) if self._sources else ():
-            with suppress(TemplateRefusalError):  # It may insist on tools, or refuse them.
-                if has_tools or DEFAULT in self._sources:
-                    frame = self._template(has_tools).frame
-                    stops += [frame.answer_ending.stop, frame.call_ending.stop]
+            with (
+                suppress(TemplateRefusalError),
+                _naming("A trial chat"),
+            ):  # It may insist on tools, or refuse them.
+                endings = self._templates(has_tools, "{}").chat.endings
+                stops += [endings.answer.stop, endings.call.stop]
         return stops
 
     def _stop_token(self, stop: str) -> list[int]:
         return [index for index in self._ids([stop])[0][-1:] if index in self._added]
 
-    def _template_for(self, chat: Chat) -> ChatTemplate:
+    def _template_for(self, chat: Chat) -> _Template:
         if not self._sources:
             raise UserError(
-                f"{chat.where}: this is a chat, but there is no chat template to write it with. "
+                "this is a chat, but there is no chat template to write it with. "
                 "Give one with `--chat-template FILE`, or prepare the model's instruction-tuned version."
             )
-        try:
-            return self._template(bool(chat.tools), chat.template_arguments)
-        except TemplateRefusalError as error:
-            raise TemplateRefusalError(f"{chat.where}{str(error).removeprefix(TRIAL)}") from None
+        arguments = chat.template_arguments
+        return self._templates(bool(chat.tools), json.dumps(arguments, default=str) if arguments else "{}")
 
-    def _template(self, has_tools: bool = False, arguments: Mapping[str, Any] | None = None) -> ChatTemplate:
-        return self._templates(has_tools, json.dumps(arguments, default=str) if arguments else "{}")
-
-    def _make_template(self, has_tools: bool, own_arguments: str) -> ChatTemplate:
+    def _make_template(self, has_tools: bool, own_arguments: str) -> _Template:
         name = TOOL_USE if has_tools and TOOL_USE in self._sources else DEFAULT  # as transformers chooses
         if name not in self._sources:
             raise TemplateRefusalError(
-                f"{TRIAL}: the tokenizer has the chat templates {', '.join(self._sources)}, but no default. "
+                f"the tokenizer has the chat templates {', '.join(self._sources)}, but no default. "
                 "Give one with --chat-template FILE."
             )
-        source, arguments = self._sources[name], self._arguments | json.loads(own_arguments)
-        for unknown in (
-            each for each in arguments if not any(each in text for text in self._sources.values())
-        ):
-            self._warn_once(
-                unknown, f"Warning: the chat template has no argument `{unknown}`, so that changes nothing."
-            )
-        template = ChatTemplate(self._tokenizer, source, arguments, has_tools, self._own_stops)
-        stop, header = template.frame.answer_ending.stop, template.frame.unserved_header
-        if not stop:
-            self._warn_once(
-                "no stop",
-                "Warning: the chat template has no end-of-turn token, or only one that also stands inside a turn, "
-                "so the model cannot learn to stop.",
-            )
-        elif not self._stop_token(stop):
-            self._warn_once(
-                "spelled stop",
+        arguments = self._arguments | json.loads(own_arguments)
+        for each in arguments:
+            if not any(each in text for text in self._sources.values()):
+                self._report_once(
+                    f"Warning: the chat template has no argument `{each}`, so that changes nothing."
+                )
+        chat = ChatTemplate(self._tokenizer, self._sources[name], arguments, has_tools, self._own_stops)
+        if not self._stop_token(stop := chat.endings.answer.stop):
+            self._report_once(
                 f"Warning: the chat template ends a turn with {stop!r}, which is not a token of this "
                 "tokenizer. `train generate` stops there, but other programs need it as a stop string. To spare "
                 "them that, use a --chat-template that ends a turn with {{ eos_token }}.",
             )
-        if header:
-            self._warn_once(
-                "no header",
-                f"Warning: the chat template has no generation prompt. Answers are learned after {header!r}, which "
-                "`train generate` adds to a prompt, and other programs do not.",
-            )
-        return template
+        special = chat.tokens & {
+            each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special
+        }
+        boundaries = self._ids.boundaries(chat.tokens, self._added.values())
+        return _Template(chat, boundaries, re.compile("|".join(map(re.escape, sorted(special))) or "(?!)"))
+
+    def _report_once(self, text: str, where: str = "") -> None:
+        if text not in self._reported:
+            self._reported.add(text)
+            self._report(f"{where}: {text}" if where else text)
 
     @functools.cached_property
     def _own_stops(self) -> set[str]:
@@ -205,33 +207,36 @@ class Encoder:
 
     @functools.cached_property
     def _markers(self) -> tuple[str, ...]:
-        frame = self._template().prompt("")
+        frame = self.chat_prompt(Chat(({"role": "user", "content": ""},), (), where="A trial chat"))
         return tuple(token for token in self._added.values() if token in frame)
 
-    def _uses_template(self, prompt: str) -> bool:
+    def _uses_template(self, pair: Pair) -> bool:
         # A prompt that opens with one of the template's own tokens has been through it already.
-        return bool(self._sources) and not prompt.startswith(self._markers)
+        return bool(self._sources) and not pair.prompt.startswith(self._markers)
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
-        return self._tokenized(texts)["input_ids"] if texts else []
-
-    def _tokenized(self, texts: list[str]) -> Any:
-        return self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    def _check_no_placeholder(self, encoded: Encoded, where: str) -> None:
+        for ids, _ in encoded.sequences:
+            for held in ids[np.isin(ids, list(self._placeholders))].tolist():
+                raise UserError(
+                    f"{where}: {self._added[held]!r} stands for {self._placeholders[held]} in this model, and only "
+                    "text can be trained on. Remove the record, or that token."
+                )
 
     def _opened(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
-    def _closed(self, given: list[int], learned: list[int], text: str) -> Encoded:
+    def _closed(self, given: list[int], learned: list[int], text: str) -> list[Tokens]:
         """`text` is what `learned` spells. One that has been through a template ends in EOS and a line end."""
         ended = self._eos in learned and text.rstrip().endswith(self._tokenizer.eos_token)
-        ids = given + learned + ([] if ended else [self._eos])
-        first = max(len(given), 1)
-        return Encoded(ids, [False] * first + [True] * (len(ids) - first))
+        ids = np.array(given + learned + ([] if ended else [self._eos]), dtype=np.int32)
+        return (
+            [Tokens(ids, np.arange(len(ids)) >= max(len(given), 1))] if len(ids) > max(len(given), 1) else []
+        )
 
     def _texts(self, texts: list[Text]) -> list[Encoded]:
         opened = map(self._opened, self._ids([each.text for each in texts]))
         return [
-            self._closed(self.opening, ids[len(self.opening) :], each.text)
+            Encoded(self._closed(self.opening, ids[len(self.opening) :], each.text), is_text=True)
             for ids, each in zip(opened, texts, strict=True)
         ]
 
@@ -242,101 +247,67 @@ class Encoder:
         encoded = []
         for given, whole, answer in zip(self._ids(prompts), wholes, answers, strict=True):
             # In use the model sees the prompt's own tokens, so no token may straddle the join.
-            learned = whole[len(given) :] if whole[: len(given)] == given else self._continuation(answer)
-            encoded.append(self._closed(self._opened(given), learned, answer))
+            learned = whole[len(given) :] if whole[: len(given)] == given else self._ids.continuation(answer)
+            encoded.append(Encoded(self._closed(self._opened(given), learned, answer)))
         return encoded
+
+    def _segments(self, record: Segments) -> Encoded:
+        """Each is tokenized as it is after the one before it."""
+        ids: list[int] = []
+        supervised: list[bool] = []
+        before = ""
+        for text, is_learned in (segment for segment in record.segments if segment[0]):
+            alone, joined = self._ids([before, before + text])
+            new = joined[len(alone) :] if joined[: len(alone)] == alone else self._ids.continuation(text)
+            ids, before = ids + new, text
+            supervised += [is_learned] * len(new)
+        tokens = Tokens(np.array(ids, dtype=np.int32), np.array([False, *supervised[1:]]))
+        return Encoded([tokens] if tokens.supervised.any() else [])
 
     def _preferences(self, pairs: list[Preference]) -> list[Encoded]:
         sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
         encoded = self.encode_batch(sides) if sides else []
-        return list(map(_joined, pairs, encoded[::2], encoded[1::2]))
-
-    def _continuation(self, text: str) -> list[int]:
-        """Tokens for `text` without the space that SentencePiece puts before the start of a text."""
-        anchor, joined, alone = self._ids(["\0", "\0" + text, text])
-        return joined[len(anchor) :] if joined[: len(anchor)] == anchor else alone
+        return list(map(_paired, encoded[::2], encoded[1::2]))
 
     def _chats(self, chats: list[Chat]) -> list[Encoded]:
-        rendered = [self._template_for(chat).render(chat) for chat in chats]
-        for chat, each in zip(chats, rendered, strict=True):
-            for kind, text in each.notes.items():
-                self._warn_once(kind, f"{chat.where}: {text}")
-        if not (chats and self._tokenizer.is_fast):
-            return [
-                replace(self._by_pieces(_pieces(each)), omitted_messages=each.omitted) for each in rendered
-            ]
-        batch = self._tokenized([each.text for each in rendered])
-        return list(map(self._labelled, rendered, batch["input_ids"], batch.encodings))
-
-    def _warn_once(self, kind: str, text: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            self._report(text)
-
-    def _labelled(self, rendered: Rendered, ids: list[int], encoding: Any) -> Encoded:
-        """Only the tokens at the spans' edges are looked up: listing every token's offsets is slow."""
-        tokens, offsets = range(len(ids)), encoding.token_to_chars
-        supervised, straddling = [False] * len(ids), []
-
-        def ends(index: int) -> int:
-            return offsets(index)[1]
-
-        def overlapping(start: int, end: int) -> Span:
-            first, last = (bisect.bisect_right(tokens, edge, key=ends) for edge in (start, end))
-            while last < len(ids) and offsets(last)[0] < end:
-                last += 1
-            return first, last
-
-        for start, end in rendered.spans:
-            first, last = overlapping(start, end)
-            if 0 < first < last and ends(first - 1) < start:
-                if ids[first] not in self._added:
-                    straddling.append((first, start))
-                elif offsets(first)[0] < start:
-                    first += 1  # A header token that strips the whitespace after it reaches into the answer.
-            first = max(first, 1)
-            supervised[first:last] = [True] * (last - first)
-        for first, last in itertools.starmap(overlapping, rendered.holes):
-            supervised[first:last] = [False] * (last - first)
-        # A server tokenizes the prompt alone, so no token may hold both its end and the answer's start.
-        for index, start in reversed(straddling):
-            fed, written = rendered.text[ends(index - 1) : start], rendered.text[start : ends(index)]
-            is_stripped = offsets(index)[0] >= start and not self._spelling(ids, index).startswith(fed)
-            if not is_stripped and (index == tokens[-1] or ends(index + 1) != ends(index)):
-                left, right = self._continuation(fed), self._continuation(written)
-                ids[index : index + 1] = left + right
-                supervised[index : index + 1] = [False] * len(left) + [supervised[index]] * len(right)
-        return Encoded(ids, supervised, rendered.omitted)
-
-    def _spelling(self, ids: list[int], index: int) -> str:
-        """A token's text. Its offsets may leave out the space that it starts with."""
-        before, through = (self._tokenizer.decode(ids[index - 1 : end]) for end in (index, index + 1))
-        return through[len(before) :]
-
-    def _by_pieces(self, pieces: Sequence[tuple[str, bool]]) -> Encoded:
-        """For texts with no offsets. Each piece is tokenized as it is after the one before it."""
-        ids: list[int] = []
-        supervised: list[bool] = []
-        before = ""
-        for text, is_learned in (piece for piece in pieces if piece[0]):
-            alone, joined = self._ids([before, before + text])
-            new = joined[len(alone) :] if joined[: len(alone)] == alone else self._continuation(text)
-            ids += new
-            supervised += [is_learned] * len(new)
-            before = text
-        return Encoded(ids, [False, *supervised[1:]][: len(ids)])
+        pieces, encoded, texts = Pieces(self._ids), [], []
+        for chat in chats:
+            with _naming(chat.where):
+                template = self._template_for(chat)
+                labelled, omitted = template.chat.label(
+                    chat, functools.partial(self._report_once, where=chat.where)
+                )
+            fed = [message["content"] for message in chat.messages if message["role"] != "assistant"]
+            encoded.append(
+                Encoded(omitted_messages=omitted, quotes_special=any(map(template.special.search, fed)))
+            )
+            for each in labelled:
+                check_unicode(each.text, chat.where)
+                texts.append((encoded[-1], each, pieces.add(each, template.boundaries)))
+        for record, each, starts in texts:
+            record.sequences += pieces.sequences(each, starts)
+        return encoded
 
 
-def _joined(pair: Preference, chosen: Encoded, rejected: Encoded) -> Encoded:
+@contextmanager
+def _naming(where: str) -> Iterator[None]:
+    """The template's errors do not know which record it was given."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{where}: {error}") from None
+
+
+def _paired(chosen: Encoded, rejected: Encoded) -> Encoded:
     omitted = chosen.omitted_messages + rejected.omitted_messages
-    if not (any(chosen.supervised) and any(rejected.supervised)):
-        return Encoded([], [], omitted)
-    prompt = 0
-    if isinstance(pair.chosen, Text):
-        both = zip(chosen.ids[:-1], rejected.ids[:-1], strict=False)
-        prompt = sum(1 for _ in itertools.takewhile(lambda ids: ids[0] == ids[1], both))
-    first, second = ([False] * prompt + each.supervised[prompt:] for each in (chosen, rejected))
-    return Encoded(chosen.ids + rejected.ids, first + second, omitted, len(chosen.ids))
+    if not (chosen.sequences and rejected.sequences):
+        return Encoded(omitted_messages=omitted)
+    if chosen.is_text:  # Their prompt is the tokens that both start with.
+        (first,), (second,) = chosen.sequences, rejected.sequences
+        prompt = shared_length(first.ids[:-1], second.ids[:-1])
+        first.supervised[:prompt] = second.supervised[:prompt] = False
+    quotes_special = chosen.quotes_special or rejected.quotes_special
+    return Encoded(chosen.sequences, rejected.sequences, False, omitted, quotes_special)
 
 
 def _plain_prompt(pair: Pair) -> str:
@@ -348,12 +319,3 @@ def _as_chat(pair: Pair) -> Chat:
     turns += [("user", pair.prompt), ("assistant", pair.completion)]
     messages = tuple({"role": role, "content": text} for role, text in turns)
     return Chat(messages, (len(turns) - 1,), (), pair.where, pair.template_arguments)
-
-
-def _pieces(rendered: Rendered) -> list[tuple[str, bool]]:
-    learned = bytearray(len(rendered.text))
-    for value, spans in ((b"\1", rendered.spans), (b"\0", rendered.holes)):
-        for start, end in spans:
-            learned[start:end] = value * (end - start)
-    runs = re.finditer(rb"\x00+|\x01+", learned)
-    return [(rendered.text[run.start() : run.end()], bool(learned[run.start()])) for run in runs]

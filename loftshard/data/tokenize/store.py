@@ -1,59 +1,108 @@
-"""Tokenized examples on disk.
+"""Tokenized examples on disk. An example is a record's sequences, which training never parts.
 
-tokens.bin   little-endian uint32, example after example; the top bit marks a label. A preference pair is one
-             example of two sequences, and the next bit marks the first token of the rejected one
-index.bin    two little-endian uint32 per example: its length and its number of labels
-counts.json  the counts and the reader's notes, and one checksum over them and both files
+tokens.bin   little-endian uint32, example after example. The top bit marks a label. The next marks the first token
+             of a preference pair's rejected side. A word with the third is no token: it starts another sequence,
+             and says how many tokens that shares with the start of the one before, which are not stored again
+index.bin    two uint32 per example: the tokens and the labels in all its sequences
+layout.bin   four uint32 per example: its words, its sequences, the --seq-len that it needs, and 1 for plain text
+counts.json  the counts, the reader's notes, what the tokenizer opens a text with, and one checksum over all of it
+
+The fingerprint by which a run knows its data covers the first two files. Stored runs depend on their bytes.
 """
 
 import dataclasses
 import hashlib
 import json
 import os
+import resource
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from loftshard.base.errors import UserError
+from loftshard.data.record import Tokens
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
+from loftshard.data.tokenize.pieces import shared_length
 from loftshard.format.safetensors_io import file_sha256
 
 _WORD = np.dtype("<u4")
-_LABEL_BIT = np.uint32(1 << 31)
-_REJECTED_BIT = np.uint32(1 << 30)
-_SCAN_TOKENS = 1 << 18
+_LABEL_BIT, _REJECTED_BIT, _SEQUENCE_BIT = (np.uint32(1 << bit) for bit in (31, 30, 29))
+_VALUE = np.uint32((1 << 29) - 1)
+_SCAN_WORDS = 1 << 18
+_HELD_OPEN: "weakref.WeakSet[TokenizedData]" = weakref.WeakSet()
 
 
-def write_examples(folder: Path, examples: Iterable[Encoded]) -> None:
-    with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
+def write_examples(folder: Path, examples: Iterable[Encoded]) -> Counter[str]:
+    """Returns those of the `Counts` that describe what was written."""
+    tally: Counter[str] = Counter()
+    with ExitStack() as files:
+        tokens, index, layout = (
+            files.enter_context(_private(folder / f"{name}.bin")) for name in ("tokens", "index", "layout")
+        )
         for example in examples:
-            words = np.array(example.ids, dtype=_WORD)
-            marks = bytes(example.supervised)
-            words[np.frombuffer(marks, dtype=bool)] |= _LABEL_BIT
-            if example.rejected_start:
-                words[example.rejected_start] |= _REJECTED_BIT
+            words, sequences = _words(example.sequences), example.sequences + example.rejected
+            lengths = [len(ids) for ids, _ in sequences]
+            needed, labels = max(lengths), sum(int(np.count_nonzero(each.supervised)) for each in sequences)
+            if example.rejected:
+                rejected, middle = _words(example.rejected), len(example.sequences)
+                rejected[0] |= _REJECTED_BIT
+                words, needed = (
+                    np.concatenate([words, rejected]),
+                    max(sum(lengths[:middle]), sum(lengths[middle:])),
+                )
+                tally["pairs"] += 1
             tokens.write(words.tobytes())
-            index.write(np.array([len(words), marks.count(1)], dtype=_WORD).tobytes())
+            index.write(np.array([sum(lengths), labels], dtype=_WORD).tobytes())
+            layout.write(
+                np.array([len(words), len(sequences), needed, example.is_text], dtype=_WORD).tobytes()
+            )
+            tally["examples"] += 1
+            tally["tokens"] += sum(lengths)
+            tally["supervised_tokens"] += labels
+            tally["split_chats"] += len(example.sequences) > 1 or len(example.rejected) > 1
+            tally["longest_record"] = max(tally["longest_record"], needed)
+    return tally
 
 
-def write_counts(folder: Path, counts: Counts, notes: list[str]) -> None:
+def _words(sequences: Sequence[Tokens]) -> np.ndarray:
+    parts = []
+    for number, (ids, supervised) in enumerate(sequences):
+        shared = shared_length(sequences[number - 1].ids, ids[: supervised.argmax()]) if number else 0
+        if number:
+            parts.append(np.array([_SEQUENCE_BIT | shared], dtype=_WORD))
+        parts.append(ids[shared:].astype(_WORD) | supervised[shared:] * _LABEL_BIT)
+    return np.concatenate(parts, dtype=_WORD) if parts[1:] else parts[0]
+
+
+def write_counts(folder: Path, counts: Counts, notes: Sequence[str], opening: Sequence[int]) -> None:
     """Called after `write_examples`, whose files the checksum covers."""
-    checksum = _checksum(_fingerprint(folder), counts, notes)
-    stored = {"counts": dataclasses.asdict(counts), "notes": notes, "checksum": checksum}
-    (folder / "counts.json").write_text(json.dumps(stored))
+    stored = {"counts": dataclasses.asdict(counts), "notes": notes, "opening": opening}
+    with _private(folder / "counts.json") as file:
+        file.write(
+            json.dumps(stored | {"checksum": _checksum(folder, _fingerprint(folder), stored)}).encode()
+        )
+
+
+def _private(path: Path) -> IO[bytes]:
+    """Tokens give the data away."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def open_store(folder: Path) -> "TokenizedData | None":
     """The stored examples, or None if they are missing or damaged."""
     try:
-        stored = json.loads((folder / "counts.json").read_bytes())
-        counts, fingerprint = Counts(**stored["counts"]), _fingerprint(folder)
-        if stored["checksum"] == _checksum(fingerprint, counts, stored["notes"]):
-            return TokenizedData(folder, counts, fingerprint, stored["notes"])
-    except (OSError, ValueError, KeyError, TypeError):
+        stored, fingerprint = json.loads((folder / "counts.json").read_bytes()), _fingerprint(folder)
+        if stored.pop("checksum") == _checksum(folder, fingerprint, stored):
+            return TokenizedData(
+                folder, Counts(**stored["counts"]), fingerprint, stored["notes"], stored["opening"]
+            )
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return None
 
@@ -63,29 +112,42 @@ def _fingerprint(folder: Path) -> str:
     return hashlib.sha256(digests.encode()).hexdigest()
 
 
-def _checksum(fingerprint: str, counts: Counts, notes: list[str]) -> str:
+def _checksum(folder: Path, fingerprint: str, stored: dict[str, Any]) -> str:
     return hashlib.sha256(
-        f"{fingerprint}{dataclasses.astuple(counts)}{json.dumps(notes)}".encode()
+        f"{fingerprint}{file_sha256(folder / 'layout.bin')}{json.dumps(stored)}".encode()
     ).hexdigest()
 
 
 class TokenizedData:
     """Examples by index. `fingerprint` hashes the tokens and labels, and nothing about the source file.
 
-    Tokens are read with `pread` and not mapped: mapped pages would count as the process's memory until
-    it held the whole file. The file stays open, so a run outlives the deletion of its cache.
+    Tokens are read with `pread` and not mapped: mapped pages would count as the process's memory until it held the
+    whole file. The file stays open, so a run outlives the deletion of its cache. But of very many sources, only so
+    many stay open as a quarter of the limit on open files.
     """
 
-    def __init__(self, folder: Path, counts: Counts, fingerprint: str, notes: list[str]) -> None:
+    def __init__(
+        self, folder: Path, counts: Counts, fingerprint: str, notes: list[str], opening: list[int]
+    ) -> None:
         self.counts = counts
         self.notes = notes  # what the reader skipped or doubted
         self.fingerprint = fingerprint
+        self.opening = opening
         index = np.fromfile(folder / "index.bin", dtype=_WORD).reshape(-1, 2)
-        self.lengths: np.ndarray = index[:, 0]
+        layout = np.fromfile(folder / "layout.bin", dtype=_WORD).reshape(-1, 4)
+        # Each has one number for each example.
+        self.lengths: np.ndarray = index[:, 0]  # of all its sequences together
         self.label_counts: np.ndarray = index[:, 1]
-        self._ends = np.cumsum(self.lengths, dtype=np.int64)
-        self._descriptor = os.open(folder / "tokens.bin", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self.sequence_counts: np.ndarray = layout[:, 1]
+        self.needed_lengths: np.ndarray = layout[:, 2]  # the least --seq-len that leaves it whole
+        self.is_text: np.ndarray = layout[:, 3] > 0  # plain text, which a shorter length only splits
+        self._edges = np.concatenate([[0], np.cumsum(layout[:, 0], dtype=np.int64)])
+        self._path, self._descriptor = folder.absolute() / "tokens.bin", None
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if most == resource.RLIM_INFINITY or len(_HELD_OPEN) < most // 4:
+            self._descriptor = os.open(self._path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            _HELD_OPEN.add(self)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -93,18 +155,23 @@ class TokenizedData:
     def description(self, title: str) -> str:
         return "\n".join([f"{title}: {self.counts.summary()}.", *self.notes])
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """The token ids (int64), and whether each is a label."""
-        return _decoded(self._words(index))
+    def example(self, index: int) -> Encoded:
+        words = self._read(int(self._edges[index]), int(self._edges[index + 1]))
+        sides = (
+            np.split(words, np.flatnonzero(words & _REJECTED_BIT))
+            if self.counts.pairs
+            else [words, words[:0]]
+        )
+        return Encoded(_sequences(sides[0]), _sequences(sides[1]), bool(self.is_text[index]))
 
-    def sequences(self, index: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """What the model reads of an example: the example itself, or a pair's chosen and rejected sequence."""
-        words = self._words(index)
-        return list(map(_decoded, np.split(words, np.flatnonzero(words & _REJECTED_BIT))))
+    def sequences(self, index: int) -> list[Tokens]:
+        """All that the model reads of an example. Of a preference pair, the chosen side comes first."""
+        example = self.example(index)
+        return example.sequences + example.rejected
 
     @property
     def max_token_id(self) -> int:
-        return max(int(ids.max()) for ids, _ in self._scan())
+        return max(int(ids.max(initial=0)) for ids, _ in self._scan())
 
     def supervised_token_ids(self) -> list[int]:
         """The distinct ids that are labels, in order."""
@@ -120,20 +187,36 @@ class TokenizedData:
             absent = absent[~np.isin(absent, ids)]
         return np.setdiff1d(candidates, absent).tolist()
 
-    def _scan(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in range(0, self.counts.tokens, _SCAN_TOKENS):
-            yield _decoded(self._read(start, min(_SCAN_TOKENS, self.counts.tokens - start)))
+    def _scan(self) -> Iterator[Tokens]:
+        for start in range(0, total := int(self._edges[-1]), _SCAN_WORDS):
+            words = self._read(start, min(start + _SCAN_WORDS, total))
+            yield _decoded(words[words & _SEQUENCE_BIT == 0])
 
-    def _words(self, index: int) -> np.ndarray:
-        length = int(self.lengths[index])
-        return self._read(int(self._ends[index]) - length, length)
-
-    def _read(self, start: int, length: int) -> np.ndarray:
-        raw = os.pread(self._descriptor, length * _WORD.itemsize, start * _WORD.itemsize)
-        if len(raw) != length * _WORD.itemsize:
-            raise UserError("The token cache was truncated while in use. Run again, and it will be rebuilt.")
+    def _read(self, start: int, end: int) -> np.ndarray:
+        size, offset = (end - start) * _WORD.itemsize, start * _WORD.itemsize
+        try:
+            if self._descriptor is None:
+                with self._path.open("rb", buffering=0) as file:
+                    raw = os.pread(file.fileno(), size, offset)
+            else:
+                raw = os.pread(self._descriptor, size, offset)
+        except FileNotFoundError:
+            raw = b""
+        if len(raw) != size:
+            raise UserError(
+                "The token cache was cut or deleted while in use. Run again, and it will be rebuilt."
+            )
         return np.frombuffer(raw, dtype=_WORD)
 
 
-def _decoded(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return (words & ~(_LABEL_BIT | _REJECTED_BIT)).astype(np.int64), words >= _LABEL_BIT
+def _sequences(words: np.ndarray) -> list[Tokens]:
+    first, *others = np.split(words, np.flatnonzero(words & _SEQUENCE_BIT))
+    sequences = [_decoded(first)] if len(first) else []
+    for each in others:
+        shared, (ids, supervised) = sequences[-1].ids[: each[0] & _VALUE], _decoded(each[1:])
+        sequences.append(Tokens(np.concatenate([shared, ids]), np.pad(supervised, (len(shared), 0))))
+    return sequences
+
+
+def _decoded(words: np.ndarray) -> Tokens:
+    return Tokens((words & _VALUE).astype(np.int64), words >= _LABEL_BIT)

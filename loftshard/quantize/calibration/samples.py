@@ -12,9 +12,10 @@ from torch import Tensor
 
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
+from loftshard.data.chat.labels import UnservableError
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.read import holds_pairs, read_records
-from loftshard.data.record import Chat, Record
+from loftshard.data.record import Chat, Preference, Record
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import load_tokenizer
@@ -87,7 +88,7 @@ def _from_data(
     encoder, ids = Encoder(tokenizer, settings), []
     surplus: list[int] = []  # The tails of long records wait, so that one of them cannot fill every window.
     for record in pool:
-        encoded = encoder.encode(record).ids
+        encoded = _tokens(encoder, tokenizer, record)
         ids += encoded[:length]
         surplus += encoded[length : length + wanted - len(surplus)]
         if len(ids) >= wanted:
@@ -98,6 +99,18 @@ def _from_data(
             "Give a file with examples, or use --calibration synthetic."
         )
     return (ids + surplus)[:wanted]
+
+
+def _tokens(encoder: Encoder, tokenizer: Any, record: Record) -> list[int]:
+    """A chat's last sequence has all its turns. Calibration needs no labels, so it takes a chat that can have none."""
+    try:
+        encoded = encoder.encode(record)
+    except UnservableError:
+        chat = record.chosen if isinstance(record, Preference) else record
+        if not isinstance(chat, Chat):
+            return []
+        return tokenizer(encoder.chat_text(chat), add_special_tokens=False, verbose=False)["input_ids"]
+    return [token for ids, _ in encoded.sequences[-1:] + encoded.rejected[-1:] for token in ids.tolist()]
 
 
 def _synthetic(tokenizer: Any, vocabulary: int, wanted: int, seed: int) -> list[int]:

@@ -4,22 +4,25 @@ import dataclasses
 import errno
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import Text
+from loftshard.data.record import Tokens
 from loftshard.data.settings import SAMPLE_PATH, DataSettings
+from loftshard.data.sources import Sources
 from loftshard.data.tokenize import cache as module
 from loftshard.data.tokenize.cache import tokenize
 from loftshard.data.tokenize.encode import Encoded
-from loftshard.data.tokenize.truncate import Truncator
+from loftshard.data.tokenize.truncate import truncated
 from tests.support.models import tiny_tokenizer
 from train.data.show import show_data
 
@@ -50,7 +53,7 @@ def test_nothing_is_cut_or_dropped_without_a_count(tokenized):
         "2 dropped (1 with an empty text, prompt or answer, 1 whose prompt fills all 8 tokens of --seq-len); "
         "1 long text split over several examples"
     )
-    assert EOS not in data.example(1)[0], "an answer that was cut has not ended"
+    assert EOS not in data.sequences(1)[0][0], "an answer that was cut has not ended"
 
 
 @pytest.mark.parametrize("opening", [[], [1]])
@@ -58,11 +61,11 @@ def test_each_token_of_a_long_text_is_a_label_exactly_once(opening):
     for seq_len in (2, 3, 8):
         for length in range(2, 30):
             ids = opening + list(range(10, 10 + length))
-            encoded = Encoded(ids, [False] + [True] * (len(ids) - 1))
-            windows = Truncator(seq_len, opening).examples(Text("a"), encoded)
-            assert [token for each in windows for token in np.array(each.ids)[each.supervised]] == ids[1:]
+            text = Encoded([Tokens(np.array(ids), np.arange(len(ids)) > 0)], is_text=True)
+            windows = [each.sequences[0] for each in truncated(text, seq_len, opening, Counter())]
+            assert [token for each in windows for token in each.ids[each.supervised]] == ids[1:]
             assert all(len(each.ids) <= seq_len and not each.supervised[0] for each in windows)
-            assert all(each.ids[: len(opening)] == opening for each in windows)
+            assert all(each.ids[: len(opening)].tolist() == opening for each in windows)
 
 
 @pytest.mark.parametrize(
@@ -110,17 +113,17 @@ def test_a_file_is_tokenized_again_only_when_the_tokens_could_differ(jsonl, byte
     assert builds_after(path, DataSettings()) == 1
     (folder / "manifest.json").write_text("{}")
     assert builds_after(jsonl(PAIRS, "copy.jsonl"), RunSettings(packing=False)) == 1
-    assert builds_after(path, DataSettings(seq_len=5)) == 2
-    assert builds_after(path, DataSettings(text_column="prompt")) == 3
-    for count, start in ((4, "A"), (5, "B")):
+    assert builds_after(path, DataSettings(seq_len=5)) == 1
+    assert builds_after(path, DataSettings(text_column="prompt")) == 2
+    for count, start in ((3, "A"), (4, "B")):
         template.write_text(start + "{% for m in messages %}{{ m.content }}</s>{% endfor %}")
         assert builds_after(path, DataSettings(chat_template=template)) == count
     (folder / "chat_template.jinja").write_text(template.read_text())
-    assert builds_after(path, DataSettings()) == 6
-    assert builds_after(jsonl(PAIRS[::-1]), DataSettings()) == 7
+    assert builds_after(path, DataSettings()) == 5
+    assert builds_after(jsonl(PAIRS[::-1]), DataSettings()) == 6
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "index.bin", "counts.json"])
+@pytest.mark.parametrize("name", ["tokens.bin", "index.bin", "layout.bin", "counts.json"])
 def test_a_damaged_cache_is_rebuilt(tokenized, cache, builds, name):
     good = tokenized(PAIRS)
     (path,) = cache.rglob(name)
@@ -136,7 +139,7 @@ def test_a_damaged_cache_is_rebuilt(tokenized, cache, builds, name):
 def test_a_run_outlives_its_cache(tokenized, cache):
     data = tokenized(PAIRS)
     shutil.rmtree(cache)
-    assert data.example(1)[1].tolist() == [False, True, True, True]
+    assert data.sequences(1)[0][1].tolist() == [False, True, True, True]
 
 
 def test_only_entries_unused_for_a_month_are_removed(tokenized, cache, builds):
@@ -153,7 +156,7 @@ def test_only_entries_unused_for_a_month_are_removed(tokenized, cache, builds):
     age(20)
     tokenized(PAIRS[1:])
     assert len(list(cache.rglob("tokens.bin"))) == 2 and (cache / "tokens" / "mine").exists()
-    assert still_open.example(0)[1].sum() == 3
+    assert still_open.sequences(0)[0][1].sum() == 3
     tokenized(used)
     assert len(builds) == 3
 
@@ -245,14 +248,16 @@ def test_the_notes_outlast_the_build_and_name_the_file_that_was_asked_for(
     jsonl, byte_tokenizer, tmp_path, builds, capsys
 ):
     template = tmp_path / "chat.jinja"
-    template.write_text("{% for m in messages %}{{ m.content }}{{ ': ' if m.role == 'user' }}{% endfor %}")
+    template.write_text(
+        "{% for m in messages %}{{ m.content }}{{ ': ' if m.role == 'user' else '<end>' }}{% endfor %}"
+    )
     settings = DataSettings(chat_template=template)
     for name in ("first.jsonl", "copy.jsonl"):
         path = jsonl([{**PAIRS[0], "id": 1}], name)
         summary, *notes = tokenize(path, byte_tokenizer, settings).description("Data").splitlines()
         assert summary.startswith("Data: 1 example") and len(notes) == 2
         assert notes[0] == f"{path}, line 1: using `prompt`, `completion`, and not `id`."
-        assert notes[1].startswith("Warning: the chat template has no end-of-turn token")
+        assert notes[1].startswith("Warning: the chat template ends a turn with '<end>'")
         show_data(path, byte_tokenizer, settings, as_json=True)
         assert capsys.readouterr().err.splitlines() == notes
     assert len(builds) == 1
@@ -267,3 +272,34 @@ def test_a_config_alone_is_no_tokenizer(jsonl, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(UserError, match="holds no tokenizer"):
         tokenize(jsonl(PAIRS), tmp_path, DataSettings())
+
+
+def test_the_lengths_are_known_before_a_length_is_chosen(jsonl, byte_tokenizer, builds):
+    sources = Sources([jsonl(MIXED)])
+    whole = sources.whole(byte_tokenizer, DataSettings(seq_len=2))
+    assert (whole.needed_lengths.tolist(), whole.is_text.tolist()) == (
+        [6, 12, 10, 11],
+        [False, False, False, True],
+    )
+    assert sources.tokenize(byte_tokenizer, DataSettings(seq_len=12)).fingerprint == whole.fingerprint
+    assert sources.tokenize(byte_tokenizer, DataSettings(seq_len=11)).counts.truncated == 1
+    assert len(builds) == 1
+
+
+def test_only_the_user_can_read_the_cache(tokenized, cache):
+    (cache / "tokens").mkdir(0o755, parents=True)
+    tokenized(MIXED, seq_len=8)
+    paths = [cache / "tokens", *(path for path in (cache / "tokens").rglob("*") if path.suffix != ".lock")]
+    assert len(paths) == 11 and not any(path.stat().st_mode & 0o077 for path in paths)
+
+
+def test_many_files_share_one_tokenizer_and_need_few_descriptors(jsonl, byte_tokenizer, builds):
+    names = [jsonl([{"text": "x" * length}], f"{length}.jsonl") for length in range(1, 61)]
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 40, limits[1]))
+    try:
+        data = Sources(names).tokenize(byte_tokenizer, DataSettings())
+        assert [len(data.sequences(index)[0].ids) for index in range(60)] == list(range(2, 62))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len(builds) == 1

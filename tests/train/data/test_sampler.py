@@ -59,7 +59,9 @@ def content(*steps):
 
 @both_ways
 def test_each_epoch_holds_each_example_once_with_its_eos_as_a_label_and_no_padding(data, packing):
-    expected = sorted((ids.tolist(), ids[mask].tolist()) for ids, mask in map(data.example, range(COUNT)))
+    expected = sorted(
+        (ids.tolist(), ids[mask].tolist()) for ((ids, mask),) in map(data.sequences, range(COUNT))
+    )
     assert all(labels[-1] == EOS for _, labels in expected)
     one = sampler(data, packing=packing)
     for epoch in (0, 1, 1000):

@@ -22,7 +22,7 @@ def pairs(numbers):
 
 
 def texts(data):
-    return [TOKENIZER.decode(data.example(n)[0], skip_special_tokens=True) for n in range(len(data))]
+    return [TOKENIZER.decode(data.sequences(n)[0][0], skip_special_tokens=True) for n in range(len(data))]
 
 
 @pytest.fixture
