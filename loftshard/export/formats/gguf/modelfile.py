@@ -7,8 +7,7 @@ older versions cannot run Jinja at all. So the Modelfile has one, built from wha
 import re
 from typing import Any
 
-from jinja2 import TemplateError
-
+from loftshard.data.chat.render import Renderer, TemplateRefusalError
 from loftshard.export.formats.gguf.prompting import Prompting
 
 _CONTENT = "Zq7content{}Xv3"
@@ -44,7 +43,7 @@ def _go_template(prompting: Prompting) -> str | None:
                 expected = [*head, *[after_user, after_answer] * turns, prompt]
                 if _frames(prompting, 2 * turns + 1, system) != expected:
                     return None
-    except (TemplateError, ValueError):  # It refuses a system message, or drops or repeats a message.
+    except (TemplateRefusalError, ValueError):  # It refuses a message, or drops or repeats one.
         return None
     texts = {"start": start, "before_system": before_system, "after_system": after_system}
     texts |= {"after_user": after_user, "after_answer": after_answer, "prompt": prompt}
@@ -56,9 +55,8 @@ def _frames(prompting: Prompting, count: int, system: bool) -> list[str]:
     roles = ["system"] * system + [("user", "assistant")[number % 2] for number in range(count)]
     messages: list[Any] = [{"role": role, "content": _CONTENT.format(n)} for n, role in enumerate(roles)]
     tokenizer = prompting.tokenizer
-    text = tokenizer.apply_chat_template(
-        messages, chat_template=prompting.template, add_generation_prompt=True, tokenize=False
-    )
+    assert prompting.template
+    (text,) = Renderer(tokenizer, prompting.template, {})([messages], prompt=True)
     if _ANY_CONTENT.findall(text) != [message["content"] for message in messages]:
         raise ValueError("the messages are not printed once each, in order")
     return _ANY_CONTENT.split(text.removeprefix(tokenizer.bos_token) if prompting.adds_bos else text)
