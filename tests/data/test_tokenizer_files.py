@@ -7,9 +7,10 @@ import json
 import pytest
 import sentencepiece
 import transformers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.auto import tokenization_auto
 
-from loftshard.data.tokenize.tokenizer import load_tokenizer
+from loftshard.data.tokenize.tokenizer import load_tokenizer, write_tokenizer
 from tests.support.models import save_tiny_model, tiny_tokenizer
 from tests.support.stage_one import prepare
 
@@ -80,3 +81,71 @@ def test_tokenizer_json_is_used_even_where_transformers_would_prefer_mistral_com
         "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
     )
     assert ids_of(tmp_path) == tiny_tokenizer()(TEXT).input_ids
+
+
+def with_own_rules(folder, config, model_type="llama"):
+    """A byte-level tokenizer that cuts numbers into threes, under a config that may name a class with other rules."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "34", "12", "1234"]
+    merges = [("3", "4"), ("1", "2"), ("12", "34")]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    threes = pre_tokenizers.Split(Regex(r"\d{1,3}"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence([threes, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|endoftext|>"])
+    folder.mkdir()
+    core.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return core
+
+
+NUMBERS, EOS = "it is 1234 fathoms", {"eos_token": "<|endoftext|>"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"tokenizer_class": "GPT2Tokenizer"},
+        {"tokenizer_class": "LlamaTokenizerFast", **EOS},
+        {
+            "tokenizer_class": "Qwen2Tokenizer",
+            **EOS,
+            **dict.fromkeys(("bos_token", "unk_token", "pad_token")),
+        },
+        {"tokenizer_class": "TokenizersBackend", **EOS, "extra_special_tokens": ["<|endoftext|>"]},
+        EOS,
+    ],
+    ids=lambda config: config.get("tokenizer_class"),
+)
+def test_tokenizer_json_decides_the_ids_in_training_and_wherever_the_tokenizer_is_written(tmp_path, config):
+    core = with_own_rules(tmp_path / "source", config)
+    tokenizer, expected = load_tokenizer(tmp_path / "source"), core.encode(NUMBERS).ids
+    assert (tokenizer.encode(NUMBERS), tokenizer.decode(expected)) == (expected, NUMBERS)
+    assert (len(tokenizer), tokenizer.eos_token) == (core.get_vocab_size(), "<|endoftext|>")
+    for folder in (tmp_path / "beside an adapter", tmp_path / "source"):
+        assert write_tokenizer(tokenizer, folder)
+        loaded, written = (
+            transformers.AutoTokenizer.from_pretrained(folder),
+            (folder / "tokenizer_config.json").read_text(),
+        )
+        assert (loaded.encode(NUMBERS), loaded.eos_token) == (expected, "<|endoftext|>")
+        assert "PreTrainedTokenizerFast" in written and "extra_special_tokens" not in written
+
+
+def test_files_that_load_alike_are_written_unchanged(tmp_path):
+    vocabulary = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path / "source")
+    assert write_tokenizer(load_tokenizer(tmp_path / "source"), tmp_path / "out")
+    source, out = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("source", "out")
+    )
+    assert source == out and b"GPT2Tokenizer" in out["tokenizer_config.json"]
+
+
+def test_writing_says_whether_auto_tokenizer_gives_the_same_ids(tmp_path):
+    """For this model type it takes its own class, whichever the config names."""
+    folder = tmp_path / "source"
+    expected = with_own_rules(folder, {"tokenizer_class": "GPT2Tokenizer"}, "qwen2").encode(NUMBERS).ids
+    is_alike = write_tokenizer(load_tokenizer(folder), folder)
+    assert is_alike == (transformers.AutoTokenizer.from_pretrained(folder).encode(NUMBERS) == expected)
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(NUMBERS) == expected

@@ -1,29 +1,132 @@
-"""Load a folder's tokenizer, and read what the model's configs say of its tokens."""
+"""Load a folder's tokenizer, write it to another, and read what the model's configs say of its tokens.
 
-import json
+transformers 5 rebuilds a tokenizer from the class that its config names, and may drop the rules in tokenizer.json.
+That file is what the model was made with, and what other runtimes read, so it decides here.
+"""
+
 import re
+import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.errors import UserError, first_line
+from loftshard.base.documents import read_json, write_json
+from loftshard.base.errors import UserError, explain_os_errors, first_line
+from loftshard.hf.hub import model_files_in
 
+_DEFINITION, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+# The class that takes tokenizer.json as it is, under the name that transformers 4 knows too.
+_GENERIC, _GENERIC_IN_5 = "PreTrainedTokenizerFast", "TokenizersBackend"
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_MODELS_OWN = re.compile(r"config\.json|generation_config\.json|.*processor.*\.json")
+# Model-written, to meet each rule by which tokenizers differ.
+_PROBE = (
+    "It's 1234567 o'clock, I'LL say:  3.14 camelCase snake_case\t\n\n    if (a>=b) {\r\n  return;}/\n "
+    "Cafe\u0301 caf\u00e9 \ufb01n \uff21\u00a0潮が満ちる。 नमस्ते Прилив 🌊!?... "
+)
 _PLACEHOLDER = re.compile(r"(image|boi|audio|boa|video)_token_(id|index)")
 _MEDIA = {"image": "an image", "boi": "an image", "audio": "audio", "boa": "audio", "video": "a video"}
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    from transformers import AutoTokenizer
+    """The tokenizer that tokenizer.json defines. Without that file, or with code of its own, transformers' choice."""
+    import transformers
 
     try:
-        # Or merely installing mistral-common would swap in a tokenizer with no template and no offsets.
-        return AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False
-        )
+        if not (folder / _DEFINITION).is_file():
+            return _auto(folder, trust_remote_code)
+        config, defaults = _stored(folder / "special_tokens_map.json") | _stored(folder / _CONFIG), {}
+        if "auto_map" in config or not config.keys() >= set(_ROLES):
+            chosen = _auto(folder, trust_remote_code)
+            if type(chosen).__name__ == _GENERIC_IN_5 or not type(chosen).__module__.startswith(
+                "transformers."
+            ):
+                return chosen
+            # A class has defaults for the tokens that the config leaves out, and adds any that the model lacks.
+            stated = read_json(folder / _DEFINITION)
+            known = {token["content"] for token in stated["added_tokens"]}
+            known.update(each if isinstance(each, str) else each[0] for each in stated["model"]["vocab"])
+            defaults = {
+                role: text
+                for role in _ROLES
+                if role not in config and (text := getattr(chosen, role)) in known
+            }
+        return getattr(transformers, _GENERIC).from_pretrained(folder, local_files_only=True, **defaults)
     except Exception as error:  # `tokenizers` raises a bare Exception for a damaged file.
         raise UserError(
             f"No tokenizer can be loaded from {folder} ({first_line(error)}). The source model needs its "
             "tokenizer's files, and --trust-remote-code if the tokenizer has its own code."
         ) from error
+
+
+@explain_os_errors()
+def write_tokenizer(tokenizer: Any, folder: Path) -> bool:
+    """Put a tokenizer from `load_tokenizer` in `folder`, which may be its own, so that it loads to the same ids.
+
+    Its files are copied and not saved anew, which would lose what older releases and other runtimes read. Only if
+    the class that they name gives other ids is the generic one named in its place. Call this once `folder` has its
+    config.json, if it gets one. Returns False where `AutoTokenizer` still gives other ids: for a few model types it
+    ignores the named class, and only `PreTrainedTokenizerFast.from_pretrained` then loads the right one.
+    """
+    import transformers
+
+    source, has_own_code = (
+        Path(tokenizer.name_or_path),
+        not type(tokenizer).__module__.startswith("transformers."),
+    )
+    names = [name for name in model_files_in(source) if not _MODELS_OWN.fullmatch(name)]
+    names += [path.name for path in source.glob("*.py")] if has_own_code else []
+    for name in names if source.resolve() != folder.resolve() else ():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+    if has_own_code:
+        return True
+    config = _stored(folder / _CONFIG)
+    named: Any = getattr(transformers, str(config.get("tokenizer_class")), None)
+    # Another release's AutoTokenizer may take the named class where this one knows better.
+    loaders = (lambda: _auto(folder, False), lambda: named.from_pretrained(folder, local_files_only=True))
+    if (
+        named
+        and config["tokenizer_class"] != _GENERIC_IN_5
+        and all(_loads_alike(tokenizer, each) for each in loaders)
+    ):
+        return True
+    if tokenizer.is_fast and _DEFINITION not in names:
+        (folder / _DEFINITION).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+    config = {role: getattr(tokenizer, role) for role in _ROLES if getattr(tokenizer, role)} | config
+    config.pop("auto_map", None)
+    if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping there.
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    config["tokenizer_class"] = _GENERIC if tokenizer.is_fast else type(tokenizer).__name__
+    write_json(folder / _CONFIG, {"model_input_names": ["input_ids", "attention_mask"]} | config)
+    return _loads_alike(tokenizer, loaders[0])
+
+
+def _auto(folder: Path, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    # Or merely installing mistral-common would swap in a tokenizer with no template.
+    return AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=trust_remote_code, mistral_format=False
+    )
+
+
+def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
+    """Compared on texts, since two definitions may spell the same rules in different ways."""
+    sample = range(0, len(tokenizer), len(tokenizer) // 2000 + 1)
+    words = tokenizer.batch_decode([[index] for index in sample])
+    texts = [_PROBE, f" {_PROBE}", f"{tokenizer.eos_token}{_PROBE}", "".join(words), " ".join(words)]
+    try:
+        other = load()
+    except Exception:  # A class that does not fit the files can raise anything.
+        return False
+    ours, theirs = (each(texts, verbose=False)["input_ids"] for each in (tokenizer, other))
+    same_roles = all(getattr(tokenizer, role) == getattr(other, role) for role in _ROLES[:2])
+    return ours == theirs and same_roles and tokenizer.decode(ours[0]) == other.decode(ours[0])
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
 
 
 def listed_ids(stated: int | list[int] | None) -> list[int]:
@@ -33,8 +136,7 @@ def listed_ids(stated: int | list[int] | None) -> list[int]:
 
 def stored_config(tokenizer: Any, name: str) -> dict[str, Any]:
     """A JSON file in the tokenizer's folder; empty if there is none."""
-    path = Path(tokenizer.name_or_path) / name
-    return json.loads(path.read_bytes()) if tokenizer.name_or_path and path.is_file() else {}
+    return _stored(Path(tokenizer.name_or_path) / name) if tokenizer.name_or_path else {}
 
 
 def media_placeholders(tokenizer: Any) -> dict[int, str]:
