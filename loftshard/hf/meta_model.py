@@ -1,7 +1,6 @@
 """Load a model's config, and build the model from it on the meta device, with no weights."""
 
 import copy
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from transformers import (
 )
 from transformers.integrations import deepspeed as zero3_integration
 
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.hf.layer.mixers import find_mixers, route_kernels
 from loftshard.hf.layer.moe import adopt_dense_experts
@@ -49,7 +49,7 @@ _TEXT_CLASSES = (
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     """The model's config. Anything but a decoder-only language model is refused by name."""
-    stored = json.loads((folder / "config.json").read_bytes())
+    stored = read_json(folder / "config.json")
     model_type = stored.get("model_type")
     if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING) and not (
         trust_remote_code and "auto_map" in stored

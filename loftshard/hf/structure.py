@@ -18,7 +18,7 @@ from loftshard.hf.meta_model import SUPPORTED
 from loftshard.hf.text_config import TextConfig
 from loftshard.hf.towers import Tower, is_multimodal
 
-# Routers, biases and small projections stay in 16 bits. More than this, beside what is quantized, is
+# Routers, biases and weights of an unknown kind stay in 16 bits. More than this, beside what is quantized, is
 # a part of the model that was not understood.
 _MOST_LEFT_OVER = 0.25
 _GATE_RATIO = 32  # A matrix with this many inputs for each output is a gate, with an output for each head.
@@ -151,21 +151,16 @@ def _read_layer(model: Any, layer_name: str) -> LayerSite:
         if module in routers:
             continue
         if isinstance(module, nn.Linear):
-            if not multiplies_plainly(module):
-                raise _refusal(
-                    model, f"has a {type(module).__name__} that is not a plain matrix multiplication ({path})"
-                )
+            if not multiplies_plainly(module):  # such as a grouped projection, which stays in 16 bits
+                continue
             rows, columns = module.out_features, module.in_features
             narrow = module in in_mixers or rows * _GATE_RATIO <= columns
             matrices.append(MatrixSite(f"{path}.weight", rows, columns, may_be_narrow=narrow))
         elif isinstance(module, Conv1D):
             columns, rows = module.weight.shape
             matrices.append(MatrixSite(f"{path}.weight", rows, columns, transposed=True))
-        elif stacks := {name: weight for name, weight in own.items() if _true_dimensions(weight) > 2}:
-            if not holds_experts(module):
-                raise _refusal(
-                    model, f"has a {type(module).__name__} with weights of an unknown kind ({path})"
-                )
+        elif holds_experts(module):
+            stacks = {name: weight for name, weight in own.items() if _true_dimensions(weight) > 2}
             matrices += [
                 _expert_site(f"{path}.{name}", w, bool(module.is_transposed)) for name, w in stacks.items()
             ]

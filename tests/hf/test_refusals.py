@@ -59,7 +59,7 @@ def edit_config(folder, **changes):
             "lets each token see the later ones",
         ),
         ("dory", {}, "runs some layers more than once"),
-        ("jetmoe", TWO_LAYERS, "has a JetMoeParallelExperts with weights of an unknown kind"),
+        ("jetmoe", TWO_LAYERS, "keeps many of its weights where"),
         ("dbrx", {"n_layers": 2, "attn_config": {"rope_theta": 1e4}}, "keeps many of its weights where"),
     ],
 )

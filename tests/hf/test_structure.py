@@ -13,6 +13,7 @@ from loftshard.hf.structure import MatrixSite, read_structure
 from loftshard.hf.text_config import TextConfig
 from tests.support.models import FAMILIES, OTHER_FAMILIES
 
+GROUPED = ("o_a_proj.weight", "_hc.fn")  # DeepSeek-V4's, which are no plain linear layers
 SHAPES = FAMILIES | OTHER_FAMILIES
 ROUTERS = ("gate.weight", "router.weight", "shared_expert_gate.weight")
 
@@ -32,7 +33,7 @@ def test_the_matrices_are_the_layers_weights_but_for_norms_biases_and_routers(fa
     expected = {
         name: (layer, parameters[name].numel())
         for name, layer in in_layers.items()
-        if parameters[name].ndim > 1 and not name.endswith((*ROUTERS, "bias", "norm.weight"))
+        if parameters[name].ndim > 1 and not name.endswith((*ROUTERS, *GROUPED, "bias", "norm.weight"))
     }
     assert {
         matrix.name: (layer.name, matrix.rows * matrix.columns * (matrix.experts or 1))
