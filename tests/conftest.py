@@ -25,6 +25,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error:A fast path is lost")  # a `SlowPathWarning`
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton reports its own objects as leaked
 

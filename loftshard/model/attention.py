@@ -4,11 +4,11 @@
 in any family. Outside `segmented`, as in generation, the masks and the attention are the stock ones.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -58,6 +58,19 @@ class Segments:
         ):
             raise TypeError("the model cuts its attention mask")
         return self
+
+    def run(
+        self,
+        kernel: Callable[..., Tensor],
+        name: str,
+        result: tuple[Sequence[int], torch.dtype],
+        *tensors: Tensor,
+    ) -> Tensor:
+        """kernel(self, *tensors). Stock code mixes tokens only through here, where tracing can step in.
+
+        That needs the `result`'s size and dtype, and a `name` that differs for kernels that do.
+        """
+        return kernel(self, *tensors)
 
     @property
     def binding_window(self) -> int | None:
@@ -176,8 +189,21 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """Under autograd: [rows, heads, length, width] each -> [rows, length, heads, width]."""
+    rows, heads, length, _ = query.shape
+    qkv = (part.transpose(1, 2).flatten(0, 1).unflatten(0, (rows, length)) for part in (query, key, value))
+    kernel, result = partial(_attend, scale, softcap), ((rows, length, heads, value.shape[3]), query.dtype)
+    return segments.run(
+        kernel, f"attention({scale}, {softcap})", result, *qkv, *([] if sinks is None else [sinks])
+    )
+
+
+def _attend(
+    scale: float, softcap: float | None, segments: Segments, query: Tensor, key: Tensor, value: Tensor,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """[rows, length, heads, width] each."""
     rows = query.shape[0]
-    query, key, value = qkv = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+    query, key, value = qkv = [part.flatten(0, 1) for part in (query, key, value)]
     kernel = _choose_kernel(qkv, rows, segments, scale, softcap, sinks is not None)
     output = attention(kernel, query, key, value, sinks) if kernel else _sdpa(qkv, rows, segments, scale)
     return output.unflatten(0, (rows, -1))

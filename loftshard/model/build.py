@@ -1,5 +1,6 @@
 """Build the stock model on the meta device and swap its matrices for quantized ones. No weight is read here."""
 
+import inspect
 from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from copy import copy
@@ -14,6 +15,7 @@ from loftshard.format.layout import BLOCK_SIZE, LayerSpec
 from loftshard.format.reader import ModelFolder
 from loftshard.hf.dry_run import TOKENS, dry_run
 from loftshard.hf.layer.attention import attention_implementation, has_plain_attention
+from loftshard.hf.layer.mixers import find_mixers
 from loftshard.hf.meta_model import build_meta_model, load_config
 from loftshard.kernels.dispatch import triton_reads, why_not_triton
 from loftshard.model.attention import SEGMENTED, RecordingSegments, segmented
@@ -96,7 +98,9 @@ def _build_stock(
     segments = RecordingSegments(torch.tensor([0, TOKENS], dtype=torch.int32, device="cpu"), (TOKENS,))
     calls: dict[str, LayerCall] = {}
 
-    def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def record(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if find_mixers(layer):  # as `pass_segments` will add
+            kwargs = {**kwargs, "segments": segments}
         # Later layers may add to a mapping.
         calls[name] = (
             args,
@@ -109,10 +113,18 @@ def _build_stock(
             hooks.enter_context(
                 module.register_forward_pre_hook(partial(record, layer.name), with_kwargs=True)
             )
-        failure = dry_run(causal_lm).failure
+        failure = dry_run(causal_lm, **_as_in_training(causal_lm)).failure
     if failure:
         return stock(build(), f"a dry run without a full mask raised {failure}")
     return causal_lm, segments.path(options.device, options.dtype), calls
+
+
+def _as_in_training(causal_lm: Any) -> dict[str, Any]:
+    """The inputs besides the tokens that `QuantizedCausalLM` gives a model that takes segments."""
+    inputs = {"attention_mask": torch.ones(1, TOKENS, dtype=torch.bool, device="cpu")}
+    if "position_ids" in inspect.signature(causal_lm.forward).parameters:
+        inputs["position_ids"] = torch.arange(TOKENS, device="cpu")[None]
+    return inputs
 
 
 def _gemm_path(folder: ModelFolder, device: torch.device) -> ComputePath:

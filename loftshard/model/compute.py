@@ -1,5 +1,7 @@
 """How a quantized model is asked to compute; and which implementation each part then takes, and why."""
 
+import traceback
+import warnings
 from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -18,6 +20,7 @@ class ModelOptions:
     eight_bit: EightBit | None = None
     lora_dropout: float = 0.0
     fuse: bool = True  # False keeps to the stock layer, which is the reference for the fused one
+    compile: bool = True  # False saves the time, where no pass will be long or go without a cache
     trust_remote_code: bool = False
 
 
@@ -41,9 +44,10 @@ class ComputePath:
 
 @dataclass(frozen=True)
 class LayerPath(ComputePath):
-    """Named "fused", "fused around" some stock parts, or "stock"."""
+    """Named "fused", "fused around" some stock or compiled parts, "compiled" or "stock"."""
 
     fused_parts: frozenset[str] = frozenset()  # the layer's children that do not run as stock code
+    compiled_parts: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,16 @@ class ComputePaths:
         return {**asdict(self), "layers": layers}
 
 
-def raised(error: Exception) -> str:
-    """The reason of a probe in which the model's own code raised."""
-    return f"probing it raised {type(error).__name__}: {first_line(error)}"
+class SlowPathWarning(RuntimeWarning):
+    """A fast path was lost through a fault of ours, or of a library's. The tests make this an error."""
+
+
+def raised(error: Exception, doing: str = "probing") -> str:
+    """The reason for a slow path. A family's code may raise anything on stubs, but ours should not."""
+    reason = f"{doing} it raised {type(error).__name__}: {first_line(error)}"
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # A remote model's module is in `transformers_modules`.
+    callers = [module for module in modules if module.startswith(("loftshard", "transformers"))]
+    if callers[-1].startswith("loftshard"):
+        warnings.warn(f"A fast path is lost: {reason}", SlowPathWarning, stacklevel=2)
+    return reason

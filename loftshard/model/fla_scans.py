@@ -62,12 +62,12 @@ def _delta_attention(
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
-) -> tuple[Tensor, None]:
+) -> Tensor:
     """The gated delta rule with a decay for each channel. `g` is its log."""
     from fla.ops.kda import chunk_kda
 
     tensors = query, key, value, g, beta
-    return _over_examples(chunk_kda, segments, tensors, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel), None
+    return _over_examples(chunk_kda, segments, tensors, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
 
 
 def _state_space(

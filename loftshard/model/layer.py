@@ -11,6 +11,7 @@ loss by more than 1. So with the init B₀A₀ that the shards hold,
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -69,6 +70,10 @@ class QuantizedLayer:
         # Listed at the first call, by when the meta parameters have been replaced.
         self._parameters = self._parameters or list(self.module.parameters())
         return self._parameters
+
+    def tensor(self, path: str | None) -> Any:
+        """A parameter or a buffer, by its path within the layer; or None."""
+        return attrgetter(path)(self.module) if path else None
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.offload is None:

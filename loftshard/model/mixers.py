@@ -6,6 +6,7 @@ transformers' PyTorch code runs one example at a time. Outside `segmented`, as i
 """
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,18 +72,33 @@ def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.devic
         return kernel
     signature = inspect.signature(kernel.pytorch)
 
+    def mix(names: list[str], constants: dict[str, Any], segments: Segments, *tensors: Tensor) -> Tensor:
+        """Tensors have their tokens first, [rows, length, ...]."""
+        arguments = constants | dict(zip(names, tensors, strict=True))
+        on_device = tensors[0].device.type == device.type  # A dry run is on the CPU.
+        several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
+        if fast and on_device and several and (result := fast(segments, **arguments)) is not None:
+            return result
+        if kernel.name == _CONVOLUTION:
+            return _convolve_apart(kernel, segments, arguments.pop("hidden_states").mT, **arguments).mT
+        return _scan_apart(kernel, segments, arguments)
+
     def run(*args: Any, **kwargs: Any) -> Any:
         if (segments := current_segments()) is None:
             return kernel(*args, **kwargs)
         known = {name: value for name, value in kwargs.items() if name in signature.parameters}
         arguments = signature.bind(*args, **known).arguments
-        on_device = args[0].device.type == device.type  # A dry run is on the CPU.
-        several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
-        if fast and on_device and several and (result := fast(segments, **arguments)) is not None:
-            return result
         if kernel.name == _CONVOLUTION:
-            return _convolve_apart(kernel, segments, **arguments)
-        return _scan_apart(kernel, segments, arguments)
+            arguments["hidden_states"] = arguments["hidden_states"].mT
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        constants = {name: value for name, value in arguments.items() if name not in tensors}
+        like = tensors["value" if "value" in tensors else "hidden_states"]
+        name = f"{kernel.name}({list(tensors)}, {constants}, {getattr(fast, '__name__', None)})"
+        output = segments.run(
+            partial(mix, list(tensors), constants), name, (like.shape, like.dtype), *tensors.values()
+        )
+        # With no cache there is no state to return.
+        return output.mT if kernel.name == _CONVOLUTION else (output, None) if "value" in tensors else output
 
     return run
 
@@ -96,15 +112,13 @@ def _triton_convolution(
     dilation: int = 1,
     **_: Any,
 ) -> Tensor | None:
-    """[rows, channels, length]"""
+    """[rows, length, channels]"""
     from loftshard.kernels.mixers.convolution import convolve
 
     if activation not in (None, "silu", "swish"):
         return None
-    x = hidden_states.mT
-    return (
-        convolve(x.flatten(0, 1), weight, bias, segments.reach, dilation, bool(activation)).view(x.shape).mT
-    )
+    x = hidden_states
+    return convolve(x.flatten(0, 1), weight, bias, segments.reach, dilation, bool(activation)).view(x.shape)
 
 
 def _triton_delta_rule(
@@ -116,14 +130,14 @@ def _triton_delta_rule(
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
-) -> tuple[Tensor, None] | None:
+) -> Tensor | None:
     """[rows, length, heads, ...]"""
     from loftshard.kernels.mixers.delta_rule import gated_delta_rule
 
     if key.shape[-1] > WIDEST_KEY:
         return None
     *qkv, g, beta = (tensor.flatten(0, 1) for tensor in (query, key, value, g, beta))
-    return gated_delta_rule(qkv, g, beta, segments.lengths, use_qk_l2norm_in_kernel).view(value.shape), None
+    return gated_delta_rule(qkv, g, beta, segments.lengths, use_qk_l2norm_in_kernel).view(value.shape)
 
 
 def _convolve_apart(
@@ -142,21 +156,19 @@ def _convolve_apart(
     return output[0].T.index_select(0, places).view(rows, length, channels).mT
 
 
-def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -> Any:
-    """[rows, length, ...]. Run the scan on each example. With no cache there is no state to return."""
-    rows, length = next(iter(arguments.values())).shape[:2]
-    if len(segments.lengths) == rows:
-        return kernel.reference(**arguments)
-    pieces = {
-        name: value.flatten(0, 1)[None].split(segments.lengths, dim=1)
-        for name, value in arguments.items()
-        if isinstance(value, Tensor) and value.ndim > 2
+def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -> Tensor:
+    """[rows, length, ...]. Run the scan on each example."""
+
+    def scan(**given: Any) -> Tensor:
+        result = kernel.reference(**arguments | given)
+        return result[0] if isinstance(result, tuple) else result
+
+    sequences = {
+        name: value for name, value in arguments.items() if isinstance(value, Tensor) and value.ndim > 2
     }
-    results = [
-        kernel.reference(**arguments | dict(zip(pieces, example, strict=True)))
-        for example in zip(*pieces.values(), strict=True)
-    ]
-    paired = isinstance(results[0], tuple)
-    output = torch.cat([result[0] if paired else result for result in results], dim=1)
-    output = output[0].unflatten(0, (rows, length))
-    return (output, None) if paired else output
+    rows, length = next(iter(sequences.values())).shape[:2]
+    if len(segments.lengths) == rows:
+        return scan()
+    pieces = (value.flatten(0, 1)[None].split(segments.lengths, dim=1) for value in sequences.values())
+    outputs = [scan(**dict(zip(sequences, example, strict=True))) for example in zip(*pieces, strict=True)]
+    return torch.cat(outputs, dim=1)[0].unflatten(0, (rows, length))

@@ -1,6 +1,7 @@
 """These tests need a GPU. Those that ask for `device` also run on the CPU, in Triton's interpreter."""
 
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -42,3 +43,14 @@ def dtype():
 def rounding(dtype):
     """The relative error, in the norm, that one rounding to `dtype` leaves at most."""
     return 2.0**-9 if dtype is torch.bfloat16 else 1e-6
+
+
+@pytest.fixture
+def quick_gemms(monkeypatch):
+    """For a test of what lies between the dense GEMMs, which take most of the interpreter's time."""
+    from loftshard.kernels.linear import autograd, projection
+
+    if INTERPRETED:
+        monkeypatch.setattr(projection, "triton_reads", lambda *_: False)
+        monkeypatch.setattr(projection, "_shared_projection", cache(projection.Projection))
+        monkeypatch.setattr(autograd, "_projections", {})

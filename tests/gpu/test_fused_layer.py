@@ -18,6 +18,7 @@ from loftshard.model.fused import layer as fused_layer
 from loftshard.quantize.settings import Rule
 from tests.support.gradients import examples, loss_and_gradient, stock
 from tests.support.matrices import draw, error
+from tests.support.models import VOCAB_SIZE
 from tests.support.shards import make_shards
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -98,8 +99,10 @@ def backward_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, backward_calls, name):
+def test_loss_and_gradients_match_stock_transformers(request, tmp_path, device, dtype, backward_calls, name):
     family, settings = MODELS[name]
+    if "shared" in name or "latent" in name or family.startswith(("gemma", "olmo")):
+        request.getfixturevalue("quick_gemms")
     folder = ModelFolder(make_shards(tmp_path, family, **settings))
     batches = [[[10, 2], [11]]] if family == "mistral" or device.type == "cuda" else [[[3, 2], [4]]]
     if device.type == "cuda":  # past the crossover: whole rows for cuDNN, then packed and padded ones
@@ -115,12 +118,26 @@ def test_loss_and_gradients_match_stock_transformers(tmp_path, device, dtype, ba
         else:  # No further from the truth than the stock layer, whose other operators are the stock ones.
             general = ours(folder, rows, device, dtype, fuse=False)[1]
             assert error(loss.cpu(), expected_loss) < 2e-3
-            assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), 0.03)
+            most = 0.08 if len(model.layers) > 2 else 0.03  # Rounding adds up over the layers.
+            assert error(gradient.cpu(), expected) < min(1.2 * error(general.cpu(), expected), most)
         if device.type == "cuda" or name in ("llama", "gemma3") or "shared" in name:
             again, recomputed = loss_and_gradient(model, rows, recomputed=9)
             # Attention's backward adds in no fixed order on a GPU.
             assert again == loss and error(recomputed, gradient) < (2e-3 if device.type == "cuda" else 1e-9)
         backward_calls.clear()
+
+
+@pytest.mark.usefixtures("quick_gemms")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_the_layers_of_a_multimodal_model_are_fused_in_training_too(
+    tmp_path, device, dtype, backward_calls, family
+):
+    """The dry run calls the whole model, with its wrapper and its head. Training calls less."""
+    folder, rows = ModelFolder(make_shards(tmp_path, family, iters=1)), examples([[3, 2]])
+    gradient = ours(folder, rows, device, dtype, compile=False)[1]
+    assert len(backward_calls) == 2
+    if dtype is torch.float32:
+        assert error(gradient, ours(folder, rows, device, dtype, fuse=False)[1]) < 1e-5
 
 
 @pytest.mark.parametrize("wider_outputs", [False, True], ids=["o and down", "qkv and gate_up"])
@@ -141,12 +158,12 @@ def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
         assert error(gradient.cpu(), expected) < (1e-5 if dtype is torch.float32 else 0.03)
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"])
+@pytest.mark.parametrize("family", ["llama", "helium"])  # The second one's attention runs as stock code.
 def test_dropout_spares_the_init_and_repeats_its_masks(tmp_path, device, dtype, backward_calls, family):
     folder = ModelFolder(make_shards(tmp_path, family, model_details=JOINED))
     batch = collate(examples([[300, 41]] if device.type == "cuda" else [[4]]))
     (name,) = (layer.lora_name for layer in folder.manifest.layers)
-    options = ModelOptions(device, dtype, frozenset([name]), lora_dropout=0.3)
+    options = ModelOptions(device, dtype, frozenset([name]), lora_dropout=0.3, compile=False)
     model = assemble_whole(folder, options, folder.read)
     lora, slack = model.causal_lm.get_parameter(name), 1e-5 if dtype is torch.float32 else 3e-3
 
@@ -208,17 +225,32 @@ def test_full_weights_held_in_float32_are_not_read_as_bf16(tmp_path, device):
     assert error(found, expected) < 1e-6
 
 
-def test_fp8_stays_near_stock_transformers(tmp_path):
+def test_fp8_is_as_near_to_stock_transformers_as_its_rounding_allows(tmp_path, monkeypatch):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
     folder = ModelFolder(make_shards(tmp_path, "llama", model_details=JOINED))
     rows, device = examples([[700]]), torch.device("cuda", 0)
     expected_loss, expected = stock(folder, rows, torch.bfloat16)
-    plain = ours(folder, rows, device, torch.bfloat16)[1]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.Linear, "forward", with_operands_in_fp8)
+        allowed = error(stock(folder, rows, torch.bfloat16)[1], expected)
     for fuse in (True, False):
         loss, gradient = ours(folder, rows, device, torch.bfloat16, eight_bit="fp8", fuse=fuse)
-        assert error(loss.cpu(), expected_loss) < 5e-3
-        assert 2 * error(plain.cpu(), expected) < error(gradient.cpu(), expected) < 0.15
+        assert error(loss.cpu(), expected_loss) < 5e-3 and error(gradient.cpu(), expected) < 1.25 * allowed
+
+
+def with_operands_in_fp8(linear, x):
+    """Weights, inputs and the output's gradient are rounded to e4m3, with a scale for each row. The head is not."""
+
+    def rounded(values):
+        scale = values.detach().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+        return values + ((values / scale).to(torch.float8_e4m3fn).to(values.dtype) * scale - values).detach()
+
+    if linear.out_features == VOCAB_SIZE:
+        return torch.nn.functional.linear(x, linear.weight)
+    y = torch.nn.functional.linear(rounded(x), rounded(linear.weight))
+    y.register_hook(rounded)
+    return y
 
 
 def test_int8_stays_near_stock_transformers(tmp_path, device, dtype):

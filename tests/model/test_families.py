@@ -14,7 +14,7 @@ from tests.support.models import FAMILIES, HYBRIDS, MULTIMODAL, OTHER_FAMILIES, 
 from tests.support.reference import mean_loss
 
 # Their scans, masks or biases know nothing of packed examples; the last one's, only in transformers 5.17.
-LEAKING = {"jamba", "bloom", "mpt", "openai-gpt", "deepseek_v32", "falcon"}
+LEAKING = {"jamba", "bloom", "mpt", "openai-gpt", "deepseek_v32", "deepseek_v4", "falcon"}
 STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj", "llama4", "mllama"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
 # These have something of their own that only some versions of transformers know.
@@ -42,10 +42,10 @@ def packed_loss(model, packing=True):
     return -model(batch).sum() / len(batch.targets)
 
 
-def stock_loss(source, folder):
+def stock_loss(source, folder, dtype=torch.float32):
     """Of `from_pretrained` with Q + sBA for its matrices; and the flat factors that the loss depends on."""
     model = load_stock(
-        source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        source, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     ).requires_grad_(False)
     factors, weights = {}, {}
     for layer in folder.manifest.layers:
@@ -54,7 +54,7 @@ def stock_loss(source, folder):
         for spec in layer.matrices:
             a, b = view_lora(lora, spec)
             weight = dequantize(view_matrix(packed, spec), spec) + spec.lora_scale * b @ a
-            weights[spec.name] = as_in_model(weight, spec).contiguous()
+            weights[spec.name] = as_in_model(weight, spec).contiguous().to(dtype)
 
     def forward(**inputs):
         return torch.func.functional_call(model, weights, (), {**inputs, "use_cache": False})
@@ -114,11 +114,20 @@ def test_changing_one_example_leaves_its_neighbour_alone(whole, family):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "qwen3_moe", "gpt_oss", "deepseek_v3", *HYBRIDS])
-def test_bf16_stays_near_float32(whole, tmp_path, family):
-    model, folder = whole(family, bits=4, dtype=torch.bfloat16)
+def test_bf16_is_as_near_to_float32_as_the_stock_models(whole, tmp_path, family):
+    # Every expert is chosen, or bf16 would break some near ties the other way.
+    sizes = (FAMILIES | OTHER_FAMILIES | HYBRIDS)[family]
+    every = {"num_experts_per_tok": 4} if "num_experts_per_tok" in sizes else {}
+    model, folder = whole(family, bits=4, dtype=torch.bfloat16, **every)
     loss = packed_loss(model, isolates(model))
-    loss.backward()
-    assert loss.item() == pytest.approx(stock_loss(tmp_path / "source", folder)[0].item(), rel=5e-3)
+    (expected, exact), (narrow, rounded) = (
+        stock_loss(tmp_path / "source", folder, d) for d in (torch.float32, torch.bfloat16)
+    )
+    (loss + expected + narrow).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-3)
+    for name, lora in exact.items():
+        allowed = 2 * error(rounded[name].grad, lora.grad)
+        assert error(model.causal_lm.get_parameter(name).grad, lora.grad) < allowed < 0.25
 
 
 def test_attention_scores_are_capped(whole, tmp_path):

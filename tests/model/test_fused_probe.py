@@ -1,11 +1,9 @@
 """The probes give the fused layer exactly what it can compute, and leave the rest to stock code."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
-from loftshard.data.batch import collate
 from loftshard.format.reader import ModelFolder
 from loftshard.model.build import assemble
 from loftshard.model.compute import ModelOptions
@@ -66,24 +64,8 @@ def test_only_what_fits_is_fused(tmp_path, monkeypatch, family, changes, path):
     monkeypatch.setattr(select, "why_not_triton", lambda _: None)
     shards = write_random_shards(tmp_path / "shards", SMALL | {"model_type": family, **changes}, lora_rank=4)
     random_state = torch.get_rng_state()
-    model = assemble(ModelFolder(shards), ModelOptions(torch.device("cpu"), torch.bfloat16))
+    model = assemble(ModelFolder(shards), ModelOptions(torch.device("cpu"), torch.bfloat16, compile=False))
     for found in map(str, model.paths.layers):
         assert (found if path == "fused" else found[: len(path)]) == path, model.paths.text()
     assert all(parameter.is_meta for parameter in model.parameters())
     assert torch.equal(torch.get_rng_state(), random_state)
-
-
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_moe"])
-def test_a_layer_that_is_reported_as_fused_gets_the_calls_of_training(whole, monkeypatch, family):
-    """The dry run calls the whole model, with its wrapper and its head. Training calls less."""
-    pytest.importorskip("triton")
-    served = []
-    monkeypatch.setattr(select, "why_not_triton", lambda _: None)
-    monkeypatch.setattr(select, "swap_gated_norms", lambda *_: None)
-    monkeypatch.setattr("loftshard.model.fused.layer.FusedLayer", lambda *_: served.append)
-    model, _ = whole(family, bits=4)
-    ids = np.arange(5, 12)
-    model.train()(collate([[(ids, ids > 0), (ids[:3], ids[:3] > 0)]]))
-    assert (
-        len(served) == sum(path.name.startswith("fused") for path in model.paths.layers) == len(model.layers)
-    )

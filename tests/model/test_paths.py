@@ -4,10 +4,11 @@ import json
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from loftshard.format.reader import ModelFolder
 from loftshard.model.build import assemble
-from loftshard.model.compute import ModelOptions
+from loftshard.model.compute import ModelOptions, SlowPathWarning
 from loftshard.model.fused import select
 from loftshard.model.fused.probe import layer as layer_probe
 from tests.support.random_shards import SHAPES, write_random_shards
@@ -18,7 +19,7 @@ SMALL = SHAPES["tiny"] | {"hidden_size": 64, "intermediate_size": 96, "head_dim"
 def built(tmp_path, family, changes=None, **options):
     config = SMALL | {"model_type": family, **(changes or {})}
     folder = ModelFolder(write_random_shards(tmp_path / "shards", config, lora_rank=4))
-    return assemble(folder, ModelOptions(torch.device("cpu"), torch.bfloat16, **options))
+    return assemble(folder, ModelOptions(torch.device("cpu"), torch.bfloat16, compile=False, **options))
 
 
 @pytest.fixture
@@ -62,9 +63,15 @@ def test_a_layer_that_differs_is_stored_by_its_index(tmp_path, with_triton):
     assert json.loads(json.dumps(stored)) == stored
 
 
-def test_an_exception_in_a_layer_becomes_the_reason(tmp_path, with_triton, monkeypatch):
+def test_an_exception_in_a_familys_code_becomes_the_reason(tmp_path, with_triton, monkeypatch):
+    monkeypatch.setattr(layer_probe, "probe_mlp", lambda *_: AutoConfig.for_model("unheard of"))
+    assert "fused around mlp (probing it raised ValueError" in built(tmp_path, "llama").paths.text()
+
+
+def test_a_fault_of_our_own_is_also_a_warning_which_fails_any_test(tmp_path, with_triton, monkeypatch):
     monkeypatch.setattr(layer_probe, "probe_norm", lambda *_: 1 / 0)
-    assert (
-        "2 stock (probing it raised ZeroDivisionError: division by zero)"
-        in built(tmp_path, "llama").paths.text()
-    )
+    with pytest.raises(SlowPathWarning, match="ZeroDivisionError"):
+        built(tmp_path / "strict", "llama")
+    with pytest.warns(SlowPathWarning):
+        text = built(tmp_path, "llama").paths.text()
+    assert "2 stock (probing it raised ZeroDivisionError: division by zero)" in text

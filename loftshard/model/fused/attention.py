@@ -15,12 +15,12 @@ from loftshard.model.layer import QuantizedLayer
 
 class Attention:
     def __init__(self, layer: QuantizedLayer, recipe: AttentionRecipe, device: torch.device) -> None:
-        self._recipe, module = recipe, layer.module
+        self._recipe = recipe
         self._inputs, self._output = (
             Group(layer, recipe.inputs, device),
             Group(layer, [recipe.output], device),
         )
-        self._sinks = module.get_parameter(recipe.sinks) if recipe.sinks else None
+        self._sinks = layer.tensor(recipe.sinks)
         self._keys_are_values = len({heads.columns for heads in recipe.qkv}) < len(recipe.qkv)
 
         def rotary(heads: Heads) -> Rotary:
@@ -28,7 +28,7 @@ class Attention:
             layout = columns.count, columns.width, self._inputs.strides(columns)
             if norm is None:
                 return Rotary(*layout, heads.rotated, recipe.angle_width)
-            weight = module.get_parameter(norm.weight) if norm.weight else None
+            weight = layer.tensor(norm.weight)
             return Rotary(
                 *layout, heads.rotated, recipe.angle_width, norm.epsilon, weight, norm.offset, heads.across
             )

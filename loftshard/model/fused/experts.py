@@ -1,6 +1,5 @@
 """An MoE block as a part of the fused layer: a top-k router, gated experts, and perhaps a shared expert."""
 
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,13 +18,11 @@ from loftshard.model.layer import QuantizedLayer
 
 class Experts:
     def __init__(self, layer: QuantizedLayer, recipe: ExpertsRecipe, device: torch.device) -> None:
-        module, specs = layer.module, (recipe.gate_up, recipe.down)
+        specs = recipe.gate_up, recipe.down
         self._count, _, width = recipe.gate_up.shape
-        self._weight = module.get_parameter(recipe.router_weight)
-        router_bias, self._gate_up_bias, self._down_bias, correction, self._shared_gate = (
-            attrgetter(path)(module) if path else None
-            for path in (*recipe.biases, recipe.correction, recipe.shared_gate)
-        )
+        self._weight = layer.tensor(recipe.router_weight)
+        router_bias, self._gate_up_bias, self._down_bias = map(layer.tensor, recipe.biases)
+        correction, self._shared_gate = map(layer.tensor, (recipe.correction, recipe.shared_gate))
         self._router = Router(width, self._count, recipe.rule, router_bias, correction)
         self._shared = Mlp(layer, recipe.shared, device) if recipe.shared else None
         gate_up, down = (gemms_for(spec, device, layer.options.dtype) for spec in specs)

@@ -24,7 +24,7 @@ class _Expansion:
         up: Any = layer.module.get_submodule(recipe.up)
         self.width, norm = up.in_features, recipe.norm
         self._inputs, self._columns = inputs, Columns(index, 0, 1, self.width, self.width)
-        weight = layer.module.get_parameter(norm.weight) if norm.weight else None
+        weight = layer.tensor(norm.weight)
         strides = inputs.strides(self._columns)  # The kernel for heads is the norm that reads strided rows.
         self._norm = Rotary(1, self.width, strides, epsilon=norm.epsilon, weight=weight, offset=norm.offset)
         self._up = Group(layer, [recipe.up], device)

@@ -62,18 +62,25 @@ class FusedLayer:
 
     def __init__(self, layer: QuantizedLayer, recipe: LayerRecipe, device: torch.device) -> None:
         self._layer, self._recipe, module = layer, recipe, layer.module
-        self._sharing = recipe.sharing
+        self._sharing, self._adds = recipe.sharing, recipe.whole is None
         # Parameters, never views of them: ZeRO-3 frees their data between forward and backward.
         self._packed: Tensor = module.get_parameter("packed")
         self._lora: Tensor | None = getattr(module, "lora", None)
         self._init: Tensor | None = getattr(module, "lora_start", None) if layer.dropout else None
 
         def norm(found: Norm | None) -> RmsNorm | None:
-            weight = module.get_parameter(found.weight) if found and found.weight else None
-            return RmsNorm(recipe.width, found.epsilon, weight, found.offset) if found else None
+            return (
+                RmsNorm(recipe.width, found.epsilon, layer.tensor(found.weight), found.offset)
+                if found
+                else None
+            )
 
         def part(found: Any) -> Part:
             whole = _PARTS[type(found)](layer, found, device)
+            if isinstance(found, StockRecipe) and found.compiled:
+                from loftshard.model.compiled.part import CompiledPart
+
+                return CompiledPart(layer, found.compiled, whole, device)
             by_token = isinstance(found, MlpRecipe | ExpertsRecipe)
             return Tiled(whole, layer.tile_tokens) if by_token and layer.tile_tokens else whole
 
@@ -102,7 +109,8 @@ class FusedLayer:
     def forward(self, call: Call, seed: int, keep: bool) -> tuple[Tensor, list[_Kept]]:
         x, update, kept = self._run(call, self._gathered(seed), keep, finish=True)
         assert update is not None
-        output = update.view(call[0].shape) + x.view(call[0].shape)
+        # Not a view, which autograd would not let a later layer change in place.
+        output = (update + x if self._adds else update).view(call[0].shape).detach()
         if self._recipe.scalar:
             output *= getattr(self._layer.module, self._recipe.scalar)
         return output, kept
@@ -153,14 +161,15 @@ class FusedLayer:
                 update = update * block.multiplier
         return x, update, kept
 
-    @staticmethod
-    def _block_backward(block: _Block, kept: list[_Kept], dy: Tensor, flat: Flat) -> Tensor:
+    def _block_backward(self, block: _Block, kept: list[_Kept], dy: Tensor, flat: Flat) -> Tensor:
         x, backward, update = kept.pop()
         gradient = dy if block.multiplier == 1 else dy * block.multiplier
         if block.after and update is not None:
             gradient = block.after.backward(update, gradient)
         del update
         gradient, finish = backward(gradient, flat)
+        if not self._adds:
+            return gradient
         dx = block.before.backward(x, gradient, dy, finish is not None) if block.before else gradient + dy
         if finish:
             finish(gradient if block.before else x)

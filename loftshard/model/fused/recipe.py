@@ -151,13 +151,14 @@ class ExpertsRecipe:
 
 @dataclass(frozen=True)
 class StockRecipe:
-    """A child module, and how the stock layer calls it."""
+    """A child module, and how the stock layer calls it; or, with an empty path, the whole layer."""
 
     path: str
     passed: dict[Key, Key]  # for each of its arguments, the layer's; 0 is the part's own input
     constants: dict[Key, Any]
     known: frozenset[Key] | None  # If set, the layer passes on whatever other keywords it is given.
     reason: str = ""  # why the part is not fused
+    compiled: Any = None  # a `Compiled`, if it has been
 
     def bind(self, x: Tensor, call: Call) -> dict[Key, Any]:
         more = {} if self.known is None else {key: call[key] for key in call.keys() - self.known}
@@ -183,6 +184,12 @@ class LayerRecipe:
     width: int
     blocks: tuple[Block, ...]
     scalar: str | None  # a buffer or a parameter of one element
+
+    @property
+    def whole(self) -> StockRecipe | None:
+        """Its only part, if that is the whole layer, which adds to the residual stream itself."""
+        part = self.blocks[0].part
+        return part if isinstance(part, StockRecipe) and not part.path else None
 
     @property
     def sharing(self) -> Sharing | None:

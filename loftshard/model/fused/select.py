@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
+from loftshard.hf.dry_run import TOKENS
 from loftshard.kernels.dispatch import why_not_triton
 from loftshard.model.attention import Segments
 from loftshard.model.compute import LayerPath
@@ -15,6 +17,7 @@ from loftshard.model.fused.gated_norms import swap_gated_norms
 from loftshard.model.fused.probe.layer import probe_layer
 from loftshard.model.fused.recipe import (
     AttentionRecipe,
+    Block,
     Call,
     LatentAttentionRecipe,
     LayerRecipe,
@@ -35,9 +38,19 @@ def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tu
         _as_in_training(layer, *calls[layer.spec.name]) if layer.spec.name in calls else {}
         for layer in layers
     ]
-    return tuple(
-        _install(layer, _recipe(layer, call), call) for layer, call in zip(layers, given, strict=True)
-    )
+    recipes = [_recipe(layer, call) for layer, call in zip(layers, given, strict=True)]
+    sites = [
+        (layer, part, call)
+        for layer, recipe, call in zip(layers, recipes, given, strict=True)
+        if not isinstance(recipe, str) and layer.options.compile and not _trains_weights(layer)
+        for part in _stock_parts(recipe)
+    ]
+    if sites:
+        from loftshard.model.compiled.choose import compile_stock_code  # The compiler is slow to import.
+
+        found = {id(site[1]): part for site, part in zip(sites, compile_stock_code(sites), strict=True)}
+        recipes = [r if isinstance(r, str) else _with_parts(r, found) for r in recipes]
+    return tuple(_install(*each) for each in zip(layers, recipes, given, strict=True))
 
 
 def _as_in_training(layer: QuantizedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -59,29 +72,50 @@ def _recipe(layer: QuantizedLayer, call: Call) -> LayerRecipe | str:
     if layer.full_weights and options.dtype is not torch.bfloat16:
         # `packed` is then held widened, and the fused layer reads it as stored.
         return "its full weights are trained"
-    return probe_layer(layer, call) if call else "it uses transformers' own attention"
+    if not call:
+        return "it uses transformers' own attention"
+    recipe, shape = probe_layer(layer, call), call[0].shape
+    if isinstance(recipe, str) and shape[:-1] == (1, TOKENS):
+        whole = StockRecipe("", {key: key for key in call}, {}, frozenset(call), recipe)
+        return LayerRecipe(shape[-1], (Block(None, whole, None, 1.0),), None)
+    return recipe
 
 
 def _stock_parts(recipe: LayerRecipe) -> list[StockRecipe]:
     return [block.part for block in recipe.blocks if isinstance(block.part, StockRecipe)]
 
 
+def _with_parts(recipe: LayerRecipe, by_id: Mapping[int, StockRecipe]) -> LayerRecipe:
+    return replace(
+        recipe, blocks=tuple(replace(b, part=by_id.get(id(b.part), b.part)) for b in recipe.blocks)
+    )
+
+
+def _trains_weights(layer: QuantizedLayer) -> bool:
+    spec = layer.spec
+    return any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in layer.options.trained)
+
+
 def _install(layer: QuantizedLayer, recipe: LayerRecipe | str, call: Call) -> LayerPath:
     if isinstance(recipe, str):
         return LayerPath("stock", recipe)
-    # Installed even where training cannot use it: evaluation has no gradients.
-    layer.fused, spec = _Gate(layer, recipe, call), layer.spec
-    for part in _stock_parts(recipe):
+    for part in (parts := _stock_parts(recipe)):
         swap_gated_norms(layer, part.path)
-    if any(name.startswith(f"{spec.name}.") and name != spec.lora_name for name in layer.options.trained):
+    if recipe.whole and not recipe.whole.compiled:
+        return LayerPath("stock", recipe.whole.reason)
+    # Installed even where training cannot use it: evaluation has no gradients.
+    layer.fused = _Gate(layer, recipe, call)
+    if _trains_weights(layer):
         return LayerPath("stock", "its full weights are trained")
     children = frozenset(name for name, _ in layer.module.named_children())
-    if parts := _stock_parts(recipe):
-        name = f"fused around {' and '.join(part.path for part in parts)}"
-        return LayerPath(
-            name, "; ".join(part.reason for part in parts), children - {part.path for part in parts}
-        )
-    return LayerPath("fused", None, children)
+    if recipe.whole:
+        return LayerPath("compiled", compiled_parts=children)
+    if not parts:
+        return LayerPath("fused", fused_parts=children)
+    names = " and ".join(f"compiled {part.path}" if part.compiled else part.path for part in parts)
+    reason = "; ".join(part.reason for part in parts if not part.compiled) or None
+    compiled = frozenset(part.path for part in parts if part.compiled)
+    return LayerPath(f"fused around {names}", reason, children - {part.path for part in parts}, compiled)
 
 
 class _Gate:
@@ -96,15 +130,19 @@ class _Gate:
         self._angles = {part.angles: part.angle_width for part in attention if part.angles is not None}
         self._fused: dict[tuple[Any, ...], Callable[[Call], Tensor]] = {}  # by `mode` below
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor | None:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer, call = self._layer, as_call(args, kwargs)
         if not self._is_like_the_probed(call) or (torch.is_grad_enabled() and self._trains_more(call)):
             return None
+        whole = self._recipe.whole
+        if whole and layer.tile_tokens and call[0].shape[:2].numel() > layer.tile_tokens:
+            return None  # The stock layer's children are tiled.
         if (mode := (layer.eight_bit, layer.dropout, layer.tile_tokens)) not in self._fused:
             from loftshard.model.fused.layer import FusedLayer
 
             self._fused[mode] = FusedLayer(layer, self._recipe, call[0].device)
-        return self._fused[mode](call)
+        output, extra = self._fused[mode](call), whole.compiled.code.extra_outputs if whole else None
+        return output if extra is None else (output, *[None] * extra)
 
     def _is_like_the_probed(self, call: Call) -> bool:
         return (

@@ -1,62 +1,96 @@
-"""Any other child module as a part of the fused layer, such as an MoE block or a gated delta rule.
+"""Any other child module, or a whole layer, as a part of the fused layer, where it is not compiled.
 
 The family's own code runs under autograd, in a graph of its own, around the quantized matrices.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from loftshard.format.layout import MatrixSpec
 from loftshard.model.fused.part import Backward
 from loftshard.model.fused.probe.stubs import first
 from loftshard.model.fused.projections import Flat
 from loftshard.model.fused.recipe import Call, StockRecipe, invoke
 from loftshard.model.layer import QuantizedLayer, saving_by_reference
 
+# From the result's gradient to those of the inputs that need one. It adds LoRA's to `Flat.d_lora`.
+Gradients = Callable[[Tensor, Flat], Sequence[Tensor]]
+
 
 class StockPart:
     def __init__(self, layer: QuantizedLayer, recipe: StockRecipe, device: torch.device) -> None:
-        self._layer, self._recipe, self._module = layer, recipe, layer.module.get_submodule(recipe.path)
-        prefix = f"{layer.spec.name}.{recipe.path}."
-        self._matrices = [matrix for matrix in layer.spec.matrices if matrix.name.startswith(prefix)]
-        self._adapted = any(matrix.lora_rank for matrix in self._matrices)
+        self._layer, self._recipe = layer, recipe
+        self._code = layer.module.get_submodule(recipe.path) if recipe.path else layer.stock_forward
+        prefix = f"{layer.spec.name}.{recipe.path}".rstrip(".")
+        self._matrices = [matrix for matrix in layer.spec.matrices if matrix.name.startswith(f"{prefix}.")]
 
     def __call__(
         self, x: Tensor, call: Call, flat: Flat, *, keep: bool, update: bool
     ) -> tuple[Tensor | None, Backward]:
-        layer, shape = self._layer, call[0].shape
-        leaf = x.view(shape).detach().requires_grad_(keep)
-        seed = hash((flat.seed, self._matrices[0].codes_offset)) % 2**63
-        with (
-            torch.set_grad_enabled(keep),
-            saving_by_reference(layer.parameters) if keep else nullcontext(),
-            _seeded(x.device, seed) if flat.init is not None else nullcontext(),
-            layer.using(self._matrices),
-        ):
-            y = first(invoke(self._module, self._recipe.bind(leaf, call))).view(shape)
-        # The edge holds the graph, without the output's memory.
-        edges = [get_gradient_edge(y)] if keep else []
+        shape = call[0].shape
+
+        def run(leaf: Tensor) -> Tensor:
+            # A whole layer may change its input in place, and that is what is kept for a recomputation.
+            given = leaf if self._recipe.path else leaf.clone()
+            return first(invoke(self._code, self._recipe.bind(given, call))).view(shape)
+
+        y, gradients = differentiate(self._layer, self._matrices, run, [x.view(shape)], [True], flat, keep)
 
         def backward(dy: Tensor, flat: Flat) -> tuple[Tensor, None]:
-            trained = (
-                [layer.module.get_parameter("lora")] if self._adapted and flat.d_lora is not None else []
-            )
-            dx, *d_lora = torch.autograd.grad(edges, [leaf, *trained], [dy.view(shape)])
-            if flat.d_lora is not None and d_lora:
-                flat.d_lora += d_lora[0]
-            return dx.reshape(dy.shape).contiguous(), None
+            return gradients(dy.view(shape), flat)[0].reshape(dy.shape).contiguous(), None
 
-        return y.detach().reshape(x.shape).contiguous(), backward
+        return y.reshape(x.shape).contiguous(), backward
+
+
+def differentiate(
+    layer: QuantizedLayer,
+    matrices: Sequence[MatrixSpec],
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    flat: Flat,
+    keep: bool,
+) -> tuple[Tensor, Gradients]:
+    """function(*inputs), which uses `matrices`; and, if it is to `keep` them, the gradients of the `wanted` inputs."""
+    inputs = [
+        each.detach().requires_grad_(keep and wants) for each, wants in zip(inputs, wanted, strict=True)
+    ]
+    with torch.set_grad_enabled(keep), ExitStack() as stack:
+        if keep:
+            stack.enter_context(saving_by_reference(layer.parameters))
+        if matrices:
+            stack.enter_context(layer.using(matrices))
+        if matrices and flat.init is not None:
+            stack.enter_context(
+                _seeded(inputs[0].device, hash((flat.seed, matrices[0].codes_offset)) % 2**63)
+            )
+        y = function(*inputs)
+    # The edge holds the graph, without the output's memory.
+    edges, leaves = [get_gradient_edge(y)] if y.requires_grad else [], [x for x in inputs if x.requires_grad]
+
+    def gradients(dy: Tensor, flat: Flat) -> Sequence[Tensor]:
+        trains = flat.d_lora is not None and any(matrix.lora_rank for matrix in matrices)
+        trained = [layer.module.get_parameter("lora")] if trains else []
+        found = torch.autograd.grad(edges, [*leaves, *trained], [dy])
+        if flat.d_lora is not None and trains:
+            flat.d_lora += found[-1]
+        return found[: len(leaves)]
+
+    return y.detach(), gradients
 
 
 @contextmanager
 def _seeded(device: torch.device, seed: int) -> Iterator[None]:
     """So that a recomputation draws the same dropout masks."""
+    on_host = device.type == "cpu"
     generator = (
-        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        torch.default_generator
+        if on_host
+        else torch.get_device_module(device).default_generators[device.index]
     )
     state = generator.get_state()
     generator.manual_seed(seed)

@@ -62,7 +62,7 @@ def probe_experts(
     shared_path = f"{path}.{holders[0]}" if beside else ""
     shared = layer.module.get_submodule(shared_path) if shared_path else None
 
-    state = block.state_dict(prefix=f"{path}.")
+    state = block.state_dict(prefix=f"{path}.", keep_vars=True)
     others = {n: t.shape for n, t in state.items() if not n.startswith((f"{stack_path}.", f"{shared_path}."))}
     weight, shared_gate, vector = (
         next((name for name, shape in others.items() if shape in wanted), None)
@@ -70,6 +70,9 @@ def probe_experts(
     )
     if weight is None or not others.keys() <= {weight, shared_gate if shared else None, vector}:
         raise Mismatch("its router is more than one linear layer")
+    # A parameter has the activations' dtype, and a buffer keeps its own.
+    matrices = (state[name] for name in (weight, shared_gate) if name)
+    require(all(isinstance(matrix, nn.Parameter) for matrix in matrices), "its router is kept in float32")
     values = {name: draw(*shape) / width**0.5 for name, shape in others.items()}
     values[weight] += 2 * draw(width) / width**0.5  # so that even the best logits of some tokens are low
     if vector:  # Positive, or some families would choose at random among the experts that their groups bar.

@@ -53,15 +53,15 @@ class _ChildCall:
 def probe_layer(layer: QuantizedLayer, call: Call) -> LayerRecipe | str:
     """`call` is the layer's in a dry run. A string says why there is no recipe."""
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), _evaluating(layer.module):
+        with torch.no_grad(), torch.random.fork_rng([]), evaluating(layer.module):
             torch.default_generator.manual_seed(0)
             return _probe(layer, {key: _for_probing(key, value) for key, value in call.items()})
     except Exception as error:  # A family's code may raise anything on stubs.
-        return _reason(error)
+        return why_not(error)
 
 
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Mismatch) else raised(error)
+def why_not(error: Exception, doing: str = "probing") -> str:
+    return str(error) if isinstance(error, Mismatch) else raised(error, doing)
 
 
 def _for_probing(key: Key, value: Any) -> Any:
@@ -204,11 +204,11 @@ def _recognize(layer: QuantizedLayer, child: _ChildCall, call: Call) -> PartReci
         # A stock part has a graph of its own, so no tensor may pass into it or out of it by a mapping.
         if any(isinstance(call[source], MutableMapping) for source in stock.passed.values()):
             raise
-        return replace(stock, reason=_reason(error))
+        return replace(stock, reason=why_not(error))
 
 
 @contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
+def evaluating(module: nn.Module) -> Iterator[None]:
     training = module.training
     module.eval()
     try:

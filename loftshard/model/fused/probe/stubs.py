@@ -59,7 +59,7 @@ def replaced_tensor(module: nn.Module, path: str, value: Tensor) -> Iterator[Ten
     owner, _, name = path.rpartition(".")
     module = module.get_submodule(owner)
     before = getattr(module, name)
-    setattr(module, name, nn.Parameter(value) if isinstance(before, nn.Parameter) else value)
+    setattr(module, name, nn.Parameter(value, False) if isinstance(before, nn.Parameter) else value)
     try:
         yield getattr(module, name)
     finally:

@@ -1,0 +1,133 @@
+"""Compiled stock code as a part of the fused layer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftshard.model.attention import Segments
+from loftshard.model.compiled.kernels import Kernel, Matrices, StackedExperts, running
+from loftshard.model.compiled.program import Program
+from loftshard.model.compiled.trace import StockCode, leaves
+from loftshard.model.fused.part import Backward
+from loftshard.model.fused.projections import Flat, Group
+from loftshard.model.fused.recipe import Call
+from loftshard.model.fused.stock import Gradients, StockPart, differentiate
+from loftshard.model.layer import QuantizedLayer
+
+# From the call's leaves, the inputs, `flat`, whether backward will follow, and whether the result is needed.
+_Forward = Callable[[list[Any], list[Tensor], Flat, bool, bool], tuple[Tensor, Gradients]]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    code: StockCode  # this layer's
+    program: Program  # shared by all that compute alike
+
+
+class CompiledPart:
+    """A call that is not like the traced one goes to `eager`."""
+
+    def __init__(
+        self, layer: QuantizedLayer, compiled: Compiled, eager: StockPart, device: torch.device
+    ) -> None:
+        self._layer, self._code, self._program, self._eager = layer, compiled.code, compiled.program, eager
+        self._kernels = [self._bind(*kernel, device) for kernel in self._program.kernels]
+        slots = self._code.slots
+        # Parameters, never their data, which ZeRO-3 replaces. None stands for a tensor of the call.
+        self._own = [layer.tensor(s.source) if isinstance(s.source, str) else None for s in slots]
+        self._taken = [(i, slots[i]) for i in self._program.halves.used if i and self._own[i] is None]
+
+    def __call__(
+        self, x: Tensor, call: Call, flat: Flat, *, keep: bool, update: bool
+    ) -> tuple[Tensor | None, Backward]:
+        program, given, shape = self._program, leaves(call), call[0].shape
+        if (inputs := self._inputs(x.view(shape), given)) is None:
+            return self._eager(x, call, flat, keep=keep, update=update)
+        arguments, waiting = [given.get(place) for place in self._code.places], {}
+
+        def forward_kernel(index: int, _: bool, tensors: list[Tensor]) -> Sequence[Tensor]:
+            needed = update or index not in program.halves.only_for_output
+            result, gradients = self._kernels[index](arguments, tensors, flat, keep, needed)
+            if keep:
+                waiting[index] = gradients
+            return [result]
+
+        y, *kept = _run(program.forward, [inputs[index] for index in program.halves.used], forward_kernel)
+        kept[:0] = (inputs[index] for index in program.halves.read_again)
+
+        def backward(dy: Tensor, flat: Flat) -> tuple[Tensor, None]:
+            def backward_kernel(index: int, _: bool, tensors: list[Tensor]) -> Sequence[Tensor]:
+                return waiting.pop(index)(tensors[0], flat)
+
+            kept.append(dy.view(shape))
+            (dx,) = _run(program.backward, kept, backward_kernel)
+            return dx.view(dy.shape), None
+
+        return y.view(x.shape), backward
+
+    def _inputs(self, x: Tensor, given: dict[Any, Any]) -> list[Any] | None:
+        """One for each slot; or None, if the program does not serve this call."""
+        (rows, length, _), code, inputs = x.shape, self._code, [x, *self._own[1:]]
+        same = all(
+            given.get(place) is value or given.get(place) == value for place, value in code.constants.items()
+        )
+        more = (given[place] for place in given.keys() - code.places)
+        if not (same and all(each is None or isinstance(each, int) for each in more) and length > 1):
+            return None
+        for index, slot in self._taken:
+            tensor, size = given.get(slot.source), slot.size(rows, length)
+            if not isinstance(tensor, Tensor) or tensor.dtype is not slot.dtype or tensor.device != x.device:
+                return None
+            if tensor.shape != size and tensor.shape != slot.size(1, length):
+                return None
+            inputs[index] = tensor.expand(size).contiguous()
+        return inputs if self._program.serves(rows, length) else None
+
+    def _bind(self, kernel: Kernel, wanted: Sequence[bool], device: torch.device) -> _Forward:
+        layer = self._layer
+        if isinstance(kernel, Matrices):
+            return partial(_multiply, Group(layer, kernel.paths, device), kernel)
+        if isinstance(kernel, StackedExperts):
+            experts, prefix = (
+                layer.module.get_submodule(kernel.path).forward,
+                f"{layer.spec.name}.{kernel.path}.",
+            )
+            stacks = [matrix for matrix in layer.spec.matrices if matrix.name.startswith(prefix)]
+            return lambda _, inputs, flat, keep, __: differentiate(
+                layer, stacks, experts, inputs, wanted, flat, keep
+            )
+
+        def run(arguments: list[Any], inputs: list[Tensor], flat: Flat, keep: bool, _: bool) -> Any:
+            segments: Segments = arguments[kernel.segments]
+            function = lambda *tensors: kernel.run(segments, *tensors).to(kernel.dtype)  # noqa: E731
+            return differentiate(layer, [], function, inputs, wanted, flat, keep)
+
+        return run
+
+
+def _multiply(
+    group: Group, kernel: Matrices, _: Any, inputs: list[Tensor], flat: Flat, keep: bool, needed: bool
+) -> tuple[Tensor, Gradients]:
+    shape, x = inputs[0].shape, inputs[0].flatten(0, -2).contiguous()
+    (y,), xas = group.forward(x, flat) if needed else ([x.new_empty((len(x), kernel.rows))], [None])
+
+    def gradients(dy: Tensor, flat: Flat) -> list[Tensor]:
+        dys = [dy.flatten(0, -2).contiguous()]
+        dx, dybs = group.input_gradient(dys, flat)
+        group.lora_gradients(x, dys, flat, xas, dybs)
+        return [dx.view(shape)]
+
+    return y.view(*shape[:-1], kernel.rows), gradients
+
+
+def _run(graph: Callable[[list[Any]], Sequence[Any]], arguments: list[Any], kernel: Any) -> Sequence[Any]:
+    """The graph empties `arguments`, and frees each after its last use."""
+    token = running.set(kernel)
+    try:
+        return graph(arguments)
+    finally:
+        running.reset(token)
