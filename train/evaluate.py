@@ -13,6 +13,7 @@ from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
 from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.export.settings import ORIGINAL
 from loftshard.run.logs import Evaluation
 from train.batching import Batches, Batching, summed
 from train.job import EvalJob
@@ -69,7 +70,9 @@ def run_evaluation(
         note(data.description("Data"))
     settings, objective = job.settings, job.settings.objective
     compares = objective.reference_width > 0
-    loaded = load_partitioned(replace(LoadRequest.of(job, [data]), as_started=compares), world, loader)
+    original = settings.weights if settings.weights.base == ORIGINAL else None
+    request = replace(LoadRequest.of(job, [data]), original=original, as_started=compares)
+    loaded = load_partitioned(request, world, loader)
     sampler = Batching.choose(settings, loaded.partitions).in_order(data)
     batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.

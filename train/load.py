@@ -22,6 +22,7 @@ from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
 from loftshard.base.options import options_of, plain_values
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.export.settings import ORIGINAL
 from loftshard.format.manifest import Manifest
 from loftshard.format.reader import ModelFolder
 from loftshard.hf.text_config import TextConfig
@@ -33,11 +34,12 @@ from loftshard.run.folder import Run
 from loftshard.run.settings import StepChoice
 from train.job import Job
 from train.optim import Trainable, trains_full_weights
-from train.settings import JobSettings, ModelSettings, TrainableSettings
+from train.settings import JobSettings, ModelSettings, TrainableSettings, WeightsSettings
 from train.zero.config import ZeroOptions, for_shared_accelerator, merged, zero_config
 from train.zero.loading import ShardLoader
 
 if TYPE_CHECKING:
+    from train.original import OriginalWeights
     from train.zero.partitions import Partitions
 
 
@@ -51,6 +53,7 @@ class LoadRequest:
     trainable: TrainableSettings | None = None  # None only runs forward.
     run: Run | None = None  # whose weights at `step` are laid over the shards
     step: StepChoice = None
+    original: WeightsSettings | None = None  # those of --base original, to load W + ΔW and only run forward
     as_started: bool = False  # gives the model as `run` started, until `load_adapter` is called
     data: Sequence[TokenizedData] = ()  # to check against the model, without waiting for the weights
     shared: Mapping[str, Any] = field(default_factory=dict)  # by flag, more that all ranks must agree on
@@ -76,7 +79,10 @@ def load_partitioned(
 ) -> PartitionedModel:
     """Load this rank's partitions. Every rank calls this. `loader` is one that the caller has started early."""
     with closing(loader or ShardLoader(request.folder, world, request.zero.offload)) as reading:
-        return _load_partitioned(request, world, reading)
+        _check_ranks_agree(request, world)
+        if not request.original:
+            return _load_partitioned(request, world, reading)
+    return _load_original(request, request.original, world)
 
 
 def _load_partitioned(request: LoadRequest, world: World, loader: ShardLoader) -> PartitionedModel:
@@ -84,21 +90,11 @@ def _load_partitioned(request: LoadRequest, world: World, loader: ShardLoader) -
     from train.zero.partitions import Partitions
 
     folder, offload, run = request.folder, request.zero.offload, request.run if world.is_main else None
-    _check_ranks_agree(request, world)
     with world.sync_errors():
         adapter = open_adapter(run, folder, request.step) if run else None
         first = open_adapter(run, folder, 0) if run and request.as_started else adapter
     entries = shared_entries(world, adapter)
-    with world.sync_errors():
-        model, trainable = _build(request, world.device, frozenset(entry.name for entry in entries))
-        for tokenized in request.data:
-            _check_data(tokenized, model, world)
-        config = _zero_config(folder.manifest, request.zero, world, model.options)
-    if world.is_main:
-        if offload and world.device.type == "cpu":
-            note("--offload has no effect on CPU, where the shards are in host memory already.")
-        if reason := model.paths.head.reason:
-            warn(f"This model's logits are computed all at once, which takes more memory: {reason}.")
+    model, trainable, config = _checked_model(request, world, frozenset(entry.name for entry in entries))
     with world.sync_errors():
         partitions = Partitions(model, folder, world, loader.partitions(), offload)
     load_values(partitions, first, shared_entries(world, first))
@@ -107,8 +103,60 @@ def _load_partitioned(request: LoadRequest, world: World, loader: ShardLoader) -
     return PartitionedModel(partitions, trainable, config, partial(load_values, partitions, adapter, entries))
 
 
-def load_whole(settings: ModelSettings, weights: TrainedWeights, device: torch.device) -> QuantizedCausalLM:
-    """Load every shard onto one device. The weights stay quantized."""
+def _load_original(request: LoadRequest, settings: WeightsSettings, world: World) -> PartitionedModel:
+    from train.original import LayersOnDisk, OriginalWeights, in_16_bits
+    from train.zero.partitions import Partitions
+
+    folder, weights, first = in_16_bits(request.folder), None, None
+    model, trainable, config = _checked_model(replace(request, folder=folder), world, frozenset())
+    with world.sync_errors():
+        disk = LayersOnDisk(folder, world)
+        if world.is_main:
+            weights = OriginalWeights(request.folder, request.run, settings, request.model)
+            first = weights.at(0) if request.as_started else weights
+    partitions = Partitions(model, folder, world, disk.fill(first), request.zero.offload, mapped=disk.starts)
+    for layer in model.layers:
+        layer.module.register_forward_hook(disk.release)
+
+    def load_adapter() -> None:
+        for name, partition in disk.fill(weights):
+            partitions.set_value(name, partition)
+
+    return PartitionedModel(partitions, trainable, config, load_adapter)
+
+
+def _checked_model(
+    request: LoadRequest, world: World, in_adapter: frozenset[str]
+) -> tuple[QuantizedCausalLM, Trainable, dict[str, Any]]:
+    """The model on the meta device, what is to be trained, and the ZeRO-3 config."""
+    with world.sync_errors():
+        model, trainable = _build(request, world.device, in_adapter)
+        for tokenized in request.data:
+            _check_data(tokenized, model, world)
+        config = _zero_config(request.folder.manifest, request.zero, world, model.options)
+    if world.is_main:
+        if request.zero.offload and world.device.type == "cpu":
+            note("--offload has no effect on CPU, where the shards are in host memory already.")
+        if reason := model.paths.head.reason:
+            warn(f"This model's logits are computed all at once, which takes more memory: {reason}.")
+    return model, trainable, config
+
+
+def open_weights(
+    folder: ModelFolder, run: Run | None, settings: WeightsSettings, model: ModelSettings
+) -> "TrainedWeights | OriginalWeights":
+    """For `load_whole`: the run's step on the base that the settings name."""
+    if settings.base != ORIGINAL:
+        return TrainedWeights(folder, run, settings.step)
+    from train.original import OriginalWeights
+
+    return OriginalWeights(folder, run, settings, model)
+
+
+def load_whole(
+    settings: ModelSettings, weights: "TrainedWeights | OriginalWeights", device: torch.device
+) -> QuantizedCausalLM:
+    """Load every parameter onto one device. Quantized weights stay quantized."""
     return assemble_whole(weights.shards, _options(settings, device, weights.trained), weights.read)
 
 
@@ -121,6 +169,7 @@ def _check_ranks_agree(request: LoadRequest, world: World) -> None:
         "--eval-data": [tokenized.fingerprint for tokenized in request.data[1:]],
         "--deepspeed-config": request.zero.user and request.zero.user.values,
         "--compute": request.model.compute,
+        "--base": bool(request.original),
         **{spec.flag: trainable.get(spec.name) for spec in options_of(TrainableSettings)},
         **request.shared,
     }

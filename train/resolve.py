@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.console import note, quoted
+from loftshard.base.console import quoted
 from loftshard.base.distributed import is_main_process, world_from_environment
 from loftshard.base.documents import read_toml
 from loftshard.base.errors import UserError
@@ -92,10 +92,10 @@ def resolve_evaluation(typed: Mapping[str, Any]) -> EvalJob:
     settings = from_values(EvalSettings, values)
     if run:
         settings = replace(settings, dataset=run.as_trained(settings.dataset))
-    if run and settings.generate and weights.step == "best" and is_main_process():
+    if run and settings.generate and is_main_process() and run.means_best(weights.step):
         # The loss and the answers are of one step, though a run that is still training may find a better one.
+        run.note_choice("best")
         settings = with_values(settings, step=run.step_number("best"))
-        note(f"Using step {settings.weights.step}, the best checkpoint of {run}.")
     return EvalJob.open(settings, run)
 
 

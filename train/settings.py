@@ -11,6 +11,7 @@ from typing import Literal
 from loftshard.base.errors import UserError
 from loftshard.base.options import Group, Settings, choice, option, part, trust_remote_code_option
 from loftshard.data.settings import DataSettings, RecordKind, RecordSettings
+from loftshard.export.settings import ORIGINAL, QUANTIZED
 from loftshard.objectives.objective import Objective
 from loftshard.objectives.sft import SFT
 from loftshard.objectives.table import OBJECTIVES
@@ -427,10 +428,27 @@ class WeightsSettings(Settings):
         metavar="RUN",
     )
     step: StepChoice = step_option()
+    base: str = option(
+        QUANTIZED,
+        "The weights to put the run's result on. quantized: those that it was trained on. original: the source "
+        "model's own, which gives the model that `train export` writes by default.",
+        group=Group.MODEL,
+        choices=(QUANTIZED, ORIGINAL),
+    )
+    model: str | None = option(
+        None,
+        "Where the source model is, for --base original, if it has moved. Default: where `prep loftq` found it.",
+        group=Group.MODEL,
+        metavar="ID_OR_DIR",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_step(self.step, self.run)
+        if self.model is not None and self.base != ORIGINAL:
+            raise UserError(
+                "--model says where the original weights are. Add --base original, or leave it out."
+            )
 
 
 @dataclass(frozen=True)

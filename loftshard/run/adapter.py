@@ -10,15 +10,14 @@ A checkpoint holds the same parameters, and so does `start.safetensors`: the wei
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loftshard.base.console import note, quoted, warn
+from loftshard.base.console import quoted
 from loftshard.base.errors import UserError
 from loftshard.format.checksummed import open_checksummed
 from loftshard.format.reader import ModelFolder
 from loftshard.format.replaced import find_replaced
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.run.folder import ADAPTER_NAME, Run
-from loftshard.run.logs import best_step
-from loftshard.run.record import RUN_FORMAT_VERSION
+from loftshard.run.record import RUN_FORMAT_VERSIONS
 from loftshard.run.settings import StepChoice
 
 if TYPE_CHECKING:
@@ -27,15 +26,15 @@ if TYPE_CHECKING:
 
 def run_metadata(model_id: str, step: int) -> dict[str, str]:
     """The header that adapters and checkpoints share."""
-    return {"loftshard_run_version": str(RUN_FORMAT_VERSION), "model_id": model_id, "step": str(step)}
+    return {"loftshard_run_version": str(RUN_FORMAT_VERSIONS[-1]), "model_id": model_id, "step": str(step)}
 
 
 def check_run_metadata(file: TensorFile, shards: ModelFolder) -> None:
     version = file.metadata.get("loftshard_run_version")
-    if version != str(RUN_FORMAT_VERSION):
+    if version not in [*map(str, RUN_FORMAT_VERSIONS)]:
         raise UserError(
             f"{file.path} has run format version {version}, and this loftshard reads up to version "
-            f"{RUN_FORMAT_VERSION}. Upgrade loftshard."
+            f"{RUN_FORMAT_VERSIONS[-1]}. Upgrade loftshard."
         )
     if file.metadata["model_id"] != shards.manifest.model_id:
         raise UserError(
@@ -59,15 +58,7 @@ def open_adapter(run: Run, shards: ModelFolder, step: StepChoice = None) -> Tens
     file = open_checksummed(path, f"Copy it again, or {other}.")
     check_run_metadata(file, shards)
     file.entries = {name: entry for name, entry in file.entries.items() if "/" not in name}
-    found = int(file.metadata["step"])
-    if step is None and max(run.checkpoints(), default=0) > found:
-        warn(
-            f"{file.path} is from step {found}, and the run has newer checkpoints. Finish it with `train --resume`."
-        )
-    if step == "best":
-        best = best_step(run.held_out_losses())
-        lost = "" if best == found else f" Step {best} was better, but has no checkpoint."
-        note(f"Using step {found}, the best checkpoint of {run}.{lost}")
+    run.note_choice(step)
     return file
 
 
@@ -78,6 +69,8 @@ class TrainedWeights:
         self.shards = shards
         self._adapter = open_adapter(run, shards, step) if run else None
         self.trained = frozenset(self._adapter.entries) if self._adapter else frozenset()
+        # By table, the token ids whose rows were trained, where the table itself was not. `read` includes them.
+        self.rows: dict[str, list[int]] = {}
         self.step = int(self._adapter.metadata["step"]) if self._adapter else 0
 
     def read(self, name: str) -> "Tensor":

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from loftshard.base.console import quoted
+from loftshard.base.console import note, quoted
 from loftshard.base.errors import FormatError, UserError
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.format.safetensors_io import TensorFile
@@ -69,6 +69,9 @@ class Run:
         kept = self.checkpoints()
         return best_step({step: loss for step, loss in self.held_out_losses().items() if step in kept})
 
+    def means_best(self, step: StepChoice) -> bool:
+        return step == "best" or (step is None and self.best_checkpoint() is not None)
+
     def find_weights(self, step: StepChoice = None) -> Path | None:
         """The file of the weights at a step. None stands for the shards' own."""
         flag, step_flag = self._flag, self._step_flag
@@ -79,14 +82,20 @@ class Run:
         adapter, start, kept = self.path / ADAPTER_NAME, self.path / START_NAME, self.checkpoints()
         if not (self.record or adapter.is_file() or kept):
             raise self._not_a_run()
-        if step is None:
-            if not adapter.is_file():
-                other = f" Or choose a checkpoint, as with {step_flag} {max(kept)}." if kept else ""
+        if self.means_best(step):
+            step = "best"
+        if step in (None, "last"):
+            newest = max(kept, default=0)
+            if adapter.is_file() and (not kept or _step_of(adapter) >= newest):
+                return adapter
+            # A run that was killed has only checkpoints since it last stopped.
+            if not kept or not (step or adapter.is_file()):
+                other = f" Or take its checkpoint of step {newest}, with {step_flag} last." if kept else ""
                 raise FormatError(
                     f"{self} has no {ADAPTER_NAME}. Give {flag} the folder of a run that has ended, "
                     f"or finish this one with `train --resume`.{other}"
                 )
-            return adapter
+            return kept[newest]
         if step == "best":
             if (best := self.best_checkpoint()) is None:
                 raise UserError(
@@ -97,7 +106,7 @@ class Run:
         if step == 0:
             return start if (self.record and self.record.inputs.init_from) or start.exists() else None
         if adapter.is_file() and step not in kept:
-            kept.setdefault(self.step_number(None), adapter)
+            kept.setdefault(_step_of(adapter), adapter)
         if step not in kept:
             steps = ", ".join(map(str, sorted({0, *kept}))) + (", or best" if self.best_checkpoint() else "")
             raise UserError(f"{self} has no checkpoint of step {step}. Give {step_flag} one of {steps}.")
@@ -105,7 +114,16 @@ class Run:
 
     def step_number(self, step: StepChoice) -> int:
         weights = self.find_weights(step)
-        return int(TensorFile(weights).metadata.get("step", 0)) if weights else 0
+        return _step_of(weights) if weights else 0
+
+    def note_choice(self, step: StepChoice) -> None:
+        """Say which step the held-out losses have chosen."""
+        found, best = self.step_number(step), best_step(self.held_out_losses())
+        lost = "" if best in (None, found) else f" Step {best} was better, but has no checkpoint."
+        if self.means_best(step):
+            note(f"Using step {found}, the best checkpoint of {self}.{lost}")
+        elif step is None and lost:
+            note(f"Using step {found}, the last of {self}.{lost}")
 
     def _not_a_run(self) -> FormatError:
         """Other trainers take the path of a checkpoint or of a PEFT adapter here."""
@@ -119,3 +137,11 @@ class Run:
             f"{path} is not a run: it has no {ADAPTER_NAME}. Give {flag} the folder that was the --out of `train`. "
             "Shards, exports and PEFT adapters do not serve."
         )
+
+
+def _step_of(weights: Path) -> int:
+    file = TensorFile(weights)
+    step = str(file.metadata.get("step", 0))
+    if not (step.isdecimal() and len(step) < 19):
+        raise file.fault("is damaged: its step is no number")
+    return int(step)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 SETTINGS_NAME = "settings.json"
 CHAT_TEMPLATE_NAME = "chat_template.jinja"
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSIONS = (1, 2)  # The last is written.
 _PATH_SETTINGS = ("shards", "init_from", "chat_template", "deepspeed_config")
 _DATA_SETTINGS = ("data", "eval_data")
 _REMEDY = "Restore it. To use the run's weights without its settings, move the file away."
@@ -89,7 +89,7 @@ def read_record(run: Path) -> RunRecord | None:
     document = read_json(path, _REMEDY) if path.is_file() else {}
     if "loftshard_run_version" not in document:  # It is some other program's file.
         return None
-    if document["loftshard_run_version"] != RUN_FORMAT_VERSION:
+    if document["loftshard_run_version"] not in RUN_FORMAT_VERSIONS:
         raise FormatError(f"{path} is from a newer loftshard. Upgrade loftshard.")
     return parse_record(run, document)
 
@@ -98,7 +98,7 @@ def parse_record(run: Path, document: Mapping[str, Any]) -> RunRecord:
     from pydantic import TypeAdapter, ValidationError
 
     try:
-        as_typed = _migrated(document["settings"])
+        as_typed = _migrated(document["settings"], document["loftshard_run_version"])
         settings = _located(as_typed, Path(document["directory"]), run)
         objective = from_values(OBJECTIVES[settings["objective"]], settings)
         dataset = objective.reading(from_values(DataSettings, settings))
@@ -113,7 +113,7 @@ def parse_record(run: Path, document: Mapping[str, Any]) -> RunRecord:
     raise FormatError(f"{run / SETTINGS_NAME} is damaged ({fault}). {_REMEDY}")
 
 
-def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _migrated(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """The settings of any release, in today's terms.
 
     A run resumes as it began. So when an option is added whose default changes the result, its value in the runs
@@ -121,6 +121,8 @@ def _migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """
     values = {"objective": "sft"} | {name: value for name, value in stored.items() if value is not None}
     values |= {name: [values[name]] for name in _DATA_SETTINGS if isinstance(values.get(name), str)}
+    if version < 2 and values.get("init_from"):
+        values.setdefault("init_step", "last")
     if values.pop("tensorboard", False):
         values["report_to"] = sorted({*values.get("report_to", ()), "tensorboard"})
     return values

@@ -6,16 +6,16 @@ from typing import Any, Literal
 from loftshard.base.errors import UserError
 from loftshard.base.options import Group, option
 
-StepChoice = int | Literal["best"] | None  # None is the last step.
+StepChoice = int | Literal["best", "last"] | None  # None is the best if there is one, or else the last.
 
 
 def step_option(owner: str = "--run", **details: Any) -> Any:
     return option(
         None,
-        f"The checkpoint of {owner} to use: a step's number, best for the lowest held-out loss, or 0 for the "
-        "model as that run started. Default: its last step.",
+        f"The checkpoint of {owner} to use: a step's number, best for the lowest held-out loss, last, or 0 for "
+        "the model as that run started. Default: best if the run has held-out losses, or else last.",
         group=Group.MODEL,
-        metavar="N|best",
+        metavar="N|best|last",
         **details,
     )
 

@@ -28,9 +28,8 @@ from loftshard.hf.layer.rope import fixed_rope_length
 from loftshard.hf.meta_model import load_config
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.causal_lm import QuantizedCausalLM
-from loftshard.run.adapter import TrainedWeights
 from loftshard.run.folder import Run
-from train.load import load_whole
+from train.load import load_whole, open_weights
 from train.settings import GenerateSettings, SamplingSettings
 
 _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its logits may overflow.
@@ -67,7 +66,7 @@ class Generator:
 
     @cached_property
     def model(self) -> QuantizedCausalLM:
-        weights = TrainedWeights(self._folder, self._run, self.settings.weights.step)
+        weights = open_weights(self._folder, self._run, self.settings.weights, self.settings.model)
         try:
             return load_whole(self.settings.model, weights, self._device)
         except torch.OutOfMemoryError as error:

@@ -122,12 +122,31 @@ def save_whole(
 
 def load_partition(world: World, file: TensorFile | None, entry: TensorEntry) -> Tensor:
     """This rank's partition of one tensor, on the host. Every rank calls this; only rank 0 has `file`."""
+
+    def read(piece: Tensor, start: int) -> None:
+        if file:
+            file.read_into(entry.name, tensor_bytes(piece), start * piece.element_size())
+
+    return _dealt(world, entry, read)
+
+
+def scatter(world: World, whole: Tensor | None, entry: TensorEntry) -> Tensor:
+    """The same, of a tensor that rank 0 holds."""
+
+    def read(piece: Tensor, start: int) -> None:
+        if whole is not None:
+            piece.copy_(whole.flatten()[start : start + len(piece)])
+
+    return _dealt(world, entry, read)
+
+
+def _dealt(world: World, entry: TensorEntry, read: Callable[[Tensor, int], None]) -> Tensor:
     size = partition_size(torch.Size(entry.shape).numel(), world.world_size)
     own = None
     for target, held in _ranges(world, entry):
         piece = empty_tensor(entry.dtype, (size,)).zero_()
-        if file and held:
-            file.read_into(entry.name, tensor_bytes(piece[: len(held)]), held.start * piece.element_size())
+        if held:
+            read(piece[: len(held)], held.start)
         if target:
             piece = piece.to(world.device)
             world.broadcast(piece, 0)

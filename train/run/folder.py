@@ -15,7 +15,7 @@ from loftshard.base.options import from_values, options_of, plain_values
 from loftshard.run.adapter import own_shards_remedy
 from loftshard.run.folder import ADAPTER_NAME, Run
 from loftshard.run.logs import METRICS_NAME
-from loftshard.run.record import RUN_FORMAT_VERSION, SETTINGS_NAME, RunInfo, RunRecord, parse_record
+from loftshard.run.record import RUN_FORMAT_VERSIONS, SETTINGS_NAME, RunInfo, RunRecord, parse_record
 from train.settings import TrainSettings
 
 _RUNS = Path("runs")
@@ -148,7 +148,7 @@ class RunFolder(Run):
             yield
 
     def save_record(self, settings: TrainSettings, info: RunInfo) -> None:
-        document = {"loftshard_run_version": RUN_FORMAT_VERSION, **asdict(info)}
+        document = {"loftshard_run_version": RUN_FORMAT_VERSIONS[-1], **asdict(info)}
         document |= {"directory": str(Path.cwd()), "settings": plain_values(settings)}
         self.write_text(SETTINGS_NAME, json.dumps(document, indent=1) + "\n")
         self.record = parse_record(self.path, document)

@@ -36,7 +36,8 @@ def print_opening(
         f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
     )
     note(partitions.model.paths.text())
-    _note_starting_point(job)
+    if job.run and job.run is not job.out:
+        note(f"Starting from the weights of {job.run} at its step {job.run.step_number(job.step)}.")
     if text := batches.objective.description(len(sampler.data) / sampler.steps_per_epoch):
         note(text)
     _warn_of_idle_ranks(settings.batch_size, info.world_size)
@@ -58,13 +59,10 @@ def print_closing(run: RunWriter, done: int, total: int) -> None:
     losses = run.held_out_losses
     shards, out = quoted(run.settings.model.shards), quoted(run.folder.path)
     best = run.folder.best_checkpoint()
-    verdict = step_flag = ""
+    verdict = ""
     if best in losses and best != done:
         last = f", against {losses[done]:.4f} at the last" if done in losses else ""
         verdict = f"The best step is {best}, with a held-out loss of {losses[best]:.4f}{last}. "
-        step_flag = " --step best"
-    if best in losses and losses[best] >= losses.get(0, math.inf):
-        warn(f"No step has lowered the held-out loss of {losses[0]:.4f} that the run started with.")
     if done < total and not run.out_of_patience:
         note(
             f"Stopped and saved after step {done} of {total}. {verdict}Continue with: train --resume --out {out}"
@@ -75,21 +73,16 @@ def print_closing(run: RunWriter, done: int, total: int) -> None:
             f"Stopped early, after step {done} of {total}: {evaluations_since_best(losses)} evaluation(s) in a "
             "row have not lowered the held-out loss. To go on, use --resume with a higher --patience."
         )
-    note(
-        f"Done. {verdict}Next: train export --shards {shards} --run {out}{step_flag} --format merged "
-        "--base original --out DIR\n"
-        "Or use --format peft for a small adapter, and gguf or compressed-tensors for a 4-bit model."
-    )
-
-
-def _note_starting_point(job: TrainJob) -> None:
-    run, chosen = job.run, job.step
-    if run is None or run is job.out:
+    if best in losses and losses[best] >= losses.get(0, math.inf):
+        warn(
+            f"No step has lowered the held-out loss of {losses[0]:.4f} that the run started with, so it has not "
+            "improved the model. Check the labels with `train data`, and train again with a lower --lr or more data."
+        )
         return
-    step, best = run.step_number(chosen), run.best_checkpoint()
-    note(f"Starting from the weights of {run} at its step {step}.")
-    if chosen is None and best not in (None, step):
-        warn(f"Step {best} of {run} has a lower held-out loss. To start from that, give --init-step best.")
+    note(
+        f"Done. {verdict}Next: train export --shards {shards} --run {out} --out DIR\n"
+        "Add --format peft for a small adapter, or gguf or compressed-tensors for a 4-bit model."
+    )
 
 
 def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:

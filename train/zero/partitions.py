@@ -1,6 +1,6 @@
 """Hand what a rank has read from the shards to ZeRO-3 as its partitions, with no full tensor and no collective."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -30,10 +30,13 @@ class Partitions:
         world: World,
         stored: Iterable[tuple[str, Tensor]],
         offload: bool = False,
+        mapped: Collection[str] = (),
     ) -> None:
+        """The partitions named in `mapped` are views of a file, and stay there."""
         self.model, self.folder, self.world = model, folder, world
         self.parameters: dict[str, Any] = {}
         self._offload = offload and world.device.type != "cpu"
+        self._mapped = mapped
         self.gathered_bytes = 0  # all-gathered so far, counted whole
         # Host copies in fp32 of trained bf16 parameters, for as long as no engine has their master weights.
         self._exact: dict[str, Tensor] = {}
@@ -54,7 +57,8 @@ class Partitions:
     def _adopt(self, name: str, stored: Tensor) -> nn.Parameter:
         internals = deepspeed.runtime.zero.partition_parameters
         spec = self.folder.manifest.parameter_by_name[name]
-        partition: Any = self._placed(stored.to(self.model.working_dtype(name, stored.dtype)), training=False)
+        partition: Any = stored.to(self.model.working_dtype(name, stored.dtype))
+        partition = partition if name in self._mapped else self._placed(partition, training=False)
         partition.ds_numel, partition.final_location = len(partition), None
         partition.status = internals.PartitionedParamStatus.AVAILABLE
         parameter: Any = nn.Parameter(partition.new_empty(0, device=self.world.device), requires_grad=False)
@@ -85,7 +89,7 @@ class Partitions:
     @property
     def gathers(self) -> bool:
         """On one rank, unless it is offloaded, a partition is the parameter itself."""
-        return self.world.world_size > 1 or self._offload
+        return self.world.world_size > 1 or self._offload or bool(self._mapped)
 
     def count_gathered(self, size_bytes: int) -> None:
         self.gathered_bytes += size_bytes

@@ -37,7 +37,7 @@ def on_two_ranks(world, folder):
     found["said"] = said.getvalue()
     # Just as the first evaluation after the best one is due.
     runs.train(world, last - 2, out=folder / "stopped", **both)
-    found["best"] = runs.evaluate(world, shards=shards, run=folder / "overfit", step="best")
+    found["best"] = runs.evaluate(world, shards=shards, run=folder / "overfit")
     return found
 
 
@@ -169,13 +169,15 @@ def test_the_best_checkpoint_is_kept_named_and_used(folder, found, tmp_path):
     assert 0 < best["step"] == last - 4 and last < OVERFIT["steps"]
     assert list(Run(run).checkpoints()) == [last, best["step"]]
     assert f"Stopped early, after step {last}" in found["said"]
-    assert f"The best step is {best['step']}," in found["said"] and "--step best" in found["said"]
-    assert f"at its step {last}.\nWarning: Step {best['step']} of" in found["said at the start"]
+    assert f"The best step is {best['step']}," in found["said"] and "Next: train export" in found["said"]
+    assert f"at its step {best['step']}.\n" in found["said at the start"]
     assert "cannot stop" in found["said at the start"] and "cannot stop" not in found["said"]
     assert (found["best"].loss, found["best"].token_accuracy) == (best["loss"], best["token_accuracy"])
     assert best["token_accuracy"] > rows[0]["token_accuracy"]
     model = peft_with(folder / "shards", Run(run).checkpoints()[best["step"]])
-    assert_export_is(model, folder, tmp_path / "out", "--run", run, "--step", "best")
+    assert_export_is(model, folder, tmp_path / "out", "--run", run)
+    model = peft_with(folder / "shards", run / "adapter.safetensors")
+    assert_export_is(model, folder, tmp_path / "last", "--run", run, "--step", "last")
 
 
 def test_the_split_the_best_step_and_the_patience_outlive_a_resume_at_another_world_size(folder, found):
