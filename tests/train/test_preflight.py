@@ -69,7 +69,7 @@ def refusal(tmp_path, monkeypatch):
         ("shards", "--init-from nowhere", "Give --init-from"),
         ("shards", "--init-from here --out here", "itself"),
         ("shards", "--init-step best", "Add --init-from"),
-        ("shards", "--init-from here --init-step last", "number or best"),
+        ("shards", "--init-from here --init-step first", "number, best or last"),
         ("no-lora/shards", "", "nothing to train"),
         ("full/shards", "--lora-dropout 0.1", "needs LoRA"),
         ("full/shards", "--compute fp8", "16 bits"),
