@@ -18,7 +18,7 @@ import torch
 from torch.nn.functional import linear
 
 from benchmarks.environment import environment
-from benchmarks.kernels.timing import copies_for, matrix_spec, random_packed_on_gpu, rotating
+from benchmarks.kernels.matrices import copies_for, matrix_spec, random_packed_on_gpu, rotating
 from loftshard.kernels.linear.projection import Projection
 
 SHAPES = ((14336, 4096), (4096, 14336), (4096, 4096))  # Llama-3-8B's

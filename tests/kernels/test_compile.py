@@ -8,7 +8,6 @@ generations. sm_80, sm_86 and sm_120 all multiply with `mma.sync`, so most kerne
 
 import os
 import re
-from dataclasses import replace
 
 import pytest
 import torch
@@ -27,7 +26,6 @@ from loftshard.kernels.launch import Launch
 from loftshard.kernels.linear.dequantize import Dequantize
 from loftshard.kernels.linear.fp8 import Fp8Gemm
 from loftshard.kernels.linear.gemm import LowBitGemm
-from loftshard.kernels.linear.int8.gemm import Int8Gemm
 from loftshard.kernels.linear.int8.matrix import Int8Matrix
 from loftshard.kernels.linear.lora import TritonLoraGemms
 from loftshard.kernels.linear.triton_path import TILE_CONFIGS
@@ -116,12 +114,6 @@ def test_the_int8_kernels_use_tensor_cores(architecture):
     matrix = Int8Matrix(spec_of(BITS[architecture], lora_rank=128), [2048, 1024, 1024], CPU, BF16)
     for kernel in matrix.directions[True][0 if architecture == 90 else -1 :]:  # on the others, the GEMM alone
         check(kernel.compile(), architecture, tensor_cores=True)
-
-
-@on(90)
-def test_a_shallow_int8_gemm_fits_in_shared_memory(architecture):
-    spec = replace(spec_of(), columns=128)
-    check(Int8Gemm(spec, [spec.rows], BF16, backward=False).compile(), architecture, tensor_cores=True)
 
 
 @on(86, 100, 120)

@@ -22,6 +22,10 @@ def serves(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
+def multiplies_integers(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
+    return spec.lora_rank % 8 == 0 and dtype is torch.bfloat16 and _runs_on(device)
+
+
 def takes_lora(spec: MatrixSpec) -> bool:
     return spec.lora_rank > 0 and spec.lora_rank % 8 == 0
 

@@ -26,12 +26,13 @@ class TileConfig:
 FEW_TOKENS = TileConfig((16, 32, 64), 1, 8, 12, 16)
 MANY_TOKENS = TileConfig((96, 128, 160, 192, 224, 256), 2, 5, 4, 32)
 MANY_PAIRS = TileConfig((64, 96, 128, 144, 160, 192, 224, 256), 1, 5, 4, 32)
+INTEGERS = TileConfig((128, 192, 256), 2, 4, 3, 32)
 
 
 @dataclass(frozen=True)
 class Variant:
     tiles: TileConfig
-    bits: int
+    bits: int  # 8 is for integers that are already rounded, and not for stored codes
     int8_scales: bool
     backward: bool
     lora_mmas: int  # LoRA's rank is taken 16 times this many at a time
@@ -40,8 +41,10 @@ class Variant:
     @property
     def shared_bytes(self) -> int:
         tiles = self.tiles
-        panel = OUTPUTS * 2 * (8 * self.bits + 2)
-        return tiles.x_stages * tiles.sizes[-1] * 128 + tiles.weight_stages * panel + 4**self.bits * 128 + 768
+        panel, table = OUTPUTS * 2 * (8 * self.bits + 2), 4**self.bits * 128
+        if self.bits == 8:
+            panel, table = OUTPUTS * 2 * STAGE_DEPTH, 0
+        return tiles.x_stages * tiles.sizes[-1] * 128 + tiles.weight_stages * panel + table + 768
 
     def sources(self) -> dict[str, str]:
         """By name. The first is the one to compile."""
@@ -61,19 +64,24 @@ class Variant:
             "SHARED_BYTES": self.shared_bytes,
         }
         main = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + '#include "gemm.cu"\n'
+        mmas = "".join(
+            _mma(size, in_int8) for size in tiles.sizes for in_int8 in sorted({False, self.bits == 8})
+        )
         stored = {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.cu*"))}
-        return {"variant.cu": main, "mma.cuh": "".join(map(_mma, tiles.sizes)), **stored}
+        return {"variant.cu": main, "mma.cuh": mmas, **stored}
 
 
-def _mma(size: int) -> str:
+def _mma(size: int, in_int8: bool) -> str:
     numbers = [f"%{index}" for index in range(size // 2 + 5)]
+    kind, options = ("k32.s32.s8.s8", "1") if in_int8 else ("k16.f32.bf16.bf16", "1, 1, 1, 0")
     instruction = (
-        f"wgmma.mma_async.sync.aligned.m64n{size}k16.f32.bf16.bf16 "
-        f"{{{', '.join(numbers[:-5])}}}, {{{', '.join(numbers[-5:-1])}}}, {numbers[-1]}, 1, 1, 1, 0;"
+        f"wgmma.mma_async.sync.aligned.m64n{size}{kind} "
+        f"{{{', '.join(numbers[:-5])}}}, {{{', '.join(numbers[-5:-1])}}}, {numbers[-1]}, {options};"
     )
-    sums = ", ".join(f'"+f"(sums[{index}])' for index in range(size // 2))
+    operand = '"+r"(reinterpret_cast<int*>(sums)[{}])' if in_int8 else '"+f"(sums[{}])'
+    sums = ", ".join(map(operand.format, range(size // 2)))
     weights = ", ".join(f'"r"(weights[{index}])' for index in range(4))
     return (
-        f"template <> DEVICE void mma<{size}>(float* sums, const u32* weights, u64 tile) {{\n"
+        f"template <> DEVICE void mma<{size}, {int(in_int8)}>(float* sums, const u32* weights, u64 tile) {{\n"
         f'  asm volatile("{instruction}" : {sums} : {weights}, "l"(tile));\n}}\n'
     )

@@ -11,8 +11,8 @@ DEVICE void fill_table(const Arguments& in) {
   constexpr int THREADS = 32 * CONSUMER_WARPS;
 #pragma unroll
   for (int first = 0; first < TABLE_PAIRS * 8; first += THREADS) {
-    const u32 at = first + threadIdx.x;
-    if (at < TABLE_PAIRS * 8) store_4_times(shared_base() + TABLE + 16 * at, in.table[at / 8]);
+    const int at = first + threadIdx.x;
+    if (at < TABLE_PAIRS * 8) store_4_times(shared_base() + TABLE + 16 * at, in.table[at >> 3]);
   }
   sync_first(THREADS);
 }
@@ -132,14 +132,65 @@ struct BackwardDecoder {
 #pragma unroll
       for (int j = 0; j < 4; j++) {
         const int i = j % 2, upper = j / 2;
-        const u32 place = dot_2_bytes(columns[i], upper, (128 | 128 << BITS << 16) >> i * SHIFT, table);
+        const u32 place = dot_2_bytes(columns[i], upper, (128 | 128u << BITS << 16) >> i * SHIFT, table);
         weights[2 * (n + upper) + i] = multiply_pairs(load_constant(place), scale_pairs[n + upper]);
       }
     }
   }
 };
 
-#if BACKWARD
+// Integers need no decoding. Their sums are scaled at the end, by each token's scale and each output's.
+struct IntegerDecoder {
+  using Codes = u32;  // where they lie
+  u32 row;
+
+  static DEVICE u32 output(u32 thread) { return ForwardDecoder::output(thread); }
+
+  DEVICE IntegerDecoder() {
+    const u32 lane = lane_index(), own = threadIdx.x / 32 * 16 + lane % 8 * 2 + lane / 8 % 2;
+    row = kept(swizzled<128>(own * 128 + lane / 16 * 16));
+  }
+
+  DEVICE Codes fetch(u32 panel, u32, int step) const { return panel + step * CODES_BYTES + row; }
+
+  DEVICE void decode(u32* weights, Codes at) const {
+#pragma unroll
+    for (int j = 0; j < 4; j++) load_rows(weights + 4 * j, at ^ 32 * j);
+  }
+};
+
+template <int TOKENS> struct IntegerScales {
+  float of_tokens[TOKENS / 32], of_outputs[2];  // The lanes share out the tokens.
+
+  DEVICE void fetch(const Arguments& in, const Tile& tile) {
+    const u32 thread = fresh_thread_index(), output = tile.first_output + thread / 4 * 2;
+#pragma unroll
+    for (int i = 0; i < TOKENS / 32; i++)
+      of_tokens[i] = static_cast<const float*>(in.block_scales)[min(tile.first_token + 32 * i + lane_index(), in.tokens - 1)];
+    for (int i = 0; i < 2; i++) of_outputs[i] = output < width_of(in) ? in.row_scales[output + i] : 0;
+  }
+
+  DEVICE void apply(float* sums) const {
+    const u32 t = fresh_thread_index() % 4;
+#pragma unroll
+    for (int j = 0; j < TOKENS / 8; j++)
+#pragma unroll
+      for (int e = 0; e < 2; e++) {
+        const u32 bits = __shfl_sync(~0u, __float_as_int(of_tokens[j / 4]), j % 4 * 8 + 2 * t + e);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+          float& sum = sums[4 * j + 2 * i + e];
+          pin(sum);
+          sum = float(__float_as_int(sum)) * __int_as_float(bits) * of_outputs[i];
+          pin(sum);
+        }
+      }
+  }
+};
+
+#if BITS == 8
+using Decoder = IntegerDecoder;
+#elif BACKWARD
 using Decoder = BackwardDecoder;
 #else
 using Decoder = ForwardDecoder;

@@ -6,6 +6,8 @@
 //
 // It computes yᵀ, because only the tensor cores' left operand can come from registers. A warpgroup decodes its next
 // step while they multiply the last. LoRA is a few more steps of depth.
+//
+// `--compute int8` uses the same rings and tiles, for operands that other kernels have rounded.
 #include "decode.cuh"
 #include "load.cuh"
 
@@ -34,12 +36,15 @@ class Consumer {
     Tile tile = queue.front();
     float sums[TOKENS / 2] = {};  // sums[4j + 2i + e] is the output i of the token 8j + 2t + e
     u32 weights[2][16];
+    IntegerScales<INT8 ? TOKENS : 32> scales;
+    if (INT8) scales.fetch(in, tile);
     LoraOperand lora;
     lora.fetch(in, tile, tile.first_rank);
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++) pin(sums[i]);
     // No wgmma runs on from one round of a loop into the next, and the other warpgroups fill that gap. Otherwise ptxas
     // sets its operands' registers aside for the whole kernel, once for each size of tile, and then runs out.
+    //
     // Shared memory answers slowly while wgmma reads it, so each step's codes and barriers are asked for a step ahead.
     // After the tile's last stage that decodes whatever lies there, to no effect.
     panels.wait_full(WEIGHTS_FULL);
@@ -52,12 +57,12 @@ class Consumer {
       const u32 panel = panels.at(WEIGHTS_FREE);
       panels.advance();
       const bool panel_is_there = panels.is_full(WEIGHTS_FULL) || left == 1;
-      const u32 first = multiply<TOKENS, 4>(sums, weights[0], x_is_there);
+      const u32 first = multiply<TOKENS, 4, INT8>(sums, weights[0], x_is_there);
       x_is_there = x.is_full(X_FULL);
       decoder.decode(weights[1], codes);
       if (!panel_is_there) panels.wait_full(WEIGHTS_FULL);
       codes = fetch(0);
-      const u32 second = multiply<TOKENS, 4>(sums, weights[1], x_is_there);
+      const u32 second = multiply<TOKENS, 4, INT8>(sums, weights[1], x_is_there);
       if (lane_index() == 0) arrive(panel);
       x_is_there = x.is_full(X_FULL);
       finish<1>(first);
@@ -65,11 +70,12 @@ class Consumer {
       codes = fetch(1);
       finish<0>(second);
     }
+    if (INT8) scales.apply(sums);
     tile = queue.pop();
 #pragma unroll 1
     for (int rank = tile.first_rank; rank < tile.end_rank; rank += LORA_STEP) {
       lora.arrange(weights[0]);
-      const u32 stage = multiply<TOKENS, LORA_MMAS>(sums, weights[0], false);
+      const u32 stage = multiply<TOKENS, LORA_MMAS, false>(sums, weights[0], false);
       if (rank + LORA_STEP < tile.end_rank) lora.fetch(in, tile, rank + LORA_STEP);
       finish<0>(stage);
     }
@@ -85,14 +91,14 @@ class Consumer {
   }
 
   // Starts one step, and returns the barrier that frees its stage of x.
-  template <int TOKENS, int MMAS> DEVICE u32 multiply(float* sums, u32* weights, bool x_is_there) {
+  template <int TOKENS, int MMAS, bool IN_INT8> DEVICE u32 multiply(float* sums, u32* weights, bool x_is_there) {
 #pragma unroll
     for (int i = 0; i < 4 * MMAS; i++) pin(weights[i]);
     if (!x_is_there) x.wait_full(X_FULL);
     const u64 operand = describe_tile(x.at(X, X_BYTES));
     begin_mmas();
 #pragma unroll
-    for (int j = 0; j < MMAS; j++) mma<TOKENS>(sums, weights + 4 * j, operand + 2 * j);
+    for (int j = 0; j < MMAS; j++) mma<TOKENS, IN_INT8>(sums, weights + 4 * j, operand + 2 * j);
     commit_mmas();
     const u32 barrier = x.at(X_FREE);
     x.advance();

@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from loftshard.format.codebook import Codebook
 from loftshard.format.layout import MatrixSpec
 from loftshard.kernels.hopper import driver
-from loftshard.kernels.hopper.config import OUTPUTS, STAGE_DEPTH, THREADS, TileConfig, Variant
+from loftshard.kernels.hopper.config import INTEGERS, OUTPUTS, STAGE_DEPTH, THREADS, TileConfig, Variant
 from loftshard.kernels.hopper.nvrtc import cached_cubin
 from loftshard.kernels.hopper.plan import Plan, best_plan
 from loftshard.kernels.launch import ceil_div, current_stream, multiprocessors
@@ -23,11 +23,94 @@ _ARGUMENTS = struct.Struct("128s" * 5 + "8Q13i12x")  # `Arguments`, in layout.cu
 _COMPILERS = ThreadPoolExecutor(max_workers=8)
 
 
-class FusedGemm:
-    """x Qᵀ + xa Bᵀ, or x Q + dyb A for `backward`. Every tensor is contiguous, and bf16.
+class _Gemm:
+    """One direction of the matrices that `spec` joins, whose heights are `part_rows`. Every tensor is contiguous."""
 
-    `part_rows` has the heights of the matrices that `spec` joins.
-    """
+    def __init__(
+        self,
+        spec: MatrixSpec,
+        part_rows: Sequence[int],
+        device: torch.device,
+        tiles: TileConfig,
+        backward: bool,
+        bits: int,
+    ) -> None:
+        self._spec, self._device, self._tiles = spec, device, tiles
+        self._width, self._depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
+        self._lora_depth = len(part_rows) * spec.lora_rank
+        lora_mmas = max(min(ceil_div(spec.lora_rank, 16), 4), 1)
+        int8_scales, grouped = spec.scale_format == "int8", spec.experts is not None
+        self._variant = Variant(tiles, bits, int8_scales, backward, lora_mmas, grouped)
+        self._sizes = (spec.rows, spec.columns, spec.blocks_per_row, spec.experts or 1)
+        self._parts = [*accumulate(part_rows), spec.rows][:2]
+        self._multiprocessors = multiprocessors(device)
+        start_compiling(self._variant)
+
+    @cached_property
+    def _kernel(self) -> driver.Kernel:
+        return load_kernel(self._variant, self._device)
+
+    def _launch(
+        self,
+        x: Tensor,
+        weights: Sequence[bytes | int],
+        expansion: Expansion | None,
+        bounds: int,
+        plan: Plan | None,
+    ) -> Tensor:
+        """`weights` are the arguments from `codes` to `table`."""
+        tiles, tokens, item = self._tiles, x.shape[0], x.element_size()
+        x, y = _aligned(x), x.new_empty((tokens, self._width), dtype=torch.bfloat16)
+        if not tokens:
+            return y
+        if bounds:
+            plan = Plan(self._multiprocessors // tiles.cluster, tiles.sizes[-1])
+        elif plan is None:
+            plan = best_plan(tiles, tokens, self._width, self._depth * item // 2, self._multiprocessors)
+        partials, counters = scratch_on(self._device, plan.sharers * tiles.outputs * plan.tile_tokens)
+        shrunk_map, factor, ranks = b"", 0, (0, 0)
+        if expansion:
+            shrunk_map = _rows_map(expansion[0].data_ptr(), 2, tokens, self._lora_depth, tiles.box)
+            factor, ranks = expansion[1].data_ptr(), (self._spec.lora_rank, self._lora_depth)
+        argument = _ARGUMENTS.pack(
+            _rows_map(x.data_ptr(), item, tokens, self._depth, tiles.box),
+            _rows_map(y.data_ptr(), 2, tokens, self._width, tiles.box),
+            shrunk_map, *weights, factor, bounds, y.data_ptr(), partials.data_ptr(), counters.data_ptr(),
+            *self._sizes, *ranks, *self._parts, tokens, ceil_div(tokens, plan.tile_tokens), *plan[1:],
+        )  # fmt: skip
+        self._kernel.launch(plan.workers * tiles.cluster, current_stream(self._device), argument)
+        return y
+
+
+class IntegerGemm(_Gemm):
+    """`Int8Gemm`'s product."""
+
+    def __init__(
+        self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device, backward: bool
+    ) -> None:
+        super().__init__(spec, part_rows, device, INTEGERS, backward, 8)
+
+    def compile(self) -> None:
+        """It is under way."""
+
+    def __call__(
+        self,
+        x: Tensor,
+        token_scales: Tensor,
+        weights: Tensor,
+        output_scales: Tensor,
+        expansion: Expansion | None,
+        plan: Plan | None = None,
+    ) -> Tensor:
+        self._kernel.enter_context()
+        rows = _rows_map(weights.data_ptr(), 1, self._width, self._depth, OUTPUTS)
+        return self._launch(
+            x, (rows, b"", token_scales.data_ptr(), output_scales.data_ptr(), 0), expansion, 0, plan
+        )
+
+
+class FusedGemm(_Gemm):
+    """x Qᵀ + xa Bᵀ, or x Q + dyb A for `backward`, in bf16."""
 
     def __init__(
         self,
@@ -38,19 +121,9 @@ class FusedGemm:
         backward: bool,
     ) -> None:
         assert spec.codebook is not None
-        self._spec, self._device, self._tiles = spec, device, tiles
-        self._width, self._depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
-        self._lora_depth = len(part_rows) * spec.lora_rank
-        lora_mmas = max(min(ceil_div(spec.lora_rank, 16), 4), 1)
-        int8_scales, grouped = spec.scale_format == "int8", spec.experts is not None
-        self.variant = Variant(tiles, spec.bits, int8_scales, backward, lora_mmas, grouped)
+        super().__init__(spec, part_rows, device, tiles, backward, spec.bits)
         self._table = _pair_table(spec.codebook, spec.bits, backward, device)
-        self._sizes = (spec.rows, spec.columns, spec.blocks_per_row, spec.experts or 1)
-        self._parts = [*accumulate(part_rows), spec.rows][:2]
-        self._multiprocessors = multiprocessors(device)
-        self._codes_maps = lru_cache(maxsize=256)(self._describe_codes)
-        self._kernel: driver.Kernel | None = None
-        start_compiling(self.variant)
+        self._weights_at = lru_cache(maxsize=256)(self._describe)
 
     def __call__(
         self,
@@ -61,37 +134,12 @@ class FusedGemm:
         plan: Plan | None = None,
     ) -> Tensor:
         """Expert e has the rows of x from bounds[e] up to bounds[e + 1]."""
-        spec, tiles = self._spec, self._tiles
-        tokens = x.shape[0]
-        y = x.new_empty((tokens, self._width))
-        if not tokens:
-            return y
-        if self._kernel is None:
-            self._kernel = load_kernel(self.variant, self._device)
         self._kernel.enter_context()
-        if bounds is not None:
-            plan = Plan(self._multiprocessors // tiles.cluster, tiles.sizes[-1])
-        elif plan is None:
-            plan = best_plan(tiles, tokens, self._width, self._depth, self._multiprocessors)
-        partials, counters = scratch_on(self._device, plan.sharers * tiles.outputs * plan.tile_tokens)
-        x, packed = _aligned(x), _aligned(packed)
-        rows, start = (tokens, tiles.box), packed.data_ptr()
-        shrunk_map, factor, ranks = b"", 0, (0, 0)
-        if expansion:
-            shrunk_map = _activation_map(expansion[0].data_ptr(), self._lora_depth, *rows)
-            factor, ranks = expansion[1].data_ptr(), (spec.lora_rank, self._lora_depth)
-        argument = _ARGUMENTS.pack(
-            _activation_map(x.data_ptr(), self._depth, *rows), _activation_map(y.data_ptr(), self._width, *rows),
-            shrunk_map, *self._codes_maps(start),
-            start + spec.block_scales_offset, start + spec.row_scales_offset, self._table.data_ptr(), factor,
-            0 if bounds is None else bounds.data_ptr(), y.data_ptr(),
-            partials.data_ptr(), counters.data_ptr(), *self._sizes, *ranks, *self._parts, tokens,
-            ceil_div(tokens, plan.tile_tokens), *plan[1:],
-        )  # fmt: skip
-        self._kernel.launch(plan.workers * tiles.cluster, current_stream(self._device), argument)
-        return y
+        packed = _aligned(packed)
+        weights = self._weights_at(packed.data_ptr())
+        return self._launch(x, weights, expansion, 0 if bounds is None else bounds.data_ptr(), plan)
 
-    def _describe_codes(self, packed: int) -> tuple[bytes, bytes]:
+    def _describe(self, packed: int) -> tuple[bytes | int, ...]:
         spec = self._spec
 
         def plane(skipped_bits: int, bits: int) -> bytes:
@@ -99,7 +147,13 @@ class FusedGemm:
             shape = (spec.stacked_rows, spec.padded_columns * bits // 8)
             return driver.tensor_map(start, 1, shape, spec.row_bytes, (OUTPUTS, STAGE_DEPTH * bits // 8))
 
-        return (plane(0, 2), plane(2, 1)) if spec.bits == 3 else (plane(0, spec.bits), b"")
+        planes = (plane(0, 2), plane(2, 1)) if spec.bits == 3 else (plane(0, spec.bits), b"")
+        return (
+            *planes,
+            packed + spec.block_scales_offset,
+            packed + spec.row_scales_offset,
+            self._table.data_ptr(),
+        )
 
 
 @cache
@@ -120,9 +174,11 @@ def _aligned(x: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=2**14)
-def _activation_map(address: int, width: int, tokens: int, box: int) -> bytes:
+def _rows_map(address: int, item_bytes: int, rows: int, width: int, box_rows: int) -> bytes:
     """The allocator's addresses recur from layer to layer."""
-    return driver.tensor_map(address, 2, (tokens, width), 2 * width, (box, 64))
+    return driver.tensor_map(
+        address, item_bytes, (rows, width), item_bytes * width, (box_rows, 128 // item_bytes)
+    )
 
 
 @cache

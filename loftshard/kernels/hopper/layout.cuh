@@ -6,8 +6,8 @@
 struct Arguments {
   TensorMap x, y, shrunk;
   TensorMap codes, high_bits;  // The second is the plane of a 3-bit code's last bit.
-  const void* block_scales;
-  const float* row_scales;
+  const void* block_scales;    // INT8: a float for each token
+  const float* row_scales;     // INT8: for each output
   const u32* table;    // the pair of values for each pair of codes
   const u16* factor;   // B [rows, lora_rank] for forward, and A [lora_depth, columns] for backward
   const int* bounds;   // GROUPED: expert e has the tokens from bounds[e] up to bounds[e + 1]
@@ -27,7 +27,9 @@ struct Tile {
   int unused[2];
 };
 
-constexpr int STEP = 64;  // the depth of one stage of x, which is also one block of scales
+// For `--compute int8`, x and the weights come as integers, and the weights have a row for each output.
+constexpr bool INT8 = BITS == 8;
+constexpr int STEP = INT8 ? 128 : 64;  // the depth of one stage of x, which is also one block of scales
 constexpr int STAGE_DEPTH = 2 * STEP;  // the depth of one stage of weights
 constexpr int LORA_STEP = 16 * LORA_MMAS;
 constexpr int WARPGROUPS = 2, OUTPUTS = 64 * WARPGROUPS;
@@ -38,10 +40,10 @@ constexpr int CONSUMER_WARPS = 4 * WARPGROUPS, WEIGHT_WARPS = 2, WARPS = CONSUME
 
 // A stage of weights is a square panel of the stored matrix. Forward's depth runs along its rows, and backward's across.
 constexpr int PANEL_ROWS = 128, PANEL_BLOCKS = 2;
-constexpr int CODES_PITCH = PANEL_BLOCKS * (BITS == 4 ? 32 : 16), HIGH_PITCH = PANEL_BLOCKS * 8;
-constexpr int CODES_BYTES = PANEL_ROWS * CODES_PITCH, PANEL_BYTES = PANEL_ROWS * PANEL_BLOCKS * 8 * BITS;
-constexpr int SCALES_BYTES = PANEL_ROWS * PANEL_BLOCKS * 2, X_BYTES = MOST_TOKENS * 128;
-constexpr int TABLE_PAIRS = 1 << 2 * BITS, QUEUED_TILES = 2, MAILBOXES = 4;
+constexpr int CODES_PITCH = INT8 ? STEP : BITS == 4 ? 64 : 32, HIGH_PITCH = PANEL_BLOCKS * 8;
+constexpr int CODES_BYTES = PANEL_ROWS * CODES_PITCH, PANEL_BYTES = PANEL_ROWS * STAGE_DEPTH * BITS / 8;
+constexpr int SCALES_BYTES = INT8 ? 0 : PANEL_ROWS * PANEL_BLOCKS * 2, X_BYTES = MOST_TOKENS * 128;
+constexpr int TABLE_PAIRS = INT8 ? 0 : 1 << 2 * BITS, QUEUED_TILES = 2, MAILBOXES = 4;
 
 enum Offset : u32 {
   X = 0,

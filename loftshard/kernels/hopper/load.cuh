@@ -44,51 +44,61 @@ DEVICE u32 scale_offset(int row, int block) {
   return block * 256 + row / 64 * 128 + row / 2 % 4 * 32 + row / 8 % 8 * 4 + row % 2 * 2;
 }
 
-// The warps take turns, a stage each, so that one's wait for the scales does not hold up the next stage.
 // Outside the matrix the scales are zero, and there the codes may be anything.
-DEVICE void load_weights(const Arguments& in, int warp) {
+DEVICE void load_panel(const Arguments& in, const Tile& tile, int stage, const Ring<WEIGHT_STAGES>& ring) {
   constexpr int ROWS_AT_ONCE = 32 / PANEL_BLOCKS, ROUNDS = PANEL_ROWS / ROWS_AT_ONCE;
   const int row = lane_index() / PANEL_BLOCKS, block = lane_index() % PANEL_BLOCKS;
+  const int first_row = BACKWARD ? stage * STAGE_DEPTH : tile.first_output;
+  const int first_block = BACKWARD ? tile.first_output / 64 : 2 * stage;
+  const int stacked_row = tile.expert * in.rows + first_row;
+  const int rows_left = first_block + block < in.blocks ? in.rows - first_row - row : 0;
+  const u32 first = u32(stacked_row + row) * in.blocks + first_block + block;
+  float scales[ROUNDS] = {};
+  int levels[ROUNDS] = {};
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) {
+    const u32 at = first + i * ROWS_AT_ONCE * in.blocks;
+    if (i * ROWS_AT_ONCE >= rows_left) continue;
+    if (INT8_SCALES) levels[i] = static_cast<const signed char*>(in.block_scales)[at];
+    scales[i] = INT8_SCALES ? in.row_scales[stacked_row + row + i * ROWS_AT_ONCE]
+                            : static_cast<const float*>(in.block_scales)[at];
+  }
+  ring.wait_free(WEIGHTS_FREE);
+  if (elected()) {
+    const u32 panel = ring.at(PANELS, PANEL_BYTES), full = ring.at(WEIGHTS_FULL);
+    expect(full, PANEL_BYTES);
+    load_box(panel, in.codes, first_block * (CODES_PITCH / PANEL_BLOCKS), stacked_row, full);
+    if (BITS == 3) load_box(panel + CODES_BYTES, in.high_bits, first_block * 8, stacked_row, full);
+  }
+  const u32 to = ring.at(SCALES, SCALES_BYTES) + scale_offset(row, block);
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) {
+    pin(reinterpret_cast<u32&>(levels[i])), pin(scales[i]);  // The codes are on their way by now.
+    const float level = levels[i], scale = INT8_SCALES ? scales[i] * (level * fabsf(level)) : scales[i];
+    store_half(to + scale_offset(i * ROWS_AT_ONCE, 0), make_pair(scale, 0));
+  }
+  __syncwarp();
+  if (lane_index() == 0) arrive(ring.at(WEIGHTS_FULL));
+}
+
+DEVICE void load_integers(const Arguments& in, const Tile& tile, int stage, const Ring<WEIGHT_STAGES>& ring) {
+  const u32 panel = ring.at(PANELS, PANEL_BYTES), full = ring.at(WEIGHTS_FULL);
+  ring.wait_free(WEIGHTS_FREE);
+  __syncwarp();
+  if (elected()) {
+    arrive_and_expect(full, PANEL_BYTES);
+    for (int step = 0; step < 2; step++)
+      load_box(panel + step * CODES_BYTES, in.codes, stage * STAGE_DEPTH + step * STEP, tile.first_output, full);
+  }
+}
+
+// The warps take turns, a stage each, so that one's wait for the scales does not hold up the next stage.
+DEVICE void load_weights(const Arguments& in, int warp) {
   TileQueue queue;
   Ring<WEIGHT_STAGES> ring;
-  int turn = 0;
-  while (queue.has_more()) {
+  for (int turn = 0; queue.has_more();) {
     const Tile tile = queue.pop();
-    for (int stage = tile.first_stage; stage < tile.end_stage; stage++, ring.advance()) {
-      const bool own = turn == warp;
-      turn = turn + 1 == WEIGHT_WARPS ? 0 : turn + 1;
-      if (!own) continue;
-      const int first_row = BACKWARD ? stage * STAGE_DEPTH : tile.first_output;
-      const int first_block = BACKWARD ? tile.first_output / 64 : 2 * stage;
-      const int stacked_row = tile.expert * in.rows + first_row;
-      const int rows_left = first_block + block < in.blocks ? in.rows - first_row - row : 0;
-      const u32 first = u32(stacked_row + row) * in.blocks + first_block + block;
-      float scales[ROUNDS] = {};
-      int levels[ROUNDS] = {};
-#pragma unroll
-      for (int i = 0; i < ROUNDS; i++) {
-        const u32 at = first + i * ROWS_AT_ONCE * in.blocks;
-        if (i * ROWS_AT_ONCE >= rows_left) continue;
-        if (INT8_SCALES) levels[i] = static_cast<const signed char*>(in.block_scales)[at];
-        scales[i] = INT8_SCALES ? in.row_scales[stacked_row + row + i * ROWS_AT_ONCE]
-                                : static_cast<const float*>(in.block_scales)[at];
-      }
-      ring.wait_free(WEIGHTS_FREE);
-      if (elected()) {
-        const u32 panel = ring.at(PANELS, PANEL_BYTES), full = ring.at(WEIGHTS_FULL);
-        expect(full, PANEL_BYTES);
-        load_box(panel, in.codes, first_block * (CODES_PITCH / PANEL_BLOCKS), stacked_row, full);
-        if (BITS == 3) load_box(panel + CODES_BYTES, in.high_bits, first_block * 8, stacked_row, full);
-      }
-      const u32 to = ring.at(SCALES, SCALES_BYTES) + scale_offset(row, block);
-#pragma unroll
-      for (int i = 0; i < ROUNDS; i++) {
-        pin(reinterpret_cast<u32&>(levels[i])), pin(scales[i]);  // The codes are on their way by now.
-        const float level = levels[i], scale = INT8_SCALES ? scales[i] * (level * fabsf(level)) : scales[i];
-        store_half(to + scale_offset(i * ROWS_AT_ONCE, 0), make_pair(scale, 0));
-      }
-      __syncwarp();
-      if (lane_index() == 0) arrive(ring.at(WEIGHTS_FULL));
-    }
+    for (int stage = tile.first_stage; stage < tile.end_stage; stage++, ring.advance(), turn = (turn + 1) % WEIGHT_WARPS)
+      if (turn == warp) INT8 ? load_integers(in, tile, stage, ring) : load_panel(in, tile, stage, ring);
   }
 }

@@ -113,7 +113,12 @@ DEVICE void load_4_words(u32* to, u32 address) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
-// Each lane names a row of 16 bytes. Word i of lane 4g + t gets the halfword g of the rows 8i + 2t and 8i + 2t + 1.
+// Each lane names a row of 16 bytes. Word i of lane 4g + t gets the word t of the row 8i + g.
+DEVICE void load_rows(u32* to, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+}
+// Here it gets the halfword g of the rows 8i + 2t and 8i + 2t + 1.
 DEVICE void load_transposed(u32* to, u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
@@ -174,5 +179,6 @@ template <int PENDING> DEVICE void wait_for_mmas() {
 DEVICE u64 describe_tile(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
 // sums[64, TOKENS] += weights[64, 16] tile[TOKENS, 16]ᵀ. Each size names all its registers, so Python writes them.
-template <int TOKENS> DEVICE void mma(float* sums, const u32* weights, u64 tile);
+// IN_INT8 the depth is 32, and the sums hold the bits of integers.
+template <int TOKENS, bool IN_INT8> DEVICE void mma(float* sums, const u32* weights, u64 tile);
 #include "mma.cuh"

@@ -11,8 +11,8 @@ pytest.importorskip("cuda.bindings")
 
 from loftshard.format.matrix import view_lora, view_matrix
 from loftshard.kernels.dispatch import is_hopper
-from loftshard.kernels.hopper.config import FEW_TOKENS, MANY_PAIRS, MANY_TOKENS
-from loftshard.kernels.hopper.gemm import FusedGemm
+from loftshard.kernels.hopper.config import FEW_TOKENS, INTEGERS, MANY_PAIRS, MANY_TOKENS
+from loftshard.kernels.hopper.gemm import FusedGemm, IntegerGemm
 from loftshard.kernels.hopper.plan import plans
 from loftshard.kernels.launch import multiprocessors
 from loftshard.kernels.linear.projection import Projection
@@ -97,6 +97,27 @@ def test_ragged_and_empty_groups_match_float64(hopper, tiles, backward):
         for expert, (first, end) in enumerate(pairwise(bounds.tolist())):
             expected = x[first:end].double() @ weights[expert] + shrunk[first:end].double() @ expanded[expert]
             assert first == end or error(y[first:end], expected) < BOUND, expert
+        y.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_integers_are_multiplied_exactly_and_scaled_before_lora_is_added(hopper, backward):
+    part_rows, columns, tokens = (
+        ([4096, 1024, 64], 2880, 3001) if hopper.type == "cuda" else ([256, 64], 576, 140)
+    )
+    matrices = stored(part_rows, columns, 4, 24, hopper, BF16)
+    a, b = zip(*(view_lora(matrices.lora, spec) for spec in matrices.specs), strict=True)
+    expanded = (torch.cat(a) if backward else torch.block_diag(*b).T).double()
+    depth, width = (sum(part_rows), columns) if backward else (columns, sum(part_rows))
+    x, w = ((40 * draw(n, depth, device=hopper)).clamp(-127, 127).char() for n in (tokens, width))
+    x_scales, w_scales = (draw(n, device=hopper).exp() / 500 for n in (tokens, width))
+    shrunk = draw(tokens, len(expanded), device=hopper, dtype=BF16)
+    expected = x.double() @ w.double().T * x_scales[:, None] * w_scales + shrunk.double() @ expanded
+    kernel = IntegerGemm(replace(matrices.spec, rows=sum(part_rows)), part_rows, hopper, backward)
+    every = list(plans(INTEGERS, tokens, width, depth // 2, multiprocessors(hopper)))
+    for plan in every if hopper.type == "cuda" else every[-2:]:
+        y = kernel(x, x_scales, w, w_scales, (shrunk, torch.cat(a if backward else b)), plan)
+        assert error(y, expected) < 2.0**-9, plan
         y.fill_(torch.nan)
 
 

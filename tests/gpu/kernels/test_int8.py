@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from loftshard.format.matrix import view_lora, view_matrix
-from loftshard.kernels.linear.int8.gemm import HOPPER_TILES, SMALL_TILES, Int8Gemm
+from loftshard.kernels.linear.int8.gemm import Int8Gemm
 from loftshard.kernels.linear.int8.matrix import Int8Matrix
 from loftshard.kernels.linear.int8.quantize import QuantizeActivations
 from loftshard.kernels.linear.projection import Projection
@@ -59,17 +59,8 @@ def test_the_weights_are_rotated_and_rounded_in_both_directions(device, dtype, b
         assert_rounded(codes, scales.outputs[backward], rotated(operand))
 
 
-@pytest.mark.parametrize("config", [HOPPER_TILES, SMALL_TILES], ids=["Hopper", "small"])
 @pytest.mark.parametrize(("part_rows", "lora_rank"), [([256, 128, 64], 24), ([256, 64], 128), ([64], 0)])
-def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(
-    device, dtype, rounding, config, part_rows, lora_rank
-):
-    if (
-        config is HOPPER_TILES
-        and device.type == "cuda"
-        and torch.cuda.get_device_capability(device) != (9, 0)
-    ):
-        pytest.skip("needs Hopper")
+def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(device, dtype, rounding, part_rows, lora_rank):
     # On a GPU, several bands of tiles.
     tokens, rows, columns = 20_003 if device.type == "cuda" else 261, sum(part_rows), 192
     matrices = stored(part_rows, columns, 4, lora_rank, device, dtype)
@@ -80,7 +71,7 @@ def test_the_gemm_is_exact_and_gives_each_part_its_own_lora(
         x, w = ((40 * draw(n, depth, device=device)).clamp(-127, 127).char() for n in (tokens, width))
         x_scales, w_scales = (draw(n, device=device).exp() / 500 for n in (tokens, width))
         shrunk = draw(tokens, len(a), device=device, dtype=dtype)
-        gemm = Int8Gemm(spec, part_rows, dtype, bool(backward), config)
+        gemm = Int8Gemm(spec, part_rows, dtype, bool(backward))
         y = gemm(x, x_scales, w, w_scales, (shrunk, a if backward else b) if lora_rank else None)
         frozen = x.double() @ w.double().T * x_scales[:, None] * w_scales
         lora = shrunk.double() @ (a.double() if backward else wide_b.T)

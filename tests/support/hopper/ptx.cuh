@@ -77,6 +77,8 @@ inline u32 __ballot_sync(u32, u32 value) {
 }
 inline bool __all_sync(u32, u32 value) { return __ballot_sync(0, value) == ~0u; }
 inline float __fdividef(float a, float b) { return a * (1 / b); }
+inline int __float_as_int(float value) { return reinterpret_cast<int&>(value); }
+inline float __int_as_float(int bits) { return reinterpret_cast<float&>(bits); }
 inline int __ffs(u32 value) { return __builtin_ffs(value); }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) >> by % 32; }
 inline u32 __byte_perm(u32 low, u32 high, u32 choice) {
@@ -152,6 +154,10 @@ inline u32 load_word(u32 address) { return *reinterpret_cast<u32*>(at(address));
 inline u32 load_constant(u32 address) { return load_word(address); }
 inline void load_2_words(u32* to, u32 address) { address % 8 ? abort() : void(memcpy(to, at(address), 8)); }
 inline void load_4_words(u32* to, u32 address) { address % 16 ? abort() : void(memcpy(to, at(address), 16)); }
+inline void load_rows(u32* to, u32 row) {
+  const auto* rows = exchange(&row, 1);
+  for (u32 i = 0; i < 4; i++) to[i] = load_word(rows[8 * i + threadIdx.x / 4 % 8][0] + threadIdx.x % 4 * 4);
+}
 inline void load_transposed(u32* to, u32 row) {
   const auto* rows = exchange(&row, 1);
   for (u32 i = 0, g = threadIdx.x / 4 % 8, t = threadIdx.x % 4; i < 8; i++)
@@ -178,15 +184,17 @@ template <class T> void pin(T&) {}
 inline void begin_mmas() {}
 template <int PENDING> void wait_for_mmas() { finish_all_but(PENDING), __syncwarp(); }
 inline u64 describe_tile(u32 address) { return address >> 4; }
-template <int TOKENS> void mma(float* sums, const u32* weights, u64 tile) {
+template <int TOKENS, bool IN_INT8> void mma(float* sums, const u32* weights, u64 tile) {
   self->open.push_back([=] {
     const u32 g = threadIdx.x / 4 % 8, t = threadIdx.x % 4, (*all)[4] = exchange(weights, 4);
-    float left[2][16];
-    for (int i = 0; i < 32; i++) left[i / 16][i % 16] = widen(all[4 * g + i % 8 / 2][i / 16 + i % 16 / 8 * 2] >> i % 2 * 16);
     for (int j = 0; j < TOKENS / 2; j++)
-      for (int k = 0; k < 16; k += 8) {
-        const u16* right = reinterpret_cast<u16*>(at(swizzle(tile * 16 + (j / 4 * 8 + 2 * t + j % 2) * 128 + 2 * k, 128)));
-        for (int i = 0; i < 8; i++) sums[j] += left[j / 2 % 2][k + i] * widen(right[i]);
+      for (int half = 0; half < 2; half++) {
+        const u32* right = reinterpret_cast<u32*>(at(swizzle(tile * 16 + (j / 4 * 8 + 2 * t + j % 2) * 128 + 16 * half, 128)));
+        for (int i = 0; i < 4; i++) {
+          const u32 a = all[4 * g + i][j / 2 % 2 + 2 * half], b = right[i];
+          if (!IN_INT8) sums[j] += widen(a) * widen(b) + widen(a >> 16) * widen(b >> 16);
+          else for (int k = 0; k < 32; k += 8) reinterpret_cast<int&>(sums[j]) += int8_t(a >> k) * int8_t(b >> k);
+        }
       }
   });
 }

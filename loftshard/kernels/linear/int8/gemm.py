@@ -3,14 +3,13 @@
     y = diag(t) · (x8 W8ᵀ) · diag(o) + xa Fᵀ
 
 F is B for forward, and Aᵀ for backward. `torch._int_mm` takes no scales, and reaches only three quarters of
-a Triton kernel's rate on an H100.
+a Triton kernel's rate on an H100. Hopper has a kernel of its own, `IntegerGemm`.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
 # mypy: allow-untyped-defs
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -20,22 +19,10 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
 from loftshard.format.layout import MatrixSpec
-from loftshard.kernels.launch import Launch, architecture, ceil_div
+from loftshard.kernels.launch import Launch, ceil_div
 from loftshard.kernels.linear.operands import LARGEST_TILED_RANK, Expansion
 
-
-@dataclass(frozen=True)
-class Int8TileConfig:
-    tokens: int
-    outputs: int
-    depth: int
-    warps: int
-    stages: int
-
-
-# From `python -m benchmarks.kernels.int8`, on an H100. Loading through TMA was no quicker.
-HOPPER_TILES = Int8TileConfig(128, 128, 128, 4, 3)
-SMALL_TILES = Int8TileConfig(128, 128, 64, 4, 3)  # fits any GPU's shared memory
+_TOKENS, _OUTPUTS, _STEP = 128, 128, 64  # A tile of these fits any GPU's shared memory.
 
 
 @triton.jit
@@ -100,23 +87,18 @@ class Int8Gemm:
         part_rows: Sequence[int],
         dtype: torch.dtype,
         backward: bool,
-        config: Int8TileConfig | None = None,
     ) -> None:
         self._width, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
-        # With one step of depth, the compiler fetches LoRA's tiles ahead too, and shared memory overflows.
-        config = config or (
-            HOPPER_TILES if architecture() == 90 and depth > HOPPER_TILES.depth else SMALL_TILES
-        )
-        assert not any(rows % config.outputs for rows in part_rows[:-1]), "a tile must not straddle two parts"
-        self._config, self._dtype = config, dtype
+        assert not any(rows % _OUTPUTS for rows in part_rows[:-1]), "a tile must not straddle two parts"
+        self._dtype = dtype
         self._lora_rank = spec.lora_rank if spec.lora_rank <= LARGEST_TILED_RANK else 0
         second_part, third_part = [*accumulate(part_rows), spec.rows][:2]
         self._launch = Launch(
             _int8_gemm, second_part=second_part, third_part=third_part,
             WIDTH=self._width, DEPTH=depth, PARTS=len(part_rows), LORA_RANK=self._lora_rank,
             RANK_STEP=min(max(triton.next_power_of_2(self._lora_rank), 16), 64), BACKWARD=backward,
-            TOKENS=config.tokens, OUTPUTS=config.outputs, STEP=config.depth,
-            num_warps=config.warps, num_stages=config.stages,
+            TOKENS=_TOKENS, OUTPUTS=_OUTPUTS, STEP=_STEP,
+            num_warps=4, num_stages=3,
         )  # fmt: skip
 
     def compile(self) -> object:
@@ -134,9 +116,9 @@ class Int8Gemm:
         expansion: Expansion | None,
     ) -> Tensor:
         assert (expansion is not None) == (self._lora_rank > 0)
-        config, tokens = self._config, x.shape[0]
+        tokens = x.shape[0]
         y = x.new_empty((tokens, self._width), dtype=self._dtype)
-        tiles = ceil_div(tokens, config.tokens) * ceil_div(self._width, config.outputs)
+        tiles = ceil_div(tokens, _TOKENS) * ceil_div(self._width, _OUTPUTS)
         self._launch(
             (tiles, 1, 1), y, token_scales, output_scales, *(expansion or (y, y)), x, weights, tokens
         )

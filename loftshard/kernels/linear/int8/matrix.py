@@ -9,12 +9,14 @@ as v's beside q's and k's, would be lost in the rounding of the large.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loftshard.format.layout import MatrixSpec
+from loftshard.kernels import hopper
 from loftshard.kernels.linear.dequantize import Dequantize
 from loftshard.kernels.linear.int8.gemm import Int8Gemm
 from loftshard.kernels.linear.int8.quantize import (
@@ -63,11 +65,19 @@ class Int8Matrix:
         self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> None:
         self._dtype, self._dequantize = dtype, Dequantize(spec, device)
+
+        def gemm(backward: bool) -> Any:
+            if hopper.multiplies_integers(spec, device, dtype):
+                from loftshard.kernels.hopper.gemm import IntegerGemm
+
+                return IntegerGemm(spec, part_rows, device, backward)
+            return Int8Gemm(spec, part_rows, dtype, backward)
+
         self.directions = [
             (
                 UnpackWeights(spec, device, dtype, backward),
                 QuantizeActivations(spec.rows if backward else spec.columns, device, dtype, backward),
-                Int8Gemm(spec, part_rows, dtype, backward),
+                gemm(backward),
             )
             for backward in (False, True)
         ]

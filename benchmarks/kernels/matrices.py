@@ -1,6 +1,5 @@
-"""Time short calls on a GPU, with weights that are never in its cache."""
+"""Random matrices on a GPU, in so many copies that none is in its cache when its turn comes."""
 
-import statistics
 from collections.abc import Callable
 from itertools import cycle
 
@@ -11,7 +10,6 @@ from loftshard.format.layout import MatrixSpec, lay_out
 
 _UNCACHED_BYTES = 2**27  # over twice an H100's L2
 _MOST_COPIES = 64
-_CYCLES_PER_SECOND = 2e9
 
 
 def matrix_spec(rows: int, columns: int, bits: int = 4, lora_rank: int = 64) -> tuple[MatrixSpec, int]:
@@ -32,22 +30,3 @@ def copies_for(size_bytes: int) -> int:
 
 def rotating(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return cycle([tensor.clone() for _ in range(copies_for(tensor.nbytes))]).__next__
-
-
-def gpu_microseconds(call: Callable[[], object], calls: int, host_microseconds: float) -> float:
-    """The GPU's time alone: it is kept waiting until the host has queued every call."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(int(calls * host_microseconds * 1e-6 * _CYCLES_PER_SECOND))
-    start.record()
-    for _ in range(calls):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / calls * 1e3
-
-
-def median_gpu_microseconds(
-    call: Callable[[], object], calls: int = 8, host_microseconds: float = 70
-) -> float:
-    call()
-    return round(statistics.median(gpu_microseconds(call, calls, host_microseconds) for _ in range(3)), 1)
