@@ -69,6 +69,8 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from error
     if kind := _unsupported_kind(config):
         raise UserError(f"The model type {model_type!r} is {kind}. {SUPPORTED}")
+    # A config may name a kernel on the Hub, which transformers would download and run. Sub-configs follow these.
+    config._attn_implementation = config._experts_implementation = None
     # Fine-tuned models are often saved with these changed, which would change what every forward returns.
     for section in (config, TextConfig.of(config).config):
         section.return_dict = True

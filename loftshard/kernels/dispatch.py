@@ -1,8 +1,9 @@
 """Where the Triton kernels apply. Everywhere else the same GEMMs run in plain PyTorch."""
 
 import os
+from collections.abc import Callable
 from functools import cache
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -14,9 +15,39 @@ EightBit = Literal["fp8", "int8"]  # the types that the frozen GEMMs can run in,
 EIGHT_BIT: dict[str, EightBit] = {"fp8": "fp8", "int8": "int8"}
 
 
-@cache
+# The fused GEMM for Hopper; and all of our kernels, which all need Triton.
+KernelSet = Literal["hopper", "triton"]
+_set_aside: dict[KernelSet, str] = {}
+_choices: list[Any] = []
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def set_aside(kernels: KernelSet, reason: str) -> None:
+    """From now on, this process chooses other kernels. Those that a model already holds stay in use."""
+    _set_aside[kernels] = reason
+    for choice in _choices:
+        choice.cache_clear()
+
+
+def why_set_aside(kernels: KernelSet) -> str | None:
+    return _set_aside.get(kernels)
+
+
+def kernels_set_aside() -> frozenset[KernelSet]:
+    return frozenset(_set_aside)
+
+
+def cached_choice(function: _Function) -> _Function:
+    """`functools.cache`, for a function that chooses kernels. It forgets its choices when any are set aside."""
+    _choices.append(cache(function))
+    return _choices[-1]
+
+
+@cached_choice
 def why_not_triton(device: torch.device) -> str | None:
     """None on NVIDIA GPUs from Ampere on, and on the CPU under Triton's interpreter."""
+    if reason := why_set_aside("triton"):
+        return reason
     if device.type == "cpu":
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "no GPU"
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):

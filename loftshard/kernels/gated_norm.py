@@ -51,7 +51,7 @@ class GatedNorm:
 
     def __init__(self, width: int, epsilon: float, weight: Tensor, offset: float) -> None:
         padded = triton.next_power_of_2(width)
-        self._width, self._weight, self._at_once = width, weight, max(_ELEMENTS_AT_ONCE // padded, 1)
+        self._width, self.weight, self._at_once = width, weight, max(_ELEMENTS_AT_ONCE // padded, 1)
         fixed = {"WIDTH": width, "PADDED": padded, "AT_ONCE": self._at_once, "OFFSET": float(offset)}
         self._launches = [
             Launch(_gated_norm_pass, epsilon=float(epsilon), BACKWARD=side, **fixed) for side in (False, True)
@@ -64,7 +64,7 @@ class GatedNorm:
         """The output, twice; or, given its `gradient`, those of x and of the gate."""
         out, heads = torch.empty_like(x), x.numel() // self._width
         d_gate = out if gradient is None else torch.empty_like(gate)
-        tensors = x, gate, self._weight, x if gradient is None else gradient, out, d_gate
+        tensors = x, gate, self.weight, x if gradient is None else gradient, out, d_gate
         self._launches[gradient is not None]((ceil_div(heads, self._at_once), 1, 1), *tensors, heads)
         return out, d_gate
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -28,7 +28,7 @@ from loftshard.kernels.attention.operators import (
     cudnn_applies,
     flash_takes,
 )
-from loftshard.kernels.dispatch import is_hopper, why_not_triton
+from loftshard.kernels.dispatch import cached_choice, is_hopper, why_not_triton
 from loftshard.model.compute import ComputePath
 from loftshard.model.memory_estimate import head_groups
 
@@ -45,6 +45,7 @@ class Segments:
     lengths: tuple[int, ...]
     window: int | None = None  # a token sees this many tokens, itself included
     by_head_groups: bool = False  # whether attention is to save memory by taking a few heads at a time
+    plain: bool = False  # whether attention and the mixers are to keep to plain PyTorch, as a reference
 
     @classmethod
     def of(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
@@ -115,7 +116,7 @@ class AttentionKind:
         return ComputePath(_SDPA if by_sdpa else _BLOCKWISE, reason)
 
 
-_path_of = cache(AttentionKind.path)
+_path_of = cached_choice(AttentionKind.path)
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _kernel_for_heads(
 ) -> AttentionKernel | None:
     query, window, capped = qkv[0], segments.binding_window, softcap is not None
     kind = AttentionKind(query.shape[2], qkv[2].shape[2], capped, not (capped or has_sinks or window))
-    name = _path_of(kind, query.device, query.dtype).name
+    name = _BLOCKWISE if segments.plain else _path_of(kind, query.device, query.dtype).name
     if name == _TRITON:
         from loftshard.kernels.attention.triton_path import TritonAttention, prepare
 

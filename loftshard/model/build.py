@@ -17,20 +17,35 @@ from loftshard.hf.dry_run import TOKENS, dry_run
 from loftshard.hf.layer.attention import attention_implementation, has_plain_attention
 from loftshard.hf.layer.mixers import find_mixers
 from loftshard.hf.meta_model import build_meta_model, load_config
-from loftshard.kernels.dispatch import triton_reads, why_not_triton
+from loftshard.hf.text_config import TextConfig
+from loftshard.kernels import hopper
+from loftshard.kernels.dispatch import kernels_set_aside, triton_reads, why_not_triton, why_set_aside
 from loftshard.model.attention import SEGMENTED, RecordingSegments, segmented
 from loftshard.model.causal_lm import QuantizedCausalLM
-from loftshard.model.compute import ComputePath, ComputePaths, ModelOptions
-from loftshard.model.fused.select import LayerCall, fuse
-from loftshard.model.head import swap_head
+from loftshard.model.compute import FUSED_GEMM, ComputePath, ComputePaths, ModelOptions
+from loftshard.model.fused.recipe import Call, as_call
+from loftshard.model.fused.select import fuse
+from loftshard.model.head import Head, swap_head
 from loftshard.model.isolation import probe_mixers
 from loftshard.model.layer import LowBitLinear, QuantizedLayer
 from loftshard.model.mixers import pass_segments, segment_mixers
 from loftshard.model.moe import swap_experts
+from loftshard.model.proof import verdicts
+from loftshard.model.proof.head import prove_head
+from loftshard.model.proof.layers import prove_layers
+
+LayerCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and keywords that a layer was called with
 
 
 def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     """The model with real buffers and meta parameters, which `assign` then replaces."""
+    before = kernels_set_aside()
+    model = _assemble(folder, options)
+    # Where a kernel has failed its check, every path is chosen again without it.
+    return model if kernels_set_aside() == before else assemble(folder, options)
+
+
+def _assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     folder.check_file(folder.manifest.file_by_name["config.json"])
     config = load_config(folder.path, options.trust_remote_code)
     causal_lm, attention, calls = _build_stock(config, folder, options)
@@ -38,12 +53,17 @@ def assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     leak = probe_mixers(causal_lm)
     head = swap_head(causal_lm)
     layers = [_swap_layer(causal_lm, spec, options) for spec in folder.manifest.layers]
-    layer_paths = fuse(layers, calls)
-    paths = ComputePaths(layer_paths, _gemm_path(folder, options.device), attention, head, mixers)
+    given = [_training_call(layer, calls.get(layer.spec.name)) for layer in layers]
+    layer_paths = fuse(layers, given)
     # The embedding may be held in bf16 while the model computes in float32.
     causal_lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output.to(options.dtype))
     _place_buffers(causal_lm, folder, options)
     _check_parameters(causal_lm, folder)
+    if verdicts.proves_on(options.device):
+        layer_paths = prove_layers(layers, given, layer_paths, TextConfig.of(causal_lm.config))
+    if verdicts.proves_on(options.device) and isinstance(last := causal_lm.get_output_embeddings(), Head):
+        prove_head(last, options)
+    paths = ComputePaths(layer_paths, _gemm_path(folder, options), attention, head, mixers)
     return QuantizedCausalLM(causal_lm, layers, options, paths, leak).eval()
 
 
@@ -127,12 +147,28 @@ def _as_in_training(causal_lm: Any) -> dict[str, Any]:
     return inputs
 
 
-def _gemm_path(folder: ModelFolder, device: torch.device) -> ComputePath:
+def _training_call(layer: QuantizedLayer, dry: LayerCall | None) -> Call:
+    """With the hidden states first, and without the switches that only pass through the layer.
+
+    The dry run calls the whole model, whose head may add those. Training calls its body.
+    """
+    if dry is None:
+        return {}
+    (args, kwargs), named = dry, inspect.signature(layer.stock_forward).parameters
+    kept = {k: v for k, v in kwargs.items() if k in named or not (v is None or isinstance(v, int))}
+    return as_call(args or (kept.pop("hidden_states"),), kept)
+
+
+def _gemm_path(folder: ModelFolder, options: ModelOptions) -> ComputePath:
+    device, quantized = options.device, [matrix for matrix in folder.manifest.matrices if matrix.quantized]
     if reason := why_not_triton(device):
         return ComputePath("PyTorch", reason)
-    if any(matrix.quantized and not triton_reads(matrix, device) for matrix in folder.manifest.matrices):
+    if not all(triton_reads(matrix, device) for matrix in quantized):
         return ComputePath("PyTorch", f"the Triton kernels need a block size of {BLOCK_SIZE}")
-    return ComputePath("Triton")
+    fused = {not options.eight_bit and hopper.serves(matrix, device, options.dtype) for matrix in quantized}
+    if True not in fused:
+        return ComputePath("Triton", why_set_aside("hopper"))
+    return ComputePath(FUSED_GEMM if fused == {True} else f"{FUSED_GEMM} and Triton")
 
 
 def _swap_layer(causal_lm: Any, spec: LayerSpec, options: ModelOptions) -> QuantizedLayer:

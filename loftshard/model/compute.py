@@ -11,6 +11,8 @@ import torch
 from loftshard.base.errors import first_line
 from loftshard.kernels.dispatch import EIGHT_BIT, EightBit, require_eight_bit
 
+FUSED_GEMM = "fused for Hopper"
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -53,7 +55,7 @@ class LayerPath(ComputePath):
 @dataclass(frozen=True)
 class ComputePaths:
     layers: tuple[LayerPath, ...]
-    gemm: ComputePath  # "Triton" or "PyTorch"
+    gemm: ComputePath  # FUSED_GEMM, "Triton", both or "PyTorch"
     attention: (
         ComputePath  # "FlashAttention", "Triton", "PyTorch SDPA", "PyTorch in blocks", or transformers' own
     )
@@ -84,6 +86,9 @@ class ComputePaths:
 
 class SlowPathWarning(RuntimeWarning):
     """A fast path was lost through a fault of ours, or of a library's. The tests make this an error."""
+
+
+warnings.filterwarnings("ignore", category=SlowPathWarning, append=True)  # Users are told with the paths.
 
 
 def raised(error: Exception, doing: str = "probing") -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +20,13 @@ from torch.utils.checkpoint import checkpoint
 
 from loftshard.format.layout import LayerSpec, MatrixSpec
 from loftshard.format.matrix import as_in_model, dequantize, view_matrix
+from loftshard.kernels.dispatch import EightBit
 from loftshard.kernels.linear.autograd import lowbit_linear
 from loftshard.kernels.linear.operands import LoraFactors
+from loftshard.kernels.linear.projection import Projection
 from loftshard.model.activations.offload import ActivationOffload
 from loftshard.model.compute import ModelOptions
+from loftshard.model.proof.gemms import proven_projection
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,15 @@ class Operands:
     lora_b: Tensor | None
     weight: Tensor | None  # only where 16-bit weights are trained in full
     lora_init: LoraFactors | None  # A and B as the shards hold them; only while dropout is on
+
+
+class FastPath(Protocol):
+    """A faster equivalent of a layer's whole call, recomputation included."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """None for a call that it cannot serve."""
+
+    def forget_parameters(self) -> None: ...
 
 
 class QuantizedLayer:
@@ -51,8 +63,8 @@ class QuantizedLayer:
         self.tile_tokens: int | None = None
         self.dropout = 0.0  # the LoRA dropout now in force
         self.eight_bit = options.eight_bit  # the one now in force
-        # A faster equivalent of the whole call, recomputation included. It returns None for a call it cannot serve.
-        self.fused: Callable[..., Any] | None = None
+        self.fused: FastPath | None = None
+        self.routes: list[Tensor] | None = None  # If set, it gets each MoE block's choice of experts.
         self.operands: dict[str, Operands] = {}
         self.full_weights = spec.packed_name in options.trained
         self.stock_forward = module.forward
@@ -70,6 +82,18 @@ class QuantizedLayer:
         # Listed at the first call, by when the meta parameters have been replaced.
         self._parameters = self._parameters or list(self.module.parameters())
         return self._parameters
+
+    def forget_parameters(self) -> None:
+        """Call this if they are replaced after the first call."""
+        self._parameters = []
+        if self.fused:
+            self.fused.forget_parameters()
+
+    def projection(self, specs: Sequence[MatrixSpec]) -> Projection:
+        """The GEMM of these joinable matrices, once it has proven itself. The layer must be gathered."""
+        return proven_projection(
+            specs, self.module.get_parameter("packed"), self.options.dtype, self.eight_bit
+        )
 
     def tensor(self, path: str | None) -> Any:
         """A parameter or a buffer, by its path within the layer; or None."""
@@ -159,6 +183,7 @@ class LowBitLinear(nn.Module):
         super().__init__()
         self.layer, self.spec, self.bias = layer, spec, bias
         self.in_features, self.out_features = spec.columns, spec.rows
+        self._proven: set[EightBit | None] = set()
 
     @property
     def weight(self) -> Tensor:
@@ -178,6 +203,9 @@ class LowBitLinear(nn.Module):
         operands = layer.operands[self.spec.name]
         if operands.weight is not None:
             return nn.functional.linear(x, operands.weight, self.bias)
+        if layer.eight_bit not in self._proven:
+            layer.projection([self.spec])
+            self._proven.add(layer.eight_bit)
         a, b = operands.lora_a, operands.lora_b
         y = lowbit_linear(x, operands.packed, self.spec, a, b, self.bias, eight_bit=layer.eight_bit)
         if operands.lora_init and a is not None and b is not None:

@@ -6,7 +6,7 @@ transformers' PyTorch code runs one example at a time. Outside `segmented`, as i
 """
 
 import inspect
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ def pass_segments(layer: QuantizedLayer) -> None:
         return
     stock_forward = layer.stock_forward
 
+    @wraps(stock_forward)
     def forward(*args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
         with segmented(segments):
             return stock_forward(*args, **kwargs)
@@ -77,7 +78,13 @@ def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.devic
         arguments = constants | dict(zip(names, tensors, strict=True))
         on_device = tensors[0].device.type == device.type  # A dry run is on the CPU.
         several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
-        if fast and on_device and several and (result := fast(segments, **arguments)) is not None:
+        if (
+            fast
+            and on_device
+            and several
+            and not segments.plain
+            and (result := fast(segments, **arguments)) is not None
+        ):
             return result
         if kernel.name == _CONVOLUTION:
             return _convolve_apart(kernel, segments, arguments.pop("hidden_states").mT, **arguments).mT

@@ -46,29 +46,41 @@ class QuantizedExperts:
     """Replaces the experts' `forward`: with `FusedExperts` where that serves, and else step by step under autograd."""
 
     def __init__(self, layer: QuantizedLayer, module: Any, matrices: dict[str, MatrixSpec]) -> None:
-        self._layer, self._module, self._matrices = layer, module, matrices
+        self._layer, self._module, self.matrices = layer, module, matrices
         self._count = matrices["down_proj"].shape[0]
         self._normed = has_output_norm(module)
         self._gemms: dict[tuple[str, torch.dtype], ExpertGemms] = {}
         self._fuses = layer.options.fuse and triton_runs_on(layer.options.device)
+        self._in_pytorch = False
+
+    def in_pytorch(self) -> "QuantizedExperts":
+        """The same experts with none of our kernels."""
+        plain = QuantizedExperts(self._layer, self._module, self.matrices)
+        plain._fuses, plain._in_pytorch = False, True
+        plain._gemms = {
+            (name, self._layer.options.dtype): LoopedGemms(s) for name, s in self.matrices.items()
+        }
+        return plain
 
     @cached_property
     def gate(self) -> "Gate | None":
         """What the kernels would apply between the two stacks, if they can."""
         from loftshard.model.expert_gate import probe_gate
 
-        return None if self._normed else probe_gate(self._module, self._matrices["down_proj"].columns)
+        return None if self._normed else probe_gate(self._module, self.matrices["down_proj"].columns)
 
     @property
     def stacks(self) -> list[MatrixSpec]:
-        return [self._matrices[name] for name in _GATED]
+        return [self.matrices[name] for name in _GATED]
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, width] -> [tokens, width], given each token's experts and their weights [tokens, k].
 
         An index past the last expert stands for none.
         """
-        routing = Routing(top_k_index, self._count)
+        routing = Routing(top_k_index, self._count, self._in_pytorch)
+        if self._layer.routes is not None:
+            self._layer.routes.append(top_k_index)
         if (output := self._run_fused(hidden_states, routing, top_k_weights)) is not None:
             return output
         module = self._module
@@ -115,11 +127,11 @@ class QuantizedExperts:
 
     def _gemms_of(self, name: str, x: Tensor) -> ExpertGemms:
         if (name, x.dtype) not in self._gemms:
-            self._gemms[name, x.dtype] = gemms_for(self._matrices[name], x.device, x.dtype)
+            self._gemms[name, x.dtype] = gemms_for(self.matrices[name], x.device, x.dtype)
         return self._gemms[name, x.dtype]
 
     def _project(self, name: str, x: Tensor, routing: Routing) -> Tensor:
-        spec = self._matrices[name]
+        spec = self.matrices[name]
         own, gemms = self._layer.operands[spec.name], self._gemms_of(name, x)
         operands = own.packed, spec, own.lora_a, own.lora_b, own.weight
         y = expert_linear(x, routing, *operands, gemms=gemms)

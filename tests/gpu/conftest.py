@@ -54,3 +54,9 @@ def quick_gemms(monkeypatch):
         monkeypatch.setattr(projection, "triton_reads", lambda *_: False)
         monkeypatch.setattr(projection, "_shared_projection", cache(projection.Projection))
         monkeypatch.setattr(autograd, "_projections", {})
+
+
+@pytest.fixture(autouse=True)
+def unchecked_kernels(monkeypatch):
+    """These tests compare for themselves, and some count calls. test_proof.py and the ranks run the checks."""
+    monkeypatch.setattr("loftshard.model.proof.verdicts.proves_on", lambda _: False)

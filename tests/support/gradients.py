@@ -20,13 +20,13 @@ def loss_and_gradient(model, rows, recomputed=0):
     return loss, torch.cat(torch.autograd.grad(loss, [layer.module.lora for layer in model.layers]))
 
 
-def stock(folder, rows, dtype):
+def stock(folder, rows, dtype, buffers=None):
     """With Q + sBA as its weights, where A and B are first rounded to `dtype`."""
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     config = AutoConfig.from_pretrained(folder.path)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float64, **eager).eval()
     weights = {spec.name: folder.read(spec.name).double() for spec in folder.manifest.ordinary_parameters}
-    weights |= {name: buffer.double() for name, buffer in folder.buffers().items()}
+    weights |= {name: buffer.double() for name, buffer in (buffers or folder.buffers()).items()}
     leaves = [
         folder.read(layer.lora_name).to(dtype).double().requires_grad_() for layer in folder.manifest.layers
     ]

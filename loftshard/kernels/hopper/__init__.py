@@ -7,7 +7,7 @@ import torch
 from loftshard.base.console import warn
 from loftshard.base.errors import first_line
 from loftshard.format.layout import MatrixSpec
-from loftshard.kernels.dispatch import is_hopper, triton_reads
+from loftshard.kernels.dispatch import is_hopper, triton_reads, why_set_aside
 
 
 def serves(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
@@ -18,6 +18,7 @@ def serves(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
         and spec.bits <= 4
         and dtype is torch.bfloat16
         and triton_reads(spec, device)
+        and not why_set_aside("hopper")
         and _runs_on(device)
     )
 

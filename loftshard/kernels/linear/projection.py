@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from loftshard.format.matrix import view_matrix
 from loftshard.kernels import hopper
 from loftshard.kernels.dispatch import (
     EightBit,
+    cached_choice,
     require_eight_bit,
     tensor_cores_take,
     triton_reads,
@@ -176,4 +176,4 @@ def projection_for(
     return _shared_projection(tuple(replace(spec, name="") for spec in specs), device, dtype, eight_bit)
 
 
-_shared_projection = cache(Projection)
+_shared_projection = cached_choice(Projection)

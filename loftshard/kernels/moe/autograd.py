@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from loftshard.format.layout import MatrixSpec
 from loftshard.format.matrix import PackedMatrix, view_matrix
 from loftshard.kernels import hopper
-from loftshard.kernels.dispatch import tensor_cores_take, triton_reads, triton_runs_on
+from loftshard.kernels.dispatch import cached_choice, tensor_cores_take, triton_reads, triton_runs_on
 from loftshard.kernels.linear.operands import gathered, scaled
 from loftshard.kernels.linear.torch_path import dequantize_portable
 from loftshard.kernels.moe.routing import Addend, Routing
@@ -70,7 +69,7 @@ def gemms_for(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> Exp
     return _shared_gemms(replace(spec, name=""), device, dtype)
 
 
-@cache
+@cached_choice
 def _shared_gemms(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> ExpertGemms:
     readable = triton_reads(spec, device) if spec.quantized else triton_runs_on(device)
     if not (readable and tensor_cores_take(dtype, device)):

@@ -23,9 +23,9 @@ class Routing:
     token in `tokens`. `places` [tokens, k] has each pair's row. Expert e has the rows from bounds[e] to bounds[e + 1].
     """
 
-    def __init__(self, chosen: Tensor, experts: int) -> None:
+    def __init__(self, chosen: Tensor, experts: int, in_pytorch: bool = False) -> None:
         self.chosen, self.pairs, self._last = chosen.contiguous(), chosen.numel(), experts - 1
-        if triton_runs_on(chosen.device):
+        if triton_runs_on(chosen.device) and not in_pytorch:
             from loftshard.kernels.moe.permute import sort_pairs
 
             self.order, self.tokens, self.places, self.bounds = sort_pairs(self.chosen, experts)
@@ -33,6 +33,10 @@ class Routing:
             self.order = chosen.flatten().clamp(max=self._last).argsort(stable=True)
             self.tokens, self.places = self.order // chosen.shape[1], self.order.argsort().view(chosen.shape)
             self.bounds = torch.searchsorted(self.experts, torch.arange(experts + 1, device=chosen.device))
+            # As the kernels take them, which a model may still hold after Triton is set aside.
+            self.order, self.tokens, self.places, self.bounds = (
+                each.int() for each in (self.order, self.tokens, self.places, self.bounds)
+            )
 
     @cached_property
     def experts(self) -> Tensor:

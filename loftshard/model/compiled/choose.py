@@ -41,7 +41,7 @@ def compile_stock_code(sites: Sequence[tuple[QuantizedLayer, StockRecipe, Call]]
                 replace(recipe, reason=f"{recipe.reason}, and it is not compiled because {program}")
             )
         else:
-            recipes.append(replace(recipe, compiled=Compiled(each[0], program)))
+            recipes.append(replace(recipe, compiled=Compiled(each[0], program, each[1])))
     return recipes
 
 

@@ -1,7 +1,7 @@
 """Compiled stock code as a part of the fused layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,8 +24,9 @@ _Forward = Callable[[list[Any], list[Tensor], Flat, bool, bool], tuple[Tensor, G
 
 @dataclass(frozen=True)
 class Compiled:
-    code: StockCode  # this layer's
-    program: Program  # shared by all that compute alike
+    code: StockCode = field(repr=False)  # this layer's
+    program: Program = field(repr=False)  # shared by all that have this fingerprint
+    fingerprint: str
 
 
 class CompiledPart:

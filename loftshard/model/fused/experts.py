@@ -18,7 +18,7 @@ from loftshard.model.layer import QuantizedLayer
 
 class Experts:
     def __init__(self, layer: QuantizedLayer, recipe: ExpertsRecipe, device: torch.device) -> None:
-        specs = recipe.gate_up, recipe.down
+        self._layer, specs = layer, (recipe.gate_up, recipe.down)
         self._count, _, width = recipe.gate_up.shape
         self._weight = layer.tensor(recipe.router_weight)
         router_bias, self._gate_up_bias, self._down_bias = map(layer.tensor, recipe.biases)
@@ -43,6 +43,8 @@ class Experts:
     ) -> tuple[Tensor | None, Backward]:
         experts, factors, down_bias = self._experts, self._factors(flat.lora), self._down_bias
         choice = self._router.forward(x, self._weight)
+        if self._layer.routes is not None:
+            self._layer.routes.append(choice.chosen)
         routed = ExpertsCall(Routing(choice.chosen, self._count), flat.packed, self._gate_up_bias)
         gate_up, xa = experts.expand(routed, x, factors)
         y, inner_a = experts.contract(routed, gate_up, choice.weights, factors) if update else (None, None)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loftshard.kernels.linear.dropout import DroppedUpdate, dropped_update
 from loftshard.kernels.linear.operands import Held, LoraFactors
-from loftshard.kernels.linear.projection import Projection, joinable, projection_for
+from loftshard.kernels.linear.projection import Projection, joinable
 from loftshard.model.fused.recipe import Columns
 from loftshard.model.layer import QuantizedLayer
 
@@ -107,7 +107,7 @@ class Group:
         linears: list[Any] = [layer.module.get_submodule(path) for path in paths]
         joined = joinable([linear.spec for linear in linears]) and len({m.bias is None for m in linears}) == 1
         runs, dtype = [linears] if joined else [[linear] for linear in linears], layer.options.dtype
-        projections = [projection_for([m.spec for m in run], device, dtype, layer.eight_bit) for run in runs]
+        projections = [layer.projection([m.spec for m in run]) for run in runs]
         self._gemms = [
             _GemmWithDropout(projection, dropped_update(projection, device, dtype, layer.dropout))
             if layer.dropout and projection.spec.lora_rank

@@ -7,7 +7,7 @@ Modules and parameters are given by their paths within the layer.
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -156,7 +156,8 @@ class StockRecipe:
     path: str
     passed: dict[Key, Key]  # for each of its arguments, the layer's; 0 is the part's own input
     constants: dict[Key, Any]
-    known: frozenset[Key] | None  # If set, the layer passes on whatever other keywords it is given.
+    # If set, the layer passes on whatever other keywords it is given. A set has no fixed order to print.
+    known: frozenset[Key] | None = field(repr=False)
     reason: str = ""  # why the part is not fused
     compiled: Any = None  # a `Compiled`, if it has been
 

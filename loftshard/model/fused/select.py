@@ -1,6 +1,5 @@
 """Let the fused layer take over wherever it computes exactly what the stock layer does."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,18 +25,12 @@ from loftshard.model.fused.recipe import (
 )
 from loftshard.model.layer import QuantizedLayer
 
-LayerCall = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments and keywords that a layer was called with
 
-
-def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tuple[LayerPath, ...]:
+def fuse(layers: Sequence[QuantizedLayer], given: Sequence[Call]) -> tuple[LayerPath, ...]:
     """Call this once the matrices are swapped. Returns the path that each layer takes in a training step.
 
-    `calls` are by the layer's name, from a dry run with attention over `cu_seqlens`, if there was one.
+    Each layer is `given` its call in a dry run with attention over `cu_seqlens`; an empty one, if there was none.
     """
-    given = [
-        _as_in_training(layer, *calls[layer.spec.name]) if layer.spec.name in calls else {}
-        for layer in layers
-    ]
     recipes = [_recipe(layer, call) for layer, call in zip(layers, given, strict=True)]
     sites = [
         (layer, part, call)
@@ -51,16 +44,6 @@ def fuse(layers: Sequence[QuantizedLayer], calls: Mapping[str, LayerCall]) -> tu
         found = {id(site[1]): part for site, part in zip(sites, compile_stock_code(sites), strict=True)}
         recipes = [r if isinstance(r, str) else _with_parts(r, found) for r in recipes]
     return tuple(_install(*each) for each in zip(layers, recipes, given, strict=True))
-
-
-def _as_in_training(layer: QuantizedLayer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """With the hidden states first, and without the switches that only pass through the layer.
-
-    The dry run calls the whole model, whose head may add those. Training calls its body.
-    """
-    named = inspect.signature(layer.stock_forward).parameters
-    kept = {k: v for k, v in kwargs.items() if k in named or not (v is None or isinstance(v, int))}
-    return as_call(args or (kept.pop("hidden_states"),), kept)
 
 
 def _recipe(layer: QuantizedLayer, call: Call) -> LayerRecipe | str:
@@ -143,6 +126,12 @@ class _Gate:
             self._fused[mode] = FusedLayer(layer, self._recipe, call[0].device)
         output, extra = self._fused[mode](call), whole.compiled.code.extra_outputs if whole else None
         return output if extra is None else (output, *[None] * extra)
+
+    def __repr__(self) -> str:
+        return repr(self._recipe)
+
+    def forget_parameters(self) -> None:
+        self._fused.clear()
 
     def _is_like_the_probed(self, call: Call) -> bool:
         return (
