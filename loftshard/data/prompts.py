@@ -73,7 +73,7 @@ class PromptColumns(Columns):
     _first_fit_serves = True
 
     def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
-        super().__init__(settings, report)
+        super().__init__(settings, report, to_learn=False)
         if settings.prompt_column:
             self._layouts = (Layout(prompt=settings.prompt_column),)
         elif not settings.maps_columns:
@@ -87,9 +87,6 @@ class PromptColumns(Columns):
             f"{where}: the columns are {listed(names) or 'none'}, but expected `prompt`, `question`, `instruction`, "
             "`messages` or `text`. Name your own with --prompt-column."
         )
-
-    def _check_answer(self, *_: Any) -> None:
-        """No answer is read."""
 
     def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
         if layout.prompt:

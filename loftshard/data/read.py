@@ -20,15 +20,17 @@ def read_records(
     settings: RecordSettings,
     report: Callable[[str], None] = note,
     as_pairs: bool | None = None,
+    to_learn: bool = True,
 ) -> Iterator[Record]:
     """Stream the records. A missing source is refused at once, and a broken record when it is reached.
 
     Blank rows are skipped. A record with nothing to learn, such as an empty answer, is passed on
     for the caller to count. `report` is told of skipped files and titles, and of unused columns.
-    `as_pairs` overrides the settings on whether the rows are preference pairs.
+    `as_pairs` overrides the settings on whether the rows are preference pairs. Unless they are read `to_learn`
+    from, as for calibration, a doubt about which answers are meant is no reason to refuse them.
     """
     as_pairs = settings.reads_pairs if as_pairs is None else as_pairs
-    return read_as(source, settings, (PairColumns if as_pairs else Columns)(settings, report))
+    return read_as(source, settings, (PairColumns if as_pairs else Columns)(settings, report, to_learn))
 
 
 def read_as(source: str | Path | DataSource, settings: RecordSettings, columns: Columns) -> Iterator[Record]:

@@ -61,8 +61,8 @@ class Sources:
     held_out: bool = False
 
     def records(self, settings: RecordSettings) -> list[Iterator[Record]]:
-        """One stream for each source."""
-        streams = [read_records(name, settings) for name in self.names]
+        """One stream for each source, to calibrate on or to answer."""
+        streams = [read_records(name, settings, to_learn=False) for name in self.names]
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
 
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:

@@ -69,7 +69,7 @@ class Split:
 
     def _hashes_of(self, source: str) -> np.ndarray:
         """int64 [records, 2]."""
-        hashes = map(self._hashes, read_records(source, self.settings, lambda _: None))
+        hashes = map(self._hashes, read_records(source, self.settings, lambda _: None, to_learn=False))
         found = np.fromiter(filter(None, hashes), dtype=(np.int64, 2))
         if not len(found):
             raise UserError(f"{source} holds no records to learn. Check that it is the file you meant.")

@@ -567,7 +567,7 @@ def test_the_text_that_is_rendered_grows_linearly_with_the_chat():
         ("{{ 'x' * 300000 }}", "prints 300,... characters, which is over the limit"),
         ("{{ 'x'.ljust(messages | length * 10 ** 9) | length }}", "MiB of memory"),
         (
-            "{% set n = namespace(s='x') %}{% for _ in range(29) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "{% set n = namespace(s='x') %}{% for _ in range(32) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
             "MiB of memory",
         ),
     ],

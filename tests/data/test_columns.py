@@ -229,6 +229,7 @@ def test_a_label_that_may_mark_bad_answers_is_refused_and_a_class_is_not(tmp_pat
     if is_refused:
         with pytest.raises(UserError, match=r"a\.csv, line \d: `label` is .* may mark a bad answer"):
             list(records)
+        assert len(list(read_records(tmp_path / "a.csv", RecordSettings(), to_learn=False))) == len(labels)
     else:
         assert list(records) == [Pair("a", "b")] * len(labels)
 

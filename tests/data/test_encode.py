@@ -370,6 +370,11 @@ def test_an_answer_that_rests_on_what_the_template_does_not_print_is_refused(tem
         (CHATML, Chat((QUESTION, REASONED), (1,)), "reasoning"),
         (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), "the text beside a tool call"),
         (QWEN3, Chat((QUESTION, THOUGHT, QUESTION, THOUGHT), (1, 3)), None),
+        (
+            CHATML.replace("m.content", "m.content if loop.last else m.content.split('[/MUSE]')[-1]"),
+            chat("a", "[MUSE]Hm[/MUSE]Yes", "b", "No"),
+            None,
+        ),
         (QWEN3, Chat((QUESTION, calling("add", "cut", content="Wait")), (1,)), None),
         (CHATML, Chat((QUESTION, ANSWER, QUESTION, calling("add")), (1,)), None),
         ("{{ tools | tojson }}" + CHATML, Chat((QUESTION, ANSWER), (1,), ({"name": "add"},)), None),

@@ -106,8 +106,8 @@ class Anchored:
         if first < answer:
             places.append((first, self._new(REASONING)))
             first = _after_tags(text, answer)
-        if first < end:
-            places += [(first, self._new(part)), (end, self._new(part))]
+        if first < end:  # An answer's start may be a thought in the template's own tags, which it can drop.
+            places += [(first, self._new(REASONING if part == CONTENT else part)), (end, self._new(part))]
         elif answer < 0:  # It is all tags. But a turn with nothing after its thought must stay empty.
             places.append((end, self._new(part)))
         for start, stop in unlearned:

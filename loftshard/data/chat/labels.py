@@ -210,19 +210,8 @@ class ChatTemplate:
             )
             trace.omitted.add(index)
             return None
-        for number in trace.lost(0, index, (CONTENT, CALL), prompt=True):
-            raise _unprinted(trace, number, f", and the answer in message {index + 1} may rest on it")
-        anchors, lost = (
-            trace.anchored.anchors,
-            trace.lost(index, index + 1, (CONTENT, CALL, ASIDE, REASONING)),
-        )
-        for number in (each for each in lost if anchors[each].part in (CONTENT, CALL)):
-            raise _unprinted(trace, number, ", so it cannot be learned")
-        lost_parts = {anchors[number].part for number in lost}
+        lost_parts = self._lost_parts(trace, index)
         thought = split_thought(message)[0].strip()
-        if message.get(REASONING) and not self._dialect.prints_reasoning:
-            lost_parts.add(REASONING)
-
         finished, unmatched = trace.text(index + 1), ""
         holes: list[Span] = []
         if finished.startswith(prompt) and index not in trace.anchored.holes:
@@ -230,7 +219,11 @@ class ChatTemplate:
         else:
             written, unmatched, holes = self._aligned(trace, index, finished)
         opener, closing = self.endings.thought
-        if unmatched.rstrip().endswith(opener) and (not thought or REASONING in lost_parts):
+        if (
+            opener in unmatched
+            and prompt.rstrip().endswith(opener)
+            and (not thought or REASONING in lost_parts)
+        ):
             # The prompt opens a thought, which the model must close. The template leaves that to the server.
             rest = written if closing.strip() in written else closing + written.lstrip()
             shift = len(thought) + len(rest) - len(written)
@@ -252,6 +245,19 @@ class ChatTemplate:
         text = prompt + self.endings.closed(written, "tool_calls" in message)
         holes = [(len(prompt) + start, min(len(prompt) + end, len(text))) for start, end in holes]
         return Labelled(text, [(len(prompt), len(text))], holes)
+
+    def _lost_parts(self, trace: _Trace, index: int) -> set[str]:
+        """The parts that an answer can be learned without. To lose any other, or any of its prompt, is refused."""
+        for number in trace.lost(0, index, (CONTENT, CALL), prompt=True):
+            raise _unprinted(trace, number, f", and the answer in message {index + 1} may rest on it")
+        parts = set()
+        for number in trace.lost(index, index + 1, (CONTENT, CALL, ASIDE, REASONING)):
+            if (part := trace.anchored.anchors[number].part) in (CONTENT, CALL):
+                raise _unprinted(trace, number, ", so it cannot be learned")
+            parts.add(part)
+        if trace.messages[index].get(REASONING) and not self._dialect.prints_reasoning:
+            parts.add(REASONING)
+        return parts
 
     def _aligned(self, trace: _Trace, index: int, finished: str) -> tuple[str, str, list[Span]]:
         """The answer's text in `finished`, what only its prompt ends with, and its holes. Found by the anchors."""

@@ -40,8 +40,10 @@ class Columns:
 
     _first_fit_serves = False  # of several layouts that fit a row; or else the row is ambiguous
 
-    def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
-        self.report = report
+    def __init__(
+        self, settings: RecordSettings, report: Callable[[str], None], to_learn: bool = True
+    ) -> None:
+        self.report, self._to_learn = report, to_learn
         self._reported_unused: set[str] = set()
         self._unused_notes = 0
         self._mapped = settings.maps_columns
@@ -171,7 +173,7 @@ class Columns:
             if plain in media.COLUMNS and media.holds_any(cells[name]):
                 raise media.refusal(where, f"`{name}`", plain)
         record = self._record(layout, where, cells)
-        if signals:
+        if signals and self._to_learn:
             self._check_answer(record, layout, where, cells)
         for plain, name in signals.items():
             is_mark = plain in marks.RECORD_KEYS and not (layout.text and plain == marks.LABEL)

@@ -56,8 +56,10 @@ class PairColumns(Columns):
 
     _first_fit_serves = True
 
-    def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
-        super().__init__(settings, report)
+    def __init__(
+        self, settings: RecordSettings, report: Callable[[str], None], to_learn: bool = True
+    ) -> None:
+        super().__init__(settings, report, to_learn)
         if settings.text_column or settings.completion_column:
             raise UserError(
                 f"A preference pair has two answers, so leave out --text-column and --completion-column. Use {_FLAGS}."

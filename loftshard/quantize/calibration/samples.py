@@ -56,7 +56,7 @@ def calibration_windows(
             )
         if not streams:
             as_pairs = holds_pairs(settings.calibration, settings)
-            streams = [read_records(settings.calibration, settings, as_pairs=as_pairs)]
+            streams = [read_records(settings.calibration, settings, as_pairs=as_pairs, to_learn=False)]
         ids = _from_data(tokenizer, settings, streams, wanted, length)
         if len(ids) < count * (length - len(opening)):
             note(
