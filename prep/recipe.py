@@ -38,8 +38,8 @@ def load_recipe(pipeline: str) -> Recipe:
             raise UserError(f"{path}: `{spec.name}` belongs under [loftq]. Write that on a line above it.")
     refuse_unknown_keys(document, ("description", "loftq", "pack", "rule"), str(path))
     values = table_values(LoftqSettings, _table(document, "loftq", path), f"{path}, [loftq]")
-    if "out" in values:
-        raise UserError(f"{path}, [loftq]: a recipe cannot set `out`. Give --out on the command line.")
+    for name in values.keys() & {"out", "overwrite"}:
+        raise UserError(f"{path}, [loftq]: a recipe cannot set `{name}`. Give --{name} on the command line.")
     values["rules"] = _rules(document.get("rule", []), path)
     try:
         LoftqSettings(**values)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loftshard.base.errors import UserError
 from loftshard.base.options import Group, Settings, Size, option, trust_remote_code_option
+from loftshard.base.overwriting import overwrite_option
 from loftshard.objectives.sft import SFT
 from loftshard.objectives.table import OBJECTIVES
 from loftshard.quantize.settings import DEFAULT_MODEL
@@ -32,6 +33,9 @@ class PackSettings(Settings):
         "Folder to write the shards to. `train --shards` reads it.",
         group=Group.OUTPUT,
         metavar="DIR",
+    )
+    overwrite: bool = overwrite_option(
+        "another model's shards in --out. Runs that were trained on them need them"
     )
 
 

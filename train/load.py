@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from loftshard.base.cache import mark_trained_on
 from loftshard.base.console import note, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
@@ -98,8 +97,6 @@ def _load_partitioned(request: LoadRequest, world: World, loader: ShardLoader) -
     with world.sync_errors():
         partitions = Partitions(model, folder, world, loader.partitions(), offload)
     load_values(partitions, first, shared_entries(world, first))
-    if request.trainable:
-        mark_trained_on(folder.manifest.model_id)
     return PartitionedModel(partitions, trainable, config, partial(load_values, partitions, adapter, entries))
 
 

@@ -19,8 +19,8 @@ from loftshard.base.cache import cache_folder
 from loftshard.base.console import Progress, size_text
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
-from loftshard.export.settings import ORIGINAL, ExportSettings
-from loftshard.export.source import original_weights
+from loftshard.export.settings import ExportSettings
+from loftshard.export.source import use_original
 from loftshard.export.weights import TrainedModel
 from loftshard.format.layout import lay_out, partition_size
 from loftshard.format.matrix import as_in_model, view_matrix
@@ -63,15 +63,7 @@ class OriginalWeights:
         self.shards, self._trust = in_16_bits(shards), trust
         self._layers = {layer.packed_name: layer for layer in self.shards.manifest.layers}
         self._model = TrainedModel(shards, run, ExportSettings.dtype, trust, settings.step)
-        where = ExportSettings(
-            shards.path,
-            settings.run,
-            out=cache_folder(),
-            trust_remote_code=trust,
-            base=ORIGINAL,
-            model=settings.model,
-        )
-        self._model.original = original_weights(self._model, where)
+        use_original(self._model, settings.model, trust)
 
     def at(self, step: StepChoice) -> "OriginalWeights":
         """Another step of the run, on the source that has been checked."""

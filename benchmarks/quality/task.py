@@ -161,7 +161,7 @@ def measure(options: argparse.Namespace, method: str, rates: list[float]) -> dic
         data = ("--shards", shards, "--data", options.gsm8k / "train.jsonl")
         command("train", f"{options.train_flags} --lr {rate} --save-every 0", *data, "--out", run)
         trained = ("--shards", shards, "--run", run)
-        command("train", "export --format merged", *trained, "--out", merged)
+        command("train", "export --format merged --base quantized", *trained, "--out", merged)
         command("train", "export --format peft --base original", *trained, "--out", adapter)
         scores[f"{rate:g}"] = {
             "on_quantized": score(options, shards, merged),

@@ -81,13 +81,22 @@ def main() -> None:
         shards, run, before, after = (Path(folder) / name for name in ("shards", "run", "before", "after"))
         command("prep", PREP, "--model", options.model, "--out", shards)
         command("train", TRAIN, "--shards", shards, "--data", options.data, "--out", run)
-        command("train", "export --format merged", "--shards", shards, "--out", before)
-        command("train", "export --format merged", "--shards", shards, "--run", run, "--out", after)
+        command("train", "export --format merged --base quantized", "--shards", shards, "--out", before)
+        command(
+            "train",
+            "export --format merged --base quantized",
+            "--shards",
+            shards,
+            "--run",
+            run,
+            "--out",
+            after,
+        )
         models = {"The source": options.model, "Exported untrained": before, "Exported after training": after}
         results = {
             "environment": environment(),
             "model": options.model,
-            "commands": [f"prep {PREP}", f"train {TRAIN}", "train export --format merged"],
+            "commands": [f"prep {PREP}", f"train {TRAIN}", "train export --format merged --base quantized"],
             "columns": [
                 "Model",
                 "Held-out loss",

@@ -156,6 +156,12 @@ def _lock_folder(descriptor: int, wait: bool) -> None:
         pass  # Some network file systems cannot lock a folder.
 
 
+def copy_file(origin: Path, target: Path) -> None:
+    """`shutil.copyfile` would blame a full disk on the file that it reads."""
+    with origin.open("rb") as source, target.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+
+
 def empty_folder(folder: Path, keep: Container[str] = ()) -> None:
     """Delete what a folder holds. The folder itself stays, and with it any lock on it."""
     for entry in folder.iterdir():

@@ -17,7 +17,6 @@ from loftshard.base.errors import UserError
 from loftshard.base.options import options_of
 from loftshard.data.record import Record
 from loftshard.data.settings import RecordSettings
-from loftshard.export import markdown
 from loftshard.export.settings import ExportSettings
 from loftshard.export.weights import TrainedModel
 from loftshard.format.codes import pack_codes, unpack_codes
@@ -68,9 +67,10 @@ class LowBitModel:
 
     def report(self) -> str:
         """For the model card."""
+        data = "the data that was given" if self._settings.calibration else "the training data"
         return (
             f"The matrices were quantized from full precision by GPTQ, calibrated on {self._tokens[0].numel():,} "
-            f"tokens of {markdown.code(str(self._data))}. {self._result()}"
+            f"tokens of {'synthetic text' if self._data == SYNTHETIC else data}. {self._result()}"
         )
 
     def _result(self) -> str:

@@ -1,21 +1,37 @@
-"""The model card: what an export is, how to load it, and how it was made."""
+"""The model card: what an export is, how to load it, and how it was made. It gets published, so it names no file."""
 
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
+
 from loftshard.base.hub import is_hub_id
 from loftshard.data.settings import NO_TEMPLATE
 from loftshard.export import markdown
 from loftshard.export.formats.base import ExportFormat
-from loftshard.export.settings import ORIGINAL
+from loftshard.export.source import model_name
+from loftshard.format.hub import HUB_PREFIX
+from loftshard.format.local_paths import PATH_HINT, without_local_paths
 from loftshard.hf.meta_model import auto_class
+
+# The options of `train` whose text is a choice. Any other text may be a path or a private name.
+_CHOICES = (
+    "objective",
+    "optimizer",
+    "schedule",
+    "block_order",
+    "compute",
+    "text_unit",
+    "chat_template_kwargs",
+)
 
 
 def model_card(plan: ExportFormat) -> str:
     model, settings, remarks = plan.model, plan.settings, list(map(markdown.text, plan.warnings))
-    source, run = model.manifest.source, settings.run
+    manifest, run = without_local_paths(model.manifest), settings.run
+    source = manifest.source
     widths = ", ".join(map(str, sorted({matrix.bits for matrix in model.manifest.matrices})))
     facts = {
         "source": source.name,
@@ -25,7 +41,7 @@ def model_card(plan: ExportFormat) -> str:
         "bits": widths,
         "steps trained": model.weights.step,
         "format": settings.format,
-        "base": ORIGINAL if settings.on_original else None,
+        "base": settings.chosen_base,
         "model_id": model.manifest.model_id,
     }
     if plan.low_bit:
@@ -37,16 +53,32 @@ def model_card(plan: ExportFormat) -> str:
         remarks.append("This model was trained without a chat template: give it prompts as plain text.")
     sections = [
         _front_matter(plan),
-        f"# {markdown.text(Path(source.name).name)}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
+        f"# {markdown.text(model_name(manifest))}, {'fine-tuned' if run else 'prepared'} with loftshard\n",
         _usage(plan),
         *(f"{remark}\n" for remark in remarks),
         "The source model's licence applies.\n",
         _table("Source", facts),
-        _table("Quantization settings (`prep loftq`)", model.manifest.settings),
+        _table("Quantization settings (`prep loftq`)", manifest.settings | {PATH_HINT: None}),
     ]
     if record:
-        sections.append(_table("Training settings (`train`)", record.as_typed))
+        sections.append(_table("Training settings (`train`)", _public(record.as_typed)))
     return "\n".join(sections)
+
+
+def _public(settings: Mapping[str, Any]) -> dict[str, Any]:
+    shown = {
+        name: value for name, value in settings.items() if isinstance(value, int | float) or name in _CHOICES
+    }
+    return shown | {
+        name: list(filter(_is_hub_dataset, settings.get(name, ()))) for name in ("data", "eval_data")
+    }
+
+
+def _is_hub_dataset(name: str) -> bool:
+    """OWNER/NAME may be a folder that has since been moved, unless the hub's cache has it."""
+    repository = name.removeprefix(HUB_PREFIX).partition(":")[0]
+    cached = Path(constants.HF_HUB_CACHE, f"datasets--{repository.replace('/', '--')}")
+    return is_hub_id(repository) and (name.startswith(HUB_PREFIX) or cached.is_dir())
 
 
 def _usage(plan: ExportFormat) -> str:

@@ -1,5 +1,6 @@
 """The config, the tokenizer and the generation config of an export."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from loftshard.export.settings import ExportSettings
 from loftshard.export.weights import TrainedModel
+from loftshard.format.local_paths import drop_saved_paths
 from loftshard.format.manifest import BUFFERS_NAME, CARRIED, CARRIED_NAME, MODEL
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.format.writer import copy_model_files
@@ -25,6 +27,8 @@ from loftshard.run.record import CHAT_TEMPLATE_NAME
 
 GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
+# Such a key may name code on the hub, which a loader would fetch.
+_KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -37,6 +41,7 @@ def write_model_files(
     """Write all but the weights, and return the tokenizer, or None if there is none that loads."""
     names = [file.name for file in model.manifest.files_with(MODEL) if file.name != BUFFERS_NAME]
     copy_model_files(model.shards.path, names, folder)
+    drop_saved_paths(folder, names)
     if settings.run and (settings.run / CHAT_TEMPLATE_NAME).is_file():
         template = settings.run / CHAT_TEMPLATE_NAME
         note(f"Using the chat template that the run was trained with, {template}.")
@@ -68,11 +73,12 @@ def _edit_config(
 ) -> None:
     """Edit the source's own file. Saving it through transformers would rename keys that other tools read."""
     config = read_json(path)
-    for stale in ("_name_or_path", "transformers_weights"):
-        config.pop(stale, None)
+    config.pop("transformers_weights", None)
     config |= {"architectures": [architecture], "dtype": dtype}
     for section in (config, *(value for value in config.values() if isinstance(value, dict))):
         section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
+        for key in list(filter(_KERNEL_CHOICE.fullmatch, section)):
+            del section[key]
     if quantization_config:
         config["quantization_config"] = quantization_config
     write_json(path, config)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loftshard.base.errors import UserError
 from loftshard.base.options import Group, Settings, Size, option, trust_remote_code_option
+from loftshard.base.overwriting import overwrite_option
 from loftshard.quantize.settings import NO_CALIBRATION
 from loftshard.run.settings import StepChoice, check_step, step_option
 
@@ -54,15 +55,14 @@ class ExportSettings(Settings):
     trust_remote_code: bool = trust_remote_code_option()
     base: str | None = option(
         None,
-        "The weights to put the run's result on. original (recommended): the source model's own. quantized: "
-        "those that it was trained on. Default: quantized for merged, peft and bnb; original for the others.",
+        "The weights to put the run's result on. original: the source model's own, with no quantization error. "
+        "quantized: those that it was trained on, which need no source. Default: original, but for bnb.",
         group=Group.OUTPUT,
         choices=(QUANTIZED, ORIGINAL),
     )
     model: str | None = option(
         None,
-        "Where the source model is, for --base original, if it has moved. Default: where `prep loftq` "
-        "found it.",
+        "Where the source model is, if it has moved. Default: where `prep loftq` found it.",
         group=Group.MODEL,
         metavar="ID_OR_DIR",
     )
@@ -86,6 +86,7 @@ class ExportSettings(Settings):
         minimum=1,
     )
     step: StepChoice = step_option()
+    overwrite: bool = overwrite_option("an export of another run, or in another format, in --out")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,7 +109,7 @@ class ExportSettings(Settings):
             )
         if self.model is not None and not self.on_original:
             raise UserError(
-                "--model says where the original weights are. Add --base original, or leave it out."
+                "--model says where the original weights are, which this export does not use. Leave it out."
             )
 
     def _check_quantization(self) -> None:
@@ -128,9 +129,13 @@ class ExportSettings(Settings):
             )
 
     @property
+    def chosen_base(self) -> str:
+        return self.base or (QUANTIZED if self.format == BNB else ORIGINAL)
+
+    @property
     def on_original(self) -> bool:
         """Whether the export is W + ΔW, and not Q + sBA."""
-        return self.base == ORIGINAL if self.base else self.format in (GGUF, COMPRESSED_TENSORS)
+        return self.chosen_base == ORIGINAL
 
     @property
     def gguf_quant(self) -> str:

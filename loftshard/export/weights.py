@@ -25,6 +25,12 @@ from loftshard.run.settings import StepChoice
 _BAND_WEIGHTS = 2**22
 
 
+def dequantized_rows(matrix: PackedMatrix, spec: MatrixSpec, rows: slice) -> Tensor:
+    """Some of Q's stacked rows, in float32."""
+    stored = PackedMatrix(*(None if piece is None else piece[rows] for piece in vars(matrix).values()))  # type: ignore[arg-type]
+    return dequantize(stored, replace(spec, rows=rows.stop - rows.start, experts=None))
+
+
 class TrainedModel:
     """Keeps at most one layer's flat parameters in memory: those of the layer that was last read."""
 
@@ -84,14 +90,8 @@ class TrainedModel:
             weight[rows] = band
         return as_in_model(self._check_finite(weight, name).view(spec.shape), spec)
 
-    def packed(self, spec: MatrixSpec, initial: bool = False) -> PackedMatrix:
-        return view_matrix(self._flat(self._layer_of[spec.name].packed_name, initial), spec)
-
-    def dequantized(self, spec: MatrixSpec, rows: slice, initial: bool = False) -> Tensor:
-        """Some of Q's stacked rows, in float32."""
-        pieces = vars(self.packed(spec, initial)).values()
-        stored = PackedMatrix(*(None if piece is None else piece[rows] for piece in pieces))  # type: ignore[arg-type]
-        return dequantize(stored, replace(spec, rows=rows.stop - rows.start, experts=None))
+    def packed(self, spec: MatrixSpec) -> PackedMatrix:
+        return view_matrix(self._flat(self._layer_of[spec.name].packed_name, initial=False), spec)
 
     def lora(self, spec: MatrixSpec, initial: bool = False) -> tuple[Tensor, Tensor]:
         """A and B, or if `initial` A₀ and B₀, in float32."""
@@ -107,10 +107,14 @@ class TrainedModel:
         return torch.cat([a, a - a0], dim=-2), torch.cat([b - b0, b0], dim=-1)
 
     def _original(self, name: str, stored_in: str) -> Tensor | None:
-        """The source's tensor, if that is the base and the run did not train all of it."""
+        """The source's tensor with any trained rows, if that is the base and the run did not train all of it."""
         if self.original is None or stored_in in self.weights.trained:
             return None
-        return self.original.read(name)
+        tensor = self.original.read(name)
+        if rows := self.weights.rows.get(stored_in):
+            tensor = tensor.to(torch.float32, copy=True)
+            tensor[rows] = self.weights.read(name)[rows]
+        return tensor
 
     def _bands(self, spec: MatrixSpec, merged: bool) -> Iterator[tuple[slice, Tensor]]:
         """Float32 bands of the stacked rows. None crosses from one expert to the next."""
@@ -124,7 +128,7 @@ class TrainedModel:
                 own = slice(start, min(start + height, spec.rows))
                 rows = slice(expert * spec.rows + own.start, expert * spec.rows + own.stop)
                 if original is None:
-                    band = self.dequantized(spec, rows)
+                    band = dequantized_rows(self.packed(spec), spec, rows)
                 else:
                     band = as_in_model(original[expert] if spec.experts else original, spec)[own].float()
                 if factors:

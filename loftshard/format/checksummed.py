@@ -4,6 +4,7 @@ Its last tensor, `sha256`, is the digest of every byte before it. Adapters and c
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,13 @@ def writing_checksummed(
     ):
         yield lambda tensor: writer.write(tensor_bytes(tensor))
         writer.write(bytes.fromhex(writer.sha256))
+
+
+def stored_checksum(path: Path) -> str:
+    """It identifies the file's content, and is read without verifying it."""
+    with path.open("rb") as stream:
+        stream.seek(-CHECKSUM.size_bytes, os.SEEK_END)
+        return stream.read().hex()
 
 
 def open_checksummed(path: Path, remedy: str) -> TensorFile:

@@ -1,7 +1,9 @@
 """Open a stage-one folder or a shard folder. Whatever is read is checked against the manifest."""
 
+import glob
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -157,6 +159,15 @@ class ModelFolder:
         return FormatError(
             f"{path} is damaged or was changed: its checksum is not the manifest's. {self._remedy}"
         )
+
+
+def find_replaced(out: Path, model_id: str) -> Path | None:
+    """Shards with this id that release 0.1 set aside in `out` before it replaced them."""
+    for folder in sorted(out.glob(f"replaced-{glob.escape(model_id[:8])}*"), reverse=True):
+        with suppress(FormatError):
+            if ModelFolder(folder).manifest.model_id == model_id:
+                return folder
+    return None
 
 
 def partition_entries(parameters: tuple[ParameterSpec, ...], world_size: int) -> list[TensorEntry]:

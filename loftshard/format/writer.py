@@ -1,14 +1,15 @@
 """Write the files of a stage-one folder or a shard folder."""
 
 import hashlib
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loftshard.base.atomic import copy_file
 from loftshard.format.layout import rank_file_name
+from loftshard.format.local_paths import without_local_paths
 from loftshard.format.manifest import (
     CARRIED,
     CARRIED_NAME,
@@ -79,7 +80,7 @@ def copy_model_files(origin: Path, names: Iterable[str], folder: Path) -> list[F
 
 def _copy(origin: Path, name: str, folder: Path) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(origin / name, folder / name)
+    copy_file(origin / name, folder / name)
 
 
 def write_shards(
@@ -103,7 +104,9 @@ def write_shards(
         for entry in entries:
             _write_partitions(origin.pieces(entry.name), writers, entry.size_bytes, advance)
     files += [FileSpec(name, WEIGHTS, w.size, w.sha256) for name, w in zip(names, writers, strict=True)]
-    manifest = replace(origin.manifest, kind=SHARDS, world_size=world_size, files=tuple(files))
+    manifest = replace(
+        without_local_paths(origin.manifest), kind=SHARDS, world_size=world_size, files=tuple(files)
+    )
     write_manifest(folder, manifest)
     return manifest
 

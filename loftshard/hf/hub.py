@@ -81,6 +81,7 @@ def locate(name: str, revision: str | None = None, trust_remote_code: bool = Fal
         folder, listing, hub_error = _fetch_model_files(name, revision, patterns)
         commit = folder.name
     location = Location(name, folder, commit, listing, tuple(_matching(listing, patterns)), hub_error)
+    _refuse_outside_links(location, location.model_files)
     _refuse_derived_models(location)
     return location
 
@@ -95,6 +96,7 @@ def weight_files(location: Location) -> list[Path]:
         # The cache lacks the weights, which says nothing about the model.
         with _explain_hub_errors(location.name):
             raise location.hub_error from None
+    _refuse_outside_links(location, names)
     return _fetch(location, names)
 
 
@@ -129,6 +131,32 @@ def _indexed_names(location: Location) -> list[str]:
     if not (isinstance(files, dict) and files and all(isinstance(file, str) for file in files.values())):
         raise UserError(f"{location.name}'s {_INDEX} names no weight files. Download or copy it again.")
     return sorted(set(files.values()))
+
+
+def _refuse_outside_links(location: Location, names: Iterable[str]) -> None:
+    """These files are copied into what gets shared, so a link in a cloned model must not bring in a private one.
+
+    A link may stay in the folder, lead to the blobs of the hub cache that the folder is in, or lead to a model's folder
+    that holds all the weights.
+    """
+    if location.revision:
+        return
+    folder = location.folder.resolve()
+    homes = {(folder / name).resolve().parent for name in _matching(location.listing, ("*.safetensors",))}
+    roots = [folder]
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        roots += [folder.parents[1] / "blobs", folder.parents[2] / "blobs"]
+    for name in names:
+        target = (folder / name).resolve()
+        with_weights = len(homes) == 1 and target.parent in (
+            *homes,
+            *(home / Path(name).parent for home in homes),
+        )
+        if not (with_weights or any(map(target.is_relative_to, roots))):
+            raise UserError(
+                f"{location.folder / name} is a link to {target}, outside the model's folder, and its content would "
+                "be copied into every export. Remove the link, or replace it with a copy or a hard link."
+            )
 
 
 def _refuse_derived_models(location: Location) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loftshard.base.errors import UserError
+from loftshard.format.local_paths import drop_saved_paths
 from loftshard.format.manifest import MODEL, FileSpec, SourceIdentity
 from loftshard.format.writer import copy_model_files, describe_file
 from loftshard.hf.added_tokens import (
@@ -63,7 +64,7 @@ class SourceModel:
         return checkpoint
 
     def write_model_files(self, folder: Path) -> list[FileSpec]:
-        """Config, tokenizer and processor: byte for byte, but for decoded weights and added tokens."""
+        """Config, tokenizer and processor: byte for byte, but for decoded weights, added tokens and local paths."""
         names = set(self.location.model_files)
         copy_model_files(self.location.folder, names, folder)
         config = self.location.read_config()
@@ -73,4 +74,6 @@ class SourceModel:
             names = write_tokens(self.added.tokenizer, folder, names)
         if config != self.location.read_config():
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        if not self.location.revision:
+            drop_saved_paths(folder, names)
         return [describe_file(folder, name, MODEL) for name in sorted(names)]

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,48 +14,55 @@ from torch import Tensor
 from loftshard.base.atomic import work_folder
 from loftshard.base.console import note, warn
 from loftshard.base.distributed import World
-from loftshard.base.errors import FormatError, UserError
+from loftshard.base.errors import UserError
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.format.layout import LayerSpec
+from loftshard.format.local_paths import without_local_paths
 from loftshard.format.manifest import (
     ADDED_TOKENS,
     BUFFERS_NAME,
     MANIFEST_NAME,
     MODEL,
     REPORT,
+    SHARDS,
     SOURCE_VOCAB_SIZE,
     STAGE_ONE,
     Manifest,
     write_manifest,
 )
-from loftshard.format.publish import building, check_destination, check_disk_space
+from loftshard.format.publish import building, check_destination, check_disk_space, other_model
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorEntry
 from loftshard.format.writer import describe_file, describe_parameter, write_carried, write_tensors
 from loftshard.hf.hub import locate
 from loftshard.hf.source import SourceModel
 from loftshard.quantize.calibration.samples import PROBE_TOKENS, calibration_windows
+from loftshard.quantize.fingerprint import FINGERPRINT, Inputs, plain_difference, recorded_settings
 from loftshard.quantize.layers import QuantizeJob, quantize_layers
 from loftshard.quantize.mixed_precision import allocate_bits, measure_sensitivities
 from loftshard.quantize.plan import mixed_precision_matrices, plan_layers
 from loftshard.quantize.report import HTML_NAME, JSON_NAME, build_report, summary
 from loftshard.quantize.report_html import report_page
-from loftshard.quantize.resume import FINGERPRINT, ResumeState, fingerprint, recorded_settings
+from loftshard.quantize.resume import ResumeState
 from loftshard.quantize.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
 from loftshard.quantize.solver.gptq import triton_failure
 
 _SENSITIVITIES = "costs"  # their key in the resume state
 
 
-def quantize_model(settings: LoftqSettings, world: World) -> None:
-    """Write the folder `settings.out`, resuming if the same job was interrupted. Every process calls this."""
-    out = settings.out
-    world.from_main(lambda: check_destination(out, STAGE_ONE))
+def quantize_model(settings: LoftqSettings, world: World, shards: Path | None = None) -> None:
+    """Write the folder `settings.out`, resuming if the same job was interrupted. Every process calls this.
+
+    If the result will be packed into `shards`, that folder is checked first too.
+    """
+    out, earlier = settings.out, _Earlier(settings)
+    world.from_main(lambda: earlier.read(shards))
     location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
     source = SourceModel(location, settings.trust_remote_code)
     if settings.add_tokens:
         _add_tokens(source, settings, world)
     layers = plan_layers(source.structure, settings)
+    world.from_main(lambda: earlier.check_plan(layers))
     mixed = mixed_precision_matrices(source.structure, settings)
     quantizes = any(spec.quantized for layer in layers for spec in layer.matrices)
     calibrated = quantizes and settings.calibration != NO_CALIBRATION
@@ -67,8 +74,8 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
     if world.is_main and not (out / MANIFEST_NAME).exists():  # early, before the weights are downloaded
         _check_space(source, layers, settings, bool(mixed), carried=[])
-    hashes = world.from_main(lambda: fingerprint(source, settings, tokens, world.device))
-    if world.from_main(lambda: _is_up_to_date(out, hashes[FINGERPRINT])):
+    hashes = world.from_main(lambda: earlier.check_inputs(Inputs(source, tokens), world.device.type))
+    if hashes is None:
         return
     if world.is_main and source.checkpoint.quantization:
         note(
@@ -83,7 +90,7 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
 
         def open_work_folder() -> str:
             _check_space(source, layers, settings, bool(mixed), _carried_entries(source))
-            work = stack.enter_context(building(out, STAGE_ONE, resumable=True))
+            work = stack.enter_context(building(out, STAGE_ONE, earlier.replaceable, resumable=True))
             ResumeState(work).claim(hashes[FINGERPRINT])
             return str(work)
 
@@ -101,6 +108,51 @@ def quantize_model(settings: LoftqSettings, world: World) -> None:
     for line in lines:
         note(line)
     world.wait_for_all()
+
+
+class _Earlier:
+    """What the destinations hold already, which only the first process reads. Another job's output is refused."""
+
+    def __init__(self, settings: LoftqSettings) -> None:
+        self._settings = settings
+        self._folders: dict[Path, Manifest] = {}
+        self._other_plans: set[Path] = set()
+        self.replaceable: str | None = None  # the `model_id` in --out, if that model may go
+
+    def read(self, shards: Path | None) -> None:
+        packed = check_destination(shards, SHARDS) if shards else None
+        if own := check_destination(self._settings.out, STAGE_ONE):
+            self._folders[self._settings.out] = own
+        if shards and packed and not (own and own.model_id == packed.model_id):
+            self._folders[shards] = packed
+
+    def check_plan(self, layers: Sequence[LayerSpec]) -> None:
+        for path, old in self._folders.items():
+            if difference := plain_difference(old, self._settings, layers):
+                self._refuse(path, difference)
+                self._other_plans.add(path)
+
+    def check_inputs(self, inputs: Inputs, device_type: str) -> dict[str, str] | None:
+        """The job's hashes, or None if its output is there already."""
+        out = self._settings.out
+        same = {
+            path for path, old in self._folders.items() if inputs.gave(old, device_type)
+        } - self._other_plans
+        for path in self._folders.keys() - same:
+            self._refuse(path, "from other weights, files or calibration tokens")
+        if old := self._folders.get(out):
+            folder = ModelFolder(out)
+            whole = out in same and not any(folder.faults(set(old.files) - set(old.files_with(REPORT))))
+            if whole and not any(folder.faults(old.files_with(REPORT))):
+                note(f"{out} already holds this model with these settings, so it is kept.")
+                return None
+            # On other hardware the same job gives other bytes, which must not replace sound weights.
+            self.replaceable = old.model_id if self._settings.overwrite or not whole else None
+        return inputs.hashes(recorded_settings(self._settings), device_type)
+
+    def _refuse(self, path: Path, difference: str) -> None:
+        if not self._settings.overwrite:
+            raise other_model(path, self._folders[path], difference)
 
 
 def _add_tokens(source: SourceModel, settings: LoftqSettings, world: World) -> None:
@@ -131,22 +183,12 @@ def _check_space(
         packed += max(hidden, int(weights * (settings.bits - min(int(settings.bits), 4)) / 8))
     ordinary = 2 * (sum(parameter.numel() for parameter in source.meta_model.parameters()) - weights)
     files = sum((source.location.folder / name).stat().st_size for name in source.location.model_files)
-    written = sum(path.stat().st_size for path in work_folder(settings.out).rglob("*") if path.is_file())
     files += sum(entry.size_bytes for entry in carried)
-    check_disk_space(settings.out, packed + ordinary + files - written)
+    check_disk_space(settings.out, packed + ordinary + files, work_folder(settings.out))
 
 
 def _carried_entries(source: SourceModel) -> list[TensorEntry]:
     return [TensorEntry(key, stored.dtype, stored.shape) for key, stored in source.checkpoint.carried.items()]
-
-
-def _is_up_to_date(out: Path, identity: str) -> bool:
-    with suppress(FormatError):
-        folder = ModelFolder(out)
-        if folder.manifest.settings.get(FINGERPRINT) == identity and not any(folder.faults()):
-            note(f"{out} already holds this model with these settings, so it is kept.")
-            return True
-    return False
 
 
 def _sensitivities(
@@ -193,7 +235,11 @@ def _finish_folder(
     if source.added:
         recorded |= {ADDED_TOKENS: dict(source.added.ids), SOURCE_VOCAB_SIZE: source.added.old_size}
     origin = replace(source.identity, quantization=source.checkpoint.quantization)
-    manifest = Manifest(STAGE_ONE, None, origin, recorded, tuple(layers), tuple(parameters), ())
+    if not origin.revision:
+        origin = replace(origin, name=str(source.location.folder.resolve()))
+    manifest = without_local_paths(
+        Manifest(STAGE_ONE, None, origin, recorded, tuple(layers), tuple(parameters), ())
+    )
     report = build_report(manifest, [errors for record in records for errors in record.errors], sensitivities)
     for name, text in (
         (JSON_NAME, json.dumps(report, indent=1) + "\n"),

@@ -1,12 +1,7 @@
-"""Resume state: the finished layers in the work folder, so that a killed job goes on from the next one.
+"""Resume state: the finished layers in the work folder, so that a killed job goes on from the next one."""
 
-A job's fingerprint covers everything that its bytes depend on, so that only the same job resumes or is reused.
-"""
-
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,87 +10,14 @@ import torch
 from torch import Tensor
 
 from loftshard.base.atomic import atomic_file, empty_folder
-from loftshard.base.console import Progress
-from loftshard.base.options import plain_values
 from loftshard.format.layout import LayerSpec
 from loftshard.format.manifest import FileSpec, ParameterSpec, parameter_from_json
 from loftshard.format.matrix import flatten_lora, flatten_packed, view_lora, view_matrix
-from loftshard.format.safetensors_io import TensorFile, file_sha256, tensor_bytes
+from loftshard.format.safetensors_io import TensorFile, file_sha256
 from loftshard.format.writer import describe_parameter, write_tensors
-from loftshard.hf.source import SourceModel
-from loftshard.quantize.settings import LoftqSettings
 from loftshard.quantize.solver.matrix import Errors, QuantizedMatrix
 
-METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
-FINGERPRINT, SOURCE_MATRICES = "fingerprint", "source_matrices_sha256"  # keys of the manifest's settings
-_MOST_READERS = 8
-_ELEMENTS_IN_FLIGHT = 2**30
 _ERROR_KEYS = ("fitted", "plain", "unreached")  # how a layer's record spells the fields of `Errors`
-
-
-def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
-    """The settings as the manifest keeps them. Where the output went is no part of it."""
-    values = {**plain_values(settings), "rules": [asdict(rule) for rule in settings.rules]}
-    del values["out"]
-    for name in ("add_tokens", "chat_template_kwargs", "chosen_column", "rejected_column"):
-        if not values[name]:  # so that a folder from before this option is still the same job
-            del values[name]
-    return values
-
-
-def fingerprint(
-    source: SourceModel, settings: LoftqSettings, tokens: list[Tensor], device: torch.device
-) -> dict[str, str]:
-    """For the manifest's settings: a hash of the job, and one of the source's matrices.
-
-    It reads every weight once, which also finds a NaN before the long work begins.
-    """
-    checkpoint, location = source.checkpoint, source.location
-    names = [name for name, _ in source.meta_model.named_parameters()]
-    names += [name for name in source.structure.buffers if name in checkpoint]
-
-    def digests(name: str) -> tuple[str, str]:
-        """Of the tensor as it is stored, and in bf16."""
-        tensor = checkpoint.read(name)
-        own = hashlib.sha256(tensor_bytes(tensor)).hexdigest()
-        return own, own if tensor.dtype == torch.bfloat16 else bf16_digest(tensor)
-
-    largest = max(m.rows * m.columns * (m.experts or 1) for x in source.structure.layers for m in x.matrices)
-    pool = ThreadPoolExecutor(
-        max(1, min(_MOST_READERS, torch.get_num_threads(), _ELEMENTS_IN_FLIGHT // largest))
-    )
-    try:
-        with Progress("Checking the weights", len(names), "tensor") as progress:
-            weights = dict(zip(names, progress.track(pool.map(digests, names)), strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    document = {
-        "method": METHOD_VERSION,
-        "device": device.type,
-        "settings": recorded_settings(settings),
-        "weights": [own for own, _ in weights.values()],
-        "files": {name: file_sha256(location.folder / name) for name in location.model_files},
-        "tokens": [ids.tolist() for ids in tokens],
-    }
-    if checkpoint.carried:
-        document["carried"] = {
-            key: hashlib.sha256(tensor_bytes(stored.read())).hexdigest()
-            for key, stored in checkpoint.carried.items()
-        }
-    matrices = (matrix.name for layer in source.structure.layers for matrix in layer.matrices)
-    return {
-        FINGERPRINT: json_digest(document),
-        SOURCE_MATRICES: json_digest({name: weights[name][1] for name in matrices}),
-    }
-
-
-def bf16_digest(tensor: Tensor) -> str:
-    """The same for a model's bf16 and float32 copies."""
-    return hashlib.sha256(tensor_bytes(tensor.bfloat16())).hexdigest()
-
-
-def json_digest(document: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

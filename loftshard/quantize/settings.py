@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loftshard.base.errors import UserError
 from loftshard.base.options import Group, option, trust_remote_code_option
+from loftshard.base.overwriting import overwrite_option
 from loftshard.data.settings import RecordSettings
 from loftshard.format.layout import BIT_WIDTHS, SCALE_FORMATS
 
@@ -109,6 +110,9 @@ class LoftqSettings(RecordSettings):
     trust_remote_code: bool = trust_remote_code_option()
     out: Path = option(
         Path("out/loftq"), "Folder to write the quantized model to. `prep pack` reads it.", group=Group.OUTPUT
+    )
+    overwrite: bool = overwrite_option(
+        "another quantized model in --out. Runs that were trained on it need it"
     )
     rules: tuple[Rule, ...] = ()
 

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING
 from loftshard.base.console import quoted
 from loftshard.base.errors import UserError
 from loftshard.format.checksummed import open_checksummed
-from loftshard.format.reader import ModelFolder
-from loftshard.format.replaced import find_replaced
+from loftshard.format.reader import ModelFolder, find_replaced
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.run.folder import ADAPTER_NAME, Run
 from loftshard.run.record import RUN_FORMAT_VERSIONS

@@ -13,10 +13,10 @@ from loftshard.quantize.driver import quantize_model
 from loftshard.quantize.settings import LoftqSettings, choose_model
 
 
-def run_loftq(settings: LoftqSettings) -> Path:
+def run_loftq(settings: LoftqSettings, shards: Path | None = None) -> Path:
     with joined_world() as world:
         try:
-            quantize_model(_with_model(settings, world), world)
+            quantize_model(_with_model(settings, world), world, shards)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU {world.device} ran out of memory. Free it and run again, which resumes; or lower "

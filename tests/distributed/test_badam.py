@@ -175,7 +175,9 @@ def test_full_weights_are_saved_evaluated_and_exported(job, results, plain, tmp_
             torch.testing.assert_close(
                 saved, plain["full"][0].get_parameter(matrix.name), atol=5e-4, rtol=2**-8
             )
-    merged = export(ExportSettings(shards=shards, run=run, out=tmp_path / "merged", dtype="float32"))
+    merged = export(
+        ExportSettings(shards=shards, run=run, base="quantized", out=tmp_path / "merged", dtype="float32")
+    )
     (examples,) = reference.examples_by_step(shards, data, 1, batch_size=1000)
     loss = reference.mean_loss(AutoModelForCausalLM.from_pretrained(merged), examples).item()
     assert results[2]["full evaluation"].loss == pytest.approx(loss, rel=1e-5)

@@ -124,7 +124,11 @@ def load(folder):
 
 def merged(run, name, /, **details):
     return load(
-        export(ExportSettings(run.folder / "shards", out=run.folder / name, dtype="float32", **details))
+        export(
+            ExportSettings(
+                run.folder / "shards", out=run.folder / name, base="quantized", dtype="float32", **details
+            )
+        )
     )
 
 

@@ -64,7 +64,9 @@ def test_a_low_precision_source_resumes_and_exports_as_a_plain_model(job, kind):
     assert runs.column(metrics, "step") == [1, 2]
     assert f"published in {kind}" in run_inspect(shards, as_json=False)
     merged = export(
-        ExportSettings(shards=shards, run=root / kind / "run", out=root / kind / "out", dtype="float32")
+        ExportSettings(
+            shards=shards, run=root / kind / "run", base="quantized", out=root / kind / "out", dtype="float32"
+        )
     )
     assert not any(
         "quantization_config" in json.loads((f / "config.json").read_text()) for f in (shards, merged)

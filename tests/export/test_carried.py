@@ -44,7 +44,14 @@ def carrying(tmp_path_factory):
 
 @pytest.mark.parametrize(("kind", "within"), [("merged", "."), ("peft", "base"), ("bnb", "base")])
 def test_every_export_has_them_under_their_own_keys_and_dtypes(carrying, tmp_path, kind, within):
-    out = export(ExportSettings(shards=carrying, format=kind, out=tmp_path / "out", dtype="float32")) / within
+    out = (
+        export(
+            ExportSettings(
+                shards=carrying, format=kind, base="quantized", out=tmp_path / "out", dtype="float32"
+            )
+        )
+        / within
+    )
     found = load_file(out / "model.safetensors")
     for key, tensor in EXTRA.items():
         assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape)

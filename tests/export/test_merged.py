@@ -81,7 +81,11 @@ def test_bfloat16_is_rounded_once_and_the_config_says_so(train, tmp_path):
     )
     exact = load(trained.export(tmp_path / "exact"))
     assert_holds(exact, trained.weights())
-    out = export(ExportSettings(shards=trained.shards.path, run=trained.run, out=tmp_path / "rounded"))
+    out = export(
+        ExportSettings(
+            shards=trained.shards.path, run=trained.run, base="quantized", out=tmp_path / "rounded"
+        )
+    )
     assert json.loads((out / "config.json").read_text())["dtype"] == "bfloat16"
     assert {value.dtype for value in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
     for name, parameter in load(out).named_parameters():
@@ -164,8 +168,8 @@ def test_the_runs_template_is_shipped_and_its_end_of_turn_stops_generation(famil
 def test_the_card_names_the_source_and_the_settings(family_run, tmp_path):
     trained = family_run("llama")
     run = shutil.copytree(trained.run, tmp_path / "run")
-    write_record(run, lr=0.000321, data="a|b.jsonl")
+    write_record(run, lr=0.000321, data=["a|b.jsonl", "hf:owner/set"])
     card = (trained.export(tmp_path / "merged", run=run) / "README.md").read_text()
-    for row in (f"source | `{trained.folder / 'source'}`", "alpha | `5.5`", "steps trained | `17`"):
+    for row in ("source | `a local llama model`", "alpha | `5.5`", "steps trained | `17`"):
         assert row in card
-    assert "lr | `0.000321`" in card and "`a\\|b.jsonl`" in card
+    assert "lr | `0.000321`" in card and "data | `hf:owner/set`" in card

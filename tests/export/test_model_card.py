@@ -35,9 +35,9 @@ def test_a_card_shows_the_sources_name_and_the_settings_as_text(tmp_path):
     manifest["source"] |= {"name": NAME, "revision": "abc"}
     manifest["settings"] |= {"calibration": NAME, NAME: 1}
     (shards / "manifest.json").write_text(json.dumps(manifest))
-    out = export(ExportSettings(shards=shards, format="merged", out=tmp_path / "out"))
+    out = export(ExportSettings(shards=shards, base="quantized", out=tmp_path / "out"))
     _, front_matter, body = (out / "README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(front_matter)["base_model"] == NAME
     tokens, shown = inline_tokens(body), " ".join(NAME.split())
     assert not {token.type for token in tokens} & {"html_inline", "link_open", "em_open"}
-    assert sum(shown in token.content for token in tokens) == 4  # the title, two values and a key
+    assert sum(shown in token.content for token in tokens) == 3  # the title, a value and a key

@@ -108,31 +108,42 @@ def test_full_fine_tuning_needs_no_source(train, tmp_path):
     torch.testing.assert_close(merged(trained.tokens).logits, expected)
 
 
-def test_a_moved_source_is_found_or_asked_for_and_an_adapter_needs_none(train, tmp_path, monkeypatch, capsys):
+def test_the_source_is_found_in_a_project_that_has_moved_or_else_asked_for(train, tmp_path):
     trained, out = train(), tmp_path / "out"
     expected = (trained.export(out, base="original") / "model.safetensors").read_bytes()
-    edit_manifest(trained, source=replace(trained.shards.manifest.source, name="source"))
-    monkeypatch.chdir(tmp_path)  # not where the relative path was typed
-    assert (trained.export(out, base="original") / "model.safetensors").read_bytes() == expected
+    project = trained.folder.rename(tmp_path / "renamed")
+    moved = {"shards": project / "shards", "run": project / "run", "base": None, "overwrite": True}
+    assert (trained.export(out, **moved) / "model.safetensors").read_bytes() == expected
 
-    (trained.folder / "source").rename("moved")
-    with pytest.raises(UserError, match=r"the folder source, which is no longer there.*--model"):
-        trained.export(out, base="original")
-    assert (
-        trained.export(out, base="original", model="moved") / "model.safetensors"
-    ).read_bytes() == expected
-    assert config_of(adapter(trained, out))["base_model_name_or_path"] == "source"
-    assert "was not found" in capsys.readouterr().err
-    assert config_of(adapter(trained, out, model="moved"))["base_model_name_or_path"] == str(
-        tmp_path / "moved"
-    )
+    elsewhere = (project / "source").rename(tmp_path / "moved")
+    for format in ("merged", "peft"):
+        with pytest.raises(UserError, match=r"no longer where.*--model.*--base quantized"):
+            trained.export(out, format=format, **moved)
+    assert (trained.export(out, model=str(elsewhere), **moved) / "model.safetensors").read_bytes() == expected
+    config = config_of(trained.export(out, format="peft", model=str(elsewhere), **moved))
+    assert config["base_model_name_or_path"] == str(elsewhere)
 
+
+def test_an_adapter_names_the_hubs_commit_and_downloads_nothing(train, tmp_path):
+    trained = train()
     edit_manifest(
         trained, source=replace(trained.shards.manifest.source, name="owner/name", revision="c0ffee")
     )
-    config = config_of(adapter(trained, out))
+    config = config_of(out := adapter(trained, tmp_path / "out"))
     assert (config["base_model_name_or_path"], config["revision"]) == ("owner/name", "c0ffee")
     assert "base_model: owner/name" in (out / "README.md").read_text()
+
+
+def test_an_adapter_is_refused_for_a_source_whose_config_has_changed(train, tmp_path):
+    trained = train()
+    path = trained.folder / "source/config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {"transformers_version": "9.9", "use_cache": False}))
+    adapter(trained, tmp_path / "out")
+    path.write_text(json.dumps(config | {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}))
+    with pytest.raises(UserError, match=r"rope_theta is 77.*--format merged"):
+        adapter(trained, tmp_path / "out")
+    trained.export(tmp_path / "merged", base="original")
 
 
 def test_another_model_is_refused_by_name(family_run, tmp_path):
@@ -147,29 +158,20 @@ def test_another_model_is_refused_by_name(family_run, tmp_path):
     }
     for difference, other in others.items():
         for format in ("merged", "peft"):
-            with pytest.raises(
-                UserError, match=f"{other} is not the model.*{difference}.*weights of .*/source"
-            ):
+            with pytest.raises(UserError, match=f"{other} is not the model.*{difference}.*--model"):
                 trained.export(tmp_path / "out", format=format, base="original", model=str(other))
     assert not (tmp_path / "out").exists()
 
 
 def test_an_adapter_does_not_name_a_namesake_of_its_source(train, tmp_path, monkeypatch):
     trained = train()
-    edit_manifest(trained, source=replace(trained.shards.manifest.source, name="source"))
     namesake = trained.export(tmp_path / "elsewhere/source", base="original")
     monkeypatch.chdir(namesake.parent)
+    real = (trained.folder / "source").rename(tmp_path / "aside")
     with pytest.raises(UserError, match=f"{namesake} is not the model.*--model"):
         adapter(trained, tmp_path / "out")
-    (namesake / "model.safetensors").unlink()  # With no weights there is nothing to compare.
-    assert config_of(adapter(trained, tmp_path / "out"))["base_model_name_or_path"] == str(namesake)
-
-
-def test_a_source_that_is_an_earlier_export_is_not_replaced(family_run, tmp_path):
-    trained = family_run("llama")
-    source = trained.export(tmp_path / "source", base="original", run=None)
-    with pytest.raises(UserError, match="is the source model"):
-        adapter(trained, source, model=str(source))
+    real = real.rename(tmp_path / "source")  # The search comes to this one later.
+    assert config_of(adapter(trained, tmp_path / "out"))["base_model_name_or_path"] == str(real)
 
 
 def test_the_digest_knows_one_changed_weight_from_a_float32_copy(family_run, tmp_path):
@@ -216,7 +218,7 @@ def test_a_released_folder_with_no_digest_knows_its_source(prepared, changed, am
         ({"format": "bnb", "base": "original"}, "has no --base original"),
         ({"format": "compressed-tensors", "base": "quantized"}, "quantize the quantized weights again"),
         ({"format": "gguf", "base": "quantized"}, "quantize the quantized weights again"),
-        ({"model": "somewhere"}, "Add --base original"),
+        ({"model": "somewhere", "base": "quantized"}, "does not use"),
         ({"quant": "q4_0"}, "Add --format gguf"),
         ({"calibration": "synthetic"}, "quantizes nothing"),
         ({"format": "gguf", "calibration": "none"}, "always quantized with calibration"),

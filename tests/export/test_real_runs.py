@@ -37,7 +37,9 @@ def test_an_export_has_the_trainers_loss(prepared, settings, formats, tmp_path):
     tokenized = tokenize(data, shards, DataSettings(seq_len=64))
     examples = [labelled(tokenized, index) for index in range(10)]
     for format in formats:
-        out = export(ExportSettings(shards, run, format, tmp_path / format, dtype="float32"))
+        out = export(
+            ExportSettings(shards, run, format, tmp_path / format, base="quantized", dtype="float32")
+        )
         loader = AutoModelForCausalLM if format == "merged" else AutoPeftModelForCausalLM
         with torch.no_grad():
             loss = float(mean_loss(loader.from_pretrained(out, device_map="cpu"), examples))

@@ -44,7 +44,7 @@ def test_an_export_to_which_the_user_added_a_file_is_left_alone(family_run, tmp_
 
 
 def export_stub(out, text):
-    with exporting(out) as work:
+    with exporting(out, {}, None) as work:
         (work / "base").mkdir()
         for name in ("adapter_config.json", "README.md", "base/model.safetensors"):
             (work / name).write_text(text)
@@ -68,7 +68,7 @@ def test_a_file_that_changed_since_the_export_is_not_replaced(name, hint, tmp_pa
 
 def test_a_file_that_changes_during_the_export_is_not_replaced(tmp_path):
     out = export_stub(tmp_path / "out", "old")
-    with pytest.raises(UserError, match=r"README\.md"), exporting(out):
+    with pytest.raises(UserError, match=r"README\.md"), exporting(out, {}, None):
         (out / "README.md").write_text("edited")
     assert (out / "README.md").read_text() == "edited"
 
@@ -99,7 +99,7 @@ def test_an_earlier_export_is_replaced_whole_even_as_the_working_directory(famil
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     trained.export(".", format="peft")
-    trained.export(".", max_shard_size="50KB")
+    trained.export(".", max_shard_size="50KB", overwrite=True)
     trained.export(".")
     assert contents(Path(".")) == contents(fresh)
 
@@ -116,14 +116,14 @@ def test_a_disk_that_fills_leaves_everything_as_it_was(earlier, family_run, tmp_
 
     monkeypatch.setattr(stream, "tensor_bytes", fail)
     with pytest.raises(UserError, match="Free some disk space"):
-        trained.export(tmp_path / "out")
+        trained.export(tmp_path / "out", overwrite=True)
     assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize("failing_move", range(4))
 def test_an_interrupted_replacement_is_undone(failing_move, tmp_path, monkeypatch):
     def write(text):
-        with exporting(tmp_path) as work:
+        with exporting(tmp_path, {}, None) as work:
             (work / "config.json").write_text(text)
             (work / "model.safetensors").write_text(text)
 
@@ -144,9 +144,9 @@ def test_an_interrupted_replacement_is_undone(failing_move, tmp_path, monkeypatc
 
 def test_a_killed_exports_leftovers_are_cleared_and_a_live_one_is_not_disturbed(tmp_path):
     (tmp_path / ".out.exporting" / "base").mkdir(parents=True)
-    with exporting(tmp_path / "out") as work:
+    with exporting(tmp_path / "out", {}, None) as work:
         (work / "config.json").write_text("{}")
-        with pytest.raises(UserError, match="Another export"), exporting(tmp_path / "out"):
+        with pytest.raises(UserError, match="Another export"), exporting(tmp_path / "out", {}, None):
             pass
     assert contents(tmp_path).keys() == {"out", "out/config.json", "out/loftshard-export.json"}
 
@@ -238,7 +238,7 @@ def test_only_a_unit_with_a_b_and_no_i_is_decimal():
 
 def test_every_choice_of_format_has_a_class():
     (option,) = (option for option in options_of(ExportSettings) if option.name == "format")
-    assert set(option.choices) == set(command.FORMATS)
+    assert set(option.choices) == {format for format, _ in command.FORMATS}
 
 
 @pytest.mark.parametrize("format", ["merged", "peft"])

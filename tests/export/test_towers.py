@@ -57,7 +57,7 @@ def prepared(request, tmp_path_factory):
     for name in PROCESSOR_FILES:
         (source / name).write_text(json.dumps({"file": name}))
     shards = reshard(prepare(source, folder / "loftq", iters=1, calibration_tokens=256), 2, folder / "shards")
-    merged = export(ExportSettings(shards, out=folder / "merged", dtype="float32"))
+    merged = export(ExportSettings(shards, base="quantized", out=folder / "merged", dtype="float32"))
     return request.param, source, ModelFolder(shards), load_stock(merged, dtype=torch.float32)
 
 
@@ -65,7 +65,7 @@ def prepared(request, tmp_path_factory):
 @torch.no_grad()
 def test_an_export_is_the_whole_model_and_sees_an_image(prepared, tmp_path, format):
     family, source, shards, merged = prepared
-    out = export(ExportSettings(shards.path, out=tmp_path / "out", format=format))
+    out = export(ExportSettings(shards.path, base="quantized", out=tmp_path / "out", format=format))
     base = out if format == "merged" else out / "base"
     before, after = (load_file(folder / "model.safetensors") for folder in (source, base))
     assert before.keys() == {key for key in after if ".weight." not in key}  # bitsandbytes adds its scales

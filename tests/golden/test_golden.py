@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 from loftshard.base.errors import UserError
 from loftshard.export.command import export
 from loftshard.export.settings import ExportSettings
+from loftshard.format.local_paths import without_local_paths
 from loftshard.format.manifest import read_manifest
 from prep.commands.inspect import run_verify
 from tests.support import runs
@@ -32,14 +33,18 @@ V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
 @pytest.mark.parametrize("sample", [V1, V2], ids=["v1", "v2"])
 def test_the_folders_are_whole_and_pack_to_the_same_bytes(tmp_path, sample):
     assert "is whole" in run_verify(sample / "loftq") and "is whole" in run_verify(sample / "shards")
-    for path in reshard(sample / "loftq", 2, tmp_path / "out").iterdir():
+    out = reshard(sample / "loftq", 2, tmp_path / "out")
+    assert read_manifest(out) == without_local_paths(read_manifest(sample / "shards"))
+    for path in set(out.iterdir()) - {out / "manifest.json"}:
         assert path.read_bytes() == (sample / "shards" / path.name).read_bytes()
 
 
 @pytest.mark.parametrize("damaged", [False, True], ids=["whole", "settings cut short and moved away"])
 def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path, damaged):
     run = shutil.copytree(V1 / "run", tmp_path / "run")
-    settings = ExportSettings(shards=V1 / "shards", run=run, out=tmp_path / "merged", dtype="float32")
+    settings = ExportSettings(
+        shards=V1 / "shards", run=run, base="quantized", out=tmp_path / "merged", dtype="float32"
+    )
     if damaged:
         os.truncate(run / "settings.json", 100)
         with pytest.raises(UserError, match=r"settings\.json is damaged.*move the file away"):
@@ -54,7 +59,9 @@ def test_version_1_shards_and_adapter_give_the_same_logits(tmp_path, damaged):
 def test_version_2_shards_give_the_same_logits_and_carried_tensors(tmp_path):
     manifest = read_manifest(V2 / "shards")
     assert (manifest.source.quantization, manifest.added_tokens) == ("FP8", {"<|new|>": 260})
-    merged = export(ExportSettings(shards=V2 / "shards", out=tmp_path / "merged", dtype="float32"))
+    merged = export(
+        ExportSettings(shards=V2 / "shards", base="quantized", out=tmp_path / "merged", dtype="float32")
+    )
     expected, found = load_file(V2 / "expected.safetensors"), load_file(merged / "model.safetensors")
     found["logits"] = AutoModelForCausalLM.from_pretrained(merged)(expected.pop("input_ids")).logits
     torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=1e-5, rtol=1e-5)

@@ -182,6 +182,9 @@ def test_carried_weights_are_decoded_and_the_activations_scales_are_dropped(tmp_
             f"{KEY} is stored as F8_E4M3, with no",
         ),
         (lambda t: t | {f"{KEY}_scale_inv": torch.ones(7, 3)}, rf"\[7, 3\], which do not fit {KEY}"),
+        # These divide the matrix evenly, but so do blocks that restart at each head.
+        (lambda t: t | {f"{KEY}_scale_inv": torch.ones(4, 1)}, rf"\[4, 1\], which do not fit {KEY}"),
+        (lambda t: t | {f"{KEY}_scale_inv": torch.ones(80, 2)}, rf"\[80, 2\], which do not fit {KEY}"),
         (lambda t: t | {f"{KEY}_scale_inv": t[f"{KEY}_scale_inv"] / 0}, f"NaN or infinite weights in {KEY}"),
     ],
 )

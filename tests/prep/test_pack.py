@@ -4,16 +4,13 @@ import json
 import resource
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
-from loftshard.base.cache import mark_trained_on
 from loftshard.format.reader import ModelFolder
-from loftshard.format.replaced import find_replaced
 from prep.cli import main
 from tests.support.damage import DAMAGE, RANK_FILE
 from tests.support.shards import make_shards, reshard
@@ -26,11 +23,6 @@ def prep(*arguments):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-@pytest.fixture(autouse=True)
-def nothing_trained_on(tmp_path, monkeypatch):
-    monkeypatch.setenv("LOFTSHARD_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="module")
@@ -146,42 +138,26 @@ def test_replacing_shards_gives_the_old_or_the_new_whenever_it_is_cut(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "rename", until_cut(Path.rename))
         patch.setattr(Path, "replace", until_cut(Path.replace))
-        reshard(made / "other" / "loftq", 2, out)
+        reshard(made / "other" / "loftq", 2, out, overwrite=True)
     assert prep("verify", out)[0] == 0
     assert contents(out) == contents(made / "other" / "shards" if moves_allowed else made / "shards")
 
 
-@pytest.mark.parametrize("links", [True, False])
-def test_shards_that_were_trained_on_are_kept_whole_when_replaced(made, tmp_path, monkeypatch, links):
-    out, model_id = (
-        shutil.copytree(made / "shards", tmp_path / "out"),
-        ModelFolder(made / "shards").manifest.model_id,
-    )
-    kept = out / f"replaced-{model_id[:8]}"
-    mark_trained_on(model_id)
-    if not links:
-        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
-    reshard(out, 2, out)
-    assert not kept.exists(), "the same weights replace nothing"
-    for _ in range(2):  # The second time, they are already there.
-        status, output = prep("pack", "--from", made / "other" / "loftq", "--world-size", 3, "--out", out)
-        assert status == 0 and f"kept in {kept}" in output
-        assert contents(kept) == contents(made / "shards")
-        assert prep("verify", out)[0] == 0 and ModelFolder(out).manifest.model_id != model_id
-        reshard(kept, 2, out)
-    assert [path.name for path in out.iterdir() if path.is_dir()] == [kept.name]
-
-
-def test_a_kept_folder_that_is_no_longer_whole_is_not_relied_on(made, tmp_path):
+def test_another_models_shards_are_replaced_only_when_asked(made, tmp_path):
     out = shutil.copytree(made / "shards", tmp_path / "out")
-    mark_trained_on(model_id := ModelFolder(out).manifest.model_id)
-    reshard(made / "other" / "loftq", 2, out)
-    (find_replaced(out, model_id) / RANK_FILE).unlink()
-    reshard(made / "loftq", 2, out)
-    reshard(made / "other" / "loftq", 2, out)
-    assert contents(kept := find_replaced(out, model_id)) == contents(made / "shards")
-    shutil.rmtree(out / f"replaced-{model_id[:8]}")
-    assert find_replaced(out, model_id) == kept
+    command = ["pack", "--from", made / "other" / "loftq", "--world-size", 2, "--out", out]
+    status, output = prep(*command)
+    assert status and "another quantized model" in output and "--overwrite" in output
+    assert contents(out) == contents(made / "shards")
+    assert prep(*command, "--overwrite")[0] == 0
+    assert contents(out) == contents(made / "other" / "shards")
+
+
+def test_a_killed_attempts_files_count_as_free_space(made, tmp_path, monkeypatch):
+    shutil.copytree(made / "shards", tmp_path / ".out.partial")
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=10_000))
+    assert contents(reshard(made / "loftq", 2, tmp_path / "out")) == contents(made / "shards")
 
 
 def test_a_tilde_that_no_shell_expanded_is_the_home_folder(made, monkeypatch):

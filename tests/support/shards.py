@@ -12,8 +12,8 @@ def make_shards(folder, family="llama", world_size=1, model_details=None, **loft
     source = save_tiny_model(folder / "source", family, **(model_details or {}))
     settings = {"rank": 4, "alpha": 8, "calibration": "none", **loftq_settings}
     stage_one = run_loftq(LoftqSettings(model=str(source), out=folder / "loftq", **settings))
-    return reshard(stage_one, world_size, folder / "shards")
+    return reshard(stage_one, world_size, folder / "shards", settings.get("overwrite", False))
 
 
-def reshard(origin, world_size, out):
-    return run_pack(PackSettings(from_=origin, world_size=world_size, out=out))
+def reshard(origin, world_size, out, overwrite=False):
+    return run_pack(PackSettings(from_=origin, world_size=world_size, out=out, overwrite=overwrite))

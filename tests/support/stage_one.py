@@ -20,9 +20,8 @@ HELD_OUT = "Nobody had asked the gardener why the east wall was warmer, or what 
 
 
 def prepare(source, out, **values):
-    return run_loftq(
-        LoftqSettings(**{"model": str(source), "rank": 4, "calibration_tokens": 1024, **values}, out=out)
-    )
+    defaults = {"model": str(source), "rank": 4, "calibration_tokens": 1024, "overwrite": True}
+    return run_loftq(LoftqSettings(**defaults | values, out=out))
 
 
 def write_text_data(folder):

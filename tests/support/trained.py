@@ -43,6 +43,8 @@ class Trained:
 
     def export(self, out, **settings):
         defaults = {"shards": self.shards.path, "run": self.run, "dtype": "float32"}
+        if settings.get("format", "merged") in ("merged", "peft"):
+            defaults["base"] = "quantized"  # as `logits` is
         return export(ExportSettings(out=out, **{**defaults, **settings}))
 
     def weights(self, adapted=True, trained=True):

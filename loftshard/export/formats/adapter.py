@@ -1,4 +1,4 @@
-"""`--format peft --base original`: ΔW as an ordinary adapter for the source model, with one rank and a scale of 1."""
+"""`--format peft`: ΔW as an ordinary adapter for the source model, with one rank and a scale of 1."""
 
 import shutil
 from dataclasses import replace
@@ -17,7 +17,7 @@ from loftshard.export.formats.peft import (
     CONFIG_NAME,
     KEY_PREFIX,
     WEIGHTS_NAME,
-    PeftFormat,
+    AdapterWithBaseFormat,
     adapted_matrices,
     adapter_config,
     adapter_pieces,
@@ -26,7 +26,7 @@ from loftshard.export.formats.peft import (
 )
 from loftshard.export.model_files import GENERATION_NAME, place_adapter_tokenizer, write_model_files
 from loftshard.export.settings import ExportSettings
-from loftshard.export.source import find_source, is_on_hub, original_weights
+from loftshard.export.source import open_source, require_same_config
 from loftshard.export.stream import Advance, Piece, total_bytes, write_file
 from loftshard.export.weights import TrainedModel
 from loftshard.format.layout import MatrixSpec
@@ -34,6 +34,7 @@ from loftshard.format.manifest import SOURCE_VOCAB_SIZE
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorEntry, dtype_name
 from loftshard.hf.added_tokens import token_tables
+from loftshard.hf.source import SourceModel
 
 _TOKENIZER_FOLDER = "tokenizer"
 _VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that its `max_lora_rank` may have
@@ -55,16 +56,14 @@ tokenizer = AutoTokenizer.from_pretrained("{tokenizer}")
 """
 
 
-class PlainAdapterFormat(ExportFormat):
+class AdapterFormat(ExportFormat):
     library_name = "peft"
-    reads_base = False
+    _base: str  # a hub id or an absolute path, from `find_source`
+    _revision: str | None
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         super().__init__(model, settings)
         self._whole = _saved_whole(model, settings)
-        self._base, self._revision = self._find_base()
-        if self._revision or (settings.model and is_on_hub(self._base)):
-            self.base_model = self._base
         if refused := refused_by_peft(model):  # There is no base here to merge them into.
             raise unadaptable(refused[0])
         self._lora_rank = max(_rank_of_update(matrix) for matrix in adapted_matrices(model))
@@ -78,7 +77,7 @@ class PlainAdapterFormat(ExportFormat):
 
     @classmethod
     def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
-        PeftFormat.check(shards, settings)
+        AdapterWithBaseFormat.check(shards, settings)
 
     def write(self, folder: Path, advance: Advance) -> None:
         config = adapter_config(self.model, self._matrices, self._base) | {"revision": self._revision}
@@ -92,27 +91,21 @@ class PlainAdapterFormat(ExportFormat):
         note(f"It names {self._base} as its base model. {self._serving()}")
 
     def usage(self) -> str:
-        return _USAGE.format(
-            base=markdown.code(self._base), tokenizer=self._tokenizer_path, serving=self._serving()
-        )
+        base = markdown.code(self.base_model) if self.base_model else f"the model that `{CONFIG_NAME}` names"
+        return _USAGE.format(base=base, tokenizer=self._tokenizer_path, serving=self._serving())
 
-    def _find_base(self) -> tuple[str, str | None]:
-        """The weights are not needed. A folder that has them is still checked: it may only share the name."""
-        model, settings = self.model, self.settings
-        found = find_source(model, settings)
-        if found is None:
-            self.warnings = [
-                f"The source folder {model.manifest.source.name} was not found, so {CONFIG_NAME} names it as it was "
-                "typed. Set `base_model_name_or_path` there, or export with --model."
-            ]
-            return model.manifest.source.name, None
-        if settings.model is not None and not is_on_hub(found[0]):
-            original_weights(model, settings)
-        elif settings.model is not None and not found[1]:
-            self.warnings = [f"{found[0]} was not downloaded, so it was not checked to be the source model."]
-        elif not found[1] and any(Path(found[0]).glob("*.safetensors")):
-            original_weights(model, settings, quick=True)
-        return found
+    def find_source(self) -> SourceModel | None:
+        """The adapter needs none of its weights, so those of the hub's own commit are not downloaded to be checked."""
+        model, settings, named = self.model, self.settings, self.model.manifest.source
+        if named.revision and settings.model in (None, named.name):
+            self.base_model, self._base, self._revision = named.name, named.name, named.revision
+            return None
+        quick = settings.model is None
+        source = open_source(model.shards, settings.model, settings.run, settings.trust_remote_code, quick)
+        require_same_config(source, model.skeleton.config)
+        self._base, self._revision = source.location.name, source.location.revision
+        self.base_model = self._base if self._revision else None
+        return source
 
     def _factors(self, matrix: MatrixSpec) -> tuple[Tensor, Tensor]:
         trained = self.model.matrices[matrix.name]
@@ -153,7 +146,7 @@ class PlainAdapterFormat(ExportFormat):
         obstacle = "whole embeddings or a head" if self._whole else f"a rank above {_VLLM_RANKS[-1]}"
         return (
             f"The adapter's rank is {self._lora_rank}. vLLM loads no adapter with {obstacle}, at any "
-            "`max_lora_rank`: for it, export `--format merged --base original`."
+            "`max_lora_rank`: for it, export `--format merged`."
         )
 
 

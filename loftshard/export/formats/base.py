@@ -9,9 +9,11 @@ from typing import ClassVar
 from loftshard.base.errors import UserError
 from loftshard.export.low_bit import LowBitModel
 from loftshard.export.settings import ExportSettings
+from loftshard.export.source import use_original
 from loftshard.export.stream import Advance
 from loftshard.export.weights import TrainedModel
 from loftshard.format.reader import ModelFolder
+from loftshard.hf.source import SourceModel
 from loftshard.hf.weights import replaced_when_quantized
 
 
@@ -23,7 +25,6 @@ class ExportFormat(ABC):
     warnings: Sequence[str] = ()  # printed before the work, and repeated in the model card
     base_model: str | None = None  # the hub id for the card's `base_model`, where naming one is safe
     low_bit: LowBitModel | None = None  # matrices to quantize for serving, which is done before `write`
-    reads_base: ClassVar[bool] = True  # whether it needs the weights that `--base` names
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         self.model, self.settings = model, settings
@@ -31,6 +32,10 @@ class ExportFormat(ABC):
     @classmethod  # noqa: B027 (most formats hold any model)
     def check(cls, shards: ModelFolder, settings: ExportSettings) -> None:
         """Refuse a model that this format cannot hold, from the manifest alone."""
+
+    def find_source(self) -> SourceModel | None:
+        """Under `--base original`, before `write`: check the source and make it the base. None if none is read."""
+        return use_original(self.model, self.settings.model, self.settings.trust_remote_code)
 
     @abstractmethod
     def write(self, folder: Path, advance: Advance) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loftshard.base.errors import UserError
 from loftshard.export.formats.base import refuse_replaced_modules, unquantized_warnings
-from loftshard.export.formats.peft import PeftFormat, parameter_targets, refused_by_peft
+from loftshard.export.formats.peft import AdapterWithBaseFormat, parameter_targets, refused_by_peft
 from loftshard.export.settings import ExportSettings
 from loftshard.export.stream import Piece
 from loftshard.export.weights import TrainedModel
@@ -28,7 +28,7 @@ _BLOCK_SIZE = 64
 _CPU_ROW_MULTIPLE = 32  # on processors with AVX512-BF16, bitsandbytes fails on any other out_features
 
 
-class BitsandbytesFormat(PeftFormat):
+class BitsandbytesFormat(AdapterWithBaseFormat):
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         refuse_replaced_modules(model, settings, "bitsandbytes")
         reasons, skip_list = _plan(model)

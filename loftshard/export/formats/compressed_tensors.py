@@ -58,7 +58,7 @@ class CompressedTensorsFormat(ExportFormat):
             name, reason = next(iter(reasons.items()))
             raise UserError(
                 f"--format compressed-tensors can quantize none of this model's matrices, such as {name}, because "
-                f"{reason}. Use --format merged --base original."
+                f"{reason}. Use --format merged."
             )
         self.warnings = unquantized_warnings({model.matrices[name].label: r for name, r in reasons.items()})
         packers: dict[str, Callable[[str], Piece]] = {

@@ -1,4 +1,4 @@
-"""`--format peft`: a PEFT adapter, with the dequantized Q that it was trained on as its base model."""
+"""`--format peft --base quantized`: a PEFT adapter, with the dequantized Q that it was trained on as its base model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -60,7 +60,7 @@ model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("DIR/{BAS
 """
 
 
-class PeftFormat(ExportFormat):
+class AdapterWithBaseFormat(ExportFormat):
     """It leaves `base_model` unset, since tools would load the adapter onto the model that it names."""
 
     library_name = "peft"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
+from loftshard.base.errors import UserError
 from loftshard.hf.stored.files import StoredTensor, damaged
 from loftshard.hf.stored.quantization_config import SourceQuantization
 
@@ -24,6 +25,7 @@ LEFTOVER_SCALE = re.compile(
 )
 
 _FP8 = ("F8_E4M3", "F8_E5M2")
+_MICROSCALING_BLOCKS = ((1, 32), (1, 16))  # fixed by the MX formats and by NVFP4
 _BAND_WEIGHTS = 2**22  # decoded at a time, since the float32 temporaries are several times the result
 
 Unpack = Callable[[Tensor], Tensor]  # rows of stored codes to their float32 values
@@ -160,9 +162,11 @@ class _Weight:
         for height, width in configured:
             if (-(-rows // height), -(-columns // width)) == (down, across):
                 return height, width
-        if not (down and across) or rows % down or columns % across:
-            raise _misfit(self.key, self.codes, self.scales)
-        return rows // down, columns // across
+        # Any other block would be a guess: some models restart their blocks at each attention head.
+        for height, width in ((rows, columns), (1, columns), (rows, 1), *_MICROSCALING_BLOCKS):
+            if (down * height, across * width) == (rows, columns):
+                return height, width
+        raise _misfit(self.key, self.codes, self.scales)
 
     def _read(self, grid: tuple[int, ...], block: tuple[int, int]) -> Tensor:
         rows, columns = self.shape[-2:]
@@ -203,8 +207,9 @@ class _Weight:
         return torch.arange(self.shape[-1]) // width if groups is None or groups.min() < 0 else groups
 
 
-def _misfit(key: str, codes: StoredTensor, scales: StoredTensor) -> Exception:
-    return damaged(
-        scales.path,
-        f"has scales of the shape {list(scales.shape)}, which do not fit {key}, {list(codes.shape)}",
+def _misfit(key: str, codes: StoredTensor, scales: StoredTensor) -> UserError:
+    return UserError(
+        f"{scales.path} has scales of the shape {list(scales.shape)}, which do not fit {key}, {list(codes.shape)}, in "
+        "the blocks that config.json gives. If the download is whole, loftshard cannot decode this layout: give "
+        "--model the model's 16-bit weights."
     )

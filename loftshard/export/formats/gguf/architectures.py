@@ -180,6 +180,6 @@ def architecture_of(model_config: Any) -> Architecture:
 class NotForGguf(UserError):
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"--format gguf cannot hold this model: {cause}. Export it with `--format merged --base original` "
+            f"--format gguf cannot hold this model: {cause}. Export it with `--format merged` "
             "instead, and give that folder to llama.cpp's convert_hf_to_gguf.py, which knows more models."
         )

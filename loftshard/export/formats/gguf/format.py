@@ -19,7 +19,7 @@ from loftshard.export.formats.gguf.writer import Metadata, import_gguf, write_gg
 from loftshard.export.low_bit import LowBitModel
 from loftshard.export.model_files import write_model_files
 from loftshard.export.settings import ExportSettings
-from loftshard.export.source import hub_id
+from loftshard.export.source import hub_id, model_name
 from loftshard.export.stream import Advance
 from loftshard.export.weights import TrainedModel
 from loftshard.format.reader import ModelFolder
@@ -103,7 +103,7 @@ class GgufFormat(ExportFormat):
         ggml = self._vocabulary.metadata | self._prompting.metadata
         return {
             "general.type": "model",
-            "general.name": Path(self.model.manifest.source.name).name or None,
+            "general.name": model_name(self.model.manifest),
             **self._hyperparameters.metadata,
             **{f"tokenizer.ggml.{key}": value for key, value in ggml.items()},
             **self._prompting.templates,
