@@ -16,6 +16,7 @@ from loftshard.objectives.objective import Objective
 from loftshard.objectives.sft import SFT
 from loftshard.objectives.table import OBJECTIVES
 from loftshard.run.settings import StepChoice, check_step, step_option
+from train.generate.settings import AnswerSettings, SamplingSettings
 
 Layers = int | Literal["auto", "all", "none"]
 
@@ -452,21 +453,6 @@ class WeightsSettings(Settings):
 
 
 @dataclass(frozen=True)
-class AnswerSettings(Settings):
-    output: Path | None = option(
-        None,
-        "The JSONL file to write the answers to. Default: stdout for `train generate`, and for `train eval` a file in "
-        "the run's folder.",
-        group=Group.GENERATION,
-        metavar="FILE",
-    )
-    max_new_tokens: int = option(
-        256, "Maximum number of tokens in an answer.", group=Group.GENERATION, minimum=1
-    )
-    batch_size: int = option(16, "Prompts to answer at once.", group=Group.GENERATION, minimum=1)
-
-
-@dataclass(frozen=True)
 class EvalSettings(JobSettings):
     data: tuple[str, ...] = option(
         (),
@@ -488,21 +474,6 @@ class EvalSettings(JobSettings):
         super().__post_init__()
         if self.answers.output and not self.generate:
             raise UserError("--output is for the answers of --generate. Add that, or leave --output out.")
-
-
-@dataclass(frozen=True)
-class SamplingSettings(Settings):
-    temperature: float = option(
-        0.0, "Sampling temperature. 0 is greedy decoding.", group=Group.GENERATION, minimum=0
-    )
-    top_p: float = option(
-        1.0,
-        "Nucleus sampling: sample only from the likeliest tokens whose probabilities add up to this.",
-        group=Group.GENERATION,
-        minimum=0,
-        maximum=1,
-    )
-    seed: int = option(0, "Random seed for sampling.", group=Group.GENERATION, minimum=0, maximum=2**32 - 1)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ Trainer asks the model nothing that every rank could answer, so its methods are 
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from accelerate import PartialState
 from transformers import Trainer
 
+from loftshard.api.saved_run import check_destination
 from loftshard.base.errors import UserError
 
 
@@ -33,18 +35,22 @@ def adapt_trainer(model_class: type, save_adapter: Callable[..., object]) -> Non
     @functools.wraps(stock_train)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         engine = getattr(trainer, "deepspeed", None)
-        if isinstance(trainer.model, model_class) and engine is not None and trainer.optimizer is None:
+        ours = isinstance(trainer.model, model_class)
+        if ours and engine is not None and trainer.optimizer is None:
             raise UserError(
                 "Under ZeRO-3, a Trainer that has only evaluated cannot go on to train. "
                 "Pass eval_on_start=True to TrainingArguments in place of calling evaluate() first."
             )
+        if ours:
+            check_destination(trainer.model._partitions, Path(trainer.args.output_dir))
         return stock_train(trainer, *args, **kwargs)
 
     @functools.wraps(stock_save)
     def save_model(trainer: Any, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         # Under ZeRO-3 the stock method gathers the whole model on one rank, or saves nothing usable.
         if isinstance(trainer.model, model_class):
-            save_adapter(trainer.model, output_dir or trainer.args.output_dir, step=trainer.state.global_step)
+            run, step = output_dir or trainer.args.output_dir, trainer.state.global_step
+            save_adapter(trainer.model, run, step=step, tokenizer=trainer.processing_class)
         else:
             stock_save(trainer, output_dir, *args, **kwargs)
 

@@ -11,30 +11,37 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard.api.hf_trainer import adapt_trainer
+from loftshard.api.saved_run import check_destination, own_template, run_template, save_template
 from loftshard.api.trl import adapt_trl
+from loftshard.api.unsupported import RefusesOtherMethods
 from loftshard.base.distributed import World, world_from_environment
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.options import user_path
 from loftshard.format.hub import open_folder
 from loftshard.model.padded import run_padded
 from loftshard.run.folder import Run
+from loftshard.run.settings import StepChoice
 from train.load import LoadRequest, load_partitioned
 from train.run import checkpoint
-from train.settings import ModelSettings, OptimizerSettings, TrainableSettings
+from train.settings import ModelSettings, OptimizerSettings, TrainableSettings, WeightsSettings
 from train.zero.config import ZeroOptions
 from train.zero.init import join_world
 from train.zero.partitions import Partitions
 from train.zero.patches import allow_repeated_forward
 
 
-class ShardedModel(nn.Module):
+class ShardedModel(RefusesOtherMethods):
     """A causal language model whose parameters are already ZeRO-3 partitions. `load_model` makes one."""
 
     accepts_loss_kwargs = True  # so Trainer passes `num_items_in_batch`
     loss_type = "ForCausalLM"  # so it does not count a row's first label, which nothing predicts
 
-    def __init__(self, partitions: Partitions, zero_config: dict[str, Any]) -> None:
+    def __init__(
+        self, partitions: Partitions, zero_config: dict[str, Any], template: str | None = None
+    ) -> None:
+        """`template` is the chat template of the run that it was loaded with, if that has its own."""
         super().__init__()
+        self._template = template
         self._packed = partitions.model
         self._partitions, self._zero_config = partitions, zero_config
 
@@ -42,6 +49,15 @@ class ShardedModel(nn.Module):
     def config(self) -> Any:
         """The transformers config."""
         return self._packed.config
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed.options.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision that it computes in."""
+        return self._packed.options.dtype
 
     def deepspeed_config(self, *, for_trainer: bool = False) -> dict[str, Any]:
         """A ZeRO-3 config sized for this model, to use as it is or to change.
@@ -101,13 +117,19 @@ class ShardedModel(nn.Module):
         """Turn on activation checkpointing for every layer. Trainer calls this."""
         self._packed.recompute_first(len(self._packed.layers))
 
-    activation_checkpointing_enable = gradient_checkpointing_enable  # Trainer's newer name for it
+    def gradient_checkpointing_disable(self) -> None:
+        self._packed.recompute_first(0)
+
+    # transformers' newer names
+    activation_checkpointing_enable = gradient_checkpointing_enable
+    activation_checkpointing_disable = gradient_checkpointing_disable
 
 
 def load_model(
     shards: str | os.PathLike[str],
     *,
     run: str | os.PathLike[str] | None = None,
+    step: StepChoice = None,
     compute: Literal["auto", "bf16", "fp32", "fp8", "int8"] = "auto",
     recompute: bool = True,
     lora_dropout: float = 0.0,
@@ -119,15 +141,20 @@ def load_model(
     """Load this rank's partitions, from shards of any world size.
 
     Every rank calls this; it joins the process group if the program has not.
-    The arguments mean what `train`'s flags do. `run` lays a saved adapter over the shards.
+    The arguments mean what `train`'s flags do. `run` lays that run's adapter at `step` over the shards.
     """
     settings = ModelSettings(Path(shards), compute, trust_remote_code)
     trainable = TrainableSettings(lora_dropout, train_embeddings, train_head)
     zero = ZeroOptions(offload, accumulates=True, max_grad_norm=OptimizerSettings.max_grad_norm)
     world = world_from_environment() or World()
     start = None if run is None else Run(user_path(run))
-    request = LoadRequest(open_folder(settings.shards), settings, zero, trainable, start)
-    loaded = load_partitioned(request, join_world(world))
+    step = WeightsSettings(start.path if start else None, step).step
+    request = LoadRequest(open_folder(settings.shards), settings, zero, trainable, start, step)
+    loaded = load_partitioned(request, world := join_world(world))
+    with world.sync_errors():
+        template = (
+            run_template(start, request.folder.path, trust_remote_code) if start and world.is_main else None
+        )
     partitions, config = loaded.partitions, loaded.zero_config
     partitions.model.recompute_first(len(partitions.model.layers) if recompute else 0)
     partitions.train_only(loaded.trainable.names)
@@ -136,13 +163,16 @@ def load_model(
     adapt_trl(ShardedModel)
     # A program's own loop relies on the timers' host sync, to all-gather only weights that are already updated.
     del config["timers"]
-    return ShardedModel(partitions, config).train()
+    return ShardedModel(partitions, config, world.broadcast_json(template)).train()
 
 
-def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0) -> Path:
+def save_adapter(
+    model: nn.Module, run: str | os.PathLike[str], *, step: int = 0, tokenizer: Any = None
+) -> Path:
     """Write what has been trained to the folder `run`, for `train export --run` and `load_model(run=...)`.
 
     Every rank calls this, with the model or with the engine that wraps it. Rank 0 writes.
+    The chat template of `tokenizer` is kept with the adapter, and so reaches the export.
     """
     sharded = getattr(model, "module", model)
     if not isinstance(sharded, ShardedModel):
@@ -150,11 +180,15 @@ def save_adapter(model: nn.Module, run: str | os.PathLike[str], *, step: int = 0
             f"save_adapter takes a model from load_model, or its engine, not a {type(model).__name__}."
         )
     world, path = sharded._partitions.world, user_path(run)
-    with world.sync_errors():
+    check_destination(sharded._partitions, path)
+    with world.sync_errors(), explain_os_errors():
         if world.is_main:
             path.mkdir(parents=True, exist_ok=True)
+            template = own_template(sharded._partitions, tokenizer, sharded._template)
     sharded._partitions.restore_masters()
     with explain_os_errors():
         checkpoint.save_adapter(sharded._partitions, path, step)
-    world.barrier()  # so that every rank may read it on return
+    with world.sync_errors(), explain_os_errors():  # On return, every rank may read the run.
+        if world.is_main:
+            save_template(path, template)
     return path

@@ -12,14 +12,19 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
+from loftshard.api.saved_run import own_template, shards_tokenizer
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
+from loftshard.data.settings import RecordSettings
+from loftshard.data.tokenize.encode import Encoder
+from loftshard.data.tokenize.tokenizer import listed_ids, stored_config
 from loftshard.format.safetensors_io import tensor_bytes
 from loftshard.model.padded import label_logprobs
 from train.zero.partitions import Partitions
@@ -32,6 +37,8 @@ _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean_logits": lambda logits, _: logits.mean(-1),
     "is_top1": lambda logits, targets: logits.argmax(-1) == targets,
 }
+# With packed examples. They say what `position_ids` does.
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _REFUSED = {
     "sync_ref_model": "would average the packed weights",
     "activation_offloading": "cannot offload the fused layers' activations",
@@ -44,6 +51,8 @@ def adapt_trl(model_class: type) -> None:
     def visit(cls: Any) -> None:
         if cls.__module__.startswith("trl.trainer.") and cls.__name__ in _TRAINERS:
             _wrap(cls, model_class)
+        elif cls.__module__.startswith("trl.") and not cls.__name__.startswith(("_", *_TRAINERS)):
+            _refuse(cls, model_class)
         for subclass in cls.__subclasses__():
             visit(subclass)
 
@@ -53,6 +62,22 @@ def adapt_trl(model_class: type) -> None:
 
     visit(Trainer)
     Trainer.__init_subclass__ = classmethod(init_subclass)
+
+
+def _refuse(trainer_class: Any, model_class: type) -> None:
+    stock_init = trainer_class.__init__
+
+    @functools.wraps(stock_init)
+    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if any(isinstance(each, model_class) for each in (*args, *kwargs.values())):
+            raise UserError(
+                f"TRL's {trainer_class.__name__} cannot train a loftshard model. Use {', '.join(_TRAINERS)} or an "
+                "--objective of the `train` command. Or write a PEFT model with `train export --format peft`, and "
+                "give TRL that."
+            )
+        stock_init(trainer, *args, **kwargs)
+
+    trainer_class.__init__ = init
 
 
 def _wrap(trainer_class: Any, model_class: type) -> None:
@@ -66,8 +91,9 @@ def _wrap(trainer_class: Any, model_class: type) -> None:
         given = call.arguments
         if isinstance(model := given.get("model"), model_class):
             if stock_head is None:
-                raise UserError("This version of TRL is not supported. Run `pip install trl==1.15.0`.")
+                raise UserError("This version of TRL is not supported. Run `pip install trl==1.21.0`.")
             _prepare(model, given.get("args"), given.get("peft_config"))
+            given["processing_class"] = _tokenizer(model, given["args"], given.get("processing_class"))
             _precompute_only_on_disk(model, given)
             if "ref_model" in signature.parameters and given.get("ref_model") is None:
                 given["ref_model"] = _frozen_copy(model)
@@ -104,20 +130,47 @@ def _prepare(model: Any, arguments: Any, peft_config: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(arguments, name, None):
             raise UserError(f"TRL's {name} {reason}. Leave it out.")
-    if not (getattr(arguments, "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
+    template = getattr(arguments, "chat_template_path", None)
+    if template and not (template.endswith((".jinja", ".j2")) and Path(template).is_file()):
         raise UserError(
-            "Cloning a model's chat template resizes the embeddings. Give chat_template_path a .jinja file."
+            f"{template} is no .jinja file, and cloning a model's chat template resizes the embeddings. Give "
+            "chat_template_path a .jinja file."
         )
     if packed.leak and (getattr(arguments, "packing", False) or getattr(arguments, "padding_free", False)):
         raise UserError(
             f"This model does not keep packed examples apart: {packed.leak}. Leave packing and padding_free out."
+        )
+    if (getattr(arguments, "gradient_checkpointing_kwargs", None) or {}).get("selective"):
+        raise UserError(
+            "Layers are recomputed whole. Leave `selective` out of gradient_checkpointing_kwargs."
         )
     arguments.router_aux_loss_coef = 0.0  # By default TRL takes the model's own, for pretraining.
     if getattr(arguments, "disable_dropout", False):
         packed.options = replace(packed.options, lora_dropout=0.0)
     model.generation_config = packed.causal_lm.generation_config
     model.add_model_tags = packed.causal_lm.add_model_tags
-    model.is_gradient_checkpointing = False  # or TRL would turn it off for each pass with no gradients
+    # Or TRL would turn it off for each pass with no gradients.
+    model.is_gradient_checkpointing = model.is_activation_checkpointing = False
+
+
+def _tokenizer(model: Any, arguments: Any, given: Any) -> Any:
+    """A second stage writes its chats as the first did, and no model learns an end at which its export goes on."""
+    shards = shards_tokenizer(model._partitions)
+    given = shards_tokenizer(model._partitions) if given is None else given
+    if path := getattr(arguments, "chat_template_path", None):
+        template: str | None = Path(path).read_text(encoding="utf-8")
+    elif template := own_template(model._partitions, given, model._template):
+        given.chat_template = template
+    shards.chat_template = template or shards.chat_template
+    ending = getattr(arguments, "eos_token", None) or getattr(given, "tokenizer", given).eos_token
+    stops = Encoder(shards, RecordSettings()).stop_ids
+    stops += listed_ids(stored_config(shards, "generation_config.json").get("eos_token_id"))
+    if shards.convert_tokens_to_ids(ending) not in stops:
+        raise UserError(
+            f"TRL would end each example with {ending!r}, at which the exported model does not stop. Keep the "
+            "tokenizer's own eos_token, or give a chat template that ends a turn with that one."
+        )
+    return given
 
 
 def _precompute_only_on_disk(model: Any, given: dict[str, Any]) -> None:
@@ -160,6 +213,8 @@ def _add_head(model: Any, outputs: Collection[str] = ()) -> None:
 
     @functools.wraps(model.forward)
     def forward(*args: Any, fused_lm_head: bool = False, use_cache: bool = False, **inputs: Any) -> Any:
+        for name in _BOUNDARIES:
+            inputs.pop(name, None)
         if not fused_lm_head:
             return plain(*args, **inputs)
         model._check_engine()

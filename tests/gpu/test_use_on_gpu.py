@@ -6,10 +6,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
-from transformers import TextStreamer, Trainer, TrainingArguments, default_data_collator
+from transformers import Trainer, TrainingArguments, default_data_collator
 
 import loftshard
 from loftshard.base.options import from_values, with_values
+from loftshard.data.answers import AnswerReader
 from loftshard.format.matrix import view_lora
 from loftshard.format.reader import ModelFolder
 from tests.support import reference
@@ -33,9 +34,10 @@ def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
 
     shards = make_shards(tmp_path)
     arguments = ["generate", "--shards", str(shards), "--prompt", "Why?", "--max-new-tokens", "5"]
-    with spy(LowBitGemm, "__call__") as fused, spy(TextStreamer, "put") as streamed:
+    with spy(LowBitGemm, "__call__") as fused, spy(AnswerReader, "read") as streamed:
         assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
-    prompt, *answer = (call.args[1].flatten() for call in streamed.call_args_list)
+    prompt, answer = map(torch.tensor, streamed.call_args.args[1:])
+    answer = answer.split(1)
     assert fused.call_count == 5 * 2 * 7  # tokens, layers, matrices
 
     logits = reference.peft_model(shards)(torch.cat([prompt, *answer])[None]).logits[0, len(prompt) - 1 : -1]
@@ -47,12 +49,12 @@ def test_a_padded_batch_is_answered_as_stock_peft_answers_each_prompt(tmp_path):
     shards = make_shards(tmp_path)
     prompts = [row[:length].tolist() for row, length in zip(IDS, (30, 14, 4), strict=False)]
     settings = from_values(GenerateSettings, {"shards": shards, "max_new_tokens": 5})
-    with spy(Generator, "_decoded") as decoded:
+    with spy(AnswerReader, "read") as decoded:
         greedy = list(Generator(settings).answer_all(prompts))
     model = reference.peft_model(shards)
     for prompt, call in zip(prompts, decoded.call_args_list, strict=True):
-        logits = model(torch.tensor([prompt + call.args[1]])).logits[0, len(prompt) - 1 : -1]
-        chosen = logits.gather(1, torch.tensor(call.args[1])[:, None]).flatten()
+        logits = model(torch.tensor([prompt + call.args[2]])).logits[0, len(prompt) - 1 : -1]
+        chosen = logits.gather(1, torch.tensor(call.args[2])[:, None]).flatten()
         assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
 
     sampling = Generator(with_values(settings, temperature=1, top_p=0.9))

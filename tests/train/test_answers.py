@@ -2,17 +2,20 @@
 
 import io
 import json
+import resource
 
 import pytest
 from click.testing import CliRunner
 
+from loftshard.base.errors import UserError
 from loftshard.base.options import from_values
+from loftshard.data.answers import AnswerReader
 from loftshard.run.logs import Evaluation
 from tests.support.shards import make_shards
 from tests.train.test_generate import TEMPLATE, generate, stock_answer
 from train.cli import main
 from train.generate.command import generate as generate_with
-from train.generate.match import is_match
+from train.generate.output import writing_rows
 from train.settings import GenerateSettings
 
 PROMPTS = ["Why?", "What is the capital of France?", "How?", "é", "Add 12 and 30."]
@@ -47,9 +50,9 @@ def rows_of(text):
     return [json.loads(line) for line in text.split("\n") if line]
 
 
-def answer_to(shards, *turns):
+def answer_to(shards, *turns, count=6):
     text = "".join(f"<s>{role}:{content}</s>" for role, content in turns)
-    return stock_answer(shards, f"{text}<s>assistant:", 6)[:-1]
+    return stock_answer(shards, f"{text}<s>assistant:", count)[:-1]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,7 @@ def test_prompts_come_in_any_layout_and_take_a_system_prompt(shards, chat, tmp_p
 
     before = output.read_bytes()
     long = write_rows(tmp_path / "long.jsonl", [{"prompt": "a"}, {"prompt": "a" * 200}])
-    assert "long.jsonl, line 2" in generate(*chat, "--input", long, "--output", output)
+    assert "long.jsonl, line 2" in generate(*chat, "--input", long)
     assert "overwrite" in generate(*chat, "--input", output, "--output", output)
     assert "--prompt-column" in generate(*chat, "--input", write_rows(tmp_path / "odd.jsonl", [{"q": "a"}]))
     assert "one of them" in generate(*chat, "--input", given, "--prompt", "Why?")
@@ -115,10 +118,12 @@ def test_a_conversation_remembers_until_it_is_cleared_or_too_long(shards, chat, 
 
 
 def test_eval_answers_each_prompt_and_counts_the_matches(shards, chat, tmp_path, monkeypatch):
+    # A random model never stops. This one does after each answer's third token.
+    answers = [answer_to(shards, ("user", prompt), count=3) for prompt in PROMPTS[:3]]
+    monkeypatch.setattr(AnswerReader, "read", lambda self, _, ids: self.parted(self.spell(ids[:3]), True))
     monkeypatch.chdir(tmp_path)
     # The ranks' part is tested in tests/distributed.
     monkeypatch.setattr("train.launcher.spawn.run_job", lambda _: Evaluation(1.0, 2.7, 9, 0.5).row())
-    answers = [answer_to(shards, ("user", prompt)) for prompt in PROMPTS[:3]]
     turns = [{"role": "user", "content": PROMPTS[1]}, {"role": "assistant", "content": answers[1]}]
     records = [
         {"prompt": PROMPTS[0], "completion": f" {answers[0]}</s>"},
@@ -146,23 +151,44 @@ def test_eval_answers_each_prompt_and_counts_the_matches(shards, chat, tmp_path,
     assert "no record with a prompt" in evaluate(write_rows(data, records[2:])).stderr
 
 
-@pytest.mark.parametrize(
-    ("reference", "right", "wrong"),
-    [
-        ("Paris", [" Paris\n", "<think>Lyon?</think>Paris"], ["paris", "Paris.", "It is Paris", ""]),
-        ("42", ["42"], ["142", "not 42"]),
-        (
-            SOLVED,
-            ["Another way.\n#### 18", "#### $18.00", "So she makes $18.", "9 + 9 = \\boxed{18} in 1 day",
-             "#### 18\nQuestion: more?\n#### 7", "#### Step 1\nIt is 18", "#### 18 dollars", "20-18"],
-            ["18 eggs.\n#### 17", "#### -18", "It is 180", "It is 0.18", "18, or 19", "#### 17 or 18", ""],
-        ),
-        ("#### 1,000", ["1000", "It costs $1,000."], ["1", "100"]),
-        ("So \\boxed{\\frac{1}{2}}.", ["\\boxed{ \\frac{1}{2} }", "\\frac{1}{2}"], ["\\boxed{\\frac{1}{3}}", "2"]),
-    ],
-)  # fmt: skip
-def test_exact_match(reference, right, wrong):
-    assert [answer for answer in (reference, *right, *wrong) if is_match(answer, reference)] == [
-        reference,
-        *right,
+def test_by_default_an_answer_goes_on_until_it_only_repeats_itself(tmp_path):
+    shards = make_shards(tmp_path, model_details={"max_position_embeddings": 4096, "num_hidden_layers": 1})
+    result = CliRunner().invoke(main, ["generate", "--shards", str(shards), "--prompt", "Why?"])
+    assert 256 < len(result.stdout) < 2100
+    assert "untrained model" in result.stderr and "does not stop" in result.stderr
+
+
+def test_answers_replace_only_answers(shards, chat, tmp_path):
+    run, data = tmp_path / "run", tmp_path / "set"
+    run.mkdir(), data.mkdir()
+    kept = [write_rows(path, [{"prompt": "a"}]) for path in (data / "test.jsonl", tmp_path / "notes.txt")]
+    (run / "linked.jsonl").symlink_to(tmp_path / "absent")
+    (run / "folder").symlink_to(tmp_path)
+    refused = [
+        *kept,
+        shards / "manifest.json",
+        data / "new.jsonl",
+        run / "eval.jsonl",
+        run / "adapter.safetensors",
     ]
+    for path in (*refused, run / "linked.jsonl", run / "folder" / "absent"):
+        before = path.exists() and path.read_bytes()
+        said = generate(*chat, "--run", run, "--input", f"{data}:test", "--output", path)
+        assert ("overwrite" if path in refused else "symbolic link") in said, path
+        assert (path.exists() and path.read_bytes()) == before
+    for prompt, refusal in (("a", ""), ("a", ""), ("b", "these prompts")):
+        said = generate(*chat, "--prompt", prompt, "--output", tmp_path / "answers.jsonl")
+        assert refusal in said if refusal else not said
+        assert [row["prompt"] for row in rows_of((tmp_path / "answers.jsonl").read_text())] == ["a"]
+
+
+def test_a_full_disk_leaves_whole_lines(tmp_path):
+    path, limits = tmp_path / "answers.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(UserError, match=r"answers\.jsonl"), writing_rows(path) as write:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (40, limits[1]))
+        try:
+            for number in range(3):
+                write({"answer": number})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_text() == '{"answer": 0}\n{"answer": 1}\n'

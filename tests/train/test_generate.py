@@ -77,7 +77,4 @@ def test_the_answer_ends_at_the_models_own_stop_token_or_at_a_spelled_end_of_tur
     stops = {"eos_token_id": [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(letter)]}
     (tmp_path / "source" / "generation_config.json").write_text(json.dumps(stops))
     own = loftshard.prepare(tmp_path / "source", tmp_path / "own", rank=4, alpha=8, calibration="none")
-    assert (
-        generate("--shards", own, *flags, "--chat-template", tmp_path / "chat.jinja")
-        == before + letter + "\n"
-    )
+    assert generate("--shards", own, *flags, "--chat-template", tmp_path / "chat.jinja") == before + "\n"

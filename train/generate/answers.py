@@ -1,24 +1,21 @@
-"""Prompts from data files, and their answers to a file of JSON lines; and the scoring of `train eval --generate`.
+"""Prompts from data files, and the scoring of `train eval --generate`.
 
 The model is imported only once there is something to answer.
 """
 
 import itertools
-import json
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import click
-
+from loftshard.base.atomic import refuse_links
 from loftshard.base.console import warn
 from loftshard.base.errors import UserError
 from loftshard.data.prompts import Prompt, with_reference
 from loftshard.data.record import Record
-from train.generate.match import is_match
+from loftshard.export.settings import ORIGINAL
+from train.generate.output import check_output, writing_rows
 from train.job import EvalJob
 from train.settings import GenerateSettings
 
@@ -39,38 +36,10 @@ def collect_prompts(
     return prompts
 
 
-def check_output(path: Path, inputs: Sequence[str]) -> None:
-    """Before the long work."""
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give --output the name of a file, such as answers.jsonl.")
-    for name in map(os.path.expanduser, inputs):
-        if path.exists() and os.path.exists(name) and path.samefile(name):
-            raise UserError(
-                f"The answers would overwrite {name}, which holds the prompts. Choose another --output."
-            )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UserError(f"{path} cannot be written. Change its permissions, or choose another --output.")
-
-
-@contextmanager
-def writing_rows(path: Path | None) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """To stdout if there is no path. Each row is written at once, so an interrupted job keeps its answers."""
-    # Lazily: an earlier file is replaced only when there is a first row.
-    with click.open_file(path or "-", "wb", lazy=path is not None) as file:
-
-        def write(row: Mapping[str, Any]) -> None:
-            file.write(
-                json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
-            )
-            file.flush()
-
-        yield write
-
-
-def warn_of_cut_answers(cut: int, total: int) -> None:
+def warn_of_cut_answers(cut: int, total: int, limit: int | None) -> None:
     if cut:
-        warn(f"{cut:,} of {total:,} answers were cut short. Raise --max-new-tokens.")
+        why = "at --max-new-tokens" if limit else "since they only repeated themselves or never stopped"
+        warn(f"{cut:,} of {total:,} answers were cut short, {why}.")
 
 
 class Scorer:
@@ -89,9 +58,10 @@ class Scorer:
             records, with_reference, ", ".join(sources.names), "a prompt and an answer"
         )
         self._output = settings.answers.output or _default_output(job)
-        check_output(self._output, sources.names)
+        check_output(self._output, self._prompts, sources.names, job.run, job.folder.path)
 
     def score(self) -> dict[str, Any]:
+        from loftshard.data.match import is_match
         from train.generate.generator import Generator
 
         generator, prompts, encoded, refusals = Generator(self._settings, self._run), [], [], []
@@ -105,14 +75,15 @@ class Scorer:
             raise refusals[0]
         if refusals:
             warn(f"{len(refusals):,} prompt(s) are not answered. The first is {refusals[0]}")
-        answers = generator.answer_all(encoded)
+        references = [prompt.reference or "" for prompt in prompts]
+        answers = generator.answer_all(encoded, references)
         matches = cut = 0
         with writing_rows(self._output) as write:
-            for prompt, answer in zip(prompts, answers, strict=True):
-                match = is_match(answer.text, generator.without_special_tokens(prompt.reference or ""))
+            for prompt, reference, answer in zip(prompts, references, answers, strict=True):
+                match = is_match(answer, generator.reader.reference(reference))
                 write({**prompt.as_json(), "reference": prompt.reference, **answer.as_json(), "match": match})
                 matches, cut = matches + match, cut + (not answer.finished)
-        warn_of_cut_answers(cut, len(prompts))
+        warn_of_cut_answers(cut, len(prompts), self._settings.answers.max_new_tokens)
         counts = {"matches": matches, "prompts": len(prompts), "cut_short": cut}
         return {"exact_match": matches / len(prompts), **counts, "answers": str(self._output)}
 
@@ -123,6 +94,8 @@ def _default_output(job: EvalJob) -> Path:
         "+".join(re.sub(r"[^\w.-]+", "-", Path(name).stem)[:40] for name in job.settings.data[:4])
         or "held-out"
     )
+    data += "-original" * (job.settings.weights.base == ORIGINAL)
     if job.run is None:
-        return Path(f"answers-{data}-untrained.jsonl")
+        refuse_links(Path(), [name := f"answers-{data}-untrained.jsonl"])
+        return Path(name)
     return job.run.path / f"answers-{data}-step-{job.run.step_number(job.step)}.jsonl"

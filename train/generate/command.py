@@ -7,15 +7,19 @@ import click
 
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
+from loftshard.data.answers import Answer
 from loftshard.data.prompts import Prompt, PromptColumns, unanswered
 from loftshard.data.read import read_as
-from loftshard.data.record import Chat, Message, Pair
-from train.generate.answers import check_output, collect_prompts, warn_of_cut_answers, writing_rows
-from train.generate.generator import Generator
+from loftshard.data.record import REASONING, Chat, Message, Pair
+from train.generate.answers import collect_prompts, warn_of_cut_answers
+from train.generate.generator import LONGEST_ANSWER, Generator
+from train.generate.output import check_output, writing_rows
 from train.settings import GenerateSettings
 
 
 def generate(settings: GenerateSettings) -> None:
+    if settings.weights.run is None:
+        note("No --run is given, so the answers are those of the untrained model.")
     if settings.input is not None:
         records = read_as(settings.input, settings.records, PromptColumns(settings.records, note))
         _answer_into_file(settings, collect_prompts(records, unanswered, settings.input, "a prompt"))
@@ -25,20 +29,31 @@ def generate(settings: GenerateSettings) -> None:
         _answer_into_file(settings, [Prompt(Pair(settings.prompt, ""))])
     else:
         generator = Generator(settings)
-        generator.stream(generator.encode(Prompt(Pair(settings.prompt, "")).with_system(settings.system)))
+        prompt = Prompt(Pair(settings.prompt, "")).with_system(settings.system)
+        _stream(generator, generator.encode(prompt))
+
+
+def _stream(generator: Generator, prompt: list[int], turn: int = 0) -> Answer:
+    answer = generator.stream(prompt, turn)
+    if not answer.finished:
+        limit = generator.settings.answers.max_new_tokens
+        note(f"The answer was cut short{' at --max-new-tokens' if limit else ', since it does not stop'}.")
+    return answer
 
 
 def _answer_into_file(settings: GenerateSettings, prompts: list[Prompt]) -> None:
-    if output := settings.answers.output:
-        check_output(output, [settings.input] if settings.input else [])
-    prompts = [prompt.with_system(settings.system) for prompt in prompts]
     generator, cut = Generator(settings), 0
+    prompts = [prompt.with_system(settings.system) for prompt in prompts]
+    if output := settings.answers.output:
+        check_output(
+            output, prompts, [settings.input] if settings.input else [], generator.run, generator.folder.path
+        )
     answers = generator.answer_all([generator.encode(prompt) for prompt in prompts])
     with writing_rows(output) as write:
         for prompt, answer in zip(prompts, answers, strict=True):
             write(prompt.as_json() | answer.as_json())
             cut += not answer.finished
-    warn_of_cut_answers(cut, len(prompts))
+    warn_of_cut_answers(cut, len(prompts), settings.answers.max_new_tokens)
     if output:
         note(f"Wrote {len(prompts):,} answer(s) to {output}.")
 
@@ -62,15 +77,15 @@ def converse(generator: Generator, system: str | None) -> None:
         elif line.strip():
             try:
                 kept, ids = _fitted(generator, history, line, system)
-                answer = generator.stream(ids, turn)
+                answer = _stream(generator, ids, turn)
             except UserError as error:
                 note(f"Error: {error}")
             except KeyboardInterrupt:
                 note("\nThat exchange is left out of the conversation.")
             else:
-                history, turn = [*kept, _said("user", line), _said("assistant", answer.text)], turn + 1
-                if not answer.finished:
-                    note("The answer was cut short: --max-new-tokens sets its length.")
+                thought = {REASONING: answer.reasoning} if answer.reasoning else {}
+                history = [*kept, _said("user", line), {**_said("assistant", answer.text), **thought}]
+                turn += 1
 
 
 def _read_line() -> str:
@@ -90,7 +105,7 @@ def _fitted(
     """The latest exchanges that leave room for an answer, and the tokens of the prompt."""
     alone = generator.encode(Prompt(Pair(line, "")).with_system(system))
     room = generator.max_positions - min(
-        generator.settings.answers.max_new_tokens, generator.max_positions // 2
+        generator.settings.answers.max_new_tokens or LONGEST_ANSWER, generator.max_positions // 2
     )
     for start in range(0, len(history) if generator.encoder.has_template else 0, 2):
         chat = Prompt(Chat((*history[start:], _said("user", line)), (), where="the conversation"))

@@ -6,19 +6,18 @@ stream, and prompts are padded to one length only where the model cannot tell.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import click
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, TextStreamer, TopPLogitsWarper
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList, TopPLogitsWarper
 
 from loftshard.base.console import Progress, note
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
+from loftshard.data.answers import Answer, AnswerReader
 from loftshard.data.prompts import Prompt
 from loftshard.data.record import Pair
 from loftshard.data.tokenize.encode import Encoder
@@ -29,6 +28,7 @@ from loftshard.hf.meta_model import load_config
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.run.folder import Run
+from train.generate.printer import Printer
 from train.load import load_whole, open_weights
 from train.settings import GenerateSettings, SamplingSettings
 
@@ -36,15 +36,8 @@ _COLDEST = 1e-5  # Sampling below this temperature is greedy in effect, and its 
 _SORTED_BATCHES = (
     16  # Prompts are sorted by length within this many batches, so answers come out as work goes on.
 )
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    finished: bool  # or else it was cut short
-
-    def as_json(self) -> dict[str, str]:
-        return {"answer": self.text, "finish_reason": "stop" if self.finished else "length"}
+LONGEST_ANSWER = 32768  # by default
+_SHORTEST_LOOP = 512
 
 
 class Generator:
@@ -52,21 +45,18 @@ class Generator:
 
     def __init__(self, settings: GenerateSettings, run: Run | None = None) -> None:
         """`run` is the one that the settings name, if the caller has opened it."""
-        self.settings, self._folder = settings, open_folder(settings.model.shards)
-        self._run = run = run or (Run(settings.weights.run) if settings.weights.run else None)
-        self.tokenizer = load_tokenizer(self._folder.path, settings.model.trust_remote_code)
+        self.settings, self.folder = settings, open_folder(settings.model.shards)
+        self.run = run = run or (Run(settings.weights.run) if settings.weights.run else None)
+        self.tokenizer = load_tokenizer(self.folder.path, settings.model.trust_remote_code)
         self.encoder = Encoder(self.tokenizer, run.as_trained(settings.records) if run else settings.records)
-        config = TextConfig.of(load_config(self._folder.path, settings.model.trust_remote_code))
+        config = TextConfig.of(load_config(self.folder.path, settings.model.trust_remote_code))
         self.max_positions = config.max_positions or 2**62
-        self._stops = sorted({*self.encoder.stop_ids, *_own_stop_ids(self._folder.path, config)})
-        self._special_tokens = [
-            each.content for each in self.tokenizer.added_tokens_decoder.values() if each.special
-        ]
+        self.reader = AnswerReader(self.tokenizer, self.encoder, _own_stop_ids(self.folder.path, config))
         self._device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     @cached_property
     def model(self) -> QuantizedCausalLM:
-        weights = open_weights(self._folder, self._run, self.settings.weights, self.settings.model)
+        weights = open_weights(self.folder, self.run, self.settings.weights, self.settings.model)
         try:
             return load_whole(self.settings.model, weights, self._device)
         except torch.OutOfMemoryError as error:
@@ -85,18 +75,14 @@ class Generator:
             )
         return ids
 
-    def without_special_tokens(self, text: str) -> str:
-        """As an answer is decoded. Data that has been through a chat template spells them out."""
-        for token in self._special_tokens:
-            text = text.replace(token, "")
-        return text
-
     def stream(self, prompt: list[int], number: int = 0) -> Answer:
-        """Write the answer to stdout as it comes. `number` is added to the seed."""
-        return self._answer([prompt], [number], _AnswerStreamer(self.tokenizer, self.encoder.stop_text))[0]
+        """Print the answer as it comes. `number` is added to the seed."""
+        return self._answer([prompt], [number], 0, Printer(self.reader, prompt))[0]
 
-    def answer_all(self, prompts: Sequence[list[int]]) -> Iterator[Answer]:
-        """In the prompts' order."""
+    def answer_all(self, prompts: Sequence[list[int]], references: Sequence[str] = ()) -> Iterator[Answer]:
+        """In the prompts' order. By default, an answer is never cut before it has twice any reference's length."""
+        lengths = map(len, self.tokenizer(list(references), verbose=False)["input_ids"] if references else ())
+        expected = 2 * max(lengths, default=0)
         size, longest_padded = self.settings.answers.batch_size, self._longest_padded()
         if size > 1 and len(prompts) > 1 and longest_padded <= 0:
             note("Padding could change this model's answers, so only prompts of one length share a batch.")
@@ -111,7 +97,9 @@ class Generator:
                 for _, alike in itertools.groupby(by_length, kind):
                     for batch in _pieces(list(alike), size):
                         answers.update(
-                            zip(batch, self._answer([prompts[n] for n in batch], batch), strict=True)
+                            zip(
+                                batch, self._answer([prompts[n] for n in batch], batch, expected), strict=True
+                            )
                         )
                         progress.update(len(batch))
                 yield from (answers[number] for number in window)
@@ -121,51 +109,76 @@ class Generator:
         if self.model.has_mixers or not self.model.takes_positions:
             return 0
         limit = min(self.max_positions, fixed_rope_length(self.model.causal_lm) or self.max_positions)
-        return limit - self.settings.answers.max_new_tokens
+        return limit - (self.settings.answers.max_new_tokens or limit // 2)
 
     def _answer(
-        self, prompts: Sequence[list[int]], numbers: Sequence[int], streamer: TextStreamer | None = None
+        self,
+        prompts: Sequence[list[int]],
+        numbers: Sequence[int],
+        expected: int,
+        printer: Printer | None = None,
     ) -> list[Answer]:
-        causal_lm, settings, pad = self.model.causal_lm, self.settings, self._stops[0]
+        causal_lm, settings, pad = self.model.causal_lm, self.settings, self.reader.stop_ids[0]
         width = max(map(len, prompts))
         ids = torch.tensor([[pad] * (width - len(each)) + each for each in prompts], device=self._device)
         mask = torch.tensor(
             [[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=self._device
         )
+        limit = settings.answers.max_new_tokens or max(LONGEST_ANSWER, expected)
         config = GenerationConfig(
-            max_new_tokens=min(settings.answers.max_new_tokens, self.max_positions - width),
-            eos_token_id=self._stops,
+            max_new_tokens=min(limit, self.max_positions - width),
+            eos_token_id=self.reader.stop_ids,
             pad_token_id=pad,
-            stop_strings=self.encoder.stop_text or None,
             use_cache=True,
             do_sample=False,
         )
+        written: list[list[int]] = [[] for _ in prompts]
+        ended = [False] * len(prompts)
+
+        def have_ended(rows: Tensor, *_: Any) -> Tensor:
+            for row, token in enumerate(rows[:, -1].tolist()):
+                if not ended[row]:
+                    written[row].append(token)
+                    if printer:
+                        printer.show(written[row])
+                    ended[row] = token in self.reader.stop_ids or self._ends(written[row], expected)
+            return torch.tensor(ended, device=rows.device)
+
         processors = LogitsProcessorList()
         if settings.sampling.temperature >= _COLDEST:
             processors.append(_Sampler(settings.sampling, numbers, self._device))
         try:
-            rows = causal_lm.generate(
+            causal_lm.generate(
                 ids,
                 attention_mask=mask,
                 generation_config=config,
                 logits_processor=processors,
-                streamer=streamer,
-                tokenizer=self.tokenizer,
+                stopping_criteria=StoppingCriteriaList([have_ended]),
             )
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU ran out of memory for {len(prompts)} prompt(s) of up to {width:,} tokens. Lower "
                 "--batch-size or --max-new-tokens."
             ) from error
-        return [self._decoded(row) for row in rows[:, width:].tolist()]
+        answers = list(map(self.reader.read, prompts, written))
+        if printer:
+            printer.finish(answers[0])
+        return answers
 
-    def _decoded(self, ids: list[int]) -> Answer:
-        """A row that ends before the others is filled up with a stop token."""
-        end = next((index + 1 for index, token in enumerate(ids) if token in self._stops), None)
-        text, ending = self.tokenizer.decode(ids[:end], skip_special_tokens=True), ""
-        if self.encoder.stop_text:
-            text, ending, _ = text.partition(self.encoder.stop_text)
-        return Answer(text, finished=bool(end or ending))
+    def _ends(self, written: list[int], expected: int) -> bool:
+        """Whether an answer ends here though it has no stop token: at a spelled end of turn, or in a loop."""
+        stop = self.reader.stop_text
+        if stop and stop in self.reader.spell(written[-len(stop.encode()) - 1 :]):
+            return True
+        may_cut = not self.settings.answers.max_new_tokens and len(written) >= expected
+        return may_cut and len(written) % _SHORTEST_LOOP == 0 and _loops(written)
+
+
+def _loops(ids: list[int]) -> bool:
+    """Whether the later half is one passage, three times or more."""
+    half = ids[len(ids) // 2 :]
+    periods = (n for n in range(1, len(half) // 3 + 1) if half[n : n + 8] == half[:8])
+    return any(half[period:] == half[:-period] for period in periods)
 
 
 class _Sampler:
@@ -183,21 +196,6 @@ class _Sampler:
             torch.multinomial(row, 1, generator=own) for row, own in zip(rows, self._streams, strict=True)
         ]
         return torch.full_like(scores, -torch.inf).scatter_(1, torch.stack(drawn), 0.0)
-
-
-class _AnswerStreamer(TextStreamer):
-    """Holds back whatever may yet turn out to be `ending`, and never prints that."""
-
-    def __init__(self, tokenizer: Any, ending: str) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._ending, self._held = ending, ""
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if self._ending:
-            answer, ending, _ = (self._held + text).partition(self._ending)
-            shown = len(answer) if ending or stream_end else max(len(answer) - len(self._ending), 0)
-            text, self._held = answer[:shown], answer[shown:] + ending
-        click.echo(text, nl=stream_end)  # `print` would fail in an ASCII locale.
 
 
 def _own_stop_ids(folder: Path, config: TextConfig) -> list[int]:

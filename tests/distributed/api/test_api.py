@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 import deepspeed
@@ -77,6 +78,14 @@ def own_loop(world, shards, run):
         engine.step()
         losses.append(world.sum(output.loss.detach())[0] / 2)
     loftshard.save_adapter(engine, run)
+    loftshard.save_adapter(engine, run)  # Its own is replaced.
+    for other, held in (
+        (run.with_name("stored"), "a run of `train`"),
+        (run.with_name("foreign"), "another base"),
+        (shards, "a model"),
+    ):
+        with pytest.raises(loftshard.UserError, match=held):
+            loftshard.save_adapter(engine, other)
 
     with torch.no_grad():
         logits = start_engine(loftshard.load_model(shards, run=run).eval())(batch()["input_ids"]).logits
@@ -87,6 +96,11 @@ def own_loop(world, shards, run):
 
 
 def test_a_users_own_loop_trains_saves_and_loads_again(shards, plain, tmp_path):
+    stored = next((Path(__file__).parents[2] / "golden" / "v2").rglob("settings.json")).parent
+    shutil.copytree(stored, tmp_path / "stored")
+    shutil.copytree(
+        stored, tmp_path / "foreign", ignore=shutil.ignore_patterns("settings.json", "checkpoints")
+    )
     losses, logits = run_ranks(2, own_loop, shards, tmp_path / "run")[1]
     assert losses == pytest.approx(plain[1], rel=1e-5)
     assert_holds_adapter(tmp_path / "run", shards, plain[0])

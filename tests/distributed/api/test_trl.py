@@ -11,10 +11,13 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import loftshard
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
 from tests.support import trl_reference
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards
+from tests.train.test_generate import TEMPLATE
 
 STEPS = 3
 PAIRS = trl_reference.preferences(4)
@@ -40,8 +43,7 @@ def trainer_of(kind, folder, start=None, dataset=None, model=None, given=None, *
         model,
         args=getattr(trl, f"{kind}Config")(folder / kind, **values),
         train_dataset=dataset or Dataset.from_list(ROWS[kind]),
-        processing_class=AutoTokenizer.from_pretrained(folder / "shards"),
-        **(given or {}),
+        **{"processing_class": AutoTokenizer.from_pretrained(folder / "shards"), **(given or {})},
     )
 
 
@@ -51,6 +53,7 @@ def trained(trainer):
 
 
 def on_ranks(world, folder, example):
+    import trl
     from datasets import Dataset, load_from_disk
 
     logs = {}
@@ -88,6 +91,33 @@ def on_ranks(world, folder, example):
     }.items():
         with pytest.raises(loftshard.UserError, match=cause):
             trainer_of("DPO", folder, model=model, **options)
+    with pytest.raises(loftshard.UserError, match="exported model does not stop"):
+        trainer_of("SFT", folder, model=model, eos_token="<s>")
+    for name in ("GRPOTrainer", "RLOOTrainer", "RewardTrainer", "DistillationTrainer"):
+        with pytest.raises(loftshard.UserError, match=f"{name} cannot train"):
+            getattr(trl, name)(model=model)
+    for name in (
+        "generate",
+        "save_pretrained",
+        "merge_and_unload",
+        "get_decoder",
+        "print_trainable_parameters",
+    ):
+        with pytest.raises(loftshard.UserError, match=f"no `{name}`. Call `loftshard.save_adapter"):
+            getattr(model, name)()
+    assert not hasattr(model, "get_decoder")
+
+    chats = Dataset.from_list(
+        [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}] * 4
+    )
+    first = trainer_of(
+        "SFT", folder, dataset=chats, chat_template_path=str(folder / "own.jinja"), max_steps=1
+    )
+    first.train()
+    first.save_model(folder / "templated")
+    second = trainer_of("DPO", folder, folder / "templated", given={"processing_class": None})
+    assert second.processing_class.chat_template == TEMPLATE
+    loftshard.save_adapter(second.model, folder / "inherited")
 
     os.chdir(folder)
     exec(example, {})
@@ -101,6 +131,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     (folder / "out").symlink_to(make_shards(folder, world_size=2))
     Dataset.from_list(PAIRS).save_to_disk(folder / "pairs")
+    (folder / "own.jinja").write_text(TEMPLATE)
     page = (Path(__file__).parents[3] / "docs" / "trl.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     logs = run_ranks(2, on_ranks, folder, example, variables_of=lambda _: trl_reference.NO_TELEMETRY)
@@ -132,6 +163,12 @@ def test_trls_packing_keeps_examples_apart(job):
     assert job[1]["packed"][0]["loss"] == pytest.approx(job[1]["SFT"][0]["loss"], rel=1e-5)
 
 
+@pytest.mark.parametrize("run", ["templated", "inherited"])
+def test_a_template_given_to_trl_reaches_the_export(job, run, tmp_path):
+    export(ExportSettings(shards=job[0] / "shards", run=job[0] / run, out=tmp_path / "model"))
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == TEMPLATE
+
+
 def test_the_documented_example_runs(job):
-    sft, dpo = (load_file(job[0] / "runs" / name / "adapter.safetensors") for name in ("sft", "dpo"))
+    sft, dpo = (load_file(job[0] / "runs" / name / "adapter.safetensors") for name in ("trl-sft", "trl-dpo"))
     assert not torch.equal(sft["model.layers.0.lora"], dpo["model.layers.0.lora"])

@@ -1,0 +1,111 @@
+"""The file of answers: one JSON line for each. It replaces nothing but earlier answers to the same prompts."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from loftshard.base.atomic import refuse_links
+from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.data.prompts import Prompt
+from loftshard.run.folder import Run
+from loftshard.run.logs import EVAL_NAME, METRICS_NAME
+from loftshard.run.record import CHAT_TEMPLATE_NAME, SETTINGS_NAME
+
+_RUNS_OWN = (EVAL_NAME, METRICS_NAME, SETTINGS_NAME, CHAT_TEMPLATE_NAME)
+_KEYS = {"system", "prompt", "reference", "reasoning", "answer", "finish_reason", "match"}
+_OTHER = "Choose another --output."
+
+
+def check_output(
+    path: Path, prompts: Iterable[Prompt], inputs: Iterable[str], run: Run | None, shards: Path
+) -> None:
+    """Before the long work. `inputs` name the data that the command reads."""
+    absolute = Path(os.path.abspath(path))
+    for folder in (*([run.path] if run else []), shards):  # These may have come from anyone.
+        for parent in absolute.parents:
+            if parent.exists() and folder.exists() and parent.samefile(folder):
+                refuse_links(parent, [absolute.relative_to(parent)])
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give --output the name of a file, such as answers.jsonl.")
+    target = path.resolve()
+    if (
+        run
+        and target.parent == run.path.resolve()
+        and (path.name in _RUNS_OWN or path.suffix == ".safetensors")
+    ):
+        raise UserError(f"The answers would overwrite {path}, a name that the run uses. {_OTHER}")
+    trained_on = (*run.record.inputs.data, *run.record.inputs.eval_data) if run and run.record else ()
+    for name in map(os.path.expanduser, (*inputs, *trained_on)):
+        data = Path(name if os.path.exists(name) else name.partition(":")[0]).resolve()
+        if data.is_dir() and target.is_relative_to(data):
+            raise UserError(f"{path} is in {data}, and would overwrite or join the data there. {_OTHER}")
+        if data == target:
+            raise UserError(
+                f"The answers would overwrite {name}, which the command or the run reads. {_OTHER}"
+            )
+    if path.is_file() and not _holds_answers(path, prompts):
+        raise UserError(
+            f"The answers would overwrite {path}, which is no file of answers to these prompts. {_OTHER}"
+        )
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not all(os.access(each, os.W_OK) for each in ([path] if path.exists() else [target.parent])):
+        raise UserError(f"{path} cannot be written. Change its permissions, or choose another --output.")
+
+
+def _holds_answers(path: Path, prompts: Iterable[Prompt]) -> bool:
+    asked = {json.dumps(prompt.as_json()["prompt"], default=str) for prompt in prompts}
+    with path.open("rb") as file:
+        try:
+            rows = map(json.loads, iter(lambda: file.readline(1 << 26), b""))
+            return all(
+                "finish_reason" in row and row.keys() <= _KEYS and json.dumps(row["prompt"]) in asked
+                for row in rows
+            )
+        except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            return False
+
+
+@contextmanager
+def writing_rows(path: Path | None) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """To stdout if there is no path. Each row is written at once and whole, so an interrupted job keeps its answers.
+
+    An earlier file is replaced only when there is a first row.
+    """
+    with ExitStack() as stack:
+        descriptor = None
+
+        def write(row: Mapping[str, Any]) -> None:
+            nonlocal descriptor
+            line = json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n"
+            if path is None:
+                return click.echo(line, nl=False)
+            with explain_os_errors():
+                if descriptor is None:
+                    descriptor = _create(path)
+                    stack.callback(os.close, descriptor)
+                _append(descriptor, line, path)
+
+        yield write
+
+
+def _create(path: Path) -> int:
+    """A file with a second name elsewhere keeps its content under that one."""
+    if path.is_file() and path.stat().st_nlink > 1:
+        path.unlink()
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+
+
+def _append(descriptor: int, line: bytes, path: Path) -> None:
+    size = os.fstat(descriptor).st_size
+    try:
+        while line:
+            line = line[os.write(descriptor, line) :]
+    except OSError as error:
+        if path.is_file():
+            os.ftruncate(descriptor, size)
+        raise OSError(error.errno, error.strerror, str(path)) from None
