@@ -268,6 +268,13 @@ def test_a_thought_that_the_prompt_opens_is_filled_and_closed(template, answer, 
     assert ids[: len(prompt)] == prompt and labels(tokenizer, encoded) == [written + "<|eot|>"]
 
 
+def test_reasoning_is_not_learned_after_a_thought_that_both_prompt_and_turn_close():
+    tokenizer = make_tokenizer(template=turns("{{ '</think>' if m.role == 'assistant' }}", prompt="</think>"))
+    for answer in (THOUGHT, REASONED):
+        with pytest.raises(UserError, match="message 2 has reasoning"):
+            encode(tokenizer, Chat((QUESTION, answer), (1,)))
+
+
 @pytest.mark.parametrize("answer", [THOUGHT, REASONED])
 def test_reasoning_after_a_prompt_that_rules_it_out_is_refused_until_an_argument_decides(answer):
     tokenizer = make_tokenizer(

@@ -1,4 +1,4 @@
-"""Every chat template that `trl` ships, against transformers' own prompt and rendering of each answer."""
+"""Every published chat template that `trl` ships, against transformers' own prompt and rendering of each answer."""
 
 import contextlib
 import importlib.util
@@ -18,7 +18,9 @@ from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from tests.data.test_encode import answers, listed
 
-TEMPLATES = sorted(Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))
+# A `_training` twin is TRL's own edit of a template, which no model comes with.
+SHIPPED = Path(importlib.util.find_spec("trl").origin).parent.glob("chat_templates/*.jinja")
+TEMPLATES = sorted(path for path in SHIPPED if not path.stem.endswith("_training"))
 TAG = re.compile(r"""<\|"\|>|<[^<>\s'"{}=]+>|\[/?[A-Z_]+\]""")
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}}
 TOOLS = [
@@ -104,13 +106,16 @@ def why_refused(messages, tools, renderings):
             return "may rest on it"
         if not words(messages[index], r"Owncall\w+") <= words(finished, r"Owncall\w+"):
             return "cannot be learned"
-        if prompt.rstrip().endswith("</think>") and f"OwnThought{index}" in finished:
-            return "enable_thinking"
+        is_closed = prompt.rstrip().endswith("</think>") or (
+            prompt.endswith("<channel|>") and f"OwnThought{index}" in finished
+        )
+        if is_closed and f"OwnThought{index}" in str(messages[index]):
+            return "has reasoning"
     return None
 
 
 def test_trl_ships_its_templates():
-    assert len(TEMPLATES) > 60
+    assert len(TEMPLATES) > 30
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
@@ -164,11 +169,12 @@ def test_each_answer_is_learned_after_the_prompt_that_a_server_feeds(path):
             assert written.count("</think>") == 1 or not in_thought, script
             if finished.startswith(prompt):
                 rest = finished[len(prompt) :]
-                # A template with no end of turn is given one. Others print a line end or EOS after theirs.
+                # A template with no end of turn is given one. Others print a line end, EOS or a prompt after theirs.
+                header = "<|start_header_id|>assistant<|end_header_id|>"
                 assert written == rest + "</s>" or rest.startswith(written), script
-                assert rest[len(written) :].strip() in ("", "</s>"), script
+                assert rest[len(written) :].strip() in ("", "</s>", header), script
             else:
-                assert written.rpartition("</think>")[2].strip() in finished, script
+                assert written.rpartition("</think>")[2].strip().removesuffix("</s>") in finished, script
         breaks = sum(
             later[: len(fed + labels)] != fed + labels
             for (fed, labels), (later, _) in itertools.pairwise(learned)

@@ -115,13 +115,6 @@ class Dialect:
         return THOUGHT in apart and THOUGHT in tagged and apart != tagged
 
     @cached_property
-    def prompt_skips_reasoning(self) -> bool:
-        """Whether the generation prompt rules out the reasoning that a finished turn may have."""
-        reasoned = [self.trial(ASKED, each) for each in (REASONED, REASONED_IN_TAGS)]
-        prompt = self.trial(ASKED, prompt=True).rstrip()
-        return any(THOUGHT in text and not text.startswith(prompt) for text in reasoned)
-
-    @cached_property
     def prints_tools(self) -> tuple[bool, bool]:
         """In a chat without a system prompt, and in one with it."""
         without, with_system = (

@@ -85,6 +85,11 @@ class Endings:
             return tags[-1], closing
         return "<think>", "\n</think>\n\n"
 
+    def ends_thought(self, prompt: str) -> bool:
+        """Whether a prompt has closed the thought already. Some templates end a role's header with the same tag."""
+        closing = self.thought[1].strip()
+        return prompt.rstrip().endswith(closing) and closing not in self._dialect.trial(ASKED)
+
     def closed(self, written: str, is_call: bool) -> str:
         """What a template prints for a chat's last turn, made to end with the token at which generation stops."""
         endings = (self.call, self.answer) if is_call else (self.answer,)

@@ -92,6 +92,9 @@ class ChatTemplate:
             *stops
         }
         self.endings = Endings(dialect, self.tokens, stops, tokenizer.eos_token)
+        self._thinking_argument = (
+            "thinking" if "thinking" in source and "enable_thinking" not in source else "enable_thinking"
+        )
         self._thinking_is_off = any(arguments.get(name) is False for name in ("enable_thinking", "thinking"))
         self._switches = [
             each for each in set(map("".join, _SWITCH.findall(source))) if not each.isidentifier()
@@ -109,7 +112,7 @@ class ChatTemplate:
 
     def label(self, chat: Chat, report: Callable[[str], None]) -> tuple[list[Labelled], int]:
         """The chat's texts, and how many of its answers lose a part in them."""
-        if self._thinking_is_off and self._dialect.prompt_skips_reasoning:
+        if self._thinking_is_off:
             if (plain := without_reasoning(chat)) != chat:
                 report("thinking is turned off, so the reasoning of this answer and of others is left out.")
             chat = plain
@@ -230,11 +233,14 @@ class ChatTemplate:
             holes = [(start + shift, end + shift) for start, end in holes]
             holes += [(0, len(thought))] if _marks_thought(message) else []
             written, lost_parts = thought + rest, lost_parts - {REASONING}
-        elif thought and REASONING not in lost_parts and self.endings.tag.search(unmatched):
+        elif thought and (
+            self.endings.ends_thought(prompt)
+            or (REASONING not in lost_parts and self.endings.tag.search(unmatched))
+        ):
             raise UnservableError(
-                f"message {index + 1} has reasoning, but a server's prompt for it ends in {unmatched!r}, after which "
+                f"message {index + 1} has reasoning, but a server's prompt for it ends in {prompt[-40:]!r}, and then "
                 "the model writes none. To learn the reasoning, turn it on with the template's own argument, such as "
-                "--chat-template-kwargs '{\"enable_thinking\": true}'. To leave it out, set that to false."
+                f"--chat-template-kwargs '{{\"{self._thinking_argument}\": true}}'. To leave it out, set it to false."
             )
         for part, name in ((REASONING, "an answer's reasoning"), (ASIDE, "the text beside a tool call")):
             if part in lost_parts:
