@@ -92,9 +92,6 @@ class ChatTemplate:
             *stops
         }
         self.endings = Endings(dialect, self.tokens, stops, tokenizer.eos_token)
-        self._thinking_argument = (
-            "thinking" if "thinking" in source and "enable_thinking" not in source else "enable_thinking"
-        )
         self._thinking_is_off = any(arguments.get(name) is False for name in ("enable_thinking", "thinking"))
         self._switches = [
             each for each in set(map("".join, _SWITCH.findall(source))) if not each.isidentifier()
@@ -240,7 +237,8 @@ class ChatTemplate:
             raise UnservableError(
                 f"message {index + 1} has reasoning, but a server's prompt for it ends in {prompt[-40:]!r}, and then "
                 "the model writes none. To learn the reasoning, turn it on with the template's own argument, such as "
-                f"--chat-template-kwargs '{{\"{self._thinking_argument}\": true}}'. To leave it out, set it to false."
+                "--chat-template-kwargs '{\"enable_thinking\": true}'; some call it `thinking`. To leave the "
+                "reasoning out, set that to false."
             )
         for part, name in ((REASONING, "an answer's reasoning"), (ASIDE, "the text beside a tool call")):
             if part in lost_parts:
