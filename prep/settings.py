@@ -64,6 +64,9 @@ class PlanSettings(Settings):
     )
     bits: float = option(4, "Bits per weight, as in `prep loftq`.", group=Group.MODEL, minimum=2, maximum=16)
     rank: int = option(64, "LoRA rank, as in `prep loftq`.", group=Group.MODEL, minimum=0)
+    expert_rank: int | None = option(
+        None, "LoRA rank of MoE experts, as in `prep loftq`.", group=Group.MODEL, minimum=0, metavar="R"
+    )
     objective: str = option(
         SFT.name,
         "As in `train`. A sequence of preference pairs holds twice --seq-len tokens.",
@@ -86,5 +89,5 @@ class PlanSettings(Settings):
         super().__post_init__()
         if 8 < self.bits < 16:
             raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
-        if self.rank == 0 and self.bits < 16:
+        if self.rank == 0 and not self.expert_rank and self.bits < 16:
             raise UserError("--rank 0 leaves nothing to train, except with --bits 16. Give a --rank.")

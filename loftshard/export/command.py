@@ -82,6 +82,8 @@ def export(settings: ExportSettings) -> Path:
             stack.enter_context(plan.low_bit.quantized(work))
         with Progress("Exporting", plan.size_bytes, "B") as progress:
             plan.write(work, progress.update)
+        for remark in plan.files.remarks:
+            note(remark)
         (work / "README.md").write_text(model_card(plan), encoding="utf-8")
         if _version(weights) != version:
             raise UserError(f"{settings.run} was saved again during the export. Export it again.")

@@ -29,7 +29,8 @@ _CHOICES = (
 
 
 def model_card(plan: ExportFormat) -> str:
-    model, settings, remarks = plan.model, plan.settings, list(map(markdown.text, plan.warnings))
+    model, settings, remarks = plan.model, plan.settings, [*plan.warnings, *plan.files.remarks]
+    remarks = list(map(markdown.text, remarks))
     manifest, run = without_local_paths(model.manifest), settings.run
     source = manifest.source
     widths = ", ".join(map(str, sorted({matrix.bits for matrix in model.manifest.matrices})))

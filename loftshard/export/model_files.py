@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from loftshard.base.console import note, warn
 from loftshard.base.documents import read_json, write_json
 from loftshard.base.errors import UserError
 from loftshard.data.chat.source import DEFAULT, processor_template, templates_in_force, with_defaults
-from loftshard.data.settings import RecordSettings
+from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.data.tokenize.encode import Encoder
-from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer
+from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer, write_tokenizer
 from loftshard.export.settings import ExportSettings
 from loftshard.export.weights import TrainedModel
 from loftshard.format.local_paths import drop_saved_paths
@@ -26,10 +27,34 @@ from loftshard.hf.towers import tower_paths
 from loftshard.run.record import CHAT_TEMPLATE_NAME
 
 GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
+TOKENIZER_FOLDER = "tokenizer"
 _NAMED_TEMPLATES = "additional_chat_templates"
 # Such a key may name code on the hub, which a loader would fetch.
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """What `write_model_files` has written."""
+
+    tokenizer: Any = None  # None if there is none that loads
+    tokenizer_path: str = ""  # where `AutoTokenizer` gives the trained ids, as a suffix of the folder's path
+    has_new_stops: bool = False  # whether an answer ends where the source's generation config would go on
+    stop_text: str = ""  # an end of turn that is no token
+
+    @property
+    def remarks(self) -> list[str]:
+        """What whoever loads the export must know."""
+        apart = (
+            f"For this model type, AutoTokenizer ignores rules of tokenizer.json. Load the copy in "
+            f"{TOKENIZER_FOLDER}/, and give that to a server as its tokenizer."
+        )
+        spelled = (
+            f"An answer ends at {self.stop_text!r}, which is no token. The generation config has it as a stop string, "
+            "so pass tokenizer= to generate(). Give it to a server as stop."
+        )
+        return [apart] * bool(self.tokenizer_path) + [spelled] * bool(self.stop_text)
 
 
 def write_model_files(
@@ -37,35 +62,37 @@ def write_model_files(
     settings: ExportSettings,
     folder: Path,
     quantization_config: dict[str, Any] | None = None,
-) -> Any:
-    """Write all but the weights, and return the tokenizer, or None if there is none that loads."""
+) -> ModelFiles:
+    """Write all but the weights."""
     names = [file.name for file in model.manifest.files_with(MODEL) if file.name != BUFFERS_NAME]
     copy_model_files(model.shards.path, names, folder)
     drop_saved_paths(folder, names)
-    if settings.run and (settings.run / CHAT_TEMPLATE_NAME).is_file():
-        template = settings.run / CHAT_TEMPLATE_NAME
-        note(f"Using the chat template that the run was trained with, {template}.")
-        _write_templates(folder, {DEFAULT: template.read_text(encoding="utf-8")})
+    _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
+    _uncount_absent_mtp(folder / "config.json", model, settings)
     if GENERATION_NAME not in names:
         generation = GenerationConfig.from_model_config(model.skeleton.config)
         (folder / GENERATION_NAME).write_text(generation.to_json_string(), encoding="utf-8")
-    tokenizer = _tokenizer(folder, names, settings)
-    if settings.run and tokenizer is not None:
+    template = model.run.chat_template if model.run else None
+    if template and template != NO_TEMPLATE:
+        note(f"Using the chat template that the run was trained with, {template}.")
+        _write_templates(folder, {DEFAULT: Path(template).read_text(encoding="utf-8")})
+    if (tokenizer := _tokenizer(folder, names, settings)) is None:
+        return ModelFiles()
+    new_stops, stop_text = False, ""
+    if model.run:
         arguments = model.record.dataset.chat_template_kwargs if model.record else None
         tokenizer = _with_trained_templates(folder, tokenizer, arguments, settings)
-        _add_stop_tokens(folder / GENERATION_NAME, tokenizer)
-    _edit_config(folder / "config.json", type(model.skeleton).__name__, settings.dtype, quantization_config)
-    _uncount_absent_mtp(folder / "config.json", model, settings)
-    return tokenizer
+        new_stops, stop_text = _add_stops(folder / GENERATION_NAME, tokenizer, template != NO_TEMPLATE)
+    if write_tokenizer(tokenizer, folder):
+        return ModelFiles(tokenizer, "", new_stops, stop_text)
+    # With no config.json beside it, AutoTokenizer takes the class that the tokenizer's own files name.
+    write_tokenizer(tokenizer, folder / TOKENIZER_FOLDER)
+    return ModelFiles(tokenizer, f"/{TOKENIZER_FOLDER}", new_stops, stop_text)
 
 
-def place_adapter_tokenizer(model: TrainedModel, tokenizer: Any, folder: Path) -> bool:
-    """Put the tokenizer beside the adapter too, unless AutoPeftModel would then resize the embeddings."""
-    if len(tokenizer) > model.skeleton.get_input_embeddings().weight.shape[0]:
-        return False
-    # Saved, not copied: with no config.json beside it, a tokenizer must name its own class.
-    tokenizer.save_pretrained(folder)
-    return True
+def fits_beside_adapter(model: TrainedModel, tokenizer: Any) -> bool:
+    """AutoPeftModel would resize the embeddings to a larger tokenizer that it finds there."""
+    return len(tokenizer) <= model.skeleton.get_input_embeddings().weight.shape[0]
 
 
 def _edit_config(
@@ -116,6 +143,8 @@ def _tokenizer(folder: Path, names: list[str], settings: ExportSettings) -> Any:
     try:
         return load_tokenizer(folder, settings.trust_remote_code)
     except UserError:
+        if settings.run:  # Its chat template and stop tokens could not be written.
+            raise
         warn(f"the tokenizer in {settings.shards} does not load here. Its files are copied as they are.")
         return None
 
@@ -152,14 +181,29 @@ def _write_templates(folder: Path, templates: dict[str, str]) -> None:
         path.write_text(text, encoding="utf-8")
 
 
-def _add_stop_tokens(path: Path, tokenizer: Any) -> None:
-    """A base model that has learned a chat template ends its turn with a token that its config lacks."""
+def _add_stops(path: Path, tokenizer: Any, used_template: bool) -> tuple[bool, str]:
+    """A base model that has learned a chat template ends its turn with something that its config lacks.
+
+    Returns whether anything was added, and the end of turn if that is no token.
+    """
     try:
-        learned = Encoder(tokenizer, RecordSettings()).stop_ids  # It warns of an ending that is no token.
+        encoder = Encoder(tokenizer, RecordSettings(), report=lambda _: None)
+        learned, text = encoder.stop_ids, encoder.stop_text if used_template else ""
     except UserError:  # training cannot have used this template or end-of-text token either
-        return
+        return False, ""
     config = read_json(path)
+    changes: dict[str, Any] = {}
     known = listed_ids(config.get("eos_token_id"))
     if added := [token for token in learned if token not in known]:
+        changes["eos_token_id"] = [*known, *added]
+    if text:
+        changes["stop_strings"] = list(dict.fromkeys([*listed_strings(config.get("stop_strings")), text]))
+    if changes:
         config.pop("_from_model_config", None)
-        write_json(path, {**config, "eos_token_id": [*known, *added]})
+        write_json(path, config | changes)
+    return bool(text or set(added) - {tokenizer.eos_token_id}), text
+
+
+def listed_strings(stated: str | list[str] | None) -> list[str]:
+    """A generation config's `stop_strings`, which may be one, several or none."""
+    return [stated] if isinstance(stated, str) else stated or []

@@ -74,7 +74,7 @@ def quantize_model(settings: LoftqSettings, world: World, shards: Path | None = 
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
     if world.is_main and not (out / MANIFEST_NAME).exists():  # early, before the weights are downloaded
         _check_space(source, layers, settings, bool(mixed), carried=[])
-    hashes = world.from_main(lambda: earlier.check_inputs(Inputs(source, tokens), world.device.type))
+    hashes = world.from_main(lambda: earlier.check_inputs(Inputs(source, tokens), layers, world.device.type))
     if hashes is None:
         return
     if world.is_main and source.checkpoint.quantization:
@@ -132,7 +132,9 @@ class _Earlier:
                 self._refuse(path, difference)
                 self._other_plans.add(path)
 
-    def check_inputs(self, inputs: Inputs, device_type: str) -> dict[str, str] | None:
+    def check_inputs(
+        self, inputs: Inputs, layers: Sequence[LayerSpec], device_type: str
+    ) -> dict[str, str] | None:
         """The job's hashes, or None if its output is there already."""
         out = self._settings.out
         same = {
@@ -148,7 +150,7 @@ class _Earlier:
                 return None
             # On other hardware the same job gives other bytes, which must not replace sound weights.
             self.replaceable = old.model_id if self._settings.overwrite or not whole else None
-        return inputs.hashes(recorded_settings(self._settings), device_type)
+        return inputs.hashes(recorded_settings(self._settings, layers), device_type)
 
     def _refuse(self, path: Path, difference: str) -> None:
         if not self._settings.overwrite:
@@ -231,7 +233,7 @@ def _finish_folder(
         files.append(write_tensors(work / BUFFERS_NAME, buffers, MODEL))
     if carried := _carried_entries(source):
         files.append(write_carried(work, carried, lambda key: source.checkpoint.carried[key].read()))
-    recorded = recorded_settings(job.settings) | hashes
+    recorded = recorded_settings(job.settings, layers) | hashes
     if source.added:
         recorded |= {ADDED_TOKENS: dict(source.added.ids), SOURCE_VOCAB_SIZE: source.added.old_size}
     origin = replace(source.identity, quantization=source.checkpoint.quantization)

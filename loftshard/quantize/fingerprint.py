@@ -17,7 +17,8 @@ from loftshard.format.local_paths import PATH_HINT, calibration_kind, without_lo
 from loftshard.format.manifest import ADDED_TOKENS, SOURCE_VOCAB_SIZE, Manifest
 from loftshard.format.safetensors_io import file_sha256, tensor_bytes
 from loftshard.hf.source import SourceModel
-from loftshard.quantize.settings import LoftqSettings
+from loftshard.quantize.plan import is_routed_expert
+from loftshard.quantize.settings import LoftqSettings, experts_rank
 
 METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
 FINGERPRINT, SOURCE_MATRICES = "fingerprint", "source_matrices_sha256"  # keys of the manifest's settings
@@ -37,10 +38,16 @@ _MOST_READERS = 8
 _ELEMENTS_IN_FLIGHT = 2**30
 
 
-def recorded_settings(settings: LoftqSettings) -> dict[str, Any]:
+def recorded_settings(settings: LoftqSettings, layers: Sequence[LayerSpec]) -> dict[str, Any]:
     """The settings as the manifest keeps them."""
     values = plain_values(settings) | {"calibration": calibration_kind(settings.calibration)}
-    return {name: values[name] for name in _OPTIONS} | {"rules": [asdict(rule) for rule in settings.rules]}
+    recorded = {name: values[name] for name in _OPTIONS} | {
+        "rules": [asdict(rule) for rule in settings.rules]
+    }
+    own = experts_rank(settings.rank, settings.expert_rank)
+    if own != settings.rank and any(is_routed_expert(m.name, m.experts) for x in layers for m in x.matrices):
+        recorded["expert_rank"] = own
+    return recorded
 
 
 def plain_difference(old: Manifest, settings: LoftqSettings, layers: Sequence[LayerSpec]) -> str | None:
@@ -49,8 +56,8 @@ def plain_difference(old: Manifest, settings: LoftqSettings, layers: Sequence[La
     def sizes(matrices: Iterable[MatrixSpec]) -> list[Any]:
         return [(matrix.name, matrix.shape, matrix.lora_rank) for matrix in matrices]
 
-    stored = without_local_paths(old).settings
-    for name, value in recorded_settings(settings).items():
+    stored = {"expert_rank": old.settings.get("rank")} | without_local_paths(old).settings
+    for name, value in recorded_settings(settings, layers).items():
         if (theirs := stored.get(name)) != value and (theirs or value):
             flag = name if name == "rules" else f"--{name.replace('_', '-')}"
             shown = f"{theirs:g}" if isinstance(theirs, float) else theirs

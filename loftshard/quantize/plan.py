@@ -1,5 +1,6 @@
 """Decide each matrix's bits and rank, from the options and a recipe's rules. It needs no weights."""
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -7,7 +8,7 @@ from loftshard.base.errors import UserError
 from loftshard.format.codebook import default_codebook, searched_codebook
 from loftshard.format.layout import BIT_WIDTHS, LayerSpec, MatrixSpec, lay_out
 from loftshard.hf.structure import MatrixSite, ModelStructure
-from loftshard.quantize.settings import NO_CALIBRATION, LoftqSettings
+from loftshard.quantize.settings import NO_CALIBRATION, LoftqSettings, experts_rank
 
 _EVERY_MATRIX = "all-linear"  # PEFT's word for it
 
@@ -29,7 +30,8 @@ def plan_layers(
 
     def spec(site: MatrixSite) -> MatrixSpec:
         bits = (widths or {}).get(site.name, uniform)
-        lora_rank = settings.rank if not targets or any(matches(site, p) for p in targets) else 0
+        is_target = not targets or any(matches(site, pattern) for pattern in targets)
+        lora_rank = wanted_rank(site, settings.rank, settings.expert_rank) if is_target else 0
         for rule in settings.rules:
             if matches(site, rule.match):
                 bits = rule.bits or bits
@@ -37,6 +39,15 @@ def plan_layers(
         return _spec(site, bits, lora_rank, settings)
 
     return [lay_out(layer.name, [spec(site) for site in layer.matrices]) for layer in structure.layers]
+
+
+def is_routed_expert(name: str, experts: int | None) -> bool:
+    """Experts are stacked in one tensor, but a model's own code may keep them as a list of modules."""
+    return experts is not None or bool(re.search(r"\.experts\.\d+\.", name))
+
+
+def wanted_rank(site: MatrixSite, lora_rank: int, expert_rank: int | None) -> int:
+    return experts_rank(lora_rank, expert_rank) if is_routed_expert(site.name, site.experts) else lora_rank
 
 
 def mixed_precision_matrices(structure: ModelStructure, settings: LoftqSettings) -> set[str]:
@@ -65,9 +76,10 @@ def _spec(site: MatrixSite, bits: int, lora_rank: int, settings: LoftqSettings) 
     lora_scale = settings.alpha / lora_rank if settings.alpha and lora_rank else 1.0
     lora_rank = site.lora_rank(lora_rank)
     if lora_rank > min(site.rows, site.columns):
+        flag = "an --expert-rank" if is_routed_expert(site.name, site.experts) else "a rank"
         raise UserError(
             f"A rank of {lora_rank} is larger than {site.label}, which is {site.rows} × {site.columns}. "
-            f"Use a rank of at most {min(site.rows, site.columns)}, or give that matrix its own in a recipe."
+            f"Use {flag} of at most {min(site.rows, site.columns)}, or give that matrix its own in a recipe."
         )
     choose_codebook = default_codebook if settings.calibration == NO_CALIBRATION else searched_codebook
     return MatrixSpec(

@@ -11,6 +11,7 @@ from loftshard.data.settings import RecordSettings
 from loftshard.format.layout import BIT_WIDTHS, SCALE_FORMATS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULT_EXPERT_RANK = 16
 SYNTHETIC, NO_CALIBRATION = "synthetic", "none"
 
 
@@ -21,6 +22,11 @@ def choose_model(given: str | None) -> tuple[str, str]:
     if name := os.environ.get("MODEL"):
         return name, f"{name} (from $MODEL)"
     return DEFAULT_MODEL, f"{DEFAULT_MODEL} (the default; --model chooses another)"
+
+
+def experts_rank(lora_rank: int, given: int | None) -> int:
+    """Experts are many, so at --rank their adapters and optimizer state would outweigh the quantized model."""
+    return min(lora_rank, DEFAULT_EXPERT_RANK) if given is None else given
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,14 @@ class LoftqSettings(RecordSettings):
     )
     rank: int = option(
         64, "LoRA rank (PEFT's r). 0 quantizes without adapters.", group=Group.ADAPTER, minimum=0
+    )
+    expert_rank: int | None = option(
+        None,
+        "LoRA rank of each routed MoE expert. Shared experts take --rank. "
+        f"Default: {DEFAULT_EXPERT_RANK}, or --rank if that is less.",
+        group=Group.ADAPTER,
+        minimum=0,
+        metavar="R",
     )
     alpha: float | None = option(
         None,

@@ -21,6 +21,7 @@ def run_plan(settings: PlanSettings, as_json: bool) -> str:
 def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     from loftshard.hf.hub import locate
     from loftshard.hf.source import SourceModel
+    from loftshard.quantize.plan import wanted_rank
 
     source = SourceModel(
         locate(name, trust_remote_code=settings.trust_remote_code), settings.trust_remote_code
@@ -33,9 +34,9 @@ def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
     layers = []
     for index, site in enumerate(sites):
         bits = upper if index < wide_layers else lower
+        ranks = {m: m.lora_rank(wanted_rank(m, settings.rank, settings.expert_rank)) for m in site.matrices}
         matrices = [
-            MatrixSpec(m.name, m.rows, m.columns, bits, None, m.lora_rank(settings.rank), 1, m.experts)
-            for m in site.matrices
+            MatrixSpec(m.name, m.rows, m.columns, bits, None, r, 1, m.experts) for m, r in ranks.items()
         ]
         layers.append(lay_out(site.name, matrices))
     ordinary = [*source.structure.outer, *(name for site in sites for name in site.ordinary)]

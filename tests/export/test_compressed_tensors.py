@@ -55,7 +55,7 @@ def test_transformers_computes_with_the_solvers_weights(
     card = (out / "README.md").read_text()
     assert reported_kl(out) == pytest.approx(measured, rel=0.01)
     assert ("stored unquantized" in card) == (count < len(trained.shards.manifest.matrices))
-    assert not [path for path in out.iterdir() if path.is_dir()]
+    assert not list(out.glob(".*"))
 
 
 def test_the_layout_is_what_marlin_and_machete_take_and_calibration_beats_rounding(train, solved, tmp_path):

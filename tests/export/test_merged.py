@@ -1,10 +1,12 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from loftshard.export import weights
@@ -173,3 +175,27 @@ def test_the_card_names_the_source_and_the_settings(family_run, tmp_path):
     for row in ("source | `a local llama model`", "alpha | `5.5`", "steps trained | `17`"):
         assert row in card
     assert "lr | `0.000321`" in card and "data | `hf:owner/set`" in card
+
+
+@pytest.mark.parametrize("format", ["merged", "peft"])
+def test_the_cards_tokenizer_gives_the_trained_ids_where_transformers_would_rebuild_it(
+    format, family_run, tmp_path
+):
+    trained, text = family_run("qwen2"), "Cafe\u0301 1234"
+    out = trained.export(tmp_path / "out", format=format, base="original")
+    (path,) = re.findall(r'AutoTokenizer.from_pretrained\("DIR(.*)"\)', (out / "README.md").read_text())
+    defined = Tokenizer.from_file(str(trained.folder / "source/tokenizer.json"))
+    assert AutoTokenizer.from_pretrained(f"{out}{path}")(text).input_ids == defined.encode(text).ids
+    assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] != "TokenizersBackend"
+
+
+def test_an_end_of_turn_that_is_no_token_is_a_stop_string(family_run, tmp_path):
+    trained = family_run("llama")
+    run = shutil.copytree(trained.run, tmp_path / "run")
+    (run / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<END>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    out = trained.export(tmp_path / "out", run=run, format="peft", base="original")
+    assert GenerationConfig.from_pretrained(out).stop_strings == ["<END>"]
+    assert "SGLang, since it has stop tokens" in (out / "README.md").read_text()

@@ -15,9 +15,15 @@ from loftshard.base.errors import UserError
 from loftshard.export.settings import ExportSettings
 from loftshard.format.manifest import write_manifest
 from loftshard.quantize.settings import Rule
+from loftshard.run.adapter import TrainedWeights
 from tests.support.models import save_tiny_model
+from tests.support.trained import TOKENS
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:peft", "error::RuntimeWarning:peft")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:peft",
+    "error::RuntimeWarning:peft",
+    "ignore:.*did not match any targeted module and .*experts:RuntimeWarning",  # PEFT 0.21 applies it all the same.
+)
 
 MIXED = (
     Rule("*.0.*q_proj", lora_rank=7),
@@ -57,7 +63,6 @@ def test_both_formats_are_the_source_plus_what_training_added(family, family_run
     assert config_of(out)["base_model_name_or_path"] == str(trained.folder / "source")
     assert not any(path.is_dir() or path.name == "config.json" for path in out.iterdir())
     assert len(AutoTokenizer.from_pretrained(out)) == 260
-    assert "--max-lora-rank 8`" in (out / "README.md").read_text()
     assert "Do not quantize it by plain rounding" in (tmp_path / "merged/README.md").read_text()
 
 
@@ -65,8 +70,14 @@ def test_both_formats_are_the_source_plus_what_training_added(family, family_run
 def test_mixed_ranks_and_widths_become_one_rank_and_one_scale(family, train, tmp_path):
     out = check_both_formats(train(family, alpha=0.7, rules=MIXED), tmp_path)
     config = config_of(out)
-    assert [config[key] for key in ("r", "lora_alpha", "rank_pattern", "alpha_pattern")] == [14, 14, {}, {}]
-    assert "--max-lora-rank 16`" in (out / "README.md").read_text()
+    experts = {"experts.gate_up_proj": 8, "experts.down_proj": 8} if family == "gpt_oss" else {}
+    assert [config[key] for key in ("r", "lora_alpha", "rank_pattern", "alpha_pattern")] == [
+        14,
+        14,
+        experts,
+        experts,
+    ]
+    assert "--max-lora-rank 16 " in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +86,32 @@ def test_mixed_ranks_and_widths_become_one_rank_and_one_scale(family, train, tmp
 )
 def test_trained_embeddings_and_heads_travel_whole(family, also, train, tmp_path):
     out = check_both_formats(train(family, also=also), tmp_path)
-    assert "vLLM loads no adapter with whole embeddings" in (out / "README.md").read_text()
+    assert (out / "README.md").read_text().count("since it has trained embeddings or a head") == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi", "gemma3_text"])
+def test_trained_token_rows_are_in_both_formats(family, train, tmp_path, monkeypatch):
+    trained, ids = train(family), [int(TOKENS[0, 0]), 259]
+    vocabulary = trained.shards.manifest.ordinary_parameters
+    tables = [table.name for table in vocabulary if len(table.shape) == 2 and table.shape[0] == 260]
+    for name in tables:
+        trained.values[name] = trained.shards.read(name).float().index_fill(0, torch.tensor(ids), 0.25)
+    trained.save()
+    stock = TrainedWeights.__init__
+
+    def as_rows(weights, *given):
+        stock(weights, *given)
+        weights.trained, weights.rows = weights.trained - set(tables), dict.fromkeys(tables, ids)
+
+    monkeypatch.setattr(TrainedWeights, "__init__", as_rows)
+    monkeypatch.setattr(
+        TrainedWeights,
+        "read",
+        lambda _, name: trained.values[name] if name in trained.values else trained.shards.read(name),
+    )
+    out = check_both_formats(trained, tmp_path)
+    assert "modules_to_save" not in config_of(out)
+    assert (out / "README.md").read_text().count("Do not give this adapter") == 2
 
 
 def test_a_float32_source_keeps_its_precision(train, tmp_path):

@@ -99,6 +99,19 @@ def test_untargeted_matrices_are_quantized_with_no_adapter(llama, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [({"rank": 24}, (24, 16)), ({"rank": 4}, (4, 4)), ({"rank": 4, "expert_rank": 6}, (4, 6))],
+)
+def test_routed_experts_have_their_own_rank_and_shared_ones_do_not(tmp_path, values, expected):
+    source = save_tiny_model(tmp_path / "source", "qwen2_moe")
+    matrices = read_manifest(prepare(source, tmp_path / "out", calibration="none", **values)).matrices
+    assert any("shared_expert" in spec.name for spec in matrices)
+    assert all(spec.lora_rank == expected[".experts." in spec.name] for spec in matrices)
+    with pytest.raises(UserError, match=f"with --expert-rank {expected[1]}"):
+        prepare(source, tmp_path / "out", calibration="none", **values | {"expert_rank": 2}, overwrite=False)
+
+
 def test_rules_fix_their_matrices_and_the_average_covers_the_rest(llama, tmp_path):
     rules = (
         Rule("self_attn", bits=8),

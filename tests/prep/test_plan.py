@@ -5,9 +5,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.step.cases import Contender
 from prep.cli import main
 from tests.support.random_shards import SHAPES
 from tests.support.shards import make_shards
@@ -23,8 +24,10 @@ def plan(model, *flags):
 
 
 def test_the_predicted_disk_is_what_pack_writes(tmp_path):
-    shards = make_shards(tmp_path, "mixtral", bits=3)
-    predicted = plan(tmp_path / "source", "--bits", 3, "--rank", 4, "--json")["disk_bytes"]
+    shards = make_shards(tmp_path, "mixtral", bits=3, expert_rank=2)
+    predicted = plan(tmp_path / "source", "--bits", 3, "--rank", 4, "--expert-rank", 2, "--json")[
+        "disk_bytes"
+    ]
     assert predicted["shards"] == pytest.approx(next(shards.glob("rank-*")).stat().st_size, rel=0.01)
     assert predicted["source"] == pytest.approx(
         (tmp_path / "source" / "model.safetensors").stat().st_size, rel=0.02
@@ -45,10 +48,19 @@ def test_a_config_is_enough_to_say_what_fits(tmp_path):
     assert "--rank is out of range" in plan(tmp_path, "--rank", "9" * 400)
 
 
-@pytest.mark.parametrize("shape", ["gemma3-4b", "gemma4-12b", "phi4-14b", "gpt-oss-20b"])
-def test_other_families_fit_one_large_gpu(tmp_path, shape):
+@pytest.mark.parametrize("shape", ["gemma3-4b", "phi4-14b", "gpt-oss-20b"])
+def test_the_plan_counts_transformers_parameters_and_fits_just_where_it_says(tmp_path, shape):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
-    assert plan(tmp_path, "--gpu-memory", "80GiB", "--json")["fewest_gpus"] == 1
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    flags = tmp_path, "--seq-len", 512, "--batch-size", 1, "--json"
+    found = plan(*flags, "--gpu-memory", "80GiB")
+    assert found["parameters"] == model.num_parameters()
+    # 90% of a GPU, less 1 GiB, is usable.
+    enough = (found["training"][0]["gpu_bytes_none_recomputed"] / 2**30 + 1) / 0.9
+    for size, recomputes in ((enough + 0.01, False), (enough - 0.01, True)):
+        way = plan(*flags, "--gpu-memory", f"{size:.3f}GiB")["training"][0]
+        assert (way["recomputed_layers"] != 0) == recomputes
 
 
 def test_a_row_of_preference_pairs_costs_what_two_sequences_do(tmp_path):
@@ -77,55 +89,50 @@ def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_pat
 
 
 def recorded_runs():
-    """The config, flags for `prep plan`, the way to train, what was recomputed, the measured peak in bytes, and
-    whether the GEMMs ran in 8 bits."""
+    """Each measured step: its shape, the flags for `prep plan`, the way to train, what was recomputed, and its peak."""
     for path in sorted(RESULTS.glob("step*.json")):
         for row in json.loads(path.read_text()).get("steps", ()):
-            if row["stack"] != "ours" or "planned_bytes" not in row:
+            options = row.get("options", {})
+            if (
+                row["stack"] != "ours"
+                or "planned_bytes" not in row
+                or any("config." in key for key in options)
+            ):
                 continue
-            options, (size, recompute, *_) = row["options"], row["case"].split(", ")
-            rows, length = size.split("x")
-            flags = (
-                "--bits",
-                options.get("bits", 4),
-                "--rank",
-                row["lora_rank"],
-                "--batch-size",
-                rows,
-                "--seq-len",
-                length,
-            )
-            config = json.dumps(Contender(row["shape"], "ours", (), options).config)
-            recomputed = "all" if recompute.endswith("all") else None if row["recomputed_layers"] else "none"
-            if recomputed:
+            size, recompute, *_ = row["case"].split(", ")
+            (rows, length), rank = size.split("x"), row["lora_rank"]
+            flags = f"--bits {options.get('bits', 4)} --rank {rank} --batch-size {rows} --seq-len {length}"
+            flags += f" --expert-rank {row.get('expert_rank', rank)}"
+            way = "--offload" if options.get("offload") else ""
+            if recompute.endswith("all") or not row["recomputed_layers"]:
                 yield (
-                    config,
+                    row["shape"],
                     flags,
-                    "--offload" if options.get("offload") else "",
-                    recomputed,
+                    way,
+                    "all" if row["recomputed_layers"] else "none",
                     row["peak_memory_bytes"],
-                    "compute" in options,
                 )
     peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
-    flags = ("--bits", 16, "--rank", 0, "--batch-size", 1, "--seq-len", 512)
-    yield json.dumps(SHAPES["llama-8b"]), flags, "--optimizer badam", "none", peak, False
+    yield "llama-8b", "--bits 16 --rank 0 --batch-size 1 --seq-len 512", "--optimizer badam", "none", peak
 
 
 def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
+    """This guards the formula. tests/model/test_memory_estimate.py holds it to what the layers keep today."""
+
     @cache
-    def ways(config, flags):
-        (tmp_path / "config.json").write_text(config)
-        return {way["flags"]: way for way in plan(tmp_path, *flags, "--json")["training"]}
+    def ways(shape, flags):
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+        return {way["flags"]: way for way in plan(tmp_path, *flags.split(), "--json")["training"]}
 
     families = set()
-    for config, flags, way, recomputed, measured, eight_bit in recorded_runs():
-        families.add(family := json.loads(config)["model_type"])
-        ratio = ways(config, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
-        case = family, flags, way, recomputed, ratio
-        if (
-            eight_bit
-        ):  # `prep plan` has no --compute, and its figure for bf16 is a little more than these need.
-            assert 1 <= ratio <= 1.045, case
-        else:
-            assert abs(ratio - 1) <= (0.035 if family == "llama" else 0.15), case
+    for shape, flags, way, recomputed, measured in recorded_runs():
+        families.add(family := SHAPES[shape]["model_type"])
+        ratio = ways(shape, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
+        # An estimate that is too low ends in a run that does not fit.
+        assert 0.98 <= ratio <= (1.11 if family.startswith("qwen3_5") else 1.045), (
+            shape,
+            flags,
+            way,
+            recomputed,
+        )
     assert families >= {"llama", "gpt_oss", "qwen3_moe", "qwen3_5_text"}

@@ -1,8 +1,9 @@
-"""`--format peft`: ΔW as an ordinary adapter for the source model, with one rank and a scale of 1."""
+"""`--format peft`: ΔW as an ordinary adapter for the source model, with a scale of 1."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 from loftshard.base.console import note
 from loftshard.base.documents import write_json
 from loftshard.base.errors import UserError
+from loftshard.data.tokenize.tokenizer import write_tokenizer
 from loftshard.export import markdown
 from loftshard.export.formats.base import ExportFormat
 from loftshard.export.formats.peft import (
@@ -24,7 +26,13 @@ from loftshard.export.formats.peft import (
     refused_by_peft,
     unadaptable,
 )
-from loftshard.export.model_files import GENERATION_NAME, place_adapter_tokenizer, write_model_files
+from loftshard.export.formats.servers import serving_advice
+from loftshard.export.model_files import (
+    GENERATION_NAME,
+    TOKENIZER_FOLDER,
+    fits_beside_adapter,
+    write_model_files,
+)
 from loftshard.export.settings import ExportSettings
 from loftshard.export.source import open_source, require_same_config
 from loftshard.export.stream import Advance, Piece, total_bytes, write_file
@@ -35,9 +43,6 @@ from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorEntry, dtype_name
 from loftshard.hf.added_tokens import token_tables
 from loftshard.hf.source import SourceModel
-
-_TOKENIZER_FOLDER = "tokenizer"
-_VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that its `max_lora_rank` may have
 
 _USAGE = """\
 This is a PEFT LoRA adapter for {base}: what training added, for that model's own weights.
@@ -51,6 +56,8 @@ model = AutoPeftModelForCausalLM.from_pretrained("DIR")
 model.generation_config = GenerationConfig.from_pretrained("DIR")  # the stop tokens that it was trained with
 tokenizer = AutoTokenizer.from_pretrained("{tokenizer}")
 ```
+
+With `BASE` as that model:
 
 {serving}
 """
@@ -66,13 +73,19 @@ class AdapterFormat(ExportFormat):
         self._whole = _saved_whole(model, settings)
         if refused := refused_by_peft(model):  # There is no base here to merge them into.
             raise unadaptable(refused[0])
-        self._lora_rank = max(_rank_of_update(matrix) for matrix in adapted_matrices(model))
+        # SGLang needs one rank throughout. Stacked experts, which it cannot take anyway, keep their smaller one.
+        adapted = adapted_matrices(model)
+        self._lora_rank = max(map(_rank_of_update, adapted))
+        experts_rank = max((_rank_of_update(matrix) for matrix in adapted if matrix.experts), default=0)
         self._matrices = [
-            replace(m, lora_rank=self._lora_rank, lora_scale=1.0) for m in adapted_matrices(model)
+            replace(m, lora_rank=experts_rank if m.experts else self._lora_rank, lora_scale=1.0)
+            for m in adapted
         ]
+        self._rows = {name: ids for name, ids in model.weights.rows.items() if name not in self._whole}
         self._pieces = adapter_pieces(model, self._matrices, self._factors)
-        self._pieces += [self._whole_piece(name) for name in self._whole]
+        self._pieces += [*map(self._whole_piece, self._whole), *map(self._rows_piece, self._rows)]
         self._tokenizer_path = "DIR"
+        self._serving: list[str] = []
         self.size_bytes = total_bytes(self._pieces)
 
     @classmethod
@@ -80,19 +93,21 @@ class AdapterFormat(ExportFormat):
         AdapterWithBaseFormat.check(shards, settings)
 
     def write(self, folder: Path, advance: Advance) -> None:
-        config = adapter_config(self.model, self._matrices, self._base) | {"revision": self._revision}
-        if self._whole:
-            config["modules_to_save"] = list(dict.fromkeys(name.rpartition(".")[0] for name in self._whole))
-            if any(self.model.manifest.parameter_by_name[name].aliases for name in self._whole):
-                config["ensure_weight_tying"] = True
-        write_json(folder / CONFIG_NAME, config)
+        write_json(folder / CONFIG_NAME, self._config())
         self._write_tokenizer(folder)
         write_file(folder / WEIGHTS_NAME, self._pieces, advance)
-        note(f"It names {self._base} as its base model. {self._serving()}")
+        has_tables = bool(self._whole or self._rows)
+        self._serving = serving_advice(
+            self.model, self._matrices, has_tables, self.files.has_new_stops, self._tokenizer_path
+        )
+        note(
+            "\n".join([f"Its base model, BASE, is {self._base}. DIR is {self.settings.out}.", *self._serving])
+        )
 
     def usage(self) -> str:
         base = markdown.code(self.base_model) if self.base_model else f"the model that `{CONFIG_NAME}` names"
-        return _USAGE.format(base=base, tokenizer=self._tokenizer_path, serving=self._serving())
+        serving = "\n".join(f"- {line}" for line in self._serving)
+        return _USAGE.format(base=base, tokenizer=self._tokenizer_path, serving=serving)
 
     def find_source(self) -> SourceModel | None:
         """The adapter needs none of its weights, so those of the hub's own commit are not downloaded to be checked."""
@@ -123,31 +138,47 @@ class AdapterFormat(ExportFormat):
         entry = TensorEntry(KEY_PREFIX + name, dtype_name(self.model.dtype), (rows, *rest))
         return Piece((entry,), lambda: [self.model.read(name, merged=True)[:rows]])
 
+    def _rows_piece(self, name: str) -> Piece:
+        """Despite its name in PEFT, the tensor holds the rows themselves."""
+        ids, width = self._rows[name], self.model.manifest.parameter_by_name[name].shape[1]
+        key = f"{KEY_PREFIX}{name.rpartition('.')[0]}.token_adapter.trainable_tokens_delta"
+        return Piece(
+            (TensorEntry(key, "F32", (len(ids), width)),), lambda: [self.model.weights.read(name)[ids]]
+        )
+
+    def _config(self) -> dict[str, Any]:
+        config = adapter_config(self.model, self._matrices, self._base)
+        # Spelled so that vLLM, which matches the names of modules, does not take a shared expert for a stack.
+        smaller = {
+            ".".join(m.name.split(".")[-2:]): m.lora_rank
+            for m in self._matrices
+            if m.lora_rank != self._lora_rank
+        }
+        config |= {"r": self._lora_rank, "lora_alpha": self._lora_rank, "revision": self._revision}
+        config |= {"rank_pattern": smaller, "alpha_pattern": smaller}
+        if self._whole:
+            config["modules_to_save"] = list(dict.fromkeys(name.rpartition(".")[0] for name in self._whole))
+            if any(self.model.manifest.parameter_by_name[name].aliases for name in self._whole):
+                config["ensure_weight_tying"] = True
+        if self._rows:
+            config["trainable_token_indices"] = {
+                name.rpartition(".")[0]: ids for name, ids in self._rows.items()
+            }
+        return config
+
     def _write_tokenizer(self, folder: Path) -> None:
         """A config.json beside the adapter would make it look like a whole model."""
-        apart = folder / _TOKENIZER_FOLDER
-        tokenizer = write_model_files(self.model, self.settings, apart)
-        shutil.copyfile(apart / GENERATION_NAME, folder / GENERATION_NAME)
-        if tokenizer is None or place_adapter_tokenizer(self.model, tokenizer, folder):
-            shutil.rmtree(apart)
-        else:
-            self._tokenizer_path = f"DIR/{_TOKENIZER_FOLDER}"
-            note(
-                f"The tokenizer is in {_TOKENIZER_FOLDER}/: beside the adapter, PEFT would resize the embeddings."
-            )
-
-    def _serving(self) -> str:
-        enough = [size for size in _VLLM_RANKS if size >= self._lora_rank]
-        if enough and not self._whole:
-            return (
-                f"The adapter's rank is {self._lora_rank}. vLLM needs `--enable-lora --max-lora-rank {enough[0]}` "
-                "(`max_lora_rank` in Python)."
-            )
-        obstacle = "whole embeddings or a head" if self._whole else f"a rank above {_VLLM_RANKS[-1]}"
-        return (
-            f"The adapter's rank is {self._lora_rank}. vLLM loads no adapter with {obstacle}, at any "
-            "`max_lora_rank`: for it, export `--format merged`."
-        )
+        with TemporaryDirectory(dir=folder) as name:
+            self.files = replace(write_model_files(self.model, self.settings, Path(name)), tokenizer_path="")
+            Path(name, GENERATION_NAME).rename(folder / GENERATION_NAME)
+            if (tokenizer := self.files.tokenizer) is None:
+                return
+            if not fits_beside_adapter(self.model, tokenizer):
+                folder, self._tokenizer_path = folder / TOKENIZER_FOLDER, f"DIR/{TOKENIZER_FOLDER}"
+                note(
+                    f"The tokenizer is in {TOKENIZER_FOLDER}/: beside the adapter, PEFT would resize the embeddings."
+                )
+            write_tokenizer(tokenizer, folder)
 
 
 def _saved_whole(model: TrainedModel, settings: ExportSettings) -> list[str]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from loftshard.base.errors import UserError
 from loftshard.export.low_bit import LowBitModel
+from loftshard.export.model_files import ModelFiles
 from loftshard.export.settings import ExportSettings
 from loftshard.export.source import use_original
 from loftshard.export.stream import Advance
@@ -24,6 +25,7 @@ class ExportFormat(ABC):
     size_bytes: int  # of all tensors, which is also what `write` reports to `advance`
     warnings: Sequence[str] = ()  # printed before the work, and repeated in the model card
     base_model: str | None = None  # the hub id for the card's `base_model`, where naming one is safe
+    files = ModelFiles()  # set by `write`
     low_bit: LowBitModel | None = None  # matrices to quantize for serving, which is done before `write`
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:

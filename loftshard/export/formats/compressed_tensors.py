@@ -4,6 +4,7 @@ A linear layer's `weight` becomes `weight_packed`, with eight codes in each int3
 `weight_scale` and `weight_shape`. MoE experts are stored one by one, as linear layers.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -32,21 +33,28 @@ _CODES_PER_WORD = 8
 
 _USAGE = f"""\
 This is a full model with 4-bit weights and 16-bit activations (W4A16), in compressed-tensors' `pack-quantized`
-format, with symmetric groups of {W4A16.block_size}. With `DIR` as the path of this folder, serve it with
-`vllm serve DIR`, or `pip install compressed-tensors` and load it:
+format, with symmetric groups of {W4A16.block_size}. With `DIR` as the path of this folder,
+`pip install compressed-tensors` and load it:
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 model = AutoModelForCausalLM.from_pretrained("DIR")
-tokenizer = AutoTokenizer.from_pretrained("DIR")
+tokenizer = AutoTokenizer.from_pretrained("DIR{{tokenizer}}")
 ```
+
+{{serving}}
 """
+_RESTACKED = (
+    "Do not give this model to vLLM or SGLang, since its unquantized experts are not stored as they expect: "
+    "export --format merged for those."
+)
 
 
 class CompressedTensorsFormat(ExportFormat):
     library_name = "transformers"
     low_bit: LowBitModel
+    warnings: list[str]
 
     def __init__(self, model: TrainedModel, settings: ExportSettings) -> None:
         super().__init__(model, settings)
@@ -64,18 +72,23 @@ class CompressedTensorsFormat(ExportFormat):
         packers: dict[str, Callable[[str], Piece]] = {
             name: partial(self._piece, model.matrices[name]) for name in self._packed
         }
-        packers |= {name: self._whole_stack for name in self._experts if name not in packers}
+        if restacked := [name for name in self._experts if name not in packers]:
+            packers |= dict.fromkeys(restacked, self._whole_stack)
+            self.warnings.append(_RESTACKED)
         self._weights = model_pieces(model, merged=model.matrices, packers=packers)
         self.size_bytes = total_bytes(self._weights)
         self.base_model = hub_id(model.manifest)
         self.low_bit = LowBitModel(model, settings, dict.fromkeys(self._packed, W4A16))
 
     def write(self, folder: Path, advance: Advance) -> None:
-        write_model_files(self.model, self.settings, folder, self._quantization_config())
+        self.files = write_model_files(self.model, self.settings, folder, self._quantization_config())
         write_model(folder, self._weights, self.settings.max_shard_size, advance)
 
     def usage(self) -> str:
-        return _USAGE
+        tokenizer = self.files.tokenizer_path
+        command = f"vllm serve DIR{tokenizer and f' --tokenizer DIR{tokenizer}'}"
+        serving = "" if _RESTACKED in self.warnings else f"Or serve it with `{command}`."
+        return _USAGE.format(tokenizer=tokenizer, serving=serving)
 
     def _why_unquantized(self, matrix: MatrixSpec) -> str | None:
         path = matrix.name.rpartition(".")[0]
@@ -141,8 +154,19 @@ class CompressedTensorsFormat(ExportFormat):
         }
         entries = (entry for piece in self._weights for entry in piece.entries)
         keys |= {entry.name for entry in entries if len(entry.shape) == 2 and entry.name.endswith(".weight")}
-        towers = [rf"re:{path}($|\.)" for path in tower_paths(self.model.skeleton)]
-        return [*sorted(key.removesuffix(".weight") for key in keys), *towers]
+        return [*sorted(key.removesuffix(".weight") for key in keys), *dict.fromkeys(self._ignored_parts())]
+
+    def _ignored_parts(self) -> Iterator[str]:
+        """Servers give a model's parts other prefixes than transformers does, so these patterns take any."""
+        for layer in self.model.manifest.layers:
+            if any(matrix.experts and matrix.name not in self._packed for matrix in layer.matrices):
+                # A server quantizes experts as it does `Linear`, unless `experts.0.gate_proj` and so on are ignored.
+                yield rf"re:(.*\.)?{re.escape('.'.join(layer.name.split('.')[-2:]))}\.(.*\.)?experts($|\.)"
+        taken = {part for name in self._packed for part in name.split(".")}
+        for path in tower_paths(self.model.skeleton):
+            leaf = path.rpartition(".")[2]
+            own = path if leaf in taken or leaf.isdecimal() else leaf
+            yield rf"re:(.*\.)?{re.escape(own.removeprefix('model.'))}($|\.)"
 
 
 def _experts_saved_apart(model: TrainedModel) -> dict[str, SavedGroup]:

@@ -18,7 +18,7 @@ To load it, with `DIR` as the path of this folder:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 model = AutoModelForCausalLM.from_pretrained("DIR")
-tokenizer = AutoTokenizer.from_pretrained("DIR")
+tokenizer = AutoTokenizer.from_pretrained("DIR{tokenizer}")
 ```
 
 **Do not quantize it by plain rounding**, as `load_in_4bit` and `llama-quantize` do: that can undo much of the
@@ -36,11 +36,13 @@ class MergedFormat(ExportFormat):
         self.base_model = hub_id(model.manifest)
 
     def write(self, folder: Path, advance: Advance) -> None:
-        write_model_files(self.model, self.settings, folder)
+        self.files = write_model_files(self.model, self.settings, folder)
         write_model(folder, self._weights, self.settings.max_shard_size, advance)
 
     def usage(self) -> str:
         contents = "the LoRA adapter merged into the dequantized weights"
         if self.settings.on_original:
             contents = "what training added merged into the source model's own weights"
-        return _USAGE.format(dtype=self.settings.dtype, contents=contents)
+        return _USAGE.format(
+            dtype=self.settings.dtype, contents=contents, tokenizer=self.files.tokenizer_path
+        )

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from loftshard.base.console import note
 from loftshard.base.documents import write_json
 from loftshard.base.errors import UserError
+from loftshard.data.tokenize.tokenizer import write_tokenizer
 from loftshard.export.formats.base import ExportFormat
 from loftshard.export.hf_weights import Packers, model_pieces
-from loftshard.export.model_files import place_adapter_tokenizer, write_model_files
+from loftshard.export.model_files import fits_beside_adapter, write_model_files
 from loftshard.export.settings import ExportSettings
 from loftshard.export.stream import Advance, Piece, total_bytes, write_file, write_model
 from loftshard.export.weights import TrainedModel
@@ -45,7 +45,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 model = AutoPeftModelForCausalLM.from_pretrained("DIR")
-tokenizer = AutoTokenizer.from_pretrained("DIR/{BASE_FOLDER}")
+tokenizer = AutoTokenizer.from_pretrained("DIR/{BASE_FOLDER}{{tokenizer}}")
 ```
 
 `{CONFIG_NAME}` names the base by its absolute path. After moving this folder, set
@@ -100,17 +100,15 @@ class AdapterWithBaseFormat(ExportFormat):
         model, settings = self.model, self.settings
         assert settings.out is not None
         final_base = settings.out.resolve() / BASE_FOLDER
-        tokenizer = write_model_files(model, settings, folder / BASE_FOLDER, self._quantization_config)
+        self.files = write_model_files(model, settings, folder / BASE_FOLDER, self._quantization_config)
         write_json(folder / CONFIG_NAME, adapter_config(model, self._matrices, str(final_base)))
         write_file(folder / WEIGHTS_NAME, self._adapter, advance)
-        if tokenizer is not None and not place_adapter_tokenizer(model, tokenizer, folder):
-            note(
-                f"The tokenizer is in {final_base} only: beside the adapter, PEFT would resize the embeddings."
-            )
+        if (tokenizer := self.files.tokenizer) is not None and fits_beside_adapter(model, tokenizer):
+            write_tokenizer(tokenizer, folder)
         write_model(folder / BASE_FOLDER, self._base, settings.max_shard_size, advance)
 
     def usage(self) -> str:
-        return _USAGE.format(base=self._base_description())
+        return _USAGE.format(base=self._base_description(), tokenizer=self.files.tokenizer_path)
 
     def _base_description(self) -> str:
         return f"the quantized weights that it was trained on, dequantized to {self.settings.dtype}"

@@ -88,7 +88,7 @@ class GgufFormat(ExportFormat):
     def _trained_tokenizer(self) -> tuple[Any, list[int]]:
         """The tokenizer and the stop tokens that any other export of this run would have."""
         with TemporaryDirectory() as folder:
-            tokenizer = write_model_files(self.model, self.settings, Path(folder))
+            tokenizer = write_model_files(self.model, self.settings, Path(folder)).tokenizer
             generation = read_json(Path(folder) / "generation_config.json")
             if tokenizer is None:
                 raise UserError(
