@@ -1,7 +1,8 @@
-"""How a job's data is batched on this rank: the micro-batch size, and whether sequence packing is safe."""
+"""How a job's data is batched: the size of a step and of a pass, and whether sequence packing is safe."""
 
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,16 +11,21 @@ from torch import Tensor
 from loftshard.base.console import note
 from loftshard.base.distributed import World
 from loftshard.data.batch import MicroBatch
+from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.isolation import probe_isolation
-from loftshard.model.memory_estimate import default_micro_batch_size
+from loftshard.model.memory_estimate import default_micro_batch_size, split_batch
 from loftshard.objectives.objective import Objective
 from train.data.sampler import Sampler
-from train.settings import JobSettings
+from train.settings import JobSettings, TrainSettings
 from train.zero.config import zero_config
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
+
+_USUAL_ROWS = 8
+# In an epoch. Packing gives way to reach the first, and the number of rows to reach the second.
+_ENOUGH_STEPS, _FEWEST_STEPS = 100, 32
 
 
 @dataclass
@@ -48,43 +54,91 @@ def summed(micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 @dataclass(frozen=True)
+class BatchSize:
+    """A step's rows are packed to `packed_len` tokens or, of pairs, twice that. A longer example is a row."""
+
+    rows: int
+    packed_len: int
+
+    @classmethod
+    def usual(cls, settings: JobSettings, data: TokenizedData, rows: int) -> "BatchSize":
+        return cls(rows, settings.dataset.seq_len or min(USUAL_SEQ_LEN, data.counts.seq_len))
+
+    @classmethod
+    def for_training(cls, settings: TrainSettings, data: TokenizedData) -> "BatchSize":
+        """The default depends on the data alone. A small data set is packed less, and a tiny one gets fewer rows."""
+        usual = cls.usual(settings, data, settings.batch_size or _USUAL_ROWS)
+        if settings.batch_size:
+            return usual
+        sides = data.counts.sequences_per_example
+        tokens = int(np.minimum(data.lengths, sides * usual.packed_len).sum()) // sides
+        rows = next(rows for rows in (_USUAL_ROWS, 4, 2, 1) if len(data) >= rows * _FEWEST_STEPS or rows == 1)
+        return cls(rows, min(max(tokens // (rows * _ENOUGH_STEPS), 1), usual.packed_len))
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The limits on a rank's forward passes over a data set."""
+
+    rows: int
+    tokens: int  # with padding
+    longest: int  # of one sequence
+    accumulates: bool  # whether a step may take several
+
+    @classmethod
+    def of(cls, settings: JobSettings, world: World, data: TokenizedData, size: BatchSize) -> "Passes":
+        sides, longest = (
+            data.counts.sequences_per_example,
+            max(size.packed_len, int(data.needed_lengths.max())),
+        )
+        row_len, widest, given = sides * size.packed_len, sides * longest, settings.ranks.micro_batch_size
+        rows = given or (1 if world.device.type == "cpu" else default_micro_batch_size(row_len))
+        tokens = rows * widest if given else max(rows * row_len, widest)
+        if data.counts.split_chats:  # Such a row may become several.
+            return cls(rows, tokens, longest, True)
+        rows, _ = split_batch(size.rows, rows, world.world_size)
+        tokens = min(tokens, rows * widest)
+        return cls(rows, tokens, longest, tokens // widest * world.world_size < size.rows)
+
+
+@dataclass(frozen=True)
 class Batching:
+    settings: JobSettings
     world: World
-    seq_len: int
-    micro_batch_size: int
     packing: bool
 
     @classmethod
-    def choose(cls, settings: JobSettings, partitions: Partitions) -> "Batching":
+    def choose(cls, settings: JobSettings, partitions: Partitions, data: TokenizedData) -> "Batching":
         """Every rank calls this. No engine may be running."""
-        world = partitions.world
-        packing = settings.dataset.packing and _packing_is_safe(partitions, settings.row_len)
-        return cls(world, settings.dataset.seq_len, micro_batch_size(settings, world), packing)
+        row_len = settings.objective.row_len(BatchSize.usual(settings, data, 1).packed_len)
+        return cls(
+            settings, partitions.world, settings.dataset.packing and _packing_is_safe(partitions, row_len)
+        )
 
-    def shuffled(self, data: TokenizedData, batch_size: int, seed: int) -> Sampler:
-        return self._sampler(data, batch_size, seed, shuffle=True)
+    def sample(self, data: TokenizedData, rows: int) -> Sampler:
+        """Its first step is a fair sample of the data, the same at any world size."""
+        return self.sampler(data, BatchSize.usual(self.settings, data, rows), seed=0)
 
     def in_order(self, data: TokenizedData) -> Sampler:
-        """For one pass over the data, with one micro-batch on each rank in a step."""
-        return self._sampler(data, self.micro_batch_size * self.world.world_size, 0, shuffle=False)
+        """For one pass over the data, with about one micro-batch on each rank in a step."""
+        size = BatchSize.usual(self.settings, data, sys.maxsize)
+        rows = Passes.of(self.settings, self.world, data, size).rows * self.world.world_size
+        return self.sampler(data, replace(size, rows=rows), seed=0, shuffle=False)
 
-    def _sampler(self, data: TokenizedData, batch_size: int, seed: int, shuffle: bool) -> Sampler:
+    def sampler(self, data: TokenizedData, size: BatchSize, seed: int, shuffle: bool = True) -> Sampler:
+        passes = Passes.of(self.settings, self.world, data, size)
         return Sampler(
             data,
-            seq_len=self.seq_len,
-            batch_size=batch_size,
-            micro_batch_size=self.micro_batch_size,
+            seq_len=size.packed_len,
+            batch_size=size.rows,
+            micro_batch_size=passes.rows,
+            micro_batch_tokens=passes.tokens,
             packing=self.packing,
             seed=seed,
             process_rank=self.world.process_rank,
             world_size=self.world.world_size,
             shuffle=shuffle,
         )
-
-
-def micro_batch_size(settings: JobSettings, world: World) -> int:
-    default = 1 if world.device.type == "cpu" else default_micro_batch_size(settings.row_len)
-    return settings.ranks.micro_batch_size or default
 
 
 def _packing_is_safe(partitions: Partitions, row_len: int) -> bool:

@@ -38,7 +38,7 @@ _MATCH_RESULT = "Exact match {exact_match:.1%}, {matches:,} of {prompts:,}. The 
 def main(context: click.Context, config: Path | None, **values: Any) -> None:
     """Fine-tune the shards that `prep pack` wrote, under DeepSpeed ZeRO-3.
 
-    No launcher is needed on one machine: `train` starts one process per shard file, or --world-size of them.
+    No launcher is needed on one machine: `train` starts one process per GPU, or --world-size of them.
     For example:
 
     \b

@@ -73,7 +73,7 @@ def run_evaluation(
     original = settings.weights if settings.weights.base == ORIGINAL else None
     request = replace(LoadRequest.of(job, [data]), original=original, as_started=compares)
     loaded = load_partitioned(request, world, loader)
-    sampler = Batching.choose(settings, loaded.partitions).in_order(data)
+    sampler = Batching.choose(settings, loaded.partitions, data).in_order(data)
     batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
     if compares:

@@ -3,10 +3,12 @@
 import importlib.util
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from loftshard.base.distributed import World
+from loftshard.base.console import note
+from loftshard.base.distributed import World, is_main_process
 from loftshard.base.errors import UserError, import_extra
 from loftshard.base.options import from_values, options_of, plain_values
 from loftshard.data.locate import locate_data
@@ -16,8 +18,9 @@ from loftshard.format.manifest import MODEL
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.hf.hub import model_files_in
-from loftshard.run.adapter import check_run_metadata
-from loftshard.run.folder import START_NAME, Run
+from loftshard.run.adapter import are_token_rows, check_run_metadata
+from loftshard.run.folder import Run
+from loftshard.run.record import RunInfo
 from loftshard.run.settings import StepChoice
 from train.optim import trains_full_weights
 from train.run.folder import RunFolder
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 Settings_co = TypeVar("Settings_co", bound=JobSettings, covariant=True)
 
 _MOST_RANKS = 128  # more than any machine has GPUs
+_MOST_CPU_RANKS = 4
 # Beside the options that are fixed for a run: ranks that differ in one would compute different things, or hang.
 _SHARED_OPTIONS = (
     *("objective", "steps", "epochs", "micro_batch_size", "lr", "schedule", "warmup_steps", "weight_decay"),
@@ -65,7 +69,7 @@ class Job(ABC, Generic[Settings_co]):
     @property
     def world_size(self) -> int:
         """The number of ranks to start, unless another launcher has started this one."""
-        return self.settings.ranks.world_size or self.folder.world_size
+        return self.settings.ranks.world_size or _default_world_size(self.folder)
 
     def shared_values(self) -> dict[str, Any]:
         """By flag, what every rank must have been given alike."""
@@ -85,9 +89,9 @@ class Job(ABC, Generic[Settings_co]):
                 f"--world-size is {wanted}, but the launcher has started {world.world_size} rank(s). "
                 "Leave --world-size out."
             )
-        if not world and self.world_size > _MOST_RANKS:
+        if not world and (wanted or 0) > _MOST_RANKS:
             raise UserError(
-                f"This would start {self.world_size:,} ranks on one machine. Set --world-size to its number of "
+                f"This would start {wanted:,} ranks on one machine. Set --world-size to its number of "
                 "GPUs, or start `train` on each machine with torchrun or Slurm."
             )
         reader = world or World()
@@ -106,6 +110,13 @@ class Job(ABC, Generic[Settings_co]):
 
     def _check_command(self, world: World) -> None:
         """What only this command asks."""
+
+
+def _default_world_size(folder: ModelFolder) -> int:
+    """On CPU, more ranks gain no speed. A few show that shards for several work, and many would only take memory."""
+    from train.zero.init import device_count
+
+    return device_count() or min(folder.world_size, _MOST_CPU_RANKS)
 
 
 def _open_files(settings: JobSettings) -> tuple[ModelFolder, UserConfig | None]:
@@ -130,6 +141,30 @@ class EvalJob(Job[EvalSettings]):
 
         return [Sources(self.settings.data) if self.settings.data else held_out_sources(self.run)]
 
+    def tokenize(self) -> list["TokenizedData"]:
+        if self.run and not self.settings.data:
+            _check_held_out_is_unchanged(self.run, self.folder, self.settings.dataset.trust_remote_code)
+        return super().tokenize()
+
+
+def _check_held_out_is_unchanged(run: Run, folder: ModelFolder, trust_remote_code: bool) -> None:
+    """The files are read again, and a split of other records would hold some that were trained on."""
+    from loftshard.data.tokenize.encode import ENCODER_VERSION
+
+    assert run.record
+    info, sources = run.record.info, held_out_sources(run)
+    as_trained = replace(run.as_trained(run.record.dataset), trust_remote_code=trust_remote_code)
+    if (
+        sources.tokenize(folder.path, as_trained).fingerprint
+        == (info.eval_fingerprint or "").partition("/")[0]
+    ):
+        return
+    problem = f"{', '.join(sources.names)} does not give the held-out tokens that {run} was evaluated on."
+    if info.eval_fingerprint and info.encoder_version >= ENCODER_VERSION:
+        raise UserError(f"{problem} Restore the data as it was, or give --data FILE to score that.")
+    if info.eval_fingerprint and is_main_process():
+        note(f"{problem} The run is from an earlier loftshard, so its labels may have been corrected since.")
+
 
 def held_out_sources(run: Run | None) -> "Sources":
     if run and run.record and (held_out := run.record.sources()[1:]):
@@ -151,7 +186,7 @@ class TrainJob(Job[TrainSettings]):
         run, step = None, settings.init_step
         if settings.init_from:
             run = Run(settings.init_from, "--init-from", "--init-step")
-            if out and (out.path / START_NAME).is_file() and out.has_work():  # It has its own copy of that.
+            if out and settings.output.resume and out.has_its_start(settings):
                 run, step = out, 0
         return cls(settings, *_open_files(settings), run, step, out)
 
@@ -160,13 +195,40 @@ class TrainJob(Job[TrainSettings]):
         settings = from_values(TrainSettings, values)
         return cls.open(settings, RunFolder(settings.output.out) if settings.output.out else None)
 
-    def sources(self) -> list["Sources"]:
+    @property
+    def began(self) -> RunInfo | None:
+        """Of the run that is resumed, once it has taken a step."""
+        record = self.out.binding if self.out and self.settings.output.resume else None
+        return record.info if record else None
+
+    def sources(self, unseen: bool = False) -> list["Sources"]:
         from loftshard.data.sources import training_sources
 
         settings, held_out = self.settings, self.settings.held_out
         return training_sources(
-            settings.data, held_out.eval_data, held_out.eval_split, settings.seed, settings.dataset
+            settings.data, held_out.eval_data, held_out.eval_split, settings.seed, settings.dataset, unseen
         )
+
+    def tokenize(self) -> list["TokenizedData"]:
+        return [
+            each.tokenize(self.folder.path, self.settings.dataset) for each in self.sources(self.overlap > 0)
+        ]
+
+    @cached_property
+    def overlap(self) -> int:
+        """How many records of --eval-data are left out, since they are trained on."""
+        settings = self.settings
+        if not settings.held_out.eval_data or (self.began and self.began.began_in_version < 2):
+            return 0
+        given, unseen = (
+            self.sources(each)[1].whole(self.folder.path, settings.dataset) for each in (False, True)
+        )
+        if not len(unseen):
+            raise UserError(
+                f"Nothing in {', '.join(settings.held_out.eval_data)} is held out: --data has the same records. Give "
+                "--eval-data other records, or use --eval-split 0.05 in its place."
+            )
+        return given.counts.records - unseen.counts.records
 
     def _check_command(self, world: World) -> None:
         settings, folder, out = self.settings, self.folder, self.out
@@ -184,6 +246,20 @@ class TrainJob(Job[TrainSettings]):
             raise UserError(f"--out is the shard folder {folder.path}. Choose another, such as runs/NAME.")
         if out and world.is_main:
             out.check_usable(settings, folder.manifest.model_id)
+        rows = self.began.token_rows if self.began else {}
+        if not are_token_rows(rows, folder):
+            raise UserError(
+                f"The settings.json of {out} lists token rows that {folder.path} lacks. Restore it."
+            )
+        resumes = settings.output.resume
+        if world.is_main and not settings.data and not (out and resumes and out.record):
+            if resumes:
+                raise UserError(
+                    f"{out} holds no run to resume. Check --out, or give --data FILE to start one there."
+                )
+            if self.run:
+                self.run.find_weights(self.step)  # A mistake in that flag comes first.
+                raise UserError("--init-from starts a new run, which needs its own data. Give --data FILE.")
 
 
 def _check_against_shards(settings: TrainSettings, folder: ModelFolder) -> None:

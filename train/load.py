@@ -28,7 +28,7 @@ from loftshard.hf.text_config import TextConfig
 from loftshard.model.build import assemble, assemble_whole
 from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.model.compute import ModelOptions, model_options
-from loftshard.run.adapter import TrainedWeights, open_adapter
+from loftshard.run.adapter import TrainedWeights, open_adapter, rows_name, token_rows
 from loftshard.run.folder import Run
 from loftshard.run.settings import StepChoice
 from train.job import Job
@@ -72,6 +72,16 @@ class PartitionedModel:
     zero_config: dict[str, Any]
     load_adapter: Callable[[], None]  # after `as_started`, lays the run's `step` over the model
 
+    def with_token_rows(self, rows: Mapping[str, Sequence[int]]) -> "PartitionedModel":
+        """Train these rows too, by table. Every rank calls this, with no engine running."""
+        partitions, config = self.partitions, self.zero_config
+        for table, ids in rows.items():
+            partitions.add_token_rows(table, ids)
+        names = tuple(sorted(map(rows_name, partitions.token_rows)))
+        if names and partitions.world.shares_accelerator:
+            config = for_shared_accelerator(config, max(map(partitions.elements, names)))
+        return replace(self, trainable=replace(self.trainable, rows=names), zero_config=config)
+
 
 def load_partitioned(
     request: LoadRequest, world: World, loader: ShardLoader | None = None
@@ -92,12 +102,17 @@ def _load_partitioned(request: LoadRequest, world: World, loader: ShardLoader) -
     with world.sync_errors():
         adapter = open_adapter(run, folder, request.step) if run else None
         first = open_adapter(run, folder, 0) if run and request.as_started else adapter
-    entries = shared_entries(world, adapter)
-    model, trainable, config = _checked_model(request, world, frozenset(entry.name for entry in entries))
+    entries, rows = shared_entries(world, adapter), world.broadcast_json(token_rows(adapter))
+    in_adapter = frozenset(entry.name for entry in entries) - {*map(rows_name, rows)}
+    model, trainable, config = _checked_model(request, world, in_adapter)
     with world.sync_errors():
         partitions = Partitions(model, folder, world, loader.partitions(), offload)
+    loaded = PartitionedModel(
+        partitions, trainable, config, partial(load_values, partitions, adapter, entries)
+    )
+    loaded = loaded.with_token_rows(rows)
     load_values(partitions, first, shared_entries(world, first))
-    return PartitionedModel(partitions, trainable, config, partial(load_values, partitions, adapter, entries))
+    return loaded
 
 
 def _load_original(request: LoadRequest, settings: WeightsSettings, world: World) -> PartitionedModel:
@@ -154,7 +169,13 @@ def load_whole(
     settings: ModelSettings, weights: "TrainedWeights | OriginalWeights", device: torch.device
 ) -> QuantizedCausalLM:
     """Load every parameter onto one device. Quantized weights stay quantized."""
-    return assemble_whole(weights.shards, _options(settings, device, weights.trained), weights.read)
+    options, rows = replace(_options(settings, device, weights.trained), compile=False), weights.rows
+
+    def read(name: str) -> torch.Tensor:
+        """A table with trained rows is no larger than it was, or than it is in an export."""
+        return weights.read(name).to(options.dtype) if name in rows else weights.read(name)
+
+    return assemble_whole(weights.shards, options, read)
 
 
 def _check_ranks_agree(request: LoadRequest, world: World) -> None:

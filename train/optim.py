@@ -13,6 +13,7 @@ from loftshard.format.manifest import Manifest
 from train.settings import OptimizerSettings, ScheduleSettings
 
 _DEFAULT_WARMUP_RATIO = 0.03
+_USUAL_SWITCH_EVERY = 100
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class BlockPlan:
     switch_every: int | None = None
     order: str = "ascending"
     seed: int = 0
+    layers_per_block: int | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -84,6 +86,7 @@ class Trainable:
     before: Block = ()  # the embeddings
     layers: tuple[Block, ...] = ()
     after: Block = ()  # the head, unless it is tied to the embeddings
+    rows: Block = ()  # single tokens' rows of either. They are small and have much to learn, so every block has them.
 
     @classmethod
     def of(cls, manifest: Manifest, before: Sequence[str] = (), after: Sequence[str] = ()) -> "Trainable":
@@ -99,12 +102,18 @@ class Trainable:
 
     @property
     def names(self) -> Block:
-        return sum((self.before, *self.layers, self.after), ())
+        return sum((self.before, *self.layers, self.after, self.rows), ())
 
-    def plan(self, settings: OptimizerSettings, seed: int) -> BlockPlan:
+    def plan(self, settings: OptimizerSettings, seed: int, steps: int) -> BlockPlan:
+        """BAdam's defaults train every block within `steps`."""
         if settings.optimizer != "badam":
             return BlockPlan((self.names,))
-        size = settings.layers_per_block
+        room = max(steps - bool(self.before) - bool(self.after), 1)
+        # Larger blocks take more memory, so they do not make up for a --switch-every that is too high.
+        size = settings.layers_per_block or (
+            1 if settings.switch_every else max(-(-len(self.layers) // room), 1)
+        )
         grouped = [sum(self.layers[i : i + size], ()) for i in range(0, len(self.layers), size)]
-        blocks = tuple(block for block in (self.before, *grouped, self.after) if block)
-        return BlockPlan(blocks, settings.switch_every, settings.block_order, seed)
+        blocks = tuple(block + self.rows for block in (self.before, *grouped, self.after) if block)
+        every = settings.switch_every or min(max(steps // len(blocks), 1), _USUAL_SWITCH_EVERY)
+        return BlockPlan(blocks, every, settings.block_order, seed, size)

@@ -8,7 +8,7 @@ import copy
 import mmap
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import accumulate
 
@@ -51,6 +51,7 @@ class OriginalWeights:
     """Reads like `TrainedWeights`, by the names of `in_16_bits`. Making it finds the source and checks it."""
 
     trained: frozenset[str] = frozenset()
+    rows: Collection[str] = ()
 
     def __init__(
         self, shards: ModelFolder, run: Run | None, settings: WeightsSettings, model: ModelSettings

@@ -12,6 +12,7 @@ import torch
 from loftshard.base.console import size_text, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
+from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.hf.layer.attention import attention_implementation
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.memory_estimate import (
@@ -25,6 +26,7 @@ from loftshard.model.memory_estimate import (
     usable_host_bytes,
     ways_to_save,
 )
+from train.batching import Passes
 from train.optim import BlockPlan
 from train.settings import TrainSettings, count_layers
 from train.zero.init import accelerator
@@ -43,19 +45,20 @@ def peak_memory_bytes(world: World) -> int:
 
 
 def spend_memory(
-    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
+    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
 ) -> tuple[Savings, list[str]]:
     """Set the model up for training. Returns what it saves, and what it keeps gathered. Every rank calls this."""
-    savings = choose_savings(settings, partitions, plan, micro_batch_size, accumulates)
+    with partitions.world.sync_errors():
+        savings = choose_savings(settings, partitions, plan, passes)
     partitions.model.train().recompute_first(savings.recomputed, savings.offloaded)
     partitions.model.set_tiling(savings.tiled)
-    kept = choose_kept_gathered(settings, partitions, plan, micro_batch_size, accumulates, savings)
+    kept = choose_kept_gathered(settings, partitions, plan, passes, savings)
     partitions.keep_gathered(kept)
     return savings, kept
 
 
 def choose_savings(
-    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
+    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
 ) -> Savings:
     """What --recompute, --tiling and --offload-activations come to. `auto` takes the least with which a step fits."""
     world, every = partitions.world, len(partitions.model.layers)
@@ -64,7 +67,7 @@ def choose_savings(
     if recomputed is not None and offloaded:
         offloaded = min(offloaded, recomputed)
     tiled = {"on": True, "off": False}.get(settings.memory.tiling)
-    shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
+    shape, work = _workload(settings, partitions, plan, passes)
     on_gpu, memory, host = world.device.type != "cpu", _memory_for_this_rank(world), _host_memory(world)
     if offloaded and (needed := offloaded_bytes(shape, work, offloaded)) > host:
         raise UserError(
@@ -73,6 +76,15 @@ def choose_savings(
         )
     ways = ways_to_save(shape, work, host if on_gpu else 0, recomputed, tiled, offloaded)
     fitting = first_that_fits(shape, work, ways, memory)
+    if not fitting and not settings.dataset.seq_len and passes.longest > USUAL_SEQ_LEN:
+        # The run would fail whenever it first met that example. On CPU, `memory` is only half of what is free.
+        needed = footprint(shape, work, *ways[-1]).total
+        if on_gpu or needed > 2 * memory:
+            raise UserError(
+                f"The longest example has {passes.longest:,} tokens, and a step with it needs about "
+                f"{size_text(needed)}, which this rank does not have. Remove or split such records, or use more GPUs "
+                f"or --offload. Or give --seq-len: {passes.longest} tries them whole, and less cuts off their ends."
+            )
     if not fitting and on_gpu and world.is_main:
         warn(
             f"A step may not fit: it needs about {size_text(footprint(shape, work, *ways[-1]).total)} of the GPU, of "
@@ -86,8 +98,7 @@ def choose_kept_gathered(
     settings: TrainSettings,
     partitions: Partitions,
     plan: BlockPlan,
-    micro_batch_size: int,
-    accumulates: bool,
+    passes: Passes,
     savings: Savings,
 ) -> list[str]:
     """The parameters that --keep-gathered comes to, the same on every rank. Every rank calls this.
@@ -103,7 +114,7 @@ def choose_kept_gathered(
         in_layers = tuple(f"{layer.name}." for layer in manifest.layers)
         tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
         names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
-        shape, work = _workload(settings, partitions, plan, micro_batch_size, accumulates)
+        shape, work = _workload(settings, partitions, plan, passes)
         needed = _ESTIMATE_MARGIN * footprint(shape, work, *savings).total
         spare = usable_bytes(_memory_for_this_rank(world)) - needed
         sizes = (partitions.parameters[name].ds_tensor.nbytes * world.world_size for name in names)
@@ -114,22 +125,24 @@ def choose_kept_gathered(
 
 
 def _workload(
-    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, micro_batch_size: int, accumulates: bool
+    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
 ) -> tuple[ModelShape, Workload]:
     model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
     shape, paths = ModelShape.stored_in(manifest, model.causal_lm), model.paths
     eager = attention_implementation(model.config) == "eager"
-    sizes = {name: manifest.parameter_by_name[name].elements for name in plan.names}
+    sizes = {name: partitions.elements(name) for name in plan.names}
+    trained = max(sum(sizes[name] for name in block) for block in plan.blocks)
     work = Workload(
         world.world_size,
-        micro_batch_size * settings.row_len,
-        trained_elements=max(sum(sizes[name] for name in block) for block in plan.blocks),
+        passes.tokens,
+        # Weight decay's anchors add 4 bytes to the 14 of a trained value.
+        trained_elements=trained * 18 // 14 if settings.optimizer.weight_decay else trained,
         largest_trained=max(sizes.values()),
         offload=settings.ranks.offload and world.device.type != "cpu",
-        accumulates=accumulates,
+        accumulates=passes.accumulates,
         value_bytes=model.options.dtype.itemsize,
         fuses=model.fuses,
-        scores=TextConfig.of(model.config).attention_heads * settings.dataset.seq_len if eager else 0,
+        scores=TextConfig.of(model.config).attention_heads * passes.longest if eager else 0,
         full_logits=paths.head.reason is not None,
         dropout=settings.trainable.lora_dropout > 0,
     )

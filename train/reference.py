@@ -23,7 +23,6 @@ from loftshard.format.checksummed import CHECKSUM, open_checksummed, writing_che
 from loftshard.format.safetensors_io import TensorEntry
 from loftshard.run.adapter import run_metadata
 from train.batching import Batches
-from train.job import TrainJob
 from train.run.folder import RunFolder
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
@@ -97,7 +96,6 @@ def keep_reference(
     partitions: Partitions,
     zero_config: dict[str, Any],
     data_sets: Sequence[Batches],
-    job: TrainJob,
     out: RunFolder,
     interrupted: Callable[[], bool],
 ) -> bool:
@@ -108,7 +106,7 @@ def keep_reference(
     world, path, metadata = partitions.world, out.path / REFERENCE_NAME, {}
     with world.sync_errors():
         if world.is_main:
-            metadata = run_metadata(partitions.folder.manifest.model_id, 0) | _origin(partitions, job)
+            metadata = run_metadata(partitions.folder.manifest.model_id, 0) | _origin(partitions, out)
             # An attempt that took no step does not bind the next one, which may start from another model.
             _load(path, data_sets, {} if out.has_work() else metadata)
     for batches in data_sets:
@@ -140,10 +138,10 @@ def _examples(batches: Batches, step: int) -> np.ndarray:
     return np.sort(np.concatenate(batches.sampler.rows(step)))
 
 
-def _origin(partitions: Partitions, job: TrainJob) -> dict[str, str]:
+def _origin(partitions: Partitions, out: RunFolder) -> dict[str, str]:
     """What decides the reference, besides the shards and the data."""
     checksum = b""
-    if weights := job.run and job.run.find_weights(job.step):
+    if weights := out.find_weights(0):
         with weights.open("rb") as file:
             file.seek(-CHECKSUM.size_bytes, 2)
             checksum = file.read()

@@ -23,6 +23,7 @@ from train.job import EvalJob, TrainJob, held_out_sources
 from train.optim import trains_full_weights
 from train.run.folder import RunFolder, latest_run_path
 from train.settings import EvalSettings, OutputSettings, TrainSettings, WeightsSettings
+from train.zero.config import INERT_SECTIONS
 
 
 def resolve_training(typed: Mapping[str, Any], settings_file: Path | None = None) -> TrainJob:
@@ -35,10 +36,17 @@ def resolve_training(typed: Mapping[str, Any], settings_file: Path | None = None
     path = output.out or (latest_run_path() if output.resume else None)
     out = RunFolder(path) if path else None
     resumed = out.record if out and output.resume else None
+    given = set(values)
     if out and resumed:
         out.check_unchanged(values)
         values = _layered(_carried_over(resumed, values, out), values)
     job = TrainJob.open(from_values(TrainSettings, values | {"out": path}), out)
+    config = None if "deepspeed_config" in given else job.deepspeed_config
+    if config and (active := sorted(config.values.keys() - INERT_SECTIONS)):
+        raise UserError(
+            f"{out} names the DeepSpeed config {config.path}, whose `{active[0]}` could act outside the run. If you "
+            f"trust it, give --deepspeed-config {quoted(config.path)} again."
+        )
     # A second stage writes its chats as the first did. Once it has started, it has that on record.
     if job.run and not resumed:
         job = replace(job, settings=replace(job.settings, dataset=job.run.as_trained(job.settings.dataset)))
@@ -83,6 +91,8 @@ def resolve_evaluation(typed: Mapping[str, Any]) -> EvalJob:
     record = run.record if run else None
     if run and record and not values.get("data"):
         values = _as_held_out(run, record, values)
+    if record and record.dataset.seq_len:
+        values.setdefault("seq_len", record.dataset.seq_len)
     if not values.get("objective"):
         names = from_values(EvalSettings, {"data": values.get("data")}).data or held_out_sources(run).names
         preferred = type(record.objective) if record else SFT

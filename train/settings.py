@@ -61,7 +61,7 @@ class RankSettings(Settings):
     world_size: int | None = option(
         None,
         "Number of ranks to start, one per GPU. The shards may be packed for any number. Default: the number "
-        "of shard files, or the WORLD_SIZE of torchrun or another launcher.",
+        "of GPUs, or of the ranks that torchrun, srun or mpirun has started. With no GPU, one per shard file, up to 4.",
         group=Group.HARDWARE,
         minimum=1,
         metavar="N",
@@ -107,10 +107,6 @@ class JobSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "dataset", self.objective.reading(self.dataset))
-
-    @property
-    def row_len(self) -> int:
-        return self.objective.row_len(self.dataset.seq_len)
 
 
 @dataclass(frozen=True)
@@ -181,7 +177,7 @@ class ScheduleSettings(Settings):
 class OptimizerSettings(Settings):
     weight_decay: float = option(
         0.0,
-        "AdamW weight decay. It also shrinks the adapter init, which corrects the quantization error.",
+        "AdamW weight decay. An adapter decays towards the values that the run starts with, and full weights to zero.",
         group=Group.OPTIMIZER,
         minimum=0,
     )
@@ -199,9 +195,10 @@ class OptimizerSettings(Settings):
         choices=("adamw", "badam"),
         fixed=True,
     )
-    switch_every: int = option(
-        100,
-        "Steps on each block before switching to the next.",
+    switch_every: int | None = option(
+        None,
+        "Steps on each block before switching to the next. Default: 100, or fewer if the run would end before "
+        "every block is trained.",
         group=Group.BADAM,
         minimum=1,
         metavar="K",
@@ -214,8 +211,12 @@ class OptimizerSettings(Settings):
         choices=("ascending", "descending", "random"),
         fixed=True,
     )
-    layers_per_block: int = option(
-        1, "Decoder layers in each block.", group=Group.BADAM, minimum=1, fixed=True
+    layers_per_block: int | None = option(
+        None,
+        "Decoder layers in each block. Default: 1, or more if the run has fewer steps than blocks.",
+        group=Group.BADAM,
+        minimum=1,
+        fixed=True,
     )
 
     def __post_init__(self) -> None:
@@ -380,7 +381,8 @@ class TrainSettings(JobSettings):
     data: tuple[str, ...] = option(
         (),
         "Training data: a JSONL, JSON, CSV, TSV, Parquet or text file, or a Hugging Face dataset as "
-        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. Default: a built-in sample of 100 examples.",
+        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. Default: a resumed run's own, or in a "
+        "new run a built-in sample of 100 examples.",
         group=Group.DATA,
         metavar="FILE",
     )
@@ -393,10 +395,11 @@ class TrainSettings(JobSettings):
         fixed=True,
     )
     schedule: ScheduleSettings = part(ScheduleSettings)
-    batch_size: int = option(
-        8,
+    batch_size: int | None = option(
+        None,
         "Global batch size: sequences per optimizer step, over all GPUs. A packed sequence counts as one. "
-        "Under DPO it holds twice --seq-len tokens, of whole pairs; with --no-packing, this counts pairs.",
+        "Under DPO it holds twice --seq-len tokens, of whole pairs; with --no-packing, this counts pairs. "
+        "Default: 8, packed to 1,024 tokens or --seq-len. A small data set gets smaller steps, so that it gets enough.",
         group=Group.BATCHES,
         minimum=1,
         fixed=True,

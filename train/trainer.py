@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -18,22 +18,22 @@ from loftshard.base.distributed import World
 from loftshard.data.batch import Step
 from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.data.tokenize.store import TokenizedData
-from loftshard.model.memory_estimate import Savings, split_batch
+from loftshard.model.memory_estimate import Savings
 from loftshard.run.logs import StepMetrics
-from loftshard.run.record import RunInfo
-from train.batching import Batches, Batching, micro_batch_size, summed
-from train.data.untrained_tokens import warn_of_untrained_tokens
+from loftshard.run.record import RUN_FORMAT_VERSIONS, RunInfo
+from train.batching import Batches, Batching, BatchSize, Passes, summed
 from train.evaluate import evaluate
 from train.job import TrainJob
-from train.load import LoadRequest, load_partitioned
+from train.load import LoadRequest, PartitionedModel, load_partitioned
 from train.optim import Schedule
 from train.recompute import peak_memory_bytes, spend_memory
 from train.reference import keep_reference
 from train.run.messages import print_closing, print_opening
 from train.run.writer import RunWriter
 from train.settings import TrainSettings
+from train.untrained_tokens import untrained_token_rows
 from train.zero.config import gathered_bytes
-from train.zero.engine import BlockOptimizer
+from train.zero.engine import BlockOptimizer, WeightDecay
 from train.zero.loading import ShardLoader
 
 
@@ -57,29 +57,39 @@ class Trainer:
             note(data.description("Data"))
             if eval_data is not None:
                 note(eval_data.description("Held-out data"))
+        # A run that has taken a step keeps what its defaults came to. Only rank 0 need see its record.
+        stored = world.broadcast_json(asdict(job.began) if world.is_main and job.began else None)
+        began = RunInfo(**stored) if stored else None
 
-        rows, accumulates = split_batch(
-            settings.batch_size, micro_batch_size(settings, world), world.world_size
-        )
+        size = BatchSize.for_training(settings, data)
+        if began and began.batch_size and began.packed_len:
+            size = BatchSize(began.batch_size, began.packed_len)
+        passes = Passes.of(settings, world, data, size)
         request = LoadRequest.of(job, [data] if eval_data is None else [data, eval_data])
-        zero = replace(request.zero, accumulates=accumulates, max_grad_norm=settings.optimizer.max_grad_norm)
+        zero = replace(
+            request.zero, accumulates=passes.accumulates, max_grad_norm=settings.optimizer.max_grad_norm
+        )
         loaded = load_partitioned(replace(request, zero=zero, trainable=settings.trainable), world, loader)
-        partitions, plan = loaded.partitions, loaded.trainable.plan(settings.optimizer, settings.seed)
-        self.partitions, self.model, self._zero_config = partitions, partitions.model, loaded.zero_config
-        warn_of_untrained_tokens(partitions, data)
+        batching = Batching.choose(settings, loaded.partitions, data)
+        loaded = loaded.with_token_rows(
+            began.token_rows if began else _untrained_rows(loaded, batching, data)
+        )
+        self.partitions, self.model = loaded.partitions, loaded.partitions.model
+        self._zero_config = loaded.zero_config
 
-        batching = Batching.choose(settings, partitions)
-        sampler = batching.shuffled(data, settings.batch_size, settings.seed)
+        sampler = batching.sampler(data, size, settings.seed)
         self.schedule = Schedule.of(settings.schedule, sampler.steps_per_epoch)
         self.batches = Batches(settings.objective, sampler, self.schedule.total_steps)
         self._held_out = None if eval_data is None else _held_out_batches(settings, batching, eval_data)
 
-        savings, kept = spend_memory(settings, partitions, plan, rows, accumulates)
-        self.optimizer = BlockOptimizer(partitions, loaded.zero_config, plan, settings.optimizer.weight_decay)
-        passes = len(sampler.step(0).micro_batches)
-        self.info = self._describe(rows, passes, batching.packing, savings, kept)
+        self.optimizer = _optimizer(settings, loaded, self.schedule.total_steps, began)
+        savings, kept = spend_memory(settings, self.partitions, self.optimizer.plan, passes)
+        count = len(sampler.step(0).micro_batches)
+        self.info = self._describe(size, passes.rows, count, batching.packing, savings, kept)
+        if began:
+            self.info = replace(self.info, began_in_version=began.began_in_version)
         if world.is_main:
-            print_opening(job, self.info, self.optimizer, self.batches, passes)
+            print_opening(job, self.info, self.optimizer, self.batches, count)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
         self._stopping = False
         self._timed_from = time.perf_counter()
@@ -120,15 +130,13 @@ class Trainer:
             run = RunWriter(self.job, self.info, self.optimizer, stack)
             # Before a checkpoint is loaded, while the model is as the run starts.
             data_sets = [self.batches, self._held_out] if self._held_out else [self.batches]
-            if not keep_reference(
-                self.partitions, self._zero_config, data_sets, self.job, run.folder, interrupted
-            ):
+            if not keep_reference(self.partitions, self._zero_config, data_sets, run.folder, interrupted):
                 return None
             self.global_step = run.begin()
             self._loop(run, interrupted)
             run.finish(self.global_step)
         if self.world.is_main:
-            print_closing(run, self.global_step, total)
+            print_closing(run, self.global_step, total, self._is_done(run))
         return run.folder.path if self._is_done(run) else None
 
     def close(self) -> None:
@@ -158,12 +166,17 @@ class Trainer:
                 self._timed_from = time.perf_counter()
 
     def _is_done(self, run: RunWriter) -> bool:
-        return self.global_step == self.schedule.total_steps or run.out_of_patience
+        ended = self.global_step == self.schedule.total_steps or run.out_of_patience
+        return ended and not self._owes_evaluation(run)
+
+    def _owes_evaluation(self, run: RunWriter) -> bool:
+        step = self.global_step
+        due = step in (0, self.schedule.total_steps) or _is_due(step, self.settings.held_out.eval_every)
+        return due and self._held_out is not None and not run.has_evaluated(step)
 
     def _evaluate_if_due(self, run: RunWriter, interrupted: Callable[[], bool]) -> None:
         step = self.global_step
-        due = step in (0, self.schedule.total_steps) or _is_due(step, self.settings.held_out.eval_every)
-        if self._held_out is None or not due or run.has_evaluated(step) or self._stopping:
+        if self._held_out is None or not self._owes_evaluation(run) or self._stopping:
             return
         engine = self.optimizer.engine_for(max(step - 1, 0))
         with self.model.without_eight_bit():
@@ -172,8 +185,8 @@ class Trainer:
             if not math.isfinite(evaluation.loss):
                 run.fail_diverged(f"The held-out loss is not finite after step {step}", step)
             run.log_evaluation(step, evaluation)
-        # A run stops where it was interrupted, so that resuming makes up the evaluation. Step 0 has no checkpoint.
-        self._stopping, self._timed_from = evaluation is None and step > 0, time.perf_counter()
+        # A run stops where it was interrupted, so that resuming makes up the evaluation.
+        self._stopping, self._timed_from = evaluation is None, time.perf_counter()
 
     def _check_last_update(self, run: RunWriter) -> None:
         """No later step will show whether the weights that are about to be saved still work."""
@@ -184,16 +197,24 @@ class Trainer:
         if not math.isfinite(loss):
             run.fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
 
-    def _describe(self, rows: int, passes: int, packing: bool, savings: Savings, kept: list[str]) -> RunInfo:
+    def _describe(
+        self, size: BatchSize, rows: int, passes: int, packing: bool, savings: Savings, kept: list[str]
+    ) -> RunInfo:
         """For the run's record. A step has `passes` micro-batches of `rows` rows."""
         manifest, limit = self.job.folder.manifest, self.settings.held_out.eval_sequences or "all"
         return RunInfo(
+            began_in_version=RUN_FORMAT_VERSIONS[-1],
             model_id=manifest.model_id,
             data_fingerprint=self.batches.sampler.data.fingerprint,
             encoder_version=ENCODER_VERSION,
             world_size=self.world.world_size,
             total_steps=self.schedule.total_steps,
             warmup_steps=self.schedule.warmup_steps,
+            batch_size=size.rows,
+            packed_len=size.packed_len,
+            switch_every=self.optimizer.plan.switch_every,
+            layers_per_block=self.optimizer.plan.layers_per_block,
+            token_rows=self.partitions.token_rows,
             micro_batch_size=rows,
             packing=packing,
             dtype=str(self.model.options.dtype).removeprefix("torch."),
@@ -204,6 +225,7 @@ class Trainer:
             gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
             paths=self.model.paths.as_json(),
             eval_fingerprint=f"{self._held_out.sampler.data.fingerprint}/{limit}" if self._held_out else None,
+            held_out_overlap=self.job.overlap if self._held_out else 0,
         )
 
 
@@ -211,9 +233,34 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def _untrained_rows(
+    loaded: PartitionedModel, batching: Batching, data: TokenizedData
+) -> dict[str, list[int]]:
+    labels = data.supervised_token_ids() if batching.world.is_main else []
+    loaded.partitions.model.set_tiling(True)  # The sample may hold a very long example.
+    return untrained_token_rows(
+        loaded, labels, data.ids_among, batching.sample(data, 8).step(0).micro_batches
+    )
+
+
+def _optimizer(
+    settings: TrainSettings, loaded: PartitionedModel, steps: int, began: RunInfo | None
+) -> BlockOptimizer:
+    """The model must be as the run starts."""
+    chosen, decay = settings.optimizer, None
+    if began and began.switch_every:
+        chosen = replace(chosen, switch_every=began.switch_every, layers_per_block=began.layers_per_block)
+    plan = loaded.trainable.plan(chosen, settings.seed, steps)
+    if chosen.weight_decay:
+        adapters = [name for name in loaded.trainable.names if name.endswith((".lora", ".rows"))]
+        anchored = [] if began and began.began_in_version < 2 else adapters
+        decay = WeightDecay(chosen.weight_decay, loaded.partitions, anchored)
+    return BlockOptimizer(loaded.partitions, loaded.zero_config, plan, decay)
+
+
 def _held_out_batches(settings: TrainSettings, batching: Batching, data: TokenizedData) -> Batches:
     objective, limit = settings.objective, settings.held_out.eval_sequences
-    if limit:  # one step of a fixed shuffle: a fair sample, the same at any world size
-        return Batches(objective, batching.shuffled(data, limit, seed=0), 1, held_out=True)
+    if limit:
+        return Batches(objective, batching.sample(data, limit), 1, held_out=True)
     sampler = batching.in_order(data)
     return Batches(objective, sampler, sampler.steps_per_epoch, held_out=True)

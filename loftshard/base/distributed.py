@@ -7,13 +7,14 @@ so that the launcher can read its environment without it.
 import json
 import os
 import socket
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from loftshard.base.errors import UserError, explain_os_errors, first_line
 
@@ -27,6 +28,34 @@ LAUNCH_FOLDER_VARIABLE = "LOFTSHARD_LAUNCH_FOLDER"
 _RENDEZVOUS_VARIABLES = {"MASTER_ADDR", "MASTER_PORT"}
 _TENSOR = "\0tensor"  # stands for one in a JSON value
 _LOOPBACK = ("127.0.0.1", "localhost")
+
+
+class _TaskVariables(NamedTuple):
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    job: tuple[str, ...]  # the same in all its tasks
+
+    @property
+    def is_slurm(self) -> bool:
+        return self.rank.startswith("SLURM")
+
+
+# Slurm is last, since mpirun may start its own daemons with srun. A batch script has no SLURM_STEP_NUM_TASKS.
+_TASK_VARIABLES = (
+    _TaskVariables(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ("PMIX_NAMESPACE",),
+    ),
+    _TaskVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", ()),  # MPICH and Intel MPI
+    _TaskVariables(
+        "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", ("SLURM_JOB_ID", "SLURM_STEP_ID")
+    ),
+)
 
 
 class PeerError(UserError):
@@ -215,8 +244,8 @@ class World:
 
 
 def world_from_environment() -> World | None:
-    """None unless a launcher (torchrun, DeepSpeed's, Slurm or our own) started this process as a rank."""
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    """None unless a launcher (torchrun, DeepSpeed's, mpirun, srun or our own) started this process as a rank."""
+    if not (os.environ.keys() >= {"RANK", "WORLD_SIZE"} or _adopt_task_variables()):
         return None
     process_rank, world_size = _int_variable("RANK"), _int_variable("WORLD_SIZE")
     if not 0 <= process_rank < world_size:
@@ -230,6 +259,33 @@ def world_from_environment() -> World | None:
     local_rank = _int_variable("LOCAL_RANK", "SLURM_LOCALID", default=process_rank)
     local_world_size = _int_variable("LOCAL_WORLD_SIZE", "LOCAL_SIZE", default=1)
     return World(process_rank, world_size, local_rank, local_world_size, Path(folder) if folder else None)
+
+
+def _adopt_task_variables() -> bool:
+    """If this is one of several tasks of mpirun or srun, set the variables that torchrun would have."""
+    given = os.environ
+    found = next(
+        (each for each in _TASK_VARIABLES if given.keys() >= {each.size, each.rank, each.local_rank}), None
+    )
+    # Under `srun --pty`, only the shell's task is at work.
+    if not found or (size := _int_variable(found.size)) < 2 or (found.is_slurm and "SLURM_PTY_PORT" in given):
+        return False
+    on_one_machine = _int_variable(found.local_size) == size or (
+        found.is_slurm and given.get("SLURM_STEP_NUM_NODES") == "1"
+    )
+    if not (on_one_machine or "MASTER_ADDR" in given):
+        raise UserError(
+            f"This is one of {size} tasks ({found.size}), which cannot find each other. Set MASTER_ADDR to the first "
+            "task's machine, for all of them. For a separate job in each task, set RANK=0 and WORLD_SIZE=1."
+        )
+    # Jobs that share a machine need ports of their own.
+    job = zlib.crc32(" ".join(given.get(name, "") for name in found.job).encode())
+    defaults = {"MASTER_ADDR": _LOOPBACK[0], "MASTER_PORT": str(20000 + job % 10000)}
+    defaults["LOCAL_RANK"] = given[found.local_rank]
+    defaults["LOCAL_WORLD_SIZE"] = str(size) if on_one_machine else given.get(found.local_size, "1")
+    given.update({name: given.get(name, value) for name, value in defaults.items()})
+    given.update(RANK=given[found.rank], WORLD_SIZE=str(size))
+    return True
 
 
 def is_main_process() -> bool:

@@ -2,6 +2,8 @@
 
 import errno
 import importlib
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -27,6 +29,8 @@ _REMEDIES = {
     errno.EEXIST: "Move it away, or choose another path.",
     errno.EISDIR: "Give the path of a file.",
     errno.ENAMETOOLONG: "Choose a shorter path.",
+    errno.ELOOP: "A symbolic link in that path leads back to itself: remove it.",
+    errno.EIO: "Check the disk, or the network that it is on.",
 }
 
 
@@ -40,6 +44,11 @@ def explain_os_errors() -> Iterator[None]:
             raise
         where = f"{error.filename}: " if error.filename else ""
         raise UserError(f"{where}{error.strerror}. {_REMEDIES[error.errno]}") from error
+    except Exception as error:  # `tokenizers` and `safetensors` give the number only in Rust's words.
+        found = None if isinstance(error, UserError) else re.search(r"\(os error (\d{1,3})\)", str(error))
+        if not found or (number := int(found[1])) not in _REMEDIES:
+            raise
+        raise UserError(f"{os.strerror(number)}. {_REMEDIES[number]}") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from loftshard.base.errors import UserError
 from loftshard.base.options import Group, Settings, option, trust_remote_code_option
 
 NO_TEMPLATE = "none"
+USUAL_SEQ_LEN = 1024  # With no --seq-len, plain text is split at this length, and examples are packed to it.
 # `apply_chat_template` takes these itself, or gives them to the template.
 _NOT_ARGUMENTS = (
     *("self", "messages", "conversation", "conversations", "tools", "chat_template", "tokenize"),
@@ -164,10 +165,11 @@ class RecordKind(enum.Enum):
 class DataSettings(RecordSettings):
     """How a data set's records become sequences of tokens."""
 
-    seq_len: int = option(
-        1024,
+    seq_len: int | None = option(
+        None,
         "Maximum sequence length in tokens. Longer texts are split; longer chats and prompt-completion "
-        "pairs are truncated. Under DPO, it is the limit for the prompt with each of its two answers.",
+        "pairs are truncated. Under DPO, it is the limit for the prompt with each of its two answers. Default: what "
+        f"the longest chat or pair needs, so that none is cut, and at least {USUAL_SEQ_LEN:,}; or a run's own.",
         group=Group.DATA,
         minimum=2,
         maximum=2**24,
@@ -186,8 +188,3 @@ class DataSettings(RecordSettings):
     @property
     def reads_pairs(self) -> bool:
         return self.kind is RecordKind.PAIRS
-
-    @property
-    def row_len(self) -> int:
-        """The most tokens in one of --batch-size's rows."""
-        return self.kind.sequences * self.seq_len

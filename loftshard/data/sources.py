@@ -1,17 +1,19 @@
 """A job's data: one source or several, or one side of their --eval-split."""
 
 import hashlib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.read import read_records
 from loftshard.data.record import Record, Tokens
-from loftshard.data.settings import SAMPLE_PATH, DataSettings, RecordSettings
-from loftshard.data.split import Split
+from loftshard.data.settings import SAMPLE_PATH, USUAL_SEQ_LEN, DataSettings, RecordSettings
+from loftshard.data.split import Split, Unseen
 from loftshard.data.tokenize.cache import TokenCache
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
@@ -57,7 +59,7 @@ class Sources:
     """With a `split`, only the records on the side that `held_out` says."""
 
     names: Sequence[str]
-    split: Split | None = None
+    split: Split | Unseen | None = None
     held_out: bool = False
 
     def records(self, settings: RecordSettings) -> list[Iterator[Record]]:
@@ -66,26 +68,55 @@ class Sources:
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
 
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
-        return self._examples(tokenizer_folder, settings, settings.seq_len)
+        """With no --seq-len, no chat or pair is cut. `counts.seq_len` has the length that was chosen."""
+        cache = TokenCache(tokenizer_folder, settings)
+        if not (seq_len := settings.seq_len):
+            limit = _most_positions(tokenizer_folder, settings.trust_remote_code)
+            seq_len = self._needed_length(self._examples(cache, None), limit)
+        return self._examples(cache, seq_len)
 
     def whole(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
         """The examples before any is cut or split, to choose a length by. `tokenize` then finds them cached."""
-        return self._examples(tokenizer_folder, settings, None)
+        return self._examples(TokenCache(tokenizer_folder, settings), None)
 
-    def _examples(self, tokenizer_folder: Path, settings: DataSettings, seq_len: int | None) -> TokenizedData:
-        cache = TokenCache(tokenizer_folder, settings)
+    def _needed_length(self, whole: TokenizedData, limit: int) -> int:
+        needed = whole.needed_lengths[~whole.is_text]
+        if too_long := int((needed > limit).sum()):
+            raise UserError(
+                f"{', '.join(self.names)} has {too_long:,} example(s) longer than the model's {limit:,} positions, "
+                f"with up to {needed.max():,} tokens. Remove or split them, or use a model with a longer context. "
+                f"Or give --seq-len {limit}, which cuts off their ends, with the stop token."
+            )
+        return max(int(needed.max(initial=0)), min(USUAL_SEQ_LEN, limit))
+
+    def _examples(self, cache: TokenCache, seq_len: int | None) -> TokenizedData:
         parts = [(name, cache.examples(name, seq_len, self.split, self.held_out)) for name in self.names]
         data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
-        if self.split and not len(data):
+        if isinstance(self.split, Unseen) and seq_len and not len(data):
+            raise UserError(f"No held-out example is left ({data.counts.summary()}). Raise --seq-len.")
+        if isinstance(self.split, Split) and not len(data):
             side, remedy = ("to evaluate on", "Raise") if self.held_out else ("to train on", "Lower")
             remedy = "Raise --seq-len" if data.counts.dropped_long_prompt else f"{remedy} it"
             raise UserError(
                 f"--eval-split {self.split.share:g} leaves no usable example {side} ({data.counts.summary()}). "
                 f"{remedy}, or see why with `train data`."
             )
-        if self.split and self.held_out:
+        if isinstance(self.split, Split) and self.held_out:
             data.notes = []  # The other side has given them.
         return data
+
+
+def _most_positions(folder: Path, trust_remote_code: bool) -> int:
+    if not (path := folder / "config.json").is_file():
+        return sys.maxsize
+    # Most configs say it plainly, which spares a cached data set the import of transformers.
+    config = read_json(path)
+    if type(limit := config.get("max_position_embeddings")) is not int or "text_config" in config:
+        from loftshard.hf.meta_model import load_config
+        from loftshard.hf.text_config import TextConfig
+
+        limit = TextConfig.of(load_config(folder, trust_remote_code)).max_positions
+    return limit if limit and limit > 1 else sys.maxsize
 
 
 def training_sources(
@@ -94,9 +125,12 @@ def training_sources(
     eval_split: float | None,
     seed: int,
     settings: RecordSettings,
+    unseen: bool = False,
 ) -> list[Sources]:
-    """What a run with these options trains on and then, if there is any, what it holds out."""
+    """What a run trains on and then, if there is any, what it holds out: of `eval_data`, all or only the `unseen`."""
     names = data or (str(SAMPLE_PATH),)
+    if eval_data and unseen:
+        return [Sources(names), Sources(eval_data, Unseen(names, eval_data, settings), held_out=True)]
     if not eval_split:
         return [Sources(each) for each in (names, eval_data) if each]
     split = Split(names, settings, eval_split, seed)

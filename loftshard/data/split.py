@@ -1,4 +1,4 @@
-"""Hold out a seeded share of the records of several sources.
+"""Hold out a seeded share of the records of several sources; or keep given held-out data apart from them.
 
 A record's side depends on a hash of its prompt, or of its texts if it has none. So it is the same in any order, file
 format and world size, the answers to one prompt stay together, and no long text or preference pair is cut in two.
@@ -84,6 +84,45 @@ class Split:
     def _hash(self, text: str) -> int:
         digest = hashlib.sha256(f"{self.seed}\0{text}".encode(errors="surrogatepass")).digest()
         return int.from_bytes(digest[:7], "big")
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """Of given held-out data, the records that `Split` would not have put with any of the `trained` ones."""
+
+    trained: Sequence[str]
+    held_out: Sequence[str]
+    settings: RecordSettings
+
+    @cached_property
+    def identity(self) -> list[Any]:
+        sides = (self.trained, self.held_out)
+        return [
+            [sorted(locate_data(name).identity() for name in side) for side in sides],
+            _ANSWERS_TO_A_PROMPT,
+        ]
+
+    def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
+        for record in records:
+            hashes = self._hashing._hashes(record)
+            if (hashes is None or hashes[1] not in self._seen) == held_out:
+                yield record
+
+    @cached_property
+    def _hashing(self) -> Split:
+        return Split((), self.settings, share=0, seed=0)
+
+    @cached_property
+    def _seen(self) -> set[int]:
+        """By the hash of the whole record. Where no prompt is new, it is the answers that are meant to be held out."""
+        trained, held_out = (
+            np.concatenate([self._hashing._hashes_of(name) for name in side])
+            for side in (self.trained, self.held_out)
+        )
+        distinct, sizes = np.unique(trained[:, 0], return_counts=True)
+        is_copy = np.isin(held_out[:, 1], trained[:, 1])
+        is_alike = is_copy | np.isin(held_out[:, 0], distinct[sizes <= _ANSWERS_TO_A_PROMPT])
+        return set(held_out[is_copy if is_alike.all() else is_alike, 1].tolist())
 
 
 def _prompt(record: Record) -> list[str]:

@@ -1,7 +1,7 @@
 """The model that ZeRO-3 wraps: a micro-batch goes in, and the log-probability of each label comes out."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from loftshard.base.errors import UserError
 from loftshard.data.batch import MicroBatch
 from loftshard.hf.layer.activations import PartActivations
 from loftshard.hf.layer.attention import attention_implementation
@@ -22,6 +23,12 @@ from loftshard.model.compute import ComputePaths, ModelOptions
 from loftshard.model.head import Head, Observer, show_logits
 from loftshard.model.layer import QuantizedLayer
 from loftshard.model.memory_estimate import TILE_TOKENS
+from loftshard.model.token_rows import TokenRows, add_to_embedding, embedding_scale
+
+_NO_SINGLE_ROWS = (
+    "The data needs tokens that this model has never learned, and its {} is not a plain table whose rows could be "
+    "trained alone. Pass {}."
+)
 
 
 class QuantizedCausalLM(nn.Module):
@@ -41,6 +48,7 @@ class QuantizedCausalLM(nn.Module):
         self.has_mixers = bool(find_mixers(causal_lm))
         self.leak = leak  # why sequence packing is unsafe, where building the model has shown that
         self._body = (model_body(causal_lm),)  # in a tuple, or it would be registered a second time
+        self.token_rows: dict[str, TokenRows] = {}  # by the name of their table
         self.takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
 
     @property
@@ -81,6 +89,23 @@ class QuantizedCausalLM(nn.Module):
         for layer in self.layers:
             layer.tile_tokens = tokens
         tile_stock_modules(self._body[0], self.layers, tokens)
+
+    def hold_token_rows(self, table: str, ids: Sequence[int], deltas: nn.Parameter) -> None:
+        """Add `deltas` to those rows of the embedding or the head, or of both if they are tied."""
+        embedding, head = self.causal_lm.get_input_embeddings(), self.causal_lm.get_output_embeddings()
+        weight, options = self.causal_lm.get_parameter(table), self.options
+        if table not in self.token_rows:
+            rows = self.token_rows[table] = TokenRows()
+            self.add_module(f"token_rows_{len(self.token_rows)}", rows)
+            if weight is embedding.weight:
+                if (scale := embedding_scale(embedding, options.dtype, options.device)) is None:
+                    raise UserError(_NO_SINGLE_ROWS.format("embedding", "--train-embeddings"))
+                add_to_embedding(embedding, rows, scale)
+            if weight is head.weight:
+                if not isinstance(head, Head):
+                    raise UserError(_NO_SINGLE_ROWS.format("head", "--train-head"))
+                head.rows = (rows,)
+        self.token_rows[table].hold(ids, deltas, embedding.num_embeddings, options.device)
 
     def fuses(self, index: int, part: PartActivations) -> bool:
         """`Workload.fuses`, for the paths that this model takes."""

@@ -21,6 +21,7 @@ from loftshard.hf.structure import multiplies_plainly
 from loftshard.hf.towers import model_body
 from loftshard.kernels.dispatch import triton_runs_on
 from loftshard.model.compute import ComputePath, raised
+from loftshard.model.token_rows import TokenRows
 
 # Logits held at once. A GPU needs hundreds of tokens per GEMM to stay busy.
 _CHUNK_ELEMENTS = 2**26
@@ -46,6 +47,15 @@ class LogitTransform:
         return logits if self.scale == 1 else logits * self.scale
 
 
+@dataclass(frozen=True)
+class _RowLogits:
+    """What trained rows add to the logits of the tokens `ids`."""
+
+    ids: Tensor
+    added: Tensor  # [tokens, len(ids)]
+    gradient: Tensor  # the same shape, to be filled with that of each token's own loss
+
+
 @torch.no_grad()
 def _losses_and_gradients(
     inputs: HeadInputs,
@@ -54,6 +64,7 @@ def _losses_and_gradients(
     wanted: Sequence[bool],
     token_weights: Tensor | None = None,
     observe: Observer | None = None,
+    rows: _RowLogits | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each token's float32 cross entropy, and the `wanted` gradients of their weighted sum."""
     hidden, weight, bias = inputs
@@ -66,11 +77,16 @@ def _losses_and_gradients(
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         logits = torch.nn.functional.linear(hidden[chunk], weight, bias)
+        if rows:
+            logits.index_add_(1, rows.ids, rows.added[chunk])
         if observe:
             show_logits(observe, logits, targets[chunk], transform)
-        losses[chunk], d_logits = _cross_entropy(logits, targets[chunk], transform, any(wanted))
+        differentiate = any(wanted) or bool(rows and rows.added.requires_grad)
+        losses[chunk], d_logits = _cross_entropy(logits, targets[chunk], transform, differentiate)
         if token_weights is not None:
             d_logits.mul_(token_weights[chunk, None])
+        elif rows:
+            rows.gradient[chunk] = d_logits[:, rows.ids]
         if d_hidden is not None:
             torch.mm(d_logits, weight, out=d_hidden[chunk])
         if d_weight is not None:
@@ -177,15 +193,29 @@ class Head(nn.Module):
         self.weight, self.bias = stock.weight, stock.bias
         self.in_features, self.out_features = stock.in_features, stock.out_features
         self.transform = transform  # None where the probe could not tell
+        self.rows: tuple[TokenRows, ...] = ()  # at most one; in a tuple, since the model registers it
 
     def forward(self, hidden: Tensor, use: Callable[[HeadInputs], Any] | None = None) -> Any:
         """The logits; or what `use` makes of the states and the gathered parameters."""
-        if use is None:
-            return nn.functional.linear(hidden, self.weight.to(hidden.dtype), self.bias)
-        return use((hidden, self.weight, self.bias))
+        if use is not None:
+            return use((hidden, self.weight, self.bias))
+        logits = nn.functional.linear(hidden, self.weight.to(hidden.dtype), self.bias)
+        for rows in self.rows:
+            logits.index_add_(-1, rows.ids, rows.logits(hidden))
+        return logits
 
     def logprobs(self, hidden: Tensor, targets: Tensor, observe: Observer | None = None) -> Tensor:
         """The float32 log-probability of each of `targets` [tokens], from `hidden` [tokens, width]."""
+        if not self.rows:
+            return self._logprobs(hidden, targets, observe, None)
+        added = self.rows[0].logits(hidden)
+        rows = _RowLogits(self.rows[0].ids, added, torch.empty_like(added))
+        logprobs = self._logprobs(hidden, targets, observe, rows)
+        return logprobs + _FrozenHeadLogprobs.apply(added, torch.zeros_like(logprobs), rows.gradient)
+
+    def _logprobs(
+        self, hidden: Tensor, targets: Tensor, observe: Observer | None, rows: _RowLogits | None
+    ) -> Tensor:
         assert self.transform is not None
         # `self.weight` would gather the weight here, and keep it for the whole pass.
         trained = {
@@ -195,7 +225,9 @@ class Head(nn.Module):
             torch.is_grad_enabled() and wish
             for wish in (hidden.requires_grad, "weight" in trained, "bias" in trained)
         ]
-        compute = partial(_losses_and_gradients, targets=targets, transform=self.transform, observe=observe)
+        compute = partial(
+            _losses_and_gradients, targets=targets, transform=self.transform, observe=observe, rows=rows
+        )
         if trained:
             return self(hidden, lambda inputs: _TrainedHeadLogprobs.apply(compute, wanted, *inputs))
         # A frozen head stays out of the graph, or ZeRO-3 would gather it again for a backward that never reads it.

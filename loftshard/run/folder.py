@@ -10,12 +10,16 @@ from loftshard.base.console import note, quoted
 from loftshard.base.errors import FormatError, UserError
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.format.safetensors_io import TensorFile
-from loftshard.run.logs import EVAL_NAME, best_step, read_log
-from loftshard.run.record import CHAT_TEMPLATE_NAME, RunRecord, read_record
+from loftshard.run.logs import EVAL_NAME, METRICS_NAME, best_step, read_log
+from loftshard.run.record import CHAT_TEMPLATE_NAME, SETTINGS_NAME, RunRecord, read_record
 from loftshard.run.settings import StepChoice
 
 ADAPTER_NAME = "adapter.safetensors"
 START_NAME = "start.safetensors"
+_OWN_FILES = (
+    *(SETTINGS_NAME, CHAT_TEMPLATE_NAME, METRICS_NAME, EVAL_NAME, "*.safetensors", "*.id", "answers-*.jsonl"),
+    *("checkpoints", "tensorboard", "wandb"),
+)
 
 AnyRecordSettings = TypeVar("AnyRecordSettings", bound=RecordSettings)
 
@@ -31,14 +35,29 @@ class Run:
 
     @cached_property
     def record(self) -> RunRecord | None:
+        self.check_links()
         return read_record(self.path)
+
+    def check_links(self) -> None:
+        """A run may have come from anywhere, so none of the files that a command reads or writes there may be a link.
+
+        Reading through one could copy a private file into an export, and writing could destroy one.
+        """
+        own = [path for path in self.path.glob("*") if any(map(path.match, _OWN_FILES))]
+        for path in (*own, *self.path.glob("checkpoints/*")):
+            if path.is_symlink():
+                raise UserError(
+                    f"{path} is a symbolic link, which could lead out of the run. Remove it. Or, if you trust it, "
+                    f"use a copy of the run with real files, as from `cp -rL {quoted(self.path)} NEW`."
+                )
 
     @property
     def chat_template(self) -> str | None:
         """The --chat-template that it was trained with: its own copy of that file, or `none`."""
+        record = self.record
         if (self.path / CHAT_TEMPLATE_NAME).is_file():
             return str(self.path / CHAT_TEMPLATE_NAME)
-        return NO_TEMPLATE if self.record and self.record.dataset.chat_template == NO_TEMPLATE else None
+        return NO_TEMPLATE if record and record.dataset.chat_template == NO_TEMPLATE else None
 
     def as_trained(self, settings: AnyRecordSettings) -> AnyRecordSettings:
         """The settings with the run's chat template and its arguments, where they give no others."""

@@ -36,12 +36,21 @@ class RunInfo:
     A field's default is its value in the runs that were stored without it.
     """
 
+    began_in_version: int = (
+        1  # of the format. In 1, --eval-data is taken whole and adapters decay towards zero.
+    )
     model_id: str
     data_fingerprint: str
     encoder_version: int = 5  # of the rules that turned the data into tokens and labels
     world_size: int
     total_steps: int
     warmup_steps: int
+    # What the options came to. Where these are None, the settings give them.
+    batch_size: int | None = None
+    packed_len: int | None = None
+    switch_every: int | None = None
+    layers_per_block: int | None = None
+    token_rows: dict[str, list[int]] = field(default_factory=dict)  # by table, the ids whose rows are trained
     micro_batch_size: int
     packing: bool
     dtype: str
@@ -52,6 +61,7 @@ class RunInfo:
     gathered_bytes_per_step: int  # of the layers, at most
     paths: dict[str, Any] = field(default_factory=dict)  # which implementation each part runs, and why
     eval_fingerprint: str | None = None
+    held_out_overlap: int = 0  # records of --eval-data that are left out, since they are trained on
     first_compared_step: int = 0  # Evaluations before it were on other held-out data.
 
 
@@ -81,7 +91,14 @@ class RunRecord:
         from loftshard.data.sources import training_sources
 
         inputs = self.inputs
-        return training_sources(inputs.data, inputs.eval_data, inputs.eval_split, inputs.seed, self.dataset)
+        return training_sources(
+            inputs.data,
+            inputs.eval_data,
+            inputs.eval_split,
+            inputs.seed,
+            self.dataset,
+            unseen=self.info.held_out_overlap > 0,
+        )
 
 
 def read_record(run: Path) -> RunRecord | None:
@@ -121,6 +138,11 @@ def _migrated(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """
     values = {"objective": "sft"} | {name: value for name, value in stored.items() if value is not None}
     values |= {name: [values[name]] for name in _DATA_SETTINGS if isinstance(values.get(name), str)}
+    values.pop("trust_remote_code", None)  # Only whoever runs a command can give that.
+    if values.get("optimizer") != "badam":
+        values = {
+            name: value for name, value in values.items() if name not in ("switch_every", "layers_per_block")
+        }
     if version < 2 and values.get("init_from"):
         values.setdefault("init_step", "last")
     if values.pop("tensorboard", False):
@@ -137,9 +159,8 @@ def _located(settings: Mapping[str, Any], directory: Path, run: Path) -> dict[st
             values[name] = _found_in(directory, values[name])
         for name in values.keys() & _DATA_SETTINGS:
             values[name] = [_found_in(directory, source) for source in values[name]]
-    template, copy = values.get("chat_template"), run / CHAT_TEMPLATE_NAME
-    if template and copy.is_file() and not os.path.exists(os.path.expanduser(template)):
-        values["chat_template"] = str(copy)
+    if values.get("chat_template") not in (None, NO_TEMPLATE) and (run / CHAT_TEMPLATE_NAME).is_file():
+        values["chat_template"] = str(run / CHAT_TEMPLATE_NAME)
     return values
 
 

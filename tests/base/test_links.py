@@ -125,11 +125,26 @@ def test_a_link_at_a_temporary_files_name_is_not_written_through(outside, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [("checkpoints", ""), ("tensorboard", ""), ("eval.jsonl", "new")]
+    ("name", "target"),
+    [
+        *((name, "") for name in ("checkpoints", "tensorboard")),
+        *((name, "new") for name in ("eval.jsonl", "answers-a-step-1.jsonl")),
+        *(
+            (name, "notes.txt")
+            for name in ("chat_template.jinja", "start.safetensors", "wandb.id", "checkpoints/a")
+        ),
+    ],
 )
 def test_a_run_with_a_link_that_training_would_follow_is_refused(name, target, outside, tmp_path):
     (run := tmp_path / "run").mkdir()
     (run / "settings.json").write_text('{"loftshard_run_version": 1}')
+    (run / name).parent.mkdir(exist_ok=True)
     (run / name).symlink_to(outside / target)
-    with pytest.raises(UserError, match=f"{name} is a symbolic link"):
-        RunFolder(run).check_usable(TrainSettings(), "")
+    folder = RunFolder(run)
+    for use in (
+        folder.find_weights,
+        lambda: folder.chat_template,
+        lambda: folder.check_usable(TrainSettings(), ""),
+    ):
+        with pytest.raises(UserError, match=f"{name} is a symbolic link"):
+            use()

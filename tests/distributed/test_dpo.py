@@ -1,8 +1,10 @@
 """`train --objective dpo` on real ranks, after an SFT run, against TRL's DPOTrainer on a stock PEFT model."""
 
+import io
 import itertools
 import math
 import shutil
+from contextlib import redirect_stderr
 
 import numpy as np
 import pytest
@@ -53,7 +55,13 @@ def on_two_ranks(world, folder):
     assert not stopped.train(lambda: world.process_rank == 1 and next(calls) == 2)
     if world.is_main:
         shutil.copy(folder / "parts" / "reference.safetensors", folder / "interrupted.safetensors")
-    runs.train(world, **in_parts(folder, "parts", steps=3, resume=True))
+        (folder / "sft").rename(folder / "moved")
+    world.barrier()
+    with redirect_stderr(io.StringIO()) as said:
+        runs.train(world, **in_parts(folder, "parts", steps=3, resume=True))
+    if world.is_main:
+        assert "log-probabilities of 7 pair(s)" in said.getvalue()  # of 6 and 5 held out, 4 are done
+        (folder / "moved").rename(folder / "sft")
     given = {"shards": shards, "run": folder / "whole", "seq_len": 32}
     return [
         runs.evaluate(world, data=str(folder / name), **given) for name in ("held-out.jsonl", "sums.jsonl")

@@ -28,7 +28,7 @@ def train_and_step(world, folder, shards, data):
     common = {"shards": shards, "data": data, "steps": 3, "train_head": True}
     console._LOG_INTERVAL_SECONDS = 0
     with redirect_stderr(io.StringIO()) as log:
-        metrics = runs.train(world, out=folder / "run", eval_data=data, **common)
+        metrics = runs.train(world, out=folder / "run", eval_data=folder / "held-out.jsonl", **common)
     trainer = runs.trainer(world, out=folder / "unused", **common)
     trainer.batches.objective = TripledSum()
     return log.getvalue(), metrics[0], trainer.step(), trainer.batches.sampler.step(0).label_count
@@ -38,6 +38,7 @@ def train_and_step(world, folder, shards, data):
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
     shards, data = make_shards(folder, world_size=2), runs.write_pairs(folder / "pairs.jsonl", seed=7)
+    runs.write_pairs(folder / "held-out.jsonl", seed=8)
     return folder, run_ranks(2, train_and_step, folder, shards, data)
 
 

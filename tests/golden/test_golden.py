@@ -3,6 +3,8 @@
 `v1/` holds a one-layer model with random weights and a matrix at each width, and a run stopped after step 2 of 4.
 `v2/` holds one from an FP8 source, with an added token and carried tensors. Its run, stopped at the same step, is DPO
 on two files, with a held-out split and its own chat template. The run that it started from was not kept.
+`run-v2/` holds a run of format version 2 on the shards of `v2/`. It has that added token's rows, the default length and
+batch, weight decay, and held-out data that overlaps its own.
 """
 
 import json
@@ -28,6 +30,7 @@ from train.resolve import resolve_training
 from train.trainer import Trainer
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
+RUN_V2 = Path(__file__).with_name("run-v2")
 
 
 @pytest.mark.parametrize("sample", [V1, V2], ids=["v1", "v2"])
@@ -67,6 +70,17 @@ def test_version_2_shards_give_the_same_logits_and_carried_tensors(tmp_path):
     torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=1e-5, rtol=1e-5)
 
 
+def test_version_2_token_rows_are_the_same_in_an_export(tmp_path):
+    merged = export(
+        ExportSettings(
+            V2 / "shards", RUN_V2 / "run", out=tmp_path / "merged", dtype="float32", base="quantized"
+        )
+    )
+    expected = load_file(RUN_V2 / "logits.safetensors")
+    logits = AutoModelForCausalLM.from_pretrained(merged)(expected["input_ids"]).logits
+    torch.testing.assert_close(logits, expected["logits"], atol=1e-5, rtol=1e-5)
+
+
 def resume(world, samples):
     for sample in samples:
         os.chdir(sample)
@@ -78,9 +92,12 @@ def resume(world, samples):
 
 
 def test_the_runs_resume_from_their_own_settings_to_the_same_losses(tmp_path):
-    first, second = (shutil.copytree(sample, tmp_path / sample.name) for sample in (V1, V2))
-    run_ranks(2, resume, (first, second))
+    first, *later = (shutil.copytree(sample, tmp_path / sample.name) for sample in (V1, V2, RUN_V2))
+    run_ranks(2, resume, (first, *later))
     expected = {first / "run" / "metrics.jsonl": json.loads((V1 / "losses.json").read_text())}
-    expected |= {second / "run" / n: v for n, v in json.loads((V2 / "losses.json").read_text()).items()}
+    for sample in later:
+        expected |= {
+            sample / "run" / n: v for n, v in json.loads((sample / "losses.json").read_text()).items()
+        }
     for log, losses in expected.items():
         assert runs.column(runs.read_metrics(log.parent, log.name), "loss") == pytest.approx(losses, rel=1e-5)

@@ -5,16 +5,12 @@ from unittest.mock import patch
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments, default_data_collator
 
 import loftshard
 from loftshard.base.options import from_values, with_values
 from loftshard.data.answers import AnswerReader
-from loftshard.format.matrix import view_lora
-from loftshard.format.reader import ModelFolder
 from tests.support import reference
-from tests.support.matrices import error
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.cli import main
@@ -94,13 +90,8 @@ def test_the_api_trains_and_saves(tmp_path, script):
     shards = make_shards(tmp_path)
     (losses,) = run_ranks(1, script, shards, tmp_path / "run", on_gpu=True)
     model, steps = reference.peft_model(shards), [list(zip(IDS, IDS, strict=True))] * STEPS
-    expected, _ = reference.train_plainly(model, steps, [RATE] * STEPS)
-    assert expected[0] - expected[-1] > 0.01 * expected[0]  # far more than the tolerance
+    (*expected, after), _ = reference.train_plainly(model, [*steps, steps[0]], [RATE] * STEPS + [0.0])
+    assert expected[-1] - after > 5e-3 * after  # So an adapter that is saved a step early fails.
     assert losses == pytest.approx(expected, rel=1e-3)
-    folder, saved = ModelFolder(shards), load_file(tmp_path / "run" / "adapter.safetensors")
-    for layer in folder.manifest.layers:
-        start = folder.read(layer.lora_name)
-        for spec in layer.matrices:
-            moved = model.get_submodule(spec.label).lora_B.default.weight - view_lora(start, spec)[1]
-            # Adam takes a whole step either way where rounding has turned a tiny gradient's sign.
-            assert error(view_lora(saved[layer.lora_name] - start, spec)[1], moved.double()) < 0.5
+    saved = reference.peft_model(shards, tmp_path / "run" / "adapter.safetensors")
+    assert reference.mean_loss(saved, steps[0]).item() == pytest.approx(after, rel=1e-3)

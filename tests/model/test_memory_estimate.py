@@ -17,10 +17,15 @@ from loftshard.base.options import from_values, with_values
 from loftshard.data.batch import collate
 from loftshard.model.memory_estimate import footprint, offloaded_bytes
 from train import recompute
+from train.batching import Passes
 from train.optim import BlockPlan
 from train.settings import TrainSettings
 
 ROWS = 2
+
+
+def sizes_in(folder):
+    return lambda name: folder.manifest.parameter_by_name[name].elements
 
 
 # MPT's attention is eager, and at this length its scores are most of what it keeps.
@@ -35,13 +40,12 @@ def test_the_estimate_covers_what_forward_keeps_and_auto_follows_it(whole, monke
     assert output.requires_grad
     kept = sum(event.self_cpu_memory_usage for event in recording.events())  # allocations less frees
 
-    partitions = SimpleNamespace(model=model, folder=folder, world=World())
+    partitions = SimpleNamespace(model=model, folder=folder, world=World(), elements=sizes_in(folder))
     job = (
         from_values(TrainSettings, {"seq_len": length}),
         partitions,
         BlockPlan((tuple(model.options.trained),)),
-        ROWS,
-        False,
+        Passes(ROWS, ROWS * length, length, False),
     )
     # Too low, and `--recompute auto` runs out of memory. For stock code it errs high.
     assert kept <= footprint(*recompute._workload(*job), 0).activations < 1.5 * kept
@@ -56,10 +60,9 @@ def test_auto_tiles_and_offloads_as_memory_demands_and_within_the_cgroups_limit(
     model, folder = whole("llama", num_hidden_layers=8)
     world = SimpleNamespace(device=torch.device("cuda"), world_size=1, ranks_per_host=2, is_main=True)
     job = (
-        SimpleNamespace(model=model, folder=folder, world=world),
+        SimpleNamespace(model=model, folder=folder, world=world, elements=sizes_in(folder)),
         BlockPlan((tuple(model.options.trained),)),
-        1,
-        False,
+        Passes(1, 2**20, 2**20, False),
     )
     settings = from_values(TrainSettings, {"seq_len": 2**20})
     shape, work = recompute._workload(settings, *job)
@@ -82,6 +85,8 @@ def test_auto_tiles_and_offloads_as_memory_demands_and_within_the_cgroups_limit(
     share = psutil.Process().memory_info().rss + 3 * offloaded_bytes(shape, work, 1)
     (tmp_path / "job" / "memory.max").write_text(f"{2 * share}\n")
     assert choice((8, True, 5)) == (8, True, 2) and "may not fit" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"longest example has 1,048,576 tokens.*--seq-len"):
+        choice((8, True, 5), seq_len=None)
     with pytest.raises(UserError, match="of host memory"):
         choice((8, True, 5), offload_activations="all")
     with pytest.raises(UserError, match="inputs of recomputed layers"):

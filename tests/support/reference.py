@@ -2,6 +2,7 @@
 
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from loftshard.data.settings import DataSettings
@@ -28,8 +29,9 @@ def stock_model(shards):
     return model
 
 
-def peft_model(shards):
-    folder = ModelFolder(shards)
+def peft_model(shards, weights_file=None):
+    """With the shards' init, or with the adapter and the whole tables of a run's file."""
+    folder, saved = ModelFolder(shards), load_file(weights_file) if weights_file else {}
     matrices = [matrix for matrix in folder.manifest.matrices if matrix.lora_rank]
     first = matrices[0]
     config = LoraConfig(
@@ -41,11 +43,13 @@ def peft_model(shards):
     model = get_peft_model(stock_model(shards), config).get_base_model()
     with torch.no_grad():
         for layer in folder.manifest.layers:
-            lora = folder.read(layer.lora_name)
+            lora = saved[layer.lora_name] if saved else folder.read(layer.lora_name)
             for matrix in filter(lambda matrix: matrix.lora_rank, layer.matrices):
                 a, b = view_lora(lora, matrix)
                 model.get_submodule(matrix.label).lora_A.default.weight.copy_(a)
                 model.get_submodule(matrix.label).lora_B.default.weight.copy_(b)
+        for name in saved.keys() & {spec.name for spec in folder.manifest.ordinary_parameters}:
+            model.get_parameter(name).copy_(saved[name])
     return model.eval()
 
 

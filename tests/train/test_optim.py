@@ -1,6 +1,7 @@
 import pytest
 
-from train.optim import BlockPlan, Schedule
+from train.optim import BlockPlan, Schedule, Trainable
+from train.settings import OptimizerSettings
 
 BLOCKS = tuple((name,) for name in "abcdefgh")
 
@@ -23,6 +24,18 @@ def test_a_random_order_visits_each_block_once_a_cycle_and_follows_the_seed():
         == visits(BlockPlan(BLOCKS, 5, "random", seed=1), 16)
         != visits(BlockPlan(BLOCKS, 5, "random"), 16)
     )
+
+
+@pytest.mark.parametrize(
+    ("steps", "every", "size"), [(5000, 100, 1), (50, 5, 1), (9, 1, 1), (4, 1, 3), (2, 1, 8)]
+)
+def test_the_default_trains_every_block_however_short_the_run(steps, every, size):
+    trainable = Trainable(layers=BLOCKS, after=("head",))
+    plan = trainable.plan(OptimizerSettings(optimizer="badam"), 0, steps)
+    assert (plan.switch_every, plan.layers_per_block) == (every, size)
+    assert {name for step in range(steps) for name in plan.block_of(plan.locate(step)[0])} == {
+        *trainable.names
+    }
 
 
 @pytest.mark.parametrize(

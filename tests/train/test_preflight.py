@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from loftshard.base.errors import UserError
 from loftshard.base.options import plain_values
 from loftshard.run.folder import Run
 from tests.support.damage import DAMAGE, RANK_FILE
@@ -70,6 +71,7 @@ def refusal(tmp_path, monkeypatch):
         ("shards", "--init-from here --out here", "itself"),
         ("shards", "--init-step best", "Add --init-from"),
         ("shards", "--init-from here --init-step first", "number, best or last"),
+        ("shards", "--resume --out mistyped", "no run to resume"),
         ("no-lora/shards", "", "nothing to train"),
         ("full/shards", "--lora-dropout 0.1", "needs LoRA"),
         ("full/shards", "--compute fp8", "16 bits"),
@@ -129,10 +131,11 @@ def test_a_usual_deepspeed_config_is_merged(tmp_path):
         "stage": 3,
         "reduce_bucket_size": "auto",
         "overlap_comm": False,
+        "stage3_max_reuse_distance": 3,
         "offload_param": {"device": "none"},
     }
     config = {"fp16": {"enabled": "auto"}, "gradient_clipping": 5, "zero_optimization": zero}
-    (tmp_path / "ds.json").write_text(json.dumps(config))
+    (tmp_path / "ds.json").write_text(json.dumps(config).replace("stage3_", ""))  # as Axolotl spells it
     user = read_user_config(tmp_path / "ds.json")
     extra, notes = user.values, user.notes
     assert merged({"zero_optimization": {"reduce_bucket_size": 7}}, extra) == {
@@ -196,6 +199,22 @@ def test_a_resumed_run_finds_its_files_from_another_directory_and_after_a_copy(t
 def test_a_mistake_in_the_settings_file_is_named(refusal, tmp_path, text, words):
     (tmp_path / "train.toml").write_text(text)
     assert words in refusal("--config", "train.toml")
+
+
+def test_a_resume_trusts_nothing_on_the_runs_word(made, tmp_path):
+    (config := tmp_path / "ds.json").write_text('{"flops_profiler": {"enabled": true, "output_file": "x"}}')
+    write_record(tmp_path, shards=made / "shards", trust_remote_code=True, deepspeed_config=config)
+    with pytest.raises(UserError, match="`flops_profiler` could act outside the run"):
+        resolve_training({"resume": True, "out": tmp_path})
+    settings = resolve_training({"resume": True, "out": tmp_path, "deepspeed_config": config}).settings
+    assert not (settings.model.trust_remote_code or settings.dataset.trust_remote_code)
+    assert not Run(tmp_path).record.dataset.trust_remote_code
+
+
+@pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), (1, 1), (8, 8)])
+def test_there_is_a_rank_for_each_gpu_or_else_for_each_shard_file(made, monkeypatch, gpus, ranks):
+    monkeypatch.setattr("train.zero.init.device_count", lambda: gpus)
+    assert resolve_training({"shards": made / "shards"}).world_size == ranks
 
 
 def test_running_out_of_memory_names_the_flags_that_help():

@@ -20,6 +20,8 @@ class _Row(NamedTuple):
 class Sampler:
     """`batch_size` counts rows over all ranks. A step's rows depend on no rank, world size or micro-batch.
 
+    `seq_len` is the length that rows are packed to. A longer example has a row to itself, and a pass of such rows
+    has fewer than `micro_batch_size`, to stay within `micro_batch_tokens`.
     A preference pair is one example, so it is never parted. A row of pairs holds twice `seq_len` tokens.
     A chat whose sequences do not fit one row still counts as one. They all go in its step, over several passes.
     """
@@ -36,12 +38,14 @@ class Sampler:
         process_rank: int,
         world_size: int,
         shuffle: bool = True,
+        micro_batch_tokens: int | None = None,
     ) -> None:
         if min(batch_size, micro_batch_size) < 1 or not 0 <= process_rank < world_size:
             raise ValueError("Batch sizes must be positive, and process_rank below world_size.")
         self.data = data
         self._batch_size = batch_size
         self._micro_batch_size = micro_batch_size
+        self._micro_batch_tokens = micro_batch_tokens
         self._packing = packing
         self._seed = seed
         self._process_rank = process_rank
@@ -69,13 +73,15 @@ class Sampler:
         return [examples[starts[row] : starts[row + 1]] for row in chosen]
 
     def step(self, index: int) -> Step:
-        planned, size = self.rows(index), self._micro_batch_size
+        planned = self.rows(index)
         # Assigned round-robin in this order, ranks get equal work and a micro-batch gets similar lengths.
         rows = sorted((row for each in planned for row in self._laid_out(each)), key=lambda row: -row.tokens)
-        own = rows[self._process_rank :: self._world_size]
         # Every forward and backward all-gathers parameters, so all ranks must make equally many.
-        passes = math.ceil(len(rows) / (self._world_size * size))
-        shares = [own[number * size : (number + 1) * size] for number in range(passes)]
+        shares, start = [], 0
+        while start < len(rows):
+            end = start + self._world_size * self._rows_in_a_pass(rows[start])
+            shares.append(rows[start:end][self._process_rank :: self._world_size])
+            start = end
         examples = np.concatenate(planned)
         return Step(
             micro_batches=tuple(self._collated(share) if share else filler() for share in shares),
@@ -84,11 +90,18 @@ class Sampler:
             example_count=len(examples),
         )
 
+    def _rows_in_a_pass(self, longest: _Row) -> int:
+        if not self._micro_batch_tokens:
+            return self._micro_batch_size
+        # Without packing, a pair's sides are padded to the longer.
+        width = longest.tokens * (1 if self._packing else self.data.counts.sequences_per_example)
+        return min(max(self._micro_batch_tokens // width, 1), self._micro_batch_size)
+
     def _laid_out(self, examples: np.ndarray) -> list[_Row]:
         """A planned row as it is, or a chat's sequences in as many rows as they need."""
         data, tokens = self.data, int(self.data.lengths[examples].sum())
         fits = tokens <= self._row_len if self._packing else data.sequence_counts[examples[0]] == 1
-        if fits or data.counts.pairs:
+        if fits or data.counts.pairs or data.sequence_counts[examples[0]] == 1:
             return [_Row(tokens, examples.tolist())]
         rows: list[list[Tokens]] = []
         rooms: list[int] = []

@@ -12,7 +12,7 @@ import numpy as np
 
 from loftshard.base.console import note, printable
 from loftshard.base.errors import UserError
-from loftshard.data.settings import DataSettings
+from loftshard.data.settings import USUAL_SEQ_LEN, DataSettings
 from loftshard.data.sources import JoinedData, Sources
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.store import TokenizedData
@@ -48,7 +48,7 @@ def show_data(
         )
     if settings.packing:
         click.echo(
-            f"Packed sequences of {settings.row_len:,} tokens: {report['sequences']:,}, "
+            f"Packed sequences of {_row_len(data, settings):,} tokens: {report['sequences']:,}, "
             f"with {report['packing_waste']:.1%} unused"
         )
     tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
@@ -65,11 +65,15 @@ def show_data(
         click.echo("\n\n".join(shown + ["..."] * (len(sequences) > len(shown))))
 
 
+def _row_len(data: TokenizedData, settings: DataSettings) -> int:
+    return settings.kind.sequences * (settings.seq_len or min(USUAL_SEQ_LEN, data.counts.seq_len))
+
+
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     counts = data.counts
     lengths = np.percentile(data.lengths, list(_PERCENTILES.values()), method="nearest")
-    sizes = np.minimum(data.lengths, settings.row_len)
-    sequences = plan_rows(sizes, settings.row_len).rows if settings.packing else len(data)
+    sizes = np.minimum(data.lengths, row_len := _row_len(data, settings))
+    sequences = plan_rows(sizes, row_len).rows if settings.packing else len(data)
     return {
         "examples": counts.examples,
         **({"pairs": counts.pairs} if settings.reads_pairs else {}),
@@ -83,7 +87,7 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
         "omitted_messages": counts.omitted_messages,
         "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
         "sequences": sequences,
-        "packing_waste": 1 - int(sizes.sum()) / (sequences * settings.row_len) if settings.packing else None,
+        "packing_waste": 1 - int(sizes.sum()) / (sequences * row_len) if settings.packing else None,
     }
 
 

@@ -27,7 +27,7 @@ from loftshard.format.safetensors_io import (
     empty_tensor,
     tensor_bytes,
 )
-from loftshard.run.adapter import check_run_metadata, run_metadata
+from loftshard.run.adapter import check_run_metadata, rows_name, run_metadata, token_rows
 from loftshard.run.folder import ADAPTER_NAME, Run
 from train.zero.engine import MOMENTS, BlockOptimizer
 from train.zero.partitions import Partitions
@@ -36,7 +36,7 @@ from train.zero.partitions import Partitions
 def save_checkpoint(optimizer: BlockOptimizer, run: Run, step: int) -> None:
     """Save the state after `step` steps."""
     partitions = optimizer.partitions
-    manifest, world = partitions.folder.manifest, partitions.world
+    world = partitions.world
     # --init-from may have brought trained parameters that this run leaves as they are.
     carried = sorted(partitions.model.options.trained.difference(optimizer.plan.names))
     tensors: dict[str, Tensor] = {name: partitions.value(name) for name in (*optimizer.plan.names, *carried)}
@@ -44,14 +44,16 @@ def save_checkpoint(optimizer: BlockOptimizer, run: Run, step: int) -> None:
         engine = optimizer.engine_for(step)
         tensors |= {f"{kind}/{name}": engine.moment(name, kind) for name in engine.names for kind in MOMENTS}
     entries = [
-        TensorEntry(key, dtype_name(tensor.dtype), manifest.parameter_by_name[key.rpartition("/")[2]].shape)
+        TensorEntry(
+            key, dtype_name(tensor.dtype), tuple(partitions.parameters[key.rpartition("/")[2]].ds_shape)
+        )
         for key, tensor in tensors.items()
     ]
     path = run.checkpoint_path(step)
     try:
         if world.is_main:
             path.parent.mkdir(exist_ok=True)
-        save_whole(world, path, entries, tensors.__getitem__, run_metadata(manifest.model_id, step))
+        save_whole(world, path, entries, tensors.__getitem__, _metadata(partitions, step))
     except OSError as error:
         raise UserError(
             f"The checkpoint {path} could not be written: {error.strerror}. Earlier checkpoints are intact. "
@@ -82,11 +84,20 @@ def save_adapter(partitions: Partitions, run: Path, step: int, name: str = ADAPT
     manifest = partitions.folder.manifest
     entries = [
         # Trained in full, `packed` holds real weights, and is stored as the shards store it.
-        TensorEntry(spec.name, "BF16" if spec.name.endswith(".packed") else "F32", spec.shape)
-        for spec in manifest.parameters
-        if spec.name in partitions.model.options.trained
+        TensorEntry(
+            key, "BF16" if key.endswith(".packed") else "F32", tuple(partitions.parameters[key].ds_shape)
+        )
+        for key in (
+            *(spec.name for spec in manifest.parameters),
+            *sorted(map(rows_name, partitions.token_rows)),
+        )
+        if key in partitions.model.options.trained
     ]
-    save_whole(partitions.world, run / name, entries, partitions.value, run_metadata(manifest.model_id, step))
+    save_whole(partitions.world, run / name, entries, partitions.value, _metadata(partitions, step))
+
+
+def _metadata(partitions: Partitions, step: int) -> dict[str, str]:
+    return run_metadata(partitions.folder.manifest.model_id, step, partitions.token_rows)
 
 
 def load_values(partitions: Partitions, file: TensorFile | None, entries: list[TensorEntry]) -> None:
@@ -179,6 +190,8 @@ def _newest_intact(run: Run, partitions: Partitions) -> TensorFile | None:
             damaged.append(path)
             continue
         check_run_metadata(file, partitions.folder)
+        if token_rows(file) != partitions.token_rows:
+            raise file.fault("has other token rows than the run's settings.json lists")
         for broken in damaged:  # or they would count as the newest, and intact ones would be deleted
             broken.replace(broken.with_suffix(".damaged"))
         note(f"Resuming from {path}, after step {file.metadata['step']}.")

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.atomic import PARTIAL, atomic_file, lock, refuse_links
-from loftshard.base.console import note
+from loftshard.base.atomic import PARTIAL, atomic_file, lock
+from loftshard.base.console import note, quoted
 from loftshard.base.errors import UserError
 from loftshard.base.options import from_values, options_of, plain_values
 from loftshard.run.adapter import own_shards_remedy
-from loftshard.run.folder import ADAPTER_NAME, Run
+from loftshard.run.folder import ADAPTER_NAME, START_NAME, Run
 from loftshard.run.logs import METRICS_NAME
 from loftshard.run.record import RUN_FORMAT_VERSIONS, SETTINGS_NAME, RunInfo, RunRecord, parse_record
 from train.settings import TrainSettings
@@ -52,8 +52,23 @@ class RunFolder(Run):
         logged = metrics.is_file() and metrics.stat().st_size > 0
         return logged or bool(self.checkpoints()) or (self.path / ADAPTER_NAME).exists()
 
+    def has_its_start(self, settings: TrainSettings) -> bool:
+        """Whether this is a second stage that has its own copy of the weights that the settings start from."""
+        record, start = self.record, self.path / START_NAME
+        if not (record and record.inputs.init_from and settings.init_from):
+            return False
+        if not self.has_work():  # Nothing binds it yet.
+            saved = from_values(TrainSettings, record.settings).init_step, record.inputs.init_from.resolve()
+            return start.is_file() and saved == (settings.init_step, settings.init_from.resolve())
+        if not start.is_file():
+            raise UserError(
+                f"{start} is missing. It holds the weights that the run started from, and {record.inputs.init_from} "
+                f"may have changed since. Restore it, or start a new run with --init-from {quoted(self.path)}."
+            )
+        return True
+
     @property
-    def _binding(self) -> RunRecord | None:
+    def binding(self) -> RunRecord | None:
         """The record that a job in this folder must agree with."""
         return self.record if self.has_work() else None
 
@@ -61,14 +76,13 @@ class RunFolder(Run):
         """Refuse to overwrite a run or unrelated files, and to resume with another model or other fixed settings."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a folder for --out.")
-        # A link to a file is replaced, never written through.
-        refuse_links(self.path, (entry.name for entry in self.path.glob("*") if not entry.is_file()))
+        self.check_links()
         others = sorted(path.name for path in self.path.glob("*") if not path.name.endswith(PARTIAL))
         if others and not self.record:
             raise UserError(
                 f"{self} is not a run, and holds other files ({others[0]}). Choose another --out."
             )
-        if not (record := self._binding):
+        if not (record := self.binding):
             return
         if not settings.output.resume:
             raise UserError(
@@ -87,7 +101,7 @@ class RunFolder(Run):
 
     def check_unchanged(self, values: Mapping[str, Any]) -> None:
         """Refuse those of `values` that the run cannot resume with."""
-        if record := self._binding:
+        if record := self.binding:
             saved = plain_values(from_values(TrainSettings, record.settings))
             for spec in options_of(TrainSettings):
                 given = values.get(spec.name)
@@ -103,7 +117,7 @@ class RunFolder(Run):
 
     def check_same_data(self, settings: TrainSettings, info: RunInfo) -> None:
         """Refuse to resume where the same step would hold other examples."""
-        if not (record := self._binding):
+        if not (record := self.binding):
             return
         saved = record.info
         if saved.packing != info.packing:

@@ -9,6 +9,7 @@ from loftshard.run.record import RunInfo
 from train.batching import Batches
 from train.job import TrainJob
 from train.run.writer import RunWriter
+from train.untrained_tokens import token_names
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer
 
@@ -19,7 +20,7 @@ def print_opening(
     """`passes` is the number of micro-batches in a step."""
     partitions, plan, sampler = optimizer.partitions, optimizer.plan, batches.sampler
     manifest, settings, held_out = partitions.folder.manifest, job.settings, job.settings.held_out
-    trainable = sum(manifest.parameter_by_name[name].elements for name in plan.names)
+    trainable = sum(map(partitions.elements, {*plan.names}))
     in_16_bits = gathered_bytes(manifest)[1] * passes
     tiled = ", with tiling" if info.tiled else ""
     offloaded = (
@@ -38,9 +39,23 @@ def print_opening(
     note(partitions.model.paths.text())
     if job.run and job.run is not job.out:
         note(f"Starting from the weights of {job.run} at its step {job.run.step_number(job.step)}.")
-    if text := batches.objective.description(len(sampler.data) / sampler.steps_per_epoch):
-        note(text)
-    _warn_of_idle_ranks(settings.batch_size, info.world_size)
+    data, steps = sampler.data, sampler.steps_per_epoch
+    note(
+        batches.objective.description(len(data) / steps)
+        or f"A step has about {len(data) / steps:,.0f} example(s) and {data.counts.tokens / steps:,.0f} tokens."
+    )
+    if info.token_rows:
+        note(
+            "The base model has not learned some tokens that the data needs, so their rows of the embedding or head "
+            f"are trained too: {token_names(partitions)}."
+        )
+    if info.held_out_overlap:
+        note(
+            f"{info.held_out_overlap:,} record(s) of --eval-data are left out, since --data has them or their prompts."
+        )
+    # A tiny data set's default is small on purpose.
+    if info.batch_size and (settings.batch_size or steps > 100):
+        _warn_of_idle_ranks(info.batch_size, info.world_size)
     # The first evaluation of trained weights is a best, and the last step ends the run anyway.
     if held_out.patience and (held_out.patience + 1) * held_out.eval_every >= info.total_steps:
         warn(
@@ -54,8 +69,8 @@ def print_opening(
         )
 
 
-def print_closing(run: RunWriter, done: int, total: int) -> None:
-    """After `done` of the `total` steps: why the run has ended, its best step, and the next command."""
+def print_closing(run: RunWriter, done: int, total: int, has_ended: bool) -> None:
+    """After `done` of the `total` steps: why the run has ended or stopped, its best step, and the next command."""
     losses = run.held_out_losses
     shards, out = quoted(run.settings.model.shards), quoted(run.folder.path)
     best = run.folder.best_checkpoint()
@@ -63,7 +78,7 @@ def print_closing(run: RunWriter, done: int, total: int) -> None:
     if best in losses and best != done:
         last = f", against {losses[done]:.4f} at the last" if done in losses else ""
         verdict = f"The best step is {best}, with a held-out loss of {losses[best]:.4f}{last}. "
-    if done < total and not run.out_of_patience:
+    if not has_ended:
         note(
             f"Stopped and saved after step {done} of {total}. {verdict}Continue with: train --resume --out {out}"
         )

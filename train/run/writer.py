@@ -30,6 +30,7 @@ class RunWriter:
         self._world = optimizer.partitions.world
         self.folder = job.out or RunFolder(self._claim_default_folder())
         self.settings = settings = with_values(job.settings, out=self.folder.path)
+        self._template = given_template(settings.dataset)  # now, while its file is sure to be there
         self.logger = NullLogger()
         self.held_out_losses: dict[int, float] = {}  # by step
         with self._world.sync_errors():
@@ -38,8 +39,15 @@ class RunWriter:
                 # Again, now under the lock: another job may have used the folder while the model loaded.
                 self.folder.check_usable(settings, info.model_id)
                 self.folder.check_same_data(settings, info)
-                if not self.folder.has_work():  # so that --resume works even if no step is ever taken
-                    self.folder.save_record(settings, info)
+                if (
+                    is_new := not self.folder.has_work()
+                ):  # so that --resume works even if no step is ever taken
+                    if job.run is not self.folder:  # An attempt that failed may have left one.
+                        (self.folder.path / START_NAME).unlink(missing_ok=True)
+                    self._write_settings(0)
+        # From here on, a second stage needs nothing of its first.
+        if self._world.broadcast_json(self._world.is_main and is_new) and settings.init_from:
+            save_adapter(optimizer.partitions, self.folder.path, 0, START_NAME)
 
     def begin(self) -> int:
         """Resume if asked to, write the settings and open the logs. Returns the number of steps already taken."""
@@ -51,8 +59,6 @@ class RunWriter:
             if world.is_main:
                 self._write_settings(step)
                 self.logger = RunLogger(self.folder, step, total, self.settings, self._stack)
-        if self.settings.init_from and step == 0:
-            save_adapter(self._optimizer.partitions, path, 0, START_NAME)
         first, losses = world.broadcast_json(
             world.is_main and [self._info.first_compared_step, [*self.folder.held_out_losses().items()]]
         )
@@ -83,7 +89,9 @@ class RunWriter:
             self.folder.keep_newest(self.settings.output.keep_checkpoints)
 
     def finish(self, step: int) -> None:
-        save_adapter(self._optimizer.partitions, self.folder.path, step)
+        if step:  # With none taken, --resume starts again.
+            self.logger.flush()
+            save_adapter(self._optimizer.partitions, self.folder.path, step)
         self.prune_checkpoints()
 
     def fail_diverged(self, finding: str, steps_taken: int) -> NoReturn:
@@ -109,10 +117,7 @@ class RunWriter:
         settings, folder = self.settings, self.folder
         self._info = replace(self._info, first_compared_step=folder.first_compared_step(self._info, step))
         folder.save_record(settings, self._info)
-        # An attempt that failed before its first step may have left either file.
-        if template := given_template(settings.dataset):
-            folder.write_text(CHAT_TEMPLATE_NAME, template)
-        else:
+        if self._template:
+            folder.write_text(CHAT_TEMPLATE_NAME, self._template)
+        else:  # An attempt that failed before its first step may have left one.
             (folder.path / CHAT_TEMPLATE_NAME).unlink(missing_ok=True)
-        if not settings.init_from:
-            (folder.path / START_NAME).unlink(missing_ok=True)

@@ -33,6 +33,24 @@ _ONE_PARTITION = (
     "tensor_parallel.autotp_size",
     "sequence_parallel_size",
 )
+# DeepSpeed takes these with or without `stage3_`, but not both. The generated config has the prefix.
+_SHORT_NAMES = (
+    "prefetch_bucket_size",
+    "max_live_parameters",
+    "max_reuse_distance",
+    "param_persistence_threshold",
+)
+# A resumed run may have come from anywhere, and other sections can name files to write or servers to call.
+INERT_SECTIONS = frozenset(
+    (
+        "zero_optimization",
+        "data_types",
+        "communication_data_type",
+        "fp16",
+        "steps_per_print",
+        "wall_clock_breakdown",
+    )
+)
 # What `train` decides itself, and how the user says it.
 _FLAGS = {
     "optimizer": "--optimizer, --lr and --weight-decay",
@@ -135,6 +153,10 @@ def read_user_config(path: Path) -> UserConfig:
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a DeepSpeed config. Check the file.") from None
     refuse_unsafe(config, str(path))
+    if not isinstance(zero := config.get("zero_optimization", {}), dict):
+        raise UserError(f"{path}: `zero_optimization` must be a JSON object. Fix or remove it.")
+    for name in zero.keys() & _SHORT_NAMES:
+        zero.setdefault(f"stage3_{name}", zero.pop(name))
     for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.cpu_offload"):
         if _is_on(_lookup(config, key)):
             raise UserError(

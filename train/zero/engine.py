@@ -30,6 +30,30 @@ atexit.register(
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+class WeightDecay:
+    """AdamW's decoupled decay. The parameters in `anchored` decay towards their present values, and others to zero.
+
+    An adapter's init is a part of the model, which shrinking would damage.
+    """
+
+    def __init__(self, rate: float, partitions: Partitions, anchored: Sequence[str]) -> None:
+        self._rate = rate
+        self._anchors = {
+            name: partitions.value(name).to("cpu", torch.float32, copy=True) for name in anchored
+        }
+
+    def of(self, partitions: Partitions, names: Sequence[str]) -> Callable[[float], None]:
+        """A function of the learning rate that decays the master weights of a running engine."""
+        masters = {name: partitions.value(name) for name in names}
+        anchors = {n: self._anchors.get(n, torch.zeros(())).to(each.device) for n, each in masters.items()}
+
+        def decay(lr: float) -> None:
+            for name, master in masters.items():
+                master.lerp_(anchors[name], lr * self._rate)
+
+        return decay
+
+
 class Engine:
     """Trains the parameters in `names`. With none, it only runs forward."""
 
@@ -38,14 +62,12 @@ class Engine:
         partitions: Partitions,
         config: dict[str, Any],
         names: Sequence[str] = (),
-        weight_decay: float = 0.0,
+        decay: WeightDecay | None = None,
     ) -> None:
         self.partitions, self.names = partitions, tuple(names)
         partitions.train_only(names)
         trained = [partitions.parameters[name] for name in names]
-        self._adam = (
-            torch.optim.AdamW(trained, lr=0.0, weight_decay=weight_decay, fused=True) if names else None
-        )
+        self._adam = torch.optim.AdamW(trained, lr=0.0, weight_decay=0.0, fused=True) if names else None
         with patches.flattening_on_device():
             self.deepspeed = deepspeed.initialize(
                 model=partitions.model, optimizer=self._adam, config=config
@@ -58,6 +80,7 @@ class Engine:
         if partitions.world.device.type != "cpu" and partitions.gathers:
             patches.limit_released_memory(self.deepspeed, RELEASED_LIMIT_BYTES)
         partitions.restore_masters()
+        self._decay = decay.of(partitions, names) if decay else None
 
     def forward_backward(
         self,
@@ -90,6 +113,8 @@ class Engine:
 
         def global_norm(gradients: list[Tensor]) -> float:
             sums.extend(self.partitions.world.sum(_sum_of_squares(gradients), *values))
+            if self._decay and math.isfinite(sums[0]):
+                self._decay(lr)
             return math.sqrt(sums[0])
 
         with patches.using_grad_norm(optimizer, global_norm):
@@ -131,7 +156,7 @@ class Engine:
         self._release()
         self.deepspeed.destroy()
         patches.remove_backward_functions(self.partitions.model)
-        del self.deepspeed, self._adam
+        del self.deepspeed, self._adam, self._decay
         gc.collect()
 
     def _release(self) -> None:
@@ -157,10 +182,10 @@ class BlockOptimizer:
     """Follows a `BlockPlan`. Only the active block has gradients, fp32 master weights and Adam moments."""
 
     def __init__(
-        self, partitions: Partitions, config: dict[str, Any], plan: BlockPlan, weight_decay: float
+        self, partitions: Partitions, config: dict[str, Any], plan: BlockPlan, decay: WeightDecay | None
     ) -> None:
         self.partitions, self.plan = partitions, plan
-        self._config, self._weight_decay = config, weight_decay
+        self._config, self._decay = config, decay
         self._engine: Engine | None = None
         self._visit: int | None = None
         # Closing an engine runs the garbage collector. This spares it the libraries' million objects.
@@ -171,9 +196,7 @@ class BlockOptimizer:
         visit, _ = self.plan.locate(step_index)
         if self._engine is None or visit != self._visit:
             self.close()
-            self._engine = Engine(
-                self.partitions, self._config, self.plan.block_of(visit), self._weight_decay
-            )
+            self._engine = Engine(self.partitions, self._config, self.plan.block_of(visit), self._decay)
             self._visit = visit
         return self._engine
 

@@ -49,6 +49,11 @@ def _device_type() -> str:
     return os.environ.get("DS_ACCELERATOR") or (present.type if present and present.type != "mps" else "cpu")
 
 
+def device_count() -> int:
+    """Of the GPUs that ranks would run on."""
+    return 0 if _device_type() == "cpu" else torch.accelerator.device_count()
+
+
 def choose_device(world: World) -> World:
     """Return `world` on this rank's device, and make that the current one. This does not import DeepSpeed."""
     kind = _device_type()
@@ -64,6 +69,7 @@ def join_world(world: World, store: Any = None, timeout: timedelta = COLLECTIVE_
     deepspeed, world = import_deepspeed(), choose_device(world)
     # DeepSpeed takes its device from this variable.
     os.environ["LOCAL_RANK"] = str(world.local_rank if world.device.type == "cpu" else world.device.index)
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # DeepSpeed asserts that this is the same.
     if dist.is_initialized():
         world = replace(world, backend=str(dist.get_backend()))
     else:

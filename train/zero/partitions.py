@@ -12,6 +12,7 @@ from loftshard.base.errors import UserError
 from loftshard.format.reader import ModelFolder
 from loftshard.model.build import assemble, assign, keep_lora_init
 from loftshard.model.causal_lm import QuantizedCausalLM
+from loftshard.run.adapter import rows_name
 from train.zero.config import refuse_unsafe
 from train.zero.init import accelerator, import_deepspeed
 from train.zero.loading import SMALLEST_OFFLOADED_ELEMENTS
@@ -36,6 +37,7 @@ class Partitions:
         self.model, self.folder, self.world = model, folder, world
         self.parameters: dict[str, Any] = {}
         self._offload = offload and world.device.type != "cpu"
+        self.token_rows: dict[str, list[int]] = {}  # by table, the ids whose rows are trained
         self._mapped = mapped
         self.gathered_bytes = 0  # all-gathered so far, counted whole
         # Host copies in fp32 of trained bf16 parameters, for as long as no engine has their master weights.
@@ -54,9 +56,9 @@ class Partitions:
         for layer in model.layers:
             deepspeed.utils.set_z3_leaf_module(layer.module, True)
 
-    def _adopt(self, name: str, stored: Tensor) -> nn.Parameter:
+    def _adopt(self, name: str, stored: Tensor, shape: torch.Size | None = None) -> nn.Parameter:
         internals = deepspeed.runtime.zero.partition_parameters
-        spec = self.folder.manifest.parameter_by_name[name]
+        shape = shape or torch.Size(self.folder.manifest.parameter_by_name[name].shape)
         partition: Any = stored.to(self.model.working_dtype(name, stored.dtype))
         partition = partition if name in self._mapped else self._placed(partition, training=False)
         partition.ds_numel, partition.final_location = len(partition), None
@@ -64,7 +66,7 @@ class Partitions:
         parameter: Any = nn.Parameter(partition.new_empty(0, device=self.world.device), requires_grad=False)
         self._converter._convert_to_deepspeed_param(parameter)
         parameter.ds_tensor, parameter.ds_status = partition, internals.ZeroParamStatus.NOT_AVAILABLE
-        parameter.ds_shape, parameter.ds_numel = torch.Size(spec.shape), spec.elements
+        parameter.ds_shape, parameter.ds_numel = shape, shape.numel()
         parameter.ds_numel_aligned = len(partition) * self.world.world_size
         return parameter
 
@@ -81,15 +83,44 @@ class Partitions:
     def frozen_copy(self) -> "Partitions":
         """Another model with the present weights. It shares the partitions that no training changes."""
         options = self.model.options
-        own = ((name, parameter.ds_tensor.detach()) for name, parameter in self.parameters.items())
+        own = ((p.name, self.parameters[p.name].ds_tensor.detach()) for p in self.folder.manifest.parameters)
         stored = ((name, each.clone() if name in options.trained else each) for name, each in own)
         model = assemble(self.folder, replace(options, lora_dropout=0.0))
-        return Partitions(model, self.folder, self.world, stored, self._offload)
+        frozen = Partitions(model, self.folder, self.world, stored, self._offload)
+        for table, ids in self.token_rows.items():
+            frozen.add_token_rows(table, ids)
+            frozen.set_value(rows_name(table), self.value(rows_name(table)))
+        return frozen
+
+    def add_token_rows(self, table: str, ids: Iterable[int]) -> None:
+        """Make these rows of a frozen table trainable, beside any that are. Every rank calls this, with no engine."""
+        world, name, old = self.world, rows_name(table), self.token_rows.get(table, [])
+        ids = self.token_rows[table] = sorted({*old, *ids})
+        whole = torch.zeros(len(ids), self.parameters[table].ds_shape[1])
+        if old:
+            pieces = [
+                self.value(name).to(world.device, torch.float32, copy=True) for _ in range(world.world_size)
+            ]
+            for source, piece in enumerate(pieces):
+                world.broadcast(piece, source)
+            held = torch.cat(pieces)[: self.parameters[name].ds_numel].view(len(old), -1)
+            whole[torch.searchsorted(torch.tensor(ids), torch.tensor(old))] = held.cpu()
+        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % world.world_size))
+        own = padded.view(world.world_size, -1)[world.process_rank]
+        self.model.options = replace(self.model.options, trained=self.model.options.trained | {name})
+        self.parameters[name] = self._adopt(name, own.clone(), whole.shape)
+        self.set_value(name, own)
+        with world.sync_errors():
+            self.model.hold_token_rows(table, ids, self.parameters[name])
 
     @property
     def gathers(self) -> bool:
         """On one rank, unless it is offloaded, a partition is the parameter itself."""
         return self.world.world_size > 1 or self._offload or bool(self._mapped)
+
+    def elements(self, name: str) -> int:
+        """Of a whole parameter."""
+        return int(self.parameters[name].ds_numel)
 
     def count_gathered(self, size_bytes: int) -> None:
         self.gathered_bytes += size_bytes
@@ -170,7 +201,8 @@ class Partitions:
     def keep_masters(self) -> None:
         """Before an engine is closed: LoRA's A and B are stored in fp32, so their master weights outlive it."""
         for name, parameter in self.parameters.items():
-            if _has_master(parameter) and self.folder.manifest.parameter_by_name[name].dtype == "F32":
+            spec = self.folder.manifest.parameter_by_name.get(name)  # Token rows have none, and are fp32 too.
+            if _has_master(parameter) and (spec is None or spec.dtype == "F32"):
                 self._keep_exact(name, self.value(name), parameter.dtype)
 
 

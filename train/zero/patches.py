@@ -143,6 +143,7 @@ def stop_fetching(engine: Any) -> None:
 
 def remove_backward_functions(model: nn.Module) -> None:
     """After `engine.destroy()`, which leaves them. They hold the old engine, and a new one would keep them."""
+    vars(model).pop("modules", None)  # `trim_host_work`'s list, which would lack a module that is added later
     for module in model.modules():
         for name in _BACKWARD_FUNCTIONS:
             vars(module).pop(name, None)

@@ -29,7 +29,7 @@ from loftshard.data.locate import DataSource, locate_data
 from loftshard.data.read import read_records
 from loftshard.data.record import REASONING, Chat, Pair, Preference, Record, Segments, Text, Unlearned
 from loftshard.data.settings import NO_TEMPLATE, DataSettings, RecordSettings
-from loftshard.data.split import Split
+from loftshard.data.split import Split, Unseen
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import ENCODER_VERSION, Encoded, Encoder
 from loftshard.data.tokenize.store import TokenizedData, open_store, write_counts, write_examples
@@ -58,7 +58,7 @@ class TokenCache:
         self._folder, self._is_prepared = cache_folder() / "tokens", False
 
     def examples(
-        self, source: str, seq_len: int | None, split: Split | None = None, held_out: bool = False
+        self, source: str, seq_len: int | None, split: Split | Unseen | None = None, held_out: bool = False
     ) -> TokenizedData:
         """Those of `source`, or of one side of a `split`, which may have none. With no `seq_len`, all are whole."""
         located = locate_data(str(source))

@@ -1,5 +1,6 @@
 """Resuming, and real faults: kills, a full disk, damage and divergence."""
 
+import itertools
 import json
 import random
 import shutil
@@ -27,6 +28,7 @@ def job(tmp_path_factory):
     reshard(shards, 3, folder / "shards-3")
     make_shards(folder / "other", world_size=2, model_details={"seed": 1})
     data = runs.write_pairs(folder / "pairs.jsonl")
+    runs.write_pairs(folder / "held-out.jsonl", 6, seed=2)
     return folder, {"shards": shards, "data": data, "steps": STEPS, "save_every": 2, "batch_size": 4}
 
 
@@ -43,13 +45,33 @@ def copy_run(world, origin, target):
     return target
 
 
+def stop_at(trainer, step, calls):
+    """Only the last rank gets the signal."""
+    count, world = itertools.count(1), trainer.world
+    return lambda: (
+        trainer.global_step == step and next(count) >= calls and world.process_rank == world.world_size - 1
+    )
+
+
 def scenarios(world, folder, common):
     found = {"whole": runs.train(world, out=folder / "whole", **common)}
-    noisy = {**common, "lora_dropout": 0.2, "compute": "bf16", "eval_data": common["data"], "eval_every": 4}
+    noisy = {
+        **common,
+        "lora_dropout": 0.2,
+        "compute": "bf16",
+        "eval_data": folder / "held-out.jsonl",
+        "eval_every": 4,
+    }
     runs.train(world, out=folder / "noisy-whole", report_to="tensorboard", **noisy)
     runs.train(world, 3, out=folder / "stopped", **common)
     assert len(runs.train(world, 5, out=folder / "noisy-resumed", **noisy)) == 5
     runs.train(world, out=folder / "noisy-resumed", resume=True, **noisy)
+    # In the first evaluation, after a step that is due one, and in the last.
+    for step, calls in ((0, 1), (4, 1), (STEPS, 2)):
+        trainer = runs.trainer(world, out=folder / "evaluating", resume=True, **noisy)
+        assert trainer.train(stop_at(trainer, step, calls)) is None and trainer.global_step == step
+        trainer.close()
+    runs.train(world, out=folder / "evaluating", resume=True, **noisy)
 
     damaged = copy_run(world, folder / "whole", folder / "damaged")
     if world.is_main:
@@ -93,6 +115,13 @@ def test_resuming_is_bit_for_bit_with_dropout_and_bf16(job, results):
     assert_same_run(job[0] / "noisy-resumed", job[0] / "noisy-whole")
     assert column(read_metrics(job[0] / "noisy-resumed", "eval.jsonl"), "step")[-1] == STEPS
     assert column(read_metrics(job[0] / "noisy-whole"), "loss") != column(results[0]["whole"], "loss")
+
+
+def test_a_stop_in_any_evaluation_resumes_to_the_same_files(job, results):
+    stopped, whole = job[0] / "evaluating", job[0] / "noisy-whole"
+    assert_same_run(stopped, whole)
+    for path in (whole / "eval.jsonl", whole / "loss.svg", *whole.glob("checkpoints/*")):
+        assert (stopped / path.relative_to(whole)).read_bytes() == path.read_bytes()
 
 
 def resume_run(world, settings):

@@ -1,10 +1,11 @@
 """What `train` does when it is hung up on, when a rank stops answering, and when the last step diverges."""
 
+import itertools
 import json
 import os
 import signal
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 import pytest
@@ -48,41 +49,75 @@ def test_two_runs_at_once_get_a_folder_each_and_save_on_sighup_and_sigusr1(job, 
         assert_saved(folder)
 
 
-def test_a_run_saves_when_the_pipe_that_it_prints_to_is_closed(job, tmp_path):
-    with started("train", *job, *ENDLESS, "--out", tmp_path / "run") as process:
-        wait_for_steps(process, tmp_path / "run", 2)
+def test_new_interpreters_load_weights_before_the_slow_imports_and_save_when_their_pipe_closes(job, tmp_path):
+    """Python reports each import, of the launcher and then of its rank, as it ends."""
+    reporting = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    with started("train", *job, *ENDLESS, "--out", tmp_path / "run", env=reporting) as process:
+        lines = itertools.takewhile(lambda line: not line.startswith("Training:"), process.stderr)
+        imported = [line.rpartition("|")[2].strip() for line in lines]
         process.stdout.close()
         process.stderr.close()
         process.stdout = process.stderr = None
         assert process.wait(timeout=60) == 143
     assert_saved(tmp_path / "run")
+    packages = [name.partition(".")[0] for name in imported]
+    assert imported.index("train.zero.loading") < min(map(packages.index, ("transformers", "deepspeed")))
+
+
+def with_the_shortest_timeout(scenario, tmp_path):
+    """On a busy machine, a short --timeout may end a job before the test has suspended anything."""
+    for timeout in (4, 16):
+        with suppress(EndedEarly):
+            return scenario(timeout, tmp_path / f"run-{timeout}")
+    return scenario(64, tmp_path / "run")
+
+
+class EndedEarly(Exception):
+    pass
+
+
+def wait_until_training(process, run):
+    try:
+        wait_for_steps(process, run, 2)
+    except AssertionError as failure:
+        raise EndedEarly from failure
 
 
 def test_a_suspended_rank_is_named(job, tmp_path):
-    flags = (*job, *ENDLESS, "--world-size", 2, "--timeout", 4)
-    with forked("train", *flags, cwd=tmp_path) as launcher:
-        wait_for_steps(launcher, tmp_path / "runs" / "run-001", 2)
-        ranks = launcher.children()
-        next(
-            p for p in ranks if any(f.path.endswith("log-1.txt") and f.fd == 1 for f in p.open_files())
-        ).suspend()
-        _, errors = launcher.communicate(timeout=60)
-        assert not any(rank.is_running() for rank in ranks)
-    assert launcher.returncode == 1 and "Error: Rank 1 has " in errors and "Traceback" not in errors
+    def scenario(timeout, run):
+        flags = (*job, *ENDLESS, "--world-size", 2, "--timeout", timeout, "--out", run)
+        with forked("train", *flags, cwd=tmp_path) as launcher:
+            wait_until_training(launcher, run)
+            ranks = launcher.children()
+            next(
+                p for p in ranks if any(f.path.endswith("log-1.txt") and f.fd == 1 for f in p.open_files())
+            ).suspend()
+            _, errors = launcher.communicate(timeout=60 + timeout)
+            assert not any(rank.is_running() for rank in ranks)
+        return launcher.returncode, errors
+
+    status, errors = with_the_shortest_timeout(scenario, tmp_path)
+    assert status == 1 and "Error: Rank 1 has " in errors and "Traceback" not in errors
 
 
 def test_a_suspended_rank_that_hosts_the_rendezvous_is_named(job, tmp_path):
-    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    flags = (*job, *ENDLESS, "--timeout", 4, "--out", tmp_path / "run")
-    with ExitStack() as stack:
-        first, second = (
-            stack.enter_context(forked("train", *flags, cwd=tmp_path, variables={**variables, "RANK": rank}))
-            for rank in "01"
-        )
-        wait_for_steps(first, tmp_path / "run", 2)
-        first.suspend()
-        _, errors = second.communicate(timeout=60)
-    assert second.returncode == 1 and "Error: Rank 0" in errors and "--timeout" in errors
+    def scenario(timeout, run):
+        variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        flags = (*job, *ENDLESS, "--timeout", timeout, "--out", run)
+        with ExitStack() as stack:
+            first, second = (
+                stack.enter_context(
+                    forked("train", *flags, cwd=tmp_path, variables={**variables, "RANK": rank})
+                )
+                for rank in "01"
+            )
+            wait_until_training(first, run)
+            first.suspend()
+            _, errors = second.communicate(timeout=60 + timeout)
+        return second.returncode, errors
+
+    status, errors = with_the_shortest_timeout(scenario, tmp_path)
+    assert status == 1 and "Error: Rank 0" in errors and "--timeout" in errors
 
 
 def stall_one_rank(world):
@@ -104,7 +139,7 @@ def test_every_rank_names_one_that_is_alive_but_stuck():
 
 def diverge(world, shards, data, folder):
     messages = []
-    for name, more in (("plain", {}), ("evaluated", {"eval_data": data})):
+    for name, more in (("plain", {}), ("evaluated", {"eval_split": 0.2})):
         settings = {"shards": shards, "data": data, "out": folder / name, "keep_checkpoints": 1, **more}
         runs.train(world, steps=1, **settings)
         with pytest.raises(UserError) as caught:

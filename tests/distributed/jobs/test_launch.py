@@ -1,6 +1,6 @@
 """The `train` command with its own ranks and under other launchers: signals, deaths and damaged files.
 
-Ranks start from a new interpreter only under torchrun here, and under our own launcher in tests/test_install.py.
+Ranks start from a new interpreter only under torchrun here, and under our own launcher in test_faults.py.
 """
 
 import base64
@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from loftshard.base.distributed import World, world_from_environment
+from loftshard.base.errors import UserError
 from loftshard.format.layout import rank_file_name
 from tests.support import runs
 from tests.support.commands import SCRIPTS, free_port, started, wait_for_steps
@@ -165,6 +167,41 @@ def test_two_launchers_with_separate_folders_train_one_run(job, own_adapter, tmp
             assert launcher.returncode == 0, errors
     assert not (folders[1] / "runs").exists()
     assert (out / "adapter.safetensors").read_bytes() == own_adapter
+
+
+def open_mpi_task(number):
+    """It sees only its own GPU, so that its device's index is not its local rank."""
+    sizes = {"RANK": number, "SIZE": 2, "LOCAL_RANK": number, "LOCAL_SIZE": 2}
+    variables = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in sizes.items()}
+    return variables | {"PMIX_NAMESPACE": str(os.getpid()), "LOCAL_RANK": "0"}
+
+
+def test_tasks_of_mpirun_train_one_run(job, own_adapter, tmp_path):
+    flags = ("--shards", job[0], *job[1], "--steps", STEPS, "--lr", 3e-3)
+    with ExitStack() as stack:
+        tasks = [
+            stack.enter_context(forked("train", *flags, cwd=tmp_path, variables=open_mpi_task(n)))
+            for n in (0, 1)
+        ]
+        for task in tasks:
+            _, errors = task.communicate(timeout=300)
+            assert task.returncode == 0, errors
+    assert [path.read_bytes() for path in tmp_path.glob("runs/*/adapter.safetensors")] == [own_adapter]
+
+
+def test_only_the_tasks_of_an_srun_step_are_ranks(monkeypatch):
+    def world(**variables):
+        monkeypatch.setattr(
+            os, "environ", {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NTASKS": "8"} | variables
+        )
+        return world_from_environment()
+
+    step = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2"}
+    assert world() is None and world(**step, SLURM_PTY_PORT="1") is None  # a batch script, and a shell
+    assert world(**step, MASTER_ADDR="127.0.0.1") == World(5, 8, 1)
+    assert world(**step, RANK="0", WORLD_SIZE="1").world_size == 1
+    with pytest.raises(UserError, match="Set MASTER_ADDR"):
+        world(**step)
 
 
 def test_a_machine_with_a_missing_file_stops_the_other(job, tmp_path):

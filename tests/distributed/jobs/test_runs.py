@@ -10,7 +10,6 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from loftshard.base.errors import UserError
-from loftshard.format.matrix import view_lora
 from loftshard.format.reader import ModelFolder
 from loftshard.run.folder import Run
 from tests.support import reference, runs
@@ -87,22 +86,6 @@ def train(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def peft_with(shards, weights_file):
-    model, weights = reference.peft_model(shards), load_file(weights_file)
-    with torch.no_grad():
-        for layer in ModelFolder(shards).manifest.layers:
-            for matrix in layer.matrices:
-                module, (a, b) = (
-                    model.get_submodule(matrix.label),
-                    view_lora(weights[layer.lora_name], matrix),
-                )
-                module.lora_A.default.weight.copy_(a)
-                module.lora_B.default.weight.copy_(b)
-        if EMBEDDINGS in weights:
-            model.get_parameter(EMBEDDINGS).copy_(weights[EMBEDDINGS])
-    return model
-
-
 def assert_export_is(model, folder, out, *flags):
     """W + ΔW, where ΔW is all that `model` has gained since the shards' init."""
     result = train(
@@ -131,7 +114,7 @@ def assert_export_is(model, folder, out, *flags):
 
 def test_a_second_stage_is_a_fresh_adam_on_the_first_stages_weights(folder, found, tmp_path):
     model, metrics = (
-        peft_with(folder / "shards", folder / "first/adapter.safetensors"),
+        reference.peft_model(folder / "shards", folder / "first/adapter.safetensors"),
         read_metrics(folder / "second"),
     )
     steps = reference.examples_by_step(folder / "shards", folder / "b.jsonl", 3)
@@ -141,7 +124,7 @@ def test_a_second_stage_is_a_fresh_adam_on_the_first_stages_weights(folder, foun
     first = load_file(folder / "first/adapter.safetensors")[EMBEDDINGS]
     for path in (folder / "second/adapter.safetensors", *Run(folder / "badam").checkpoints().values()):
         assert torch.equal(load_file(path)[EMBEDDINGS], first)
-    trained = peft_with(folder / "shards", folder / "second/adapter.safetensors")
+    trained = reference.peft_model(folder / "shards", folder / "second/adapter.safetensors")
     assert_export_is(trained, folder, tmp_path / "out", "--run", folder / "second")
 
 
@@ -153,7 +136,7 @@ def test_a_second_stage_resumes_after_its_parent_is_gone(folder, found):
 
 
 def test_step_0_is_the_model_as_the_run_started_and_token_accuracy_is_pefts(folder, found):
-    model = peft_with(folder / "shards", folder / "first/adapter.safetensors")
+    model = reference.peft_model(folder / "shards", folder / "first/adapter.safetensors")
     (examples,) = reference.examples_by_step(folder / "shards", folder / "b.jsonl", 1, batch_size=99)
     hits = sum(
         (model(input_ids=ids[None]).logits[0, :-1].argmax(-1) == labels[1:]).sum() for ids, labels in examples
@@ -174,9 +157,9 @@ def test_the_best_checkpoint_is_kept_named_and_used(folder, found, tmp_path):
     assert "cannot stop" in found["said at the start"] and "cannot stop" not in found["said"]
     assert (found["best"].loss, found["best"].token_accuracy) == (best["loss"], best["token_accuracy"])
     assert best["token_accuracy"] > rows[0]["token_accuracy"]
-    model = peft_with(folder / "shards", Run(run).checkpoints()[best["step"]])
+    model = reference.peft_model(folder / "shards", Run(run).checkpoints()[best["step"]])
     assert_export_is(model, folder, tmp_path / "out", "--run", run)
-    model = peft_with(folder / "shards", run / "adapter.safetensors")
+    model = reference.peft_model(folder / "shards", run / "adapter.safetensors")
     assert_export_is(model, folder, tmp_path / "last", "--run", run, "--step", "last")
 
 
@@ -194,7 +177,13 @@ def test_losses_on_other_held_out_data_are_not_compared(folder, found):
 
 def test_weights_that_are_not_there_or_not_for_these_shards_are_refused(folder, found, tmp_path):
     other = make_shards(tmp_path, model_details={"seed": 1})
-    assert "another base model" in train("--shards", other, "--init-from", folder / "first").stderr
+    assert (
+        "another base model"
+        in train("--shards", other, "--init-from", folder / "first", "--data", folder / "a.jsonl").stderr
+    )
+    assert (
+        "needs its own data" in train("--shards", folder / "shards", "--init-from", folder / "first").stderr
+    )
     first = ("--shards", folder / "shards", "--run", folder / "first")
     assert "no best step" in train("eval", *first, "--step", "best", "--data", folder / "a.jsonl").stderr
     assert "one of 0, 2." in train("export", *first, "--step", 1, "--out", tmp_path / "out").stderr
@@ -207,3 +196,5 @@ def test_weights_that_are_not_there_or_not_for_these_shards_are_refused(folder, 
     ):
         assert train("--shards", folder / "shards", "--init-from", path).stderr.strip().endswith(words)
     assert "has no held-out data" in train("eval", *first).stderr
+    lost = shutil.copytree(folder / "second", tmp_path / "lost", ignore=shutil.ignore_patterns("start.*"))
+    assert "start.safetensors is missing" in train("--resume", "--out", lost).stderr

@@ -64,7 +64,10 @@ def train_each(world, folder):
             flush=True,
         )
 
-    evaluated = {"eval_data": str(folder / "pairs.jsonl"), "eval_sequences": 6}
+    evaluated = {
+        "eval_data": runs.write_pairs(folder / f"held-out-{size}-{world.process_rank}.jsonl", 400, seed=1),
+        "eval_sequences": 6,
+    }
     if size == 1:
         train("adamw", **evaluated)
     else:

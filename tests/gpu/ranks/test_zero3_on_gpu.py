@@ -48,6 +48,7 @@ def follow_stock_peft(tmp_path, model_details, variants):
     shards = {1: make_shards(tmp_path, model_details=model_details)}
     shards[2] = reshard(shards[1], 2, tmp_path / "two")
     data = runs.write_pairs(tmp_path / "pairs.jsonl", count=400)
+    held_out = runs.write_pairs(tmp_path / "held-out.jsonl", count=40, seed=1)
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
     (tmp_path / "sitecustomize.py").write_text(SLOW_STREAMS)
     slowed = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
@@ -56,7 +57,7 @@ def follow_stock_peft(tmp_path, model_details, variants):
         world_size, flags, *_ = VARIANTS[name]
         if has_fp8 or "fp8" not in flags:
             paths = ["--shards", shards[world_size], "--data", data, "--out", tmp_path / name]
-            paths += ["--eval-data", data] if name in ("one rank", "one rank, fp8") else []
+            paths += ["--eval-data", held_out] if name in ("one rank", "one rank, fp8") else []
             sizes = f"--steps {STEPS} --batch-size {BATCH} --seq-len {LENGTH} --lr 3e-3 {flags}".split()
             command = [sys.executable, "-m", "train", *paths, *sizes]
             processes[name] = subprocess.Popen(command, env=slowed if "slow" in name else None)
