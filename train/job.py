@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from loftshard.base.console import note
+from loftshard.base.console import note, quoted
 from loftshard.base.distributed import World, is_main_process
 from loftshard.base.errors import UserError, import_extra
 from loftshard.base.options import from_values, options_of, plain_values
@@ -154,16 +154,17 @@ def _check_held_out_is_unchanged(run: Run, folder: ModelFolder, trust_remote_cod
     assert run.record
     info, sources = run.record.info, held_out_sources(run)
     as_trained = replace(run.as_trained(run.record.dataset), trust_remote_code=trust_remote_code)
-    if (
-        sources.tokenize(folder.path, as_trained).fingerprint
-        == (info.eval_fingerprint or "").partition("/")[0]
-    ):
+    fingerprint = sources.tokenize(folder.path, as_trained).fingerprint
+    if (info.eval_fingerprint or fingerprint).startswith(fingerprint):  # The first release kept none.
         return
     problem = f"{', '.join(sources.names)} does not give the held-out tokens that {run} was evaluated on."
-    if info.eval_fingerprint and info.encoder_version >= ENCODER_VERSION:
-        raise UserError(f"{problem} Restore the data as it was, or give --data FILE to score that.")
-    if info.eval_fingerprint and is_main_process():
-        note(f"{problem} The run is from an earlier loftshard, so its labels may have been corrected since.")
+    if info.encoder_version < ENCODER_VERSION:
+        problem += " Either it has changed, or this release labels it differently."
+        if not run.record.inputs.eval_split:  # Even so, it is the file that the run held out.
+            if is_main_process():
+                note(problem)
+            return
+    raise UserError(f"{problem} Restore the data as it was, or give --data FILE to score that.")
 
 
 def held_out_sources(run: Run | None) -> "Sources":
@@ -210,9 +211,21 @@ class TrainJob(Job[TrainSettings]):
         )
 
     def tokenize(self) -> list["TokenizedData"]:
-        return [
-            each.tokenize(self.folder.path, self.settings.dataset) for each in self.sources(self.overlap > 0)
-        ]
+        from loftshard.data.tokenize.encode import ENCODER_VERSION
+
+        try:
+            return [
+                each.tokenize(self.folder.path, self.settings.dataset)
+                for each in self.sources(self.overlap > 0)
+            ]
+        except UserError as error:
+            if not (self.out and self.began and self.began.encoder_version < ENCODER_VERSION):
+                raise
+            raise UserError(
+                f"{error}\n{self.out} was started by an earlier loftshard, which may have taken such data and learned "
+                "it wrongly. Mend that, and resume with --relabel. The weights so far can still be exported, or "
+                f"trained further with --init-from {quoted(self.out.path)} --init-step last."
+            ) from error
 
     @cached_property
     def overlap(self) -> int:

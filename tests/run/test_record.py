@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
+from loftshard.base.errors import UserError
 from loftshard.data.settings import RecordKind
+from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.objectives.dpo import DPO
 from loftshard.objectives.sft import SFT
 from loftshard.run import record
@@ -102,6 +105,25 @@ def test_eval_takes_the_runs_objective_where_the_data_suits_it(stored):
     assert chosen() == chosen(data="preferred.jsonl") == (DPO(0.4), RecordKind.PAIRS)
     assert chosen(beta=0.2)[0] == DPO(0.2)
     assert chosen(data=str(GOLDEN / "v1" / "pairs.jsonl")) == (SFT(), RecordKind.ANSWERS)
+
+
+def test_a_stored_run_whose_data_is_refused_goes_on_with_mended_data(stored):
+    stored("v1")
+    Path("pairs.jsonl").write_text('{"prompt": "a"}')
+    with pytest.raises(UserError, match="Mend that, and resume with --relabel"):
+        resolve_training({"out": "run", "resume": True}).tokenize()
+    Path("pairs.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    job = resolve_training({"out": "run", "resume": True, "relabel": True})
+    mended = replace(
+        job.began, data_fingerprint=job.tokenize()[0].fingerprint, encoder_version=ENCODER_VERSION
+    )
+    job.out.check_same_data(job.settings, mended)
+
+
+def test_a_stored_run_keeps_the_defaults_that_it_began_with(stored):
+    stored("v2", {"init_step": None})
+    job = resolve_training({"out": "run", "resume": True})
+    assert (job.settings.init_step, job.began.began_in_version, job.began.token_rows) == ("last", 1, {})
 
 
 def test_a_log_keeps_the_last_whole_row_of_each_step(tmp_path):

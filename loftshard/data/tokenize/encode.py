@@ -175,9 +175,8 @@ class Encoder:
         chat = ChatTemplate(self._tokenizer, self._sources[name], arguments, has_tools, self._own_stops)
         if not self._stop_token(stop := chat.endings.answer.stop):
             self._report_once(
-                f"Warning: the chat template ends a turn with {stop!r}, which is not a token of this "
-                "tokenizer. `train generate` stops there, but other programs need it as a stop string. To spare "
-                "them that, use a --chat-template that ends a turn with {{ eos_token }}.",
+                f"The chat template ends a turn with {stop!r}, which is not a token of this tokenizer. It is learned "
+                "as text: `train generate` stops there, and exports name it as a stop string.",
             )
         special = chat.tokens & {
             each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special
