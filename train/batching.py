@@ -92,7 +92,9 @@ class Passes:
             max(size.packed_len, int(data.needed_lengths.max())),
         )
         row_len, widest, given = sides * size.packed_len, sides * longest, settings.ranks.micro_batch_size
-        rows = given or (1 if world.device.type == "cpu" else default_micro_batch_size(row_len))
+        # Each pass dequantizes the whole model, so even on CPU short rows share one.
+        on_cpu = BatchSize.usual(settings, data, 1).packed_len // size.packed_len or 1
+        rows = given or (on_cpu if world.device.type == "cpu" else default_micro_batch_size(row_len))
         tokens = rows * widest if given else max(rows * row_len, widest)
         if data.counts.split_chats:  # Such a row may become several.
             return cls(rows, tokens, longest, True)

@@ -77,8 +77,8 @@ class RankSettings(Settings):
     micro_batch_size: int | None = option(
         None,
         "Sequences per forward pass on each GPU. Gradient accumulation makes up the batch, so this "
-        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, 1 "
-        "on CPU.",
+        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, or one "
+        "full sequence on CPU.",
         group=Group.PERFORMANCE,
         minimum=1,
     )

@@ -7,6 +7,7 @@ import pytest
 
 from loftshard.base import console
 from loftshard.base.console import Progress, note
+from loftshard.base.errors import UserError, explain_os_errors
 
 
 @pytest.fixture
@@ -74,3 +75,10 @@ def test_a_terminal_gets_one_bar_and_no_lines(wait, monkeypatch):
 def test_a_note_spells_out_what_a_terminal_would_act_on(capsys):
     note("a\x1b[2J\r\x9b\u202e\té\nb")
     assert capsys.readouterr().err == "a\\x1b[2J\\x0d\\x9b\\u202e\té\nb\n"
+
+
+def test_a_full_disk_under_a_rust_library_is_explained():
+    from tokenizers import Tokenizer, models
+
+    with pytest.raises(UserError, match=r"No space left on device\. Free some"), explain_os_errors():
+        Tokenizer(models.BPE()).save("/dev/full")

@@ -59,7 +59,9 @@ def on_three_ranks(world, root):
     trainer = runs.trainer(world, **settings(root, "rows", "unused"))
     with patch("train.trainer.untrained_token_rows", return_value={}):
         runs.train(world, **settings(root, "rows", "no rows"))
-    return said.getvalue(), untrained_tokens.sketch_rows(trainer.partitions, HEAD)
+    untrained_tokens._LEARNED_PROBABILITY = 1e-4  # which a random model passes
+    sure = runs.trainer(world, **settings(root, "rows", "unused")).info.token_rows
+    return said.getvalue(), untrained_tokens.sketch_rows(trainer.partitions, HEAD), sure
 
 
 def on_one_rank(world, root):
@@ -133,6 +135,10 @@ def test_just_the_untrained_rows_that_the_data_needs_train_as_in_plain_pytorch(j
 def test_the_first_rank_names_the_tokens(job):
     first, *others = (said for said, *_ in job[1])
     assert "are trained too: '</s>', '3', '7'." in first and not any("trained too" in each for each in others)
+
+
+def test_a_token_that_the_model_already_predicts_gets_no_row(job):
+    assert all(sure == {EMBEDDING: READ} for *_, sure in job[1])
 
 
 def test_the_rows_reach_an_evaluation_and_outlive_a_resume_on_one_rank(job):
