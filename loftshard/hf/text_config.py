@@ -56,6 +56,11 @@ class TextConfig:
         return next((max(counts) for name in names if (counts := self._per_layer(name))), 1)
 
     @property
+    def layer_input_size(self) -> int:
+        """The width of an input that each layer has of its own, or 0."""
+        return getattr(self.config, "hidden_size_per_layer_input", None) or 0
+
+    @property
     def eos_token_id(self) -> int | list[int] | None:
         return getattr(self.config, "eos_token_id", None)
 

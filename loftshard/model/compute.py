@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from loftshard.base.errors import first_line
+from loftshard.hf.layer.activations import PartActivations
 from loftshard.kernels.dispatch import EIGHT_BIT, EightBit, require_eight_bit
 
 FUSED_GEMM = "fused for Hopper"
@@ -61,6 +62,15 @@ class ComputePaths:
     )
     head: ComputePath  # "chunked" or "full logits"
     mixers: ComputePath | None = None  # of convolutions and recurrences, in a model that has them
+
+    def compiles(self, index: int, part: PartActivations) -> bool:
+        """`Workload.compiles`."""
+        return part.name in self.layers[index].compiled_parts
+
+    @property
+    def dequantizes(self) -> bool:
+        """`Workload.dequantizes`."""
+        return self.gemm.name != FUSED_GEMM
 
     def text(self) -> str:
         """One line."""

@@ -32,6 +32,8 @@ class ModelShape:
     hidden_size: int
     vocab_size: int
     key_value_heads: int
+    largest_ordinary: int  # elements of the largest such parameter
+    layer_inputs: int  # values for each token that are made for all layers before the first
 
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
@@ -52,7 +54,13 @@ class ModelShape:
             }
             parts.append(layer_activations(layer, own, mixers, text))
         elements = sum(map(math.prod, ordinary.values()))
-        return cls(layers, tuple(parts), elements, text.hidden_size, text.vocab_size, text.key_value_heads)
+        sizes = (
+            text.hidden_size,
+            text.vocab_size,
+            text.key_value_heads,
+            max(map(math.prod, ordinary.values())),
+        )
+        return cls(layers, tuple(parts), elements, *sizes, len(layers) * text.layer_input_size)
 
     @classmethod
     def stored_in(cls, manifest: Manifest, model: Any) -> "ModelShape":
@@ -70,6 +78,8 @@ class Workload:
     value_bytes: int = 2
     # Whether a part of the layer with this index is fused, and so keeps less for backward than stock code.
     fuses: Callable[[int, PartActivations], bool] = lambda _, part: part.likely_fused
+    compiles: Callable[[int, PartActivations], bool] = lambda *_: False  # Likewise, for compiled code.
+    dequantizes: bool = True  # whole matrices, for cuBLAS. The fused GEMM does not.
     scores: int = 0  # for each token of a layer, if attention keeps its whole score matrix
     full_logits: bool = False
     dropout: bool = False  # which keeps a copy of the stored adapter
@@ -129,6 +139,7 @@ def footprint(
     # Two offloaded inputs are on the GPU at a time: the one in use, and the one that is being fetched.
     resident = max(recomputed - offloaded, min(recomputed, 2))
     activations = resident * inputs + sum(kept[recomputed:]) + 3 * inputs
+    activations += shape.layer_inputs * work.tokens * width
 
     # The peak is in the head, in a layer's backward, or in the optimizer step, when no activation is left.
     # An all-gather holds `copies` of a parameter.
@@ -136,7 +147,9 @@ def footprint(
     logits = 4 * min(work.tokens * shape.vocab_size, 2**27)  # two chunks of them, in bf16
     if work.full_logits:  # as computed, and then in float32: themselves, their softmax and their gradient
         logits = (width + 12) * work.tokens * shape.vocab_size
-    head = copies * 2 * shape.vocab_size * shape.hidden_size + logits
+    head = max(
+        copies * 2 * shape.vocab_size * shape.hidden_size + logits, copies * 2 * shape.largest_ordinary
+    )
     dense = max(
         sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
     )
@@ -144,6 +157,7 @@ def footprint(
     dequantized = width * dense * (3 if recomputed else 2) // 4
     stacks = (width * m.weight_count for layer in layers for m in layer.matrices if m.quantized and m.experts)
     dequantized += max((size for size in stacks if size <= LARGEST_DEQUANTIZED_BYTES), default=0)
+    dequantized *= work.dequantizes
     gathered = 2 * copies * max(layer_bytes)
     if work.world_size > 1:
         gathered += max(min(RELEASED_LIMIT_BYTES, sum(layer_bytes)), *layer_bytes)
@@ -201,22 +215,23 @@ def usable_bytes(memory_bytes: int) -> int:
 
 def _kept_per_token(index: int, shape: ModelShape, work: Workload, tiled: bool) -> int:
     """Values that a layer keeps for backward. A score is kept in float32, rounded, and perhaps before a soft cap."""
-    whole, by_token = _kept_by_kind(index, shape, work)
+    whole, by_token = _kept_by_kind(index, shape, work, tiled)
     # A tiled part keeps its input, before its norm and after it.
     return whole + (2 * shape.hidden_size if tiled and by_token else by_token)
 
 
-def _kept_by_kind(index: int, shape: ModelShape, work: Workload) -> tuple[int, int]:
-    """Without tiling: by the parts that mix tokens, and by the others."""
+def _kept_by_kind(index: int, shape: ModelShape, work: Workload, long: bool) -> tuple[int, int]:
+    """Without tiling: by the parts that mix tokens, and by the others. A `long` pass may leave compiled code."""
     kept = [0, 0]
     for part in shape.parts[index]:
-        kept[part.by_token] += part.fused if work.fuses(index, part) else part.stock
+        unfused = part.compiled if work.compiles(index, part) and not long else part.stock
+        kept[part.by_token] += part.fused if work.fuses(index, part) else unfused
     return kept[False] + 4 * work.scores, kept[True]
 
 
 def _tiled_backward(index: int, shape: ModelShape, work: Workload, recomputed: bool) -> int:
     """Values in a tiled layer's backward, beyond its input and three more tensors of that size."""
-    (whole, by_token), hidden = _kept_by_kind(index, shape, work), shape.hidden_size
+    (whole, by_token), hidden = _kept_by_kind(index, shape, work, True), shape.hidden_size
     activations = max(whole - hidden, 0)
     # A group of heads has copies of the kernel's operands, and the kernel's scratch space.
     group = 10 * max(part.attended for part in shape.parts[index]) // head_groups(shape.key_value_heads)

@@ -1,5 +1,6 @@
 """The fused layer against stock transformers in float64, with Q + sBA as its weights."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -109,9 +110,14 @@ def test_loss_and_gradients_match_stock_transformers(request, tmp_path, device, 
         batches += [[[1024]] * 2, [[300, 41, 170], [511]]]
     model = built(folder, device, dtype)
     assert {path.name for path in model.paths.layers} == {"fused"}, model.paths.text()
+    given = []  # Backward keeps a layer's arguments, such as RoPE's angles.
+    model.layers[0].module.register_forward_pre_hook(
+        lambda _, __, kwargs: given.append(weakref.ref(kwargs["position_embeddings"][0])), with_kwargs=True
+    )
     for rows in map(examples, batches):
         expected_loss, expected = stock(folder, rows, dtype)
         loss, gradient = loss_and_gradient(model, rows)
+        assert given[-1]() is None, "the step's graph was not freed"
         assert backward_calls, "the stock layer ran instead"
         if dtype is torch.float32:
             assert error(loss, expected_loss) < 1e-6 and error(gradient, expected) < 1e-5

@@ -17,7 +17,7 @@ def examples(lengths):
 def loss_and_gradient(model, rows, recomputed=0):
     model.recompute_first(recomputed)
     loss = -model(collate(rows)).sum()
-    return loss, torch.cat(torch.autograd.grad(loss, [layer.module.lora for layer in model.layers]))
+    return loss.detach(), torch.cat(torch.autograd.grad(loss, [layer.module.lora for layer in model.layers]))
 
 
 def stock(folder, rows, dtype, buffers=None):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loftshard.model.attention import Segments
-from loftshard.model.compiled.kernels import Kernel, Matrices, StackedExperts, running
+from loftshard.model.compiled.kernels import Function, Kernel, Matrices, StackedExperts, running
 from loftshard.model.compiled.program import Program
 from loftshard.model.compiled.trace import StockCode, leaves
 from loftshard.model.fused.part import Backward
@@ -37,6 +37,7 @@ class CompiledPart:
     ) -> None:
         self._layer, self._code, self._program, self._eager = layer, compiled.code, compiled.program, eager
         self._kernels = [self._bind(*kernel, device) for kernel in self._program.kernels]
+        self._by_token = not any(isinstance(kernel, Function) for kernel, _ in self._program.kernels)
         slots = self._code.slots
         # Parameters, never their data, which ZeRO-3 replaces. None stands for a tensor of the call.
         self._own = [layer.tensor(s.source) if isinstance(s.source, str) else None for s in slots]
@@ -73,6 +74,9 @@ class CompiledPart:
     def _inputs(self, x: Tensor, given: dict[Any, Any]) -> list[Any] | None:
         """One for each slot; or None, if the program does not serve this call."""
         (rows, length, _), code, inputs = x.shape, self._code, [x, *self._own[1:]]
+        # Stock code that treats every token alone is tiled in a long pass.
+        if (tile := self._layer.tile_tokens) and self._by_token and rows * length > tile:
+            return None
         same = all(
             given.get(place) is value or given.get(place) == value for place, value in code.constants.items()
         )

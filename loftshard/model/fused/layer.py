@@ -4,6 +4,7 @@ Backward overwrites activations with their gradients. It gets a part's normed in
 differentiates the norm, so that is never kept. A recomputation stops short of the last matrix if it can.
 """
 
+from collections.abc import MutableMapping
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
@@ -91,14 +92,16 @@ class FusedLayer:
     def __call__(self, call: Call) -> Tensor:
         keep = torch.is_grad_enabled() and call[0].requires_grad and not self._layer.recompute
         seed = 0 if self._init is None else int(torch.randint(2**62, (), device="cpu"))
+        # Backward keeps the call. A mapping in it would keep later layers' graphs, which keep this one: for ever.
+        given, call = call, {key: {} if isinstance(v, MutableMapping) else v for key, v in call.items()}
         if (sharing := self._sharing) is None:
             return _LayerFunction.apply(call[0], self._lora, self, call, seed, keep, SharedHeads())[0]
         # The mapping holds them as [rows, heads, length, width].
-        mapping, shared = call[sharing.mapping], SharedHeads()
+        mapping = given[sharing.mapping]
+        shared = call[sharing.mapping] = SharedHeads()
         read = (
             [heads.transpose(1, 2).flatten(0, 1) for heads in mapping[sharing.entry]] if sharing.reads else []
         )
-        call = {**call, sharing.mapping: shared}
         output, *left = _LayerFunction.apply(call[0], self._lora, self, call, seed, keep, shared, *read)
         if left:
             mapping[sharing.entry] = tuple(

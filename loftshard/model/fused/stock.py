@@ -69,18 +69,25 @@ def differentiate(
                 _seeded(inputs[0].device, hash((flat.seed, matrices[0].codes_offset)) % 2**63)
             )
         y = function(*inputs)
-    # The edge holds the graph, without the output's memory.
-    edges, leaves = [get_gradient_edge(y)] if y.requires_grad else [], [x for x in inputs if x.requires_grad]
+    # Edges hold the graph. It needs the memory of neither the output nor the inputs, but for what it has saved.
+    leaves = [x for x in inputs if x.requires_grad]
+    edges, leaf_edges = (
+        [get_gradient_edge(y)] if y.requires_grad else [],
+        list(map(get_gradient_edge, leaves)),
+    )
+    y = y.detach()
+    for leaf in leaves:
+        leaf.data = leaf.new_empty(0)
 
     def gradients(dy: Tensor, flat: Flat) -> Sequence[Tensor]:
         trains = flat.d_lora is not None and any(matrix.lora_rank for matrix in matrices)
-        trained = [layer.module.get_parameter("lora")] if trains else []
-        found = torch.autograd.grad(edges, [*leaves, *trained], [dy])
+        trained = [get_gradient_edge(layer.module.get_parameter("lora"))] if trains else []
+        found = torch.autograd.grad(edges, [*leaf_edges, *trained], [dy])
         if flat.d_lora is not None and trains:
             flat.d_lora += found[-1]
-        return found[: len(leaves)]
+        return found[: len(leaf_edges)]
 
-    return y.detach(), gradients
+    return y, gradients
 
 
 @contextmanager

@@ -101,12 +101,27 @@ def _compare(layer: QuantizedLayer, probed: Call, batch: Batch) -> str | None:
     options = layer.options
     nudge = torch.finfo(options.dtype).eps * _NUDGE[options.eight_bit]
     plain = partial(_run, layer, probed, batch, plain=True)
-    found = _differences(layer, plain(), _run(layer, probed, batch, plain=False))
+
+    def noise() -> dict[str, float]:
+        try:
+            return _differences(layer, plain(), plain(nudge=nudge))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise NoReference(f"on random values, the stock layer raised {type(error).__name__}") from error
+
+    try:
+        found = _differences(layer, plain(), _run(layer, probed, batch, plain=False))
+    except (NoReference, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        noise()  # If this fails too, no kernel is to blame.
+        raise
     if not beyond(found, limit := 4 * gemms.limit(options.dtype, None)):
         return None
-    noise = _differences(layer, plain(), plain(nudge=nudge))
+    usual = noise()
     return beyond(
-        {name: value for name, value in found.items() if value > 3 * noise.get(name, 0)} | {"": 0}, limit
+        {name: value for name, value in found.items() if value > 3 * usual.get(name, 0)} | {"": 0}, limit
     )
 
 
@@ -126,7 +141,9 @@ def _differences(layer: QuantizedLayer, expected: _Pass, found: _Pass) -> dict[s
         agreed &= (one.sort().values == other.sort().values).view(tokens, -1).all(1)
     if (share := float(agreed.float().mean())) < 0.25:
         return {f"its choice of experts at {tokens} tokens": 1 - share}
-    masks: list[Any] = [agreed.view(*hidden.shape[:2], 1), *[1] * (len(expected.outputs) - 1)]
+    masks: list[Any] = [1] * len(expected.outputs)
+    if expected.routes:
+        masks[0] = agreed.view(*hidden.shape[:2], *[1] * (hidden.ndim - 2))
     generator = torch.Generator(hidden.device).manual_seed(1)
     given = [
         mask * torch.empty_like(y).normal_(generator=generator)
@@ -147,7 +164,7 @@ def _differences(layer: QuantizedLayer, expected: _Pass, found: _Pass) -> dict[s
 
 def _run(layer: QuantizedLayer, probed: Call, batch: Batch, plain: bool, nudge: float = 0.0) -> _Pass:
     call = _random_call(probed, batch, layer.options.device, plain)
-    given = [t for mapping in _mappings(call) for entry in mapping.values() for t in entry]
+    given = _shared(call)
     inputs = [each.requires_grad_() for each in (call[0], *given)]
     if nudge:
         generator = torch.Generator(layer.options.device).manual_seed(2)
@@ -157,28 +174,28 @@ def _run(layer: QuantizedLayer, probed: Call, batch: Batch, plain: bool, nudge: 
     layer.recompute = batch.recompute and not plain
     with segmented(call.get("segments")):
         if plain:
-            try:
-                with plain_matrices(layer), layer.using(layer.spec.matrices):
-                    output = invoke(layer.stock_forward, call)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                raise NoReference(
-                    f"the stock layer raised {type(error).__name__} on random values"
-                ) from error
+            with plain_matrices(layer), layer.using(layer.spec.matrices):
+                output = invoke(layer.stock_forward, call)
         elif (output := invoke(layer.fused or layer, call)) is None:
             raise NoReference("the fast layer declined the call")
     layer.routes = None
-    left = [
-        t for m in _mappings(call) for entry in m.values() for t in entry if not any(t is g for g in given)
-    ]
+    left = [each for each in _shared(call) if not any(each is other for other in given)]
     outputs, trained = [first(output), *left], [layer.module.lora] if layer.spec.lora_elements else []
     differentiate = partial(torch.autograd.grad, outputs, [*inputs, *trained], materialize_grads=True)
     return _Pass(outputs, routes, differentiate)
 
 
-def _mappings(call: Call) -> list[Any]:
-    return [value for value in call.values() if isinstance(value, MutableMapping)]
+def _shared(call: Call) -> list[Tensor]:
+    """The keys and values that layers have left in a mapping."""
+    entries = (
+        entry for value in call.values() if isinstance(value, MutableMapping) for entry in value.values()
+    )
+    return [each for entry in entries if isinstance(entry, tuple) for each in entry if _is_heads(each)]
+
+
+def _is_heads(value: Any) -> bool:
+    """[rows, heads, length, width]"""
+    return isinstance(value, Tensor) and value.ndim == 4 and value.is_floating_point()
 
 
 def _random_call(probed: Call, batch: Batch, device: torch.device, plain: bool) -> dict[Any, Any]:
@@ -194,12 +211,10 @@ def _random_call(probed: Call, batch: Batch, device: torch.device, plain: bool) 
     def resized(value: Any) -> Any:
         if isinstance(value, Segments):
             return replace(Segments.of(cu_seqlens, device), window=value.window and batch.window, plain=plain)
-        if isinstance(value, MutableMapping):  # of keys and values, [rows, heads, length, width]
-            entries = {
-                name: tuple(draw(t, rows, length, t.shape[1], t.shape[3]).transpose(1, 2) / 4 for t in entry)
-                for name, entry in value.items()
-            }
-            return type(value)(entries)  # type: ignore[call-arg]
+        if isinstance(value, MutableMapping):
+            return type(value)({name: resized(entry) for name, entry in value.items()})  # type: ignore[call-arg]
+        if isinstance(value, tuple) and all(map(_is_heads, value)):
+            return tuple(draw(t, rows, length, t.shape[1], t.shape[3]).transpose(1, 2) / 4 for t in value)
         if isinstance(value, tuple) and [getattr(each, "ndim", 0) for each in value] == [3, 3]:
             # RoPE's cosines and sines, at positions far enough to turn every pair.
             cos, sin = (each[0].to(device).float() for each in value)
@@ -210,8 +225,8 @@ def _random_call(probed: Call, batch: Batch, device: torch.device, plain: bool) 
         if not isinstance(value, Tensor):
             return value
         at = next((at for at in range(value.ndim) if value.shape[at : at + 2] == (1, TOKENS)), None)
-        if at == 0 and value.ndim > 2 and value.is_floating_point():
-            return draw(value, rows, length, *value.shape[2:])
+        if at is not None and value.ndim > at + 2 and value.is_floating_point():
+            return draw(value, *value.shape[:at], rows, length, *value.shape[at + 2 :])
         if at is None:
             return value.to(device)
         return (

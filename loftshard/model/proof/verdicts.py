@@ -51,6 +51,7 @@ def verdict(device: torch.device, subject: str, check: Check) -> str | None:
     except (torch.OutOfMemoryError, UserError, SlowPathWarning):
         raise
     except NoReference as error:
+        _stop_if_unusable(device, path, str(error))
         warnings.warn(f"A fast path is lost to the check: {error}", SlowPathWarning, stacklevel=2)
         warn(f"This model's kernels could not be checked on this GPU: {error}.")
         failure = _known[path] = None

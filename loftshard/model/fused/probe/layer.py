@@ -70,6 +70,8 @@ def _for_probing(key: Key, value: Any) -> Any:
     if isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 3:
         return draw(*value.shape)
     if isinstance(value, MutableMapping):  # with what earlier layers have left there
+        tensors = (isinstance(left, tuple) and all(map(torch.is_tensor, left)) for left in value.values())
+        require(all(tensors), f"its {key} is a mapping")
         return type(value)({name: tuple(draw(*t.shape) for t in left) for name, left in value.items()})  # type: ignore[call-arg]
     return value
 
