@@ -60,18 +60,9 @@ class Segments:
             raise TypeError("the model cuts its attention mask")
         return self
 
-    def run(
-        self,
-        kernel: Callable[..., Tensor],
-        name: str,
-        result: tuple[Sequence[int], torch.dtype],
-        *tensors: Tensor,
-    ) -> Tensor:
-        """kernel(self, *tensors). Stock code mixes tokens only through here, where tracing can step in.
-
-        That needs the `result`'s size and dtype, and a `name` that differs for kernels that do.
-        """
-        return kernel(self, *tensors)
+    def run(self, mixing: "Mixing", *tensors: Tensor) -> Tensor:
+        """Stock code mixes tokens only through here, where tracing can step in."""
+        return mixing.function(self, *tensors)
 
     @property
     def binding_window(self) -> int | None:
@@ -87,6 +78,20 @@ class Segments:
         if window := self.binding_window:
             return firsts.maximum(token - (window - 1)), lasts.minimum(token + (window - 1))
         return firsts, lasts
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """A call of a kernel that mixes tokens. Its first `sequences` tensors, and its result, are [rows, length, ...]."""
+
+    name: str  # with its constants, so that equal names are equal kernels
+    size: Sequence[int] = field(repr=False)  # of its result
+    dtype: torch.dtype
+    sequences: int
+    function: Callable[..., Tensor] = field(repr=False)  # of the segments and the tensors, under autograd
+    # The same without autograd, which is quicker on the host. It takes the segments, the number of rows and the
+    # tensors, all with their rows joined. It gives the result, and a function to the sequences' gradients.
+    direct: Callable[..., tuple[Tensor, Gradients]] | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -192,9 +197,20 @@ def attend(
     """Under autograd: [rows, heads, length, width] each -> [rows, length, heads, width]."""
     rows, heads, length, _ = query.shape
     qkv = (part.transpose(1, 2).flatten(0, 1).unflatten(0, (rows, length)) for part in (query, key, value))
-    kernel, result = partial(_attend, scale, softcap), ((rows, length, heads, value.shape[3]), query.dtype)
-    return segments.run(
-        kernel, f"attention({scale}, {softcap})", result, *qkv, *([] if sinks is None else [sinks])
+    mixing = Mixing(
+        f"attention({scale}, {softcap})", (rows, length, heads, value.shape[3]), query.dtype, 3,
+        partial(_attend, scale, softcap), partial(_attend_directly, scale, softcap),
+    )  # fmt: skip
+    return segments.run(mixing, *qkv, *([] if sinks is None else [sinks]))
+
+
+def _attend_directly(
+    scale: float, softcap: float | None, segments: Segments, rows: int, *tensors: Tensor
+) -> tuple[Tensor, Gradients]:
+    qkv, shapes = tensors[:3], [each.shape for each in tensors[:3]]
+    output, gradients = attend_with_backward(qkv, rows, segments, scale, softcap, *tensors[3:])
+    return output.view(*shapes[0][:2], -1), lambda d_output: list(
+        map(Tensor.view, gradients(d_output), shapes)
     )
 
 

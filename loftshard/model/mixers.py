@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from loftshard.hf.layer.mixers import Function, Kernel, find_mixers, kernels_of, route_kernels
 from loftshard.kernels.dispatch import tensor_cores_take, why_not_triton
 from loftshard.kernels.mixers import WIDEST_KEY
-from loftshard.model.attention import Segments, current_segments, segmented
+from loftshard.model.attention import Mixing, Segments, current_segments, segmented
 from loftshard.model.compute import ComputePath, ModelOptions
 from loftshard.model.fla_scans import FLA_SCANS, why_not_fla
 from loftshard.model.layer import QuantizedLayer
@@ -68,27 +68,31 @@ def _why_not_triton(options: ModelOptions) -> str | None:
 
 
 def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.device) -> Function:
-    """`fast` returns None for a call that it does not cover."""
     if kernel.name not in (_CONVOLUTION, _DELTA_RULE, *FLA_SCANS):
         return kernel
     signature = inspect.signature(kernel.pytorch)
 
     def mix(names: list[str], constants: dict[str, Any], segments: Segments, *tensors: Tensor) -> Tensor:
-        """Tensors have their tokens first, [rows, length, ...]."""
         arguments = constants | dict(zip(names, tensors, strict=True))
         on_device = tensors[0].device.type == device.type  # A dry run is on the CPU.
         several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
-        if (
-            fast
-            and on_device
-            and several
-            and not segments.plain
-            and (result := fast(segments, **arguments)) is not None
-        ):
-            return result
+        if fast and on_device and several and not segments.plain and _covers(kernel, arguments):
+            if kernel.name in FLA_SCANS:
+                return fast(segments, **arguments)
+            flat = {
+                name: value.flatten(0, 1)
+                for name, value in zip(names, tensors, strict=True)
+                if value.ndim > 2
+            }
+            return fast(segments, False, **arguments | flat).unflatten(0, tensors[0].shape[:2])
         if kernel.name == _CONVOLUTION:
             return _convolve_apart(kernel, segments, arguments.pop("hidden_states").mT, **arguments).mT
         return _scan_apart(kernel, segments, arguments)
+
+    def directly(
+        names: list[str], constants: dict[str, Any], segments: Segments, _: int, *tensors: Tensor
+    ) -> Any:
+        return fast and fast(segments, True, **constants, **dict(zip(names, tensors, strict=True)))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if (segments := current_segments()) is None:
@@ -99,37 +103,46 @@ def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.devic
             arguments["hidden_states"] = arguments["hidden_states"].mT
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         constants = {name: value for name, value in arguments.items() if name not in tensors}
-        like = tensors["value" if "value" in tensors else "hidden_states"]
-        name = f"{kernel.name}({list(tensors)}, {constants}, {getattr(fast, '__name__', None)})"
-        output = segments.run(
-            partial(mix, list(tensors), constants), name, (like.shape, like.dtype), *tensors.values()
-        )
+        like, names = tensors["value" if "value" in tensors else "hidden_states"], list(tensors)
+        ours = fast and kernel.name not in FLA_SCANS and _covers(kernel, arguments)
+        mixing = Mixing(
+            f"{kernel.name}({names}, {constants}, {bool(fast)})", like.shape, like.dtype,
+            sum(tensor.ndim > 2 for tensor in tensors.values()),
+            partial(mix, names, constants), partial(directly, names, constants) if ours else None,
+        )  # fmt: skip
+        output = segments.run(mixing, *tensors.values())
         # With no cache there is no state to return.
         return output.mT if kernel.name == _CONVOLUTION else (output, None) if "value" in tensors else output
 
     return run
 
 
+def _covers(kernel: Kernel, arguments: dict[str, Any]) -> bool:
+    if kernel.name == _CONVOLUTION:
+        return arguments.get("activation") in (None, "silu", "swish")
+    return kernel.name != _DELTA_RULE or arguments["key"].shape[-1] <= WIDEST_KEY
+
+
 def _triton_convolution(
     segments: Segments,
+    with_backward: bool,
     hidden_states: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
     **_: Any,
-) -> Tensor | None:
-    """[rows, length, channels]"""
-    from loftshard.kernels.mixers.convolution import convolve
+) -> Any:
+    """[tokens, channels]"""
+    from loftshard.kernels.mixers.convolution import convolve, convolve_with_backward
 
-    if activation not in (None, "silu", "swish"):
-        return None
-    x = hidden_states
-    return convolve(x.flatten(0, 1), weight, bias, segments.reach, dilation, bool(activation)).view(x.shape)
+    function = convolve_with_backward if with_backward else convolve
+    return function(hidden_states, weight, bias, segments.reach, dilation, bool(activation))
 
 
 def _triton_delta_rule(
     segments: Segments,
+    with_backward: bool,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -137,14 +150,12 @@ def _triton_delta_rule(
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
-) -> Tensor | None:
-    """[rows, length, heads, ...]"""
-    from loftshard.kernels.mixers.delta_rule import gated_delta_rule
+) -> Any:
+    """[tokens, heads, ...]"""
+    from loftshard.kernels.mixers.delta_rule import gated_delta_rule, gated_delta_rule_with_backward
 
-    if key.shape[-1] > WIDEST_KEY:
-        return None
-    *qkv, g, beta = (tensor.flatten(0, 1) for tensor in (query, key, value, g, beta))
-    return gated_delta_rule(qkv, g, beta, segments.lengths, use_qk_l2norm_in_kernel).view(value.shape)
+    function = gated_delta_rule_with_backward if with_backward else gated_delta_rule
+    return function((query, key, value), g, beta, segments.lengths, use_qk_l2norm_in_kernel)
 
 
 def _convolve_apart(

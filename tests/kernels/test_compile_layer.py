@@ -1,4 +1,4 @@
-"""The kernels of latent attention, of the routers and of a norm over all heads compile, at real models' sizes."""
+"""More of the fused layer's kernels compile, at real models' sizes."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from loftshard.kernels.latent_heads import LatentHeads
 from loftshard.kernels.launch import Launch
 from loftshard.kernels.moe.router import Router, RouterRule
 from loftshard.kernels.rope import Rotary
+from loftshard.kernels.shared_gate import SharedGate
 from tests.kernels.test_compile import architecture, check, on, pytestmark  # noqa: F401
 
 
@@ -26,3 +27,5 @@ def test_they_compile(architecture, monkeypatch):  # noqa: F811
     rule = RouterRule(8, normalized=True, sigmoid=True, scale=2.5, groups=8, kept_groups=4)
     router = Router(7168, 256, rule, None, x.float())
     router.backward(choice := router.forward(x, x), choice.weights, None)
+    gate = SharedGate(2048, x)
+    gate.backward(x, gate.forward(x, x, None), gate.forward(x, x, x))

@@ -3,6 +3,7 @@
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
 # mypy: allow-untyped-defs
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -123,6 +124,23 @@ def convolve(
 
     `reach` is int32 [tokens] twice: the first token of each token's example, and the last.
     """
-    x = x if x.stride(1) == 1 else x.contiguous()
-    bias = None if bias is None else bias.to(x.dtype)
-    return _Convolution.apply(x, weight.T.contiguous().to(x.dtype), bias, reach, dilation, silu)
+    return _Convolution.apply(*_operands(x, weight, bias), reach, dilation, silu)
+
+
+def convolve_with_backward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, reach: tuple[Tensor, Tensor], dilation: int, silu: bool
+) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+    """The same outside autograd: the output, and a function from its contiguous gradient to that of x alone."""
+    x, taps, bias = _operands(x, weight, bias)
+
+    def backward(gradient: Tensor) -> list[Tensor]:
+        if silu:
+            gradient = _run(x, taps, bias, reach[0], -dilation, "silu backward", gradient)
+        return [_run(gradient, taps, None, reach[1], dilation)]
+
+    return _run(x, taps, bias, reach[0], -dilation, "silu" if silu else ""), backward
+
+
+def _operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    taps = weight.T.contiguous().to(x.dtype)
+    return x if x.stride(1) == 1 else x.contiguous(), taps, None if bias is None else bias.to(x.dtype)

@@ -1,8 +1,8 @@
 """The gated delta rule under autograd: two launches forward, and two backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -78,39 +78,52 @@ def _compiled(device: torch.device, dtypes: tuple[torch.dtype, ...], *details: A
     return launches
 
 
+def _forward(launches: DeltaLaunches, chunks: Chunks, *inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The output, and what backward needs."""
+    query, key, value, g, beta = inputs
+    count, heads = chunks.bounds.shape[0] - 1, value.shape[1]
+    prepared = [value.new_empty((count, heads, CHUNK, CHUNK)) for _ in range(2)]
+    prepared.append(value.new_empty((count, heads, FACTORS, CHUNK), dtype=torch.float32))
+    launches.prepare((count * heads, 1, 1), query, key, g, beta, chunks.bounds, *prepared)
+    output, written = value.new_empty(value.shape), value.new_empty(value.shape)
+    states = value.new_empty((count, *launches.state_shape))
+    scans, tables = _scans(launches, chunks), (chunks.bounds, chunks.first_chunks)
+    launches.forward(scans, query, key, value, *tables, *prepared, output, written, states)
+    return output, (query, key, g, beta, written, states, *prepared)
+
+
+def _backward(
+    launches: DeltaLaunches, chunks: Chunks, saved: Sequence[Tensor], d_output: Tensor
+) -> list[Tensor]:
+    query, key, g, beta, written, states, *prepared = saved
+    d_value, d_states, d_g, d_beta = map(torch.empty_like, (written, states, g, beta))
+    scans, tables = _scans(launches, chunks), (chunks.bounds, chunks.first_chunks)
+    launches.backward(scans, query, key, d_output, *tables, *prepared, d_value, d_value, d_states)
+    (tokens, key_heads, width), heads = key.shape, written.shape[1]
+    d_both = key.new_empty((2, tokens, key_heads, heads // key_heads, width))
+    launches.gradients(
+        (states.shape[0] * heads, 1, 1), query, key, g, beta, chunks.bounds,
+        d_output, d_value, written, states, d_states, *d_both.unbind(), d_g, d_beta,
+    )  # fmt: skip
+    return [*(d_both.sum(3) if heads > key_heads else d_both.squeeze(3)).unbind(), d_value, d_g, d_beta]
+
+
+def _scans(launches: DeltaLaunches, chunks: Chunks) -> tuple[int, int, int]:
+    return (chunks.first_chunks.shape[0] - 1) * launches.state_shape[0] * launches.parts, 1, 1
+
+
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launches: DeltaLaunches, chunks: Chunks, *inputs: Tensor) -> Tensor:
-        query, key, value, g, beta = inputs
-        count, heads = len(chunks.bounds) - 1, value.shape[1]
-        prepared = [value.new_empty((count, heads, CHUNK, CHUNK)) for _ in range(2)]
-        prepared.append(value.new_empty((count, heads, FACTORS, CHUNK), dtype=torch.float32))
-        launches.prepare((count * heads, 1, 1), query, key, g, beta, chunks.bounds, *prepared)
-        output, written = value.new_empty(value.shape), value.new_empty(value.shape)
-        states = value.new_empty((count, *launches.state_shape))
+        output, saved = _forward(launches, chunks, *inputs)
         ctx.launches, ctx.chunks = launches, chunks
-        ctx.scans = (len(chunks.first_chunks) - 1) * heads * launches.parts, 1, 1
-        tables = chunks.bounds, chunks.first_chunks
-        launches.forward(ctx.scans, query, key, value, *tables, *prepared, output, written, states)
-        ctx.save_for_backward(query, key, g, beta, written, states, *prepared)
+        ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, g, beta, written, states, *prepared = ctx.saved_tensors
-        launches, bounds, d_output = ctx.launches, ctx.chunks.bounds, d_output.contiguous()
-        d_value, d_states, d_g, d_beta = map(torch.empty_like, (written, states, g, beta))
-        tables = bounds, ctx.chunks.first_chunks
-        launches.backward(ctx.scans, query, key, d_output, *tables, *prepared, d_value, d_value, d_states)
-        (tokens, key_heads, width), heads = key.shape, written.shape[1]
-        d_both = key.new_empty((2, tokens, key_heads, heads // key_heads, width))
-        launches.gradients(
-            (len(states) * heads, 1, 1), query, key, g, beta, bounds,
-            d_output, d_value, written, states, d_states, d_both[0], d_both[1], d_g, d_beta,
-        )  # fmt: skip
-        d_query, d_key = d_both.sum(3) if heads > key_heads else d_both.squeeze(3)
-        return None, None, d_query, d_key, d_value, d_g, d_beta
+        return None, None, *_backward(ctx.launches, ctx.chunks, ctx.saved_tensors, d_output.contiguous())
 
 
 def gated_delta_rule(
@@ -120,7 +133,22 @@ def gated_delta_rule(
 
     `g`, the log of the decay, and `beta` are [tokens, value heads]. `normalize` gives queries and keys unit length.
     """
+    return _DeltaRule.apply(*_operands(qkv, g, beta, lengths, normalize))
+
+
+def gated_delta_rule_with_backward(
+    qkv: Sequence[Tensor], g: Tensor, beta: Tensor, lengths: tuple[int, ...], normalize: bool
+) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+    """The same outside autograd: the output, and a function from its contiguous gradient to the five inputs'."""
+    launches, chunks, *inputs = _operands(qkv, g, beta, lengths, normalize)
+    output, saved = _forward(launches, chunks, *inputs)
+    return output, partial(_backward, launches, chunks, saved)
+
+
+def _operands(
+    qkv: Sequence[Tensor], g: Tensor, beta: Tensor, lengths: tuple[int, ...], normalize: bool
+) -> tuple[Any, ...]:
     qkv = [part if part.stride()[1:] == (part.shape[2], 1) else part.contiguous() for part in qkv]
     layouts = tuple((*part.shape[1:], part.stride(0)) for part in qkv)
     launches = _compiled(g.device, (qkv[0].dtype, g.dtype, beta.dtype), layouts, normalize)
-    return _DeltaRule.apply(launches, chunks_of(lengths, g.device), *qkv, g.contiguous(), beta.contiguous())
+    return launches, chunks_of(lengths, g.device), *qkv, g.contiguous(), beta.contiguous()

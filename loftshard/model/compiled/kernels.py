@@ -5,15 +5,18 @@ A kernel keeps what its backward needs for itself, and writes LoRA's gradients a
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loftshard.model.attention import Mixing
+
 # Runs the kernel with this index, forward or backward, on these tensors.
 Runner = Callable[[int, bool, list[Tensor]], Sequence[Tensor]]
 running: ContextVar[Runner] = ContextVar("running")
+_DENSE = torch.contiguous_format
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,11 @@ class Matrices:
 
 
 @dataclass(frozen=True)
-class Function:
-    """Any differentiable function of tensors, such as attention or a scan. Its first argument is a `Segments`."""
+class Mixer:
+    """Attention, a convolution or a scan."""
 
-    name: str  # with its constants, so that equal names are equal functions
-    segments: int  # which of the call's leaves those are
-    dtype: torch.dtype  # of its result
-    run: Callable[..., Tensor] = field(compare=False, repr=False)
+    mixing: Mixing
+    segments: int  # which of the call's leaves holds them
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,17 @@ class StackedExperts:
     path: str
 
 
-Kernel = Matrices | Function | StackedExperts
+Kernel = Matrices | Mixer | StackedExperts
 
 
 def _run(index: int, backward: bool, tensors: list[Tensor], sizes: list[int], kinds: str) -> list[Tensor]:
     # The compiled code takes each result to be contiguous and aligned.
-    results = (result.contiguous() for result in running.get()(index, backward, tensors))
-    return [result.clone() if result.data_ptr() % 16 else result for result in results]
+    return [
+        result
+        if result.is_contiguous() and not result.data_ptr() % 16
+        else result.clone(memory_format=_DENSE)
+        for result in running.get()(index, backward, tensors)
+    ]
 
 
 def _empty(index: int, backward: bool, tensors: list[Tensor], sizes: list[int], kinds: str) -> list[Tensor]:

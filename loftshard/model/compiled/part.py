@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from loftshard.model.attention import Segments
-from loftshard.model.compiled.kernels import Function, Kernel, Matrices, StackedExperts, running
+from loftshard.model.compiled.kernels import Kernel, Matrices, Mixer, running
 from loftshard.model.compiled.program import Program
 from loftshard.model.compiled.trace import StockCode, leaves
 from loftshard.model.fused.part import Backward
@@ -18,8 +17,16 @@ from loftshard.model.fused.recipe import Call
 from loftshard.model.fused.stock import Gradients, StockPart, differentiate
 from loftshard.model.layer import QuantizedLayer
 
-# From the call's leaves, the inputs, `flat`, whether backward will follow, and whether the result is needed.
-_Forward = Callable[[list[Any], list[Tensor], Flat, bool, bool], tuple[Tensor, Gradients]]
+
+class _Pass(NamedTuple):
+    leaves: list[Any]  # of the call
+    rows: int
+    flat: Flat
+    keep: bool  # whether backward will follow
+
+
+# A kernel, from its inputs, the pass, and whether its result is needed.
+_Forward = Callable[[list[Tensor], _Pass, bool], tuple[Tensor, Gradients]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class CompiledPart:
     ) -> None:
         self._layer, self._code, self._program, self._eager = layer, compiled.code, compiled.program, eager
         self._kernels = [self._bind(*kernel, device) for kernel in self._program.kernels]
-        self._by_token = not any(isinstance(kernel, Function) for kernel, _ in self._program.kernels)
+        self._by_token = not any(isinstance(kernel, Mixer) for kernel, _ in self._program.kernels)
         slots = self._code.slots
         # Parameters, never their data, which ZeRO-3 replaces. None stands for a tensor of the call.
         self._own = [layer.tensor(s.source) if isinstance(s.source, str) else None for s in slots]
@@ -49,11 +56,11 @@ class CompiledPart:
         program, given, shape = self._program, leaves(call), call[0].shape
         if (inputs := self._inputs(x.view(shape), given)) is None:
             return self._eager(x, call, flat, keep=keep, update=update)
-        arguments, waiting = [given.get(place) for place in self._code.places], {}
+        run, waiting = _Pass([given.get(place) for place in self._code.places], shape[0], flat, keep), {}
 
         def forward_kernel(index: int, _: bool, tensors: list[Tensor]) -> Sequence[Tensor]:
             needed = update or index not in program.halves.only_for_output
-            result, gradients = self._kernels[index](arguments, tensors, flat, keep, needed)
+            result, gradients = self._kernels[index](tensors, run, needed)
             if keep:
                 waiting[index] = gradients
             return [result]
@@ -96,37 +103,42 @@ class CompiledPart:
         layer = self._layer
         if isinstance(kernel, Matrices):
             return partial(_multiply, Group(layer, kernel.paths, device), kernel)
-        if isinstance(kernel, StackedExperts):
-            experts, prefix = (
-                layer.module.get_submodule(kernel.path).forward,
-                f"{layer.spec.name}.{kernel.path}.",
-            )
-            stacks = [matrix for matrix in layer.spec.matrices if matrix.name.startswith(prefix)]
-            return lambda _, inputs, flat, keep, __: differentiate(
-                layer, stacks, experts, inputs, wanted, flat, keep
-            )
+        if isinstance(kernel, Mixer):
+            return partial(_mix, layer, kernel, wanted)
+        experts: Any = layer.module.get_submodule(kernel.path).forward
+        stacks = list(experts.matrices.values())
+        return lambda inputs, run, _: differentiate(
+            layer, stacks, experts, inputs, wanted, run.flat, run.keep
+        )
 
-        def run(arguments: list[Any], inputs: list[Tensor], flat: Flat, keep: bool, _: bool) -> Any:
-            segments: Segments = arguments[kernel.segments]
-            function = lambda *tensors: kernel.run(segments, *tensors).to(kernel.dtype)  # noqa: E731
-            return differentiate(layer, [], function, inputs, wanted, flat, keep)
 
-        return run
+def _mix(
+    layer: QuantizedLayer, kernel: Mixer, wanted: Sequence[bool], inputs: list[Tensor], run: _Pass, _: bool
+) -> tuple[Tensor, Gradients]:
+    mixing, segments = kernel.mixing, run.leaves[kernel.segments]
+    if mixing.direct:
+        y, gradients = mixing.direct(segments, run.rows, *inputs)
+        return y, lambda dy, _: gradients(dy.contiguous())
+
+    def function(*tensors: Tensor) -> Tensor:
+        return mixing.function(segments, *tensors).to(mixing.dtype)
+
+    return differentiate(layer, [], function, inputs, wanted, run.flat, run.keep)
 
 
 def _multiply(
-    group: Group, kernel: Matrices, _: Any, inputs: list[Tensor], flat: Flat, keep: bool, needed: bool
+    group: Group, kernel: Matrices, inputs: list[Tensor], run: _Pass, needed: bool
 ) -> tuple[Tensor, Gradients]:
-    shape, x = inputs[0].shape, inputs[0].flatten(0, -2).contiguous()
-    (y,), xas = group.forward(x, flat) if needed else ([x.new_empty((len(x), kernel.rows))], [None])
+    x = inputs[0].contiguous()
+    (y,), xas = group.forward(x, run.flat) if needed else ([x.new_empty((x.shape[0], kernel.rows))], [None])
 
     def gradients(dy: Tensor, flat: Flat) -> list[Tensor]:
-        dys = [dy.flatten(0, -2).contiguous()]
+        dys = [dy.contiguous()]
         dx, dybs = group.input_gradient(dys, flat)
         group.lora_gradients(x, dys, flat, xas, dybs)
-        return [dx.view(shape)]
+        return [dx]
 
-    return y.view(*shape[:-1], kernel.rows), gradients
+    return y, gradients
 
 
 def _run(graph: Callable[[list[Any]], Sequence[Any]], arguments: list[Any], kernel: Any) -> Sequence[Any]:

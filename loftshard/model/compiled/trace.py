@@ -3,7 +3,7 @@
 from collections import UserDict
 from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NoReturn
@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from loftshard.hf.dry_run import TOKENS, replaced_forward
 from loftshard.kernels.linear.projection import joinable
-from loftshard.model.attention import Segments, segmented
-from loftshard.model.compiled.kernels import Function, Kernel, Layout, Matrices, StackedExperts, TracedKernel
+from loftshard.model.attention import Mixing, Segments, segmented
+from loftshard.model.compiled.kernels import Kernel, Layout, Matrices, Mixer, StackedExperts, TracedKernel
 from loftshard.model.fused.probe.stubs import Mismatch, first, replaced_tensor, require
 from loftshard.model.fused.recipe import Call, Key, StockRecipe, invoke
 from loftshard.model.layer import LowBitLinear, QuantizedLayer
@@ -53,8 +53,8 @@ class Slot:
 class _TracedSegments(Segments):
     call: Callable[..., Tensor] = field(kw_only=True)
 
-    def run(self, function: Any, name: str, result: Layout, *tensors: Tensor) -> Tensor:
-        return self.call(function, name, result, tensors)
+    def run(self, mixing: Mixing, *tensors: Tensor) -> Tensor:
+        return self.call(mixing, tensors)
 
 
 class _ClosedMapping(UserDict[Any, Any]):
@@ -122,7 +122,7 @@ class StockCode:
                     given[slot.source] = tensor.clone() if slot.source == (0, None) else tensor
             for index, (place, value) in enumerate(list(given.items())):
                 if isinstance(value, Segments):
-                    given[place] = _TracedSegments(value.cu_seqlens, (), call=partial(self._function, index))
+                    given[place] = _TracedSegments(value.cu_seqlens, (), call=partial(self._mix, index))
                 elif isinstance(value, MutableMapping):
                     given[place] = _ClosedMapping()
                 else:
@@ -163,8 +163,17 @@ class StockCode:
             return _Sketch.apply(result, *inputs)
         return TracedKernel.apply(len(self.kernels) - 1, result, *inputs)
 
-    def _function(self, index: int, run: Any, name: str, result: Layout, tensors: Sequence[Tensor]) -> Tensor:
-        return self._kernel(Function(name, index, result[1], run), result, tensors)
+    def _mix(self, index: int, mixing: Mixing, tensors: Sequence[Tensor]) -> Tensor:
+        kernel, (rows, length, *size) = Mixer(replace(mixing, size=()), index), mixing.size
+        if mixing.direct is None:
+            return self._kernel(kernel, (mixing.size, mixing.dtype), tensors)
+        sequences, others = tensors[: mixing.sequences], tensors[mixing.sequences :]
+        require(
+            all(each.requires_grad for each in sequences), "it mixes values that do not depend on its input"
+        )
+        require(not any(each.requires_grad for each in others), "it computes the weights of a mixer")
+        inputs = [*(each.flatten(0, 1) for each in sequences), *others]
+        return self._kernel(kernel, ((rows * length, *size), mixing.dtype), inputs).view(mixing.size)
 
     def _experts(
         self, path: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
@@ -179,9 +188,9 @@ class StockCode:
         if path not in ready:
             paths = self._joined.get(path, (path,))
             rows = [self._modules[each].out_features for each in paths]
-            y = self._kernel(
-                Matrices(paths, sum(rows)), ((*x.shape[:-1], sum(rows)), x.dtype), [x.contiguous()]
-            )
+            flat = x.flatten(0, -2).contiguous()
+            y = self._kernel(Matrices(paths, sum(rows)), ((flat.shape[0], sum(rows)), x.dtype), [flat])
+            y = y.view(*x.shape[:-1], sum(rows))
             ready.update(zip(paths, y.split(rows, -1) if paths[1:] else [y], strict=True))
         return ready[path]
 

@@ -9,6 +9,7 @@ from loftshard.kernels.moe.autograd import gemms_for
 from loftshard.kernels.moe.fused import ExpertsCall, Factors, fused_experts
 from loftshard.kernels.moe.router import Router
 from loftshard.kernels.moe.routing import Routing
+from loftshard.kernels.shared_gate import SharedGate
 from loftshard.model.fused.mlp import Mlp
 from loftshard.model.fused.part import Backward, Finish
 from loftshard.model.fused.projections import Flat
@@ -22,7 +23,8 @@ class Experts:
         self._count, _, width = recipe.gate_up.shape
         self._weight = layer.tensor(recipe.router_weight)
         router_bias, self._gate_up_bias, self._down_bias = map(layer.tensor, recipe.biases)
-        correction, self._shared_gate = map(layer.tensor, (recipe.correction, recipe.shared_gate))
+        correction, self._gate_weight = map(layer.tensor, (recipe.correction, recipe.shared_gate))
+        self._shared_gate = SharedGate(width, self._gate_weight) if recipe.shared_gate else None
         self._router = Router(width, self._count, recipe.rule, router_bias, correction)
         self._shared = Mlp(layer, recipe.shared, device) if recipe.shared else None
         gate_up, down = (gemms_for(spec, device, layer.options.dtype) for spec in specs)
@@ -75,20 +77,18 @@ class Experts:
         self, mlp: Mlp, x: Tensor, y: Tensor | None, call: Call, flat: Flat, keep: bool
     ) -> Backward:
         """Add the shared expert's output to y, if there is one."""
-        weight = self._shared_gate
-        output, mlp_backward = mlp(x, call, flat, keep=keep, update=y is not None or weight is not None)
-        if output is None or weight is None:
+        gate = self._shared_gate
+        output, mlp_backward = mlp(x, call, flat, keep=keep, update=y is not None or gate is not None)
+        if output is None or gate is None:
             if y is not None and output is not None:
                 y += output
             return mlp_backward
-        gate = torch.nn.functional.linear(x, weight).sigmoid_()
-        if y is not None:
-            y.addcmul_(output, gate)
+        gates = gate.forward(x, output, y)
 
         def backward(dy: Tensor, flat: Flat) -> tuple[Tensor, Finish | None]:
-            d_gate = output.mul_(dy).sum(1, keepdim=True)
-            dx, finish = mlp_backward(torch.mul(dy, gate, out=output), flat)
-            return dx.addcmul_(torch.ops.aten.sigmoid_backward(d_gate, gate), weight), finish
+            gate.backward(dy, output, gates)
+            dx, finish = mlp_backward(output, flat)
+            return dx.addcmul_(gates, self._gate_weight), finish
 
         return backward
 
