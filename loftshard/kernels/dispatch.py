@@ -25,6 +25,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def set_aside(kernels: KernelSet, reason: str) -> None:
     """From now on, this process chooses other kernels. Those that a model already holds stay in use."""
     _set_aside[kernels] = reason
+    forget_choices()
+
+
+def forget_choices() -> None:
     for choice in _choices:
         choice.cache_clear()
 

@@ -54,8 +54,8 @@ def build(tmp_path, monkeypatch, device, dtype):
 
     def restart():
         verdicts._known.clear()
-        dispatch.set_aside("triton", "")
         dispatch._set_aside.clear()
+        dispatch.forget_choices()
 
     def build(family="llama", **options):
         restart()
