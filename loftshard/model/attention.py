@@ -207,11 +207,8 @@ def attend(
 def _attend_directly(
     scale: float, softcap: float | None, segments: Segments, rows: int, *tensors: Tensor
 ) -> tuple[Tensor, Gradients]:
-    qkv, shapes = tensors[:3], [each.shape for each in tensors[:3]]
-    output, gradients = attend_with_backward(qkv, rows, segments, scale, softcap, *tensors[3:])
-    return output.view(*shapes[0][:2], -1), lambda d_output: list(
-        map(Tensor.view, gradients(d_output), shapes)
-    )
+    output, gradients = attend_with_backward(tensors[:3], rows, segments, scale, softcap, *tensors[3:])
+    return output.view(*tensors[0].shape[:2], -1), gradients
 
 
 def _attend(

@@ -20,7 +20,6 @@ from loftshard.model.layer import QuantizedLayer
 
 class _Pass(NamedTuple):
     leaves: list[Any]  # of the call
-    rows: int
     flat: Flat
     keep: bool  # whether backward will follow
 
@@ -56,7 +55,7 @@ class CompiledPart:
         program, given, shape = self._program, leaves(call), call[0].shape
         if (inputs := self._inputs(x.view(shape), given)) is None:
             return self._eager(x, call, flat, keep=keep, update=update)
-        run, waiting = _Pass([given.get(place) for place in self._code.places], shape[0], flat, keep), {}
+        run, waiting = _Pass([given.get(place) for place in self._code.places], flat, keep), {}
 
         def forward_kernel(index: int, _: bool, tensors: list[Tensor]) -> Sequence[Tensor]:
             needed = update or index not in program.halves.only_for_output
@@ -117,8 +116,12 @@ def _mix(
 ) -> tuple[Tensor, Gradients]:
     mixing, segments = kernel.mixing, run.leaves[kernel.segments]
     if mixing.direct:
-        y, gradients = mixing.direct(segments, run.rows, *inputs)
-        return y, lambda dy, _: gradients(dy.contiguous())
+        # Rows are joined here. In the graph, that would keep Inductor from fusing, and cost a copy.
+        sequences = inputs[: mixing.sequences]
+        shapes, flat = [each.shape for each in sequences], [each.flatten(0, 1) for each in sequences]
+        y, gradients = mixing.direct(segments, shapes[0][0], *flat, *inputs[mixing.sequences :])
+        y = y.view(*shapes[0][:2], *y.shape[1:])
+        return y, lambda dy, _: list(map(Tensor.view, gradients(dy.flatten(0, 1).contiguous()), shapes))
 
     def function(*tensors: Tensor) -> Tensor:
         return mixing.function(segments, *tensors).to(mixing.dtype)
@@ -129,16 +132,16 @@ def _mix(
 def _multiply(
     group: Group, kernel: Matrices, inputs: list[Tensor], run: _Pass, needed: bool
 ) -> tuple[Tensor, Gradients]:
-    x = inputs[0].contiguous()
+    shape, x = inputs[0].shape, inputs[0].flatten(0, -2).contiguous()
     (y,), xas = group.forward(x, run.flat) if needed else ([x.new_empty((x.shape[0], kernel.rows))], [None])
 
     def gradients(dy: Tensor, flat: Flat) -> list[Tensor]:
-        dys = [dy.contiguous()]
+        dys = [dy.flatten(0, -2).contiguous()]
         dx, dybs = group.input_gradient(dys, flat)
         group.lora_gradients(x, dys, flat, xas, dybs)
-        return [dx]
+        return [dx.view(shape)]
 
-    return y, gradients
+    return y.view(*shape[:-1], kernel.rows), gradients
 
 
 def _run(graph: Callable[[list[Any]], Sequence[Any]], arguments: list[Any], kernel: Any) -> Sequence[Any]:

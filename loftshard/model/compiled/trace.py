@@ -164,16 +164,10 @@ class StockCode:
         return TracedKernel.apply(len(self.kernels) - 1, result, *inputs)
 
     def _mix(self, index: int, mixing: Mixing, tensors: Sequence[Tensor]) -> Tensor:
-        kernel, (rows, length, *size) = Mixer(replace(mixing, size=()), index), mixing.size
-        if mixing.direct is None:
-            return self._kernel(kernel, (mixing.size, mixing.dtype), tensors)
-        sequences, others = tensors[: mixing.sequences], tensors[mixing.sequences :]
-        require(
-            all(each.requires_grad for each in sequences), "it mixes values that do not depend on its input"
-        )
-        require(not any(each.requires_grad for each in others), "it computes the weights of a mixer")
-        inputs = [*(each.flatten(0, 1) for each in sequences), *others]
-        return self._kernel(kernel, ((rows * length, *size), mixing.dtype), inputs).view(mixing.size)
+        if mixing.direct:
+            wanted = [index < mixing.sequences for index in range(len(tensors))]
+            require([each.requires_grad for each in tensors] == wanted, "it computes the weights of a mixer")
+        return self._kernel(Mixer(replace(mixing, size=()), index), (mixing.size, mixing.dtype), tensors)
 
     def _experts(
         self, path: str, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
@@ -188,9 +182,8 @@ class StockCode:
         if path not in ready:
             paths = self._joined.get(path, (path,))
             rows = [self._modules[each].out_features for each in paths]
-            flat = x.flatten(0, -2).contiguous()
-            y = self._kernel(Matrices(paths, sum(rows)), ((flat.shape[0], sum(rows)), x.dtype), [flat])
-            y = y.view(*x.shape[:-1], sum(rows))
+            result = (*x.shape[:-1], sum(rows)), x.dtype
+            y = self._kernel(Matrices(paths, sum(rows)), result, [x.contiguous()])
             ready.update(zip(paths, y.split(rows, -1) if paths[1:] else [y], strict=True))
         return ready[path]
 
