@@ -17,6 +17,7 @@ LAYERS = [
     "loftshard.export",
     "loftshard.run",
     "loftshard.objectives",
+    "loftshard.decode",
     "loftshard.model",
     "loftshard.kernels",
     "loftshard.quantize",

@@ -21,6 +21,7 @@ def prepare(
     target_modules: Sequence[str] | None = None,
     seed: int | None = None,
     trust_remote_code: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """Quantize `model` and pack it for `world_size` ranks, as `prep run` does. Returns the shard folder.
 
@@ -37,6 +38,7 @@ def prepare(
         "target_modules": target_modules,
         "seed": seed,
         "trust_remote_code": trust_remote_code or None,
+        "overwrite": overwrite or None,
     }
     overrides = {name: value for name, value in given.items() if value is not None}
     with explain_os_errors():

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from loftshard.base.atomic import atomic_file
-from loftshard.base.errors import FormatError, UserError
+from loftshard.base.errors import FormatError
+from loftshard.base.overwriting import other_job
 from loftshard.data.chat.source import DEFAULT, templates_in_force, with_defaults
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.tokenizer import load_tokenizer
@@ -19,7 +20,7 @@ def check_destination(partitions: Partitions, path: Path) -> None:
     """Only an adapter that a program saved for the same shards is replaced. Every rank calls this."""
     with partitions.world.sync_errors():
         if partitions.world.is_main and (held := _other_content(path, partitions.folder.manifest.model_id)):
-            raise UserError(f"{path} holds {held}, which is never overwritten. Save to another folder.")
+            raise other_job(path, held, "folder", "delete it")
 
 
 def _other_content(path: Path, model_id: str) -> str | None:

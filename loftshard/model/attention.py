@@ -4,12 +4,12 @@
 in any family. Outside `segmented`, as in generation, the masks and the attention are the stock ones.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,23 @@ _FLASH, _TRITON, _SDPA, _BLOCKWISE = "FlashAttention", "Triton", "PyTorch SDPA",
 _WIDEST_HEAD = 512
 
 
+class Past(Protocol):
+    """The decoder's cache of earlier tokens. It sees each call first, and returns None to leave that to the model."""
+
+    def attend(
+        self,
+        segments: "Segments",
+        qkv: Sequence[Tensor],
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor | None:
+        """[tokens, heads, width] each, and so is the contiguous result."""
+
+    def mix(self, segments: "Segments", name: str, arguments: Mapping[str, Any]) -> Tensor | None:
+        """A mixer's kernel, by its name in transformers. Tensors have their tokens first, [rows, length, ...]."""
+
+
 @dataclass(frozen=True)
 class Segments:
     """The examples of a [rows, length] batch, in the order of its flattened tokens."""
@@ -46,6 +63,7 @@ class Segments:
     window: int | None = None  # a token sees this many tokens, itself included
     by_head_groups: bool = False  # whether attention is to save memory by taking a few heads at a time
     plain: bool = False  # whether attention and the mixers are to keep to plain PyTorch, as a reference
+    past: Past | None = None  # only in decoding, which has no backward
 
     @classmethod
     def of(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
@@ -218,6 +236,8 @@ def _attend(
     """[rows, length, heads, width] each."""
     rows = query.shape[0]
     query, key, value = qkv = [part.flatten(0, 1) for part in (query, key, value)]
+    if segments.past and (cached := segments.past.attend(segments, qkv, scale, softcap, sinks)) is not None:
+        return cached.unflatten(0, (rows, -1))
     kernel = _choose_kernel(qkv, rows, segments, scale, softcap, sinks is not None)
     output = attention(kernel, query, key, value, sinks) if kernel else _sdpa(qkv, rows, segments, scale)
     return output.unflatten(0, (rows, -1))
@@ -237,6 +257,8 @@ def attend_with_backward(
     """
     tokens = qkv[0].shape[0]
     query, key, value = heads = qkv
+    if segments.past and (cached := segments.past.attend(segments, qkv, scale, softcap, sinks)) is not None:
+        return cached.flatten(1), lambda _: []
     if kernel := _choose_kernel(heads, rows, segments, scale, softcap, sinks is not None):
         output, logsumexp = forward_with_sinks(kernel, query, key, value, sinks)
     else:

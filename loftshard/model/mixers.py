@@ -74,6 +74,8 @@ def _segmented_kernel(kernel: Kernel, fast: Function | None, device: torch.devic
 
     def mix(names: list[str], constants: dict[str, Any], segments: Segments, *tensors: Tensor) -> Tensor:
         arguments = constants | dict(zip(names, tensors, strict=True))
+        if segments.past and (cached := segments.past.mix(segments, kernel.name, arguments)) is not None:
+            return cached
         on_device = tensors[0].device.type == device.type  # A dry run is on the CPU.
         several = segments.lengths != (1,)  # A single token has other strides, and would compile afresh.
         if fast and on_device and several and not segments.plain and _covers(kernel, arguments):

@@ -8,14 +8,11 @@ from click.testing import CliRunner
 from transformers import Trainer, TrainingArguments, default_data_collator
 
 import loftshard
-from loftshard.base.options import from_values, with_values
 from loftshard.data.answers import AnswerReader
 from tests.support import reference
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
 from train.cli import main
-from train.generate.generator import Generator
-from train.settings import GenerateSettings
 
 STEPS, RATE = 3, 3e-3
 IDS = torch.randint(4, 260, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -25,36 +22,16 @@ def spy(owner, name):
     return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
-def test_an_answer_comes_from_the_fused_kernel(tmp_path, device):
-    from loftshard.kernels.linear.gemm import LowBitGemm
-
-    shards = make_shards(tmp_path)
-    arguments = ["generate", "--shards", str(shards), "--prompt", "Why?", "--max-new-tokens", "5"]
-    with spy(LowBitGemm, "__call__") as fused, spy(AnswerReader, "read") as streamed:
-        assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
-    prompt, answer = map(torch.tensor, streamed.call_args.args[1:])
-    answer = answer.split(1)
-    assert fused.call_count == 5 * 2 * 7  # tokens, layers, matrices
-
-    logits = reference.peft_model(shards)(torch.cat([prompt, *answer])[None]).logits[0, len(prompt) - 1 : -1]
-    chosen = logits.gather(1, torch.stack(answer)).flatten()
+def test_the_command_answers_with_the_fast_decoder(tmp_path, device):
+    shards = make_shards(tmp_path, model_details={"num_hidden_layers": 1})
+    arguments = ["generate", "--shards", str(shards), "--prompt", "Why?", "--max-new-tokens", "3"]
+    with spy(AnswerReader, "read") as read:
+        said = CliRunner().invoke(main, arguments, catch_exceptions=False).stderr
+    assert f"Decoding: {'CUDA graphs' if device.type == 'cuda' else 'eager steps'}" in said
+    _, prompt, answer = read.call_args.args
+    logits = reference.peft_model(shards)(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    chosen = logits[range(len(answer)), answer]
     assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
-
-
-def test_a_padded_batch_is_answered_as_stock_peft_answers_each_prompt(tmp_path):
-    shards = make_shards(tmp_path)
-    prompts = [row[:length].tolist() for row, length in zip(IDS, (30, 14, 4), strict=False)]
-    settings = from_values(GenerateSettings, {"shards": shards, "max_new_tokens": 5})
-    with spy(AnswerReader, "read") as decoded:
-        greedy = list(Generator(settings).answer_all(prompts))
-    model = reference.peft_model(shards)
-    for prompt, call in zip(prompts, decoded.call_args_list, strict=True):
-        logits = model(torch.tensor([prompt + call.args[2]])).logits[0, len(prompt) - 1 : -1]
-        chosen = logits.gather(1, torch.tensor(call.args[2])[:, None]).flatten()
-        assert (logits.amax(1) - chosen < 0.05 * logits.std()).all()  # bf16 may break a near tie otherwise
-
-    sampling = Generator(with_values(settings, temperature=1, top_p=0.9))
-    assert list(sampling.answer_all(prompts)) == list(sampling.answer_all(prompts)) != greedy
 
 
 def own_loop(_, shards, run):

@@ -76,7 +76,7 @@ def train_stock(kind, shards, rows, out, start=None, **options):
     return model, [row for row in trainer.state.log_history if "loss" in row]
 
 
-def _plain_head(hidden, weight, bias, labels, *options):
+def _plain_head(hidden, weight, bias, labels, *_):
     logits = torch.nn.functional.linear(hidden, weight, bias)
     every = logits.log_softmax(-1)
     return (
@@ -85,5 +85,5 @@ def _plain_head(hidden, weight, bias, labels, *options):
         (2 * every).logsumexp(-1),
         logits.mean(-1),
         logits.argmax(-1) == labels,
-        *[None] * (len(options) > 7),  # TRL 1.21's scores of other tokens
+        None,  # the scores of other tokens
     )

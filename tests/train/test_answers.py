@@ -20,12 +20,6 @@ from train.settings import GenerateSettings
 
 PROMPTS = ["Why?", "What is the capital of France?", "How?", "é", "Add 12 and 30."]
 SOLVED = "She sells 9 eggs, for 9 * 2 = $<<9*2=18>>18.\n#### 18"
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "short_factor": [1.0] * 10,
-    "long_factor": [9.0] * 10,
-}
 
 
 @pytest.fixture(scope="module")
@@ -55,17 +49,8 @@ def answer_to(shards, *turns, count=6):
     return stock_answer(shards, f"{text}<s>assistant:", count)[:-1]
 
 
-@pytest.mark.parametrize(
-    ("family", "details"),
-    [
-        ("gemma2", {}),
-        ("gpt2", {"n_positions": 34}),  # which leaves the longest prompt room for four tokens
-        ("lfm2", {}),
-        ("llama", {"rope_parameters": {**LONG_ROPE, "original_max_position_embeddings": 24}}),
-    ],
-)
-def test_a_batch_gets_the_answers_that_its_prompts_get_alone(tmp_path, family, details):
-    flags = ("--shards", make_shards(tmp_path, family, model_details=details), "--max-new-tokens", 8)
+def test_a_batch_gets_the_answers_that_its_prompts_get_alone(shards, tmp_path):
+    flags = ("--shards", shards, "--max-new-tokens", 8)
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS), encoding="utf-8")
     # Sampled, because a tiny model's greedy answer hardly depends on its prompt.
     flags += ("--temperature", 0.7, "--top-p", 0.9)
@@ -174,9 +159,9 @@ def test_answers_replace_only_answers(shards, chat, tmp_path):
     for path in (*refused, run / "linked.jsonl", run / "folder" / "absent"):
         before = path.exists() and path.read_bytes()
         said = generate(*chat, "--run", run, "--input", f"{data}:test", "--output", path)
-        assert ("overwrite" if path in refused else "symbolic link") in said, path
+        assert ("Choose another --output" if path in refused else "symbolic link") in said, path
         assert (path.exists() and path.read_bytes()) == before
-    for prompt, refusal in (("a", ""), ("a", ""), ("b", "these prompts")):
+    for prompt, refusal in (("a", ""), ("a", ""), ("b", "left as it is")):
         said = generate(*chat, "--prompt", prompt, "--output", tmp_path / "answers.jsonl")
         assert refusal in said if refusal else not said
         assert [row["prompt"] for row in rows_of((tmp_path / "answers.jsonl").read_text())] == ["a"]

@@ -65,7 +65,7 @@ def converse(generator: Generator, system: str | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  With it, `input` has line editing and a history.
 
-    _ = generator.model  # before the user has typed anything that a failure would waste
+    _ = generator.decoder  # before the user has typed anything that a failure would waste
     if not generator.encoder.has_template:
         note("The model has no chat template, so each line is continued on its own.")
     note(f"Type a message. {_CLEAR} starts afresh, Ctrl-C stops an answer, and Ctrl-D or {_EXITS[0]} ends.")

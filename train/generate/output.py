@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import click
 
 from loftshard.base.atomic import refuse_links
 from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.base.overwriting import check_file, needed_input
 from loftshard.data.prompts import Prompt
 from loftshard.run.folder import Run
 from loftshard.run.logs import EVAL_NAME, METRICS_NAME
@@ -18,7 +20,6 @@ from loftshard.run.record import CHAT_TEMPLATE_NAME, SETTINGS_NAME
 
 _RUNS_OWN = (EVAL_NAME, METRICS_NAME, SETTINGS_NAME, CHAT_TEMPLATE_NAME)
 _KEYS = {"system", "prompt", "reference", "reasoning", "answer", "finish_reason", "match"}
-_OTHER = "Choose another --output."
 
 
 def check_output(
@@ -30,28 +31,22 @@ def check_output(
         for parent in absolute.parents:
             if parent.exists() and folder.exists() and parent.samefile(folder):
                 refuse_links(parent, [absolute.relative_to(parent)])
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give --output the name of a file, such as answers.jsonl.")
     target = path.resolve()
     if (
         run
         and target.parent == run.path.resolve()
         and (path.name in _RUNS_OWN or path.suffix == ".safetensors")
     ):
-        raise UserError(f"The answers would overwrite {path}, a name that the run uses. {_OTHER}")
+        raise needed_input(path, "a file of the run", "--output")
     trained_on = (*run.record.inputs.data, *run.record.inputs.eval_data) if run and run.record else ()
-    for name in map(os.path.expanduser, (*inputs, *trained_on)):
-        data = Path(name if os.path.exists(name) else name.partition(":")[0]).resolve()
-        if data.is_dir() and target.is_relative_to(data):
-            raise UserError(f"{path} is in {data}, and would overwrite or join the data there. {_OTHER}")
-        if data == target:
-            raise UserError(
-                f"The answers would overwrite {name}, which the command or the run reads. {_OTHER}"
-            )
-    if path.is_file() and not _holds_answers(path, prompts):
-        raise UserError(
-            f"The answers would overwrite {path}, which is no file of answers to these prompts. {_OTHER}"
-        )
+    names = map(os.path.expanduser, (*inputs, *trained_on))
+    data = [Path(name if os.path.exists(name) else name.partition(":")[0]) for name in names]
+    for folder in data:
+        if folder.is_dir() and target.is_relative_to(
+            folder.resolve()
+        ):  # A new file would become a part of the data.
+            raise needed_input(path, f"a part of {folder}", "--output")
+    check_file(path, data, partial(_holds_answers, prompts=prompts))
     target.parent.mkdir(parents=True, exist_ok=True)
     if not all(os.access(each, os.W_OK) for each in ([path] if path.exists() else [target.parent])):
         raise UserError(f"{path} cannot be written. Change its permissions, or choose another --output.")

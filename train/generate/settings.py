@@ -22,7 +22,12 @@ class AnswerSettings(Settings):
         group=Group.GENERATION,
         minimum=1,
     )
-    batch_size: int = option(16, "Prompts to answer at once.", group=Group.GENERATION, minimum=1)
+    batch_size: int | None = option(
+        None,
+        "Prompts to answer at once, as far as memory allows. Default: 64 with the fast decoder, else 16.",
+        group=Group.GENERATION,
+        minimum=1,
+    )
 
 
 @dataclass(frozen=True)

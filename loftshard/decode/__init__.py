@@ -1,0 +1,1 @@
+"""Generation from the packed model: ids in and ids out. Start at decoder.py."""
