@@ -2,7 +2,7 @@
 #
 #   make demo       prepare SmolLM2-135M and train it on the GPUs, or on 2 CPU ranks
 #   make test       lint, type-check and test
-#   make prepare MODEL=ID_OR_DIR [BITS=4] [LORA_RANK=64] [SHARDS=N] [DATA=FILE] [PIPELINE=NAME] [OUT=out]
+#   make prepare MODEL=ID_OR_DIR [BITS=4] [LORA_RANK=64] [SHARDS=N] [DATA=FILE] [PIPELINE=NAME] [OUT=out] [OVERWRITE=1]
 #
 # No variable may be called RANK or WORLD_SIZE: make exports them, and torch.distributed reads them.
 
@@ -10,9 +10,10 @@ PYTHON ?= python3
 PIPELINE ?= default
 OUT := out
 BIN := .venv/bin
-# The GGUF tests need llama.cpp, from conda-forge. With no program to install it, they skip, or fail if CI=true.
+# The GGUF tests need llama.cpp and Ollama, from conda-forge. With no program to install those, they skip, or fail if CI=true.
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 LLAMA_CPP := 9222
+OLLAMA := 0.24.0
 PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo prepare test test-main test-interpreter lint docs install
@@ -25,13 +26,14 @@ demo: install
 prepare: install
 	$(BIN)/prep run "$(PIPELINE)" --out "$(OUT)" \
 		$(if $(MODEL),--model "$(MODEL)") $(if $(BITS),--bits $(BITS)) $(if $(LORA_RANK),--rank $(LORA_RANK)) \
-		$(if $(SHARDS),--world-size $(SHARDS)) $(if $(DATA),--calibration "$(DATA)")
+		$(if $(SHARDS),--world-size $(SHARDS)) $(if $(DATA),--calibration "$(DATA)") \
+		$(if $(OVERWRITE),--overwrite)
 
 # Lint and then the interpreter run beside the main suite, so that no core is left idle.
 test: .venv/.dev
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-main lint test-interpreter
 
-test-main: .venv/.dev $(if $(CONDA),.venv/.llama.cpp-$(LLAMA_CPP))
+test-main: .venv/.dev $(if $(CONDA),.venv/.llama.cpp-$(LLAMA_CPP) .venv/.ollama-$(OLLAMA))
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # The kernels' tests on the CPU. Triton's interpreter has to be chosen before Triton is imported.
@@ -60,8 +62,15 @@ install: .venv/.installed
 	$(PIP) --editable '.[dev]'
 	touch $@
 
-# If this fails, as on a platform with no such build, the tests say that llama.cpp is missing.
+# If this fails, as on a platform with no such build, the tests say that the program is missing.
+define conda_install
+	rm -rf .venv/$(1) .venv/.$(1)-*
+	-"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.venv/$(1)" --override-channels --channel conda-forge \
+		'$(1)=$(2)=cpu*' && touch $@
+endef
+
 .venv/.llama.cpp-$(LLAMA_CPP): | .venv/.installed
-	rm -rf .venv/llama.cpp .venv/.llama.cpp-*
-	-"$(CONDA)" create --yes --quiet --prefix "$(CURDIR)/.venv/llama.cpp" --override-channels --channel conda-forge \
-		'llama.cpp=$(LLAMA_CPP)=cpu*' && touch $@
+	$(call conda_install,llama.cpp,$(LLAMA_CPP))
+
+.venv/.ollama-$(OLLAMA): | .venv/.installed
+	$(call conda_install,ollama,$(OLLAMA))

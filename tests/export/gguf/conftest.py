@@ -1,7 +1,9 @@
-"""llama.cpp itself, as the reader of what is exported."""
+"""llama.cpp and Ollama themselves, as the readers of what is exported."""
 
+import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,7 +16,14 @@ import torch
 
 from tests.support.commands import free_port
 
-SERVER = Path(sys.prefix) / "llama.cpp" / "bin" / "llama-server"  # where the Makefile installs it
+
+def installed(package, program):
+    """Where the Makefile puts it."""
+    path = Path(sys.prefix) / package / "bin" / program
+    if not path.is_file():
+        reason = f"{package} is not at {path}: `make test` installs it where micromamba or conda is present"
+        pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)
+    return path
 
 
 class Server:
@@ -46,34 +55,54 @@ class Server:
         return logits - logits.mean(-1, keepdim=True)
 
 
+@contextmanager
+def running(command, port, health, log, environment=None):
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
+    try:
+        server = Server(port)
+        while True:
+            assert process.poll() is None, log.read_text(errors="replace")[-3000:]
+            with suppress(OSError):
+                server.ask(health)
+                break
+            time.sleep(0.02)
+        yield server
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # Ollama starts a process for each model.
+        process.wait()
+
+
 @pytest.fixture(scope="session")
 def llama_cpp():
-    """`with llama_cpp(export_folder) as server`."""
-    if not SERVER.is_file():
-        reason = f"llama.cpp is not at {SERVER}: `make test` installs it where micromamba or conda is present"
-        pytest.fail(reason) if os.environ.get("CI") == "true" else pytest.skip(reason)
+    """`with llama_cpp(export_folder, *more_flags) as server`."""
+    program = installed("llama.cpp", "llama-server")
 
-    @contextmanager
-    def serving(folder):
-        (model,) = folder.glob("*.gguf")
-        port, log = free_port(), folder.with_suffix(".log")
-        flags = f"--host 127.0.0.1 --port {port} --ctx-size 256 --parallel 1 --threads 1 --threads-http 1"
+    def serving(folder, *more):
+        (model,), port = folder.glob("*.gguf"), free_port()
+        flags = f"--host 127.0.0.1 --port {port} --ctx-size 512 --parallel 1 --threads 1 --threads-http 1"
         flags += " --no-warmup --fit off --cache-ram 0 --jinja --offline"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [SERVER, "--model", model, *flags.split()], stdout=output, stderr=output
-            )
-        try:
-            server = Server(port)
-            while True:
-                assert process.poll() is None, log.read_text(errors="replace")[-3000:]
-                with suppress(OSError):
-                    server.ask("/health")
-                    break
-                time.sleep(0.02)
-            yield server
-        finally:
-            process.kill()
-            process.wait()
+        command = [program, "--model", model, *flags.split(), *more]
+        return running(command, port, "/health", folder.with_suffix(".log"))
 
     return serving
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """`ollama(export_folder)` imports it by its Modelfile, and gives a function that asks the server about it."""
+    program, home, port = installed("ollama", "ollama"), tmp_path_factory.mktemp("ollama"), free_port()
+    environment = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    environment |= {"OLLAMA_CONTEXT_LENGTH": "512", "OLLAMA_MAX_LOADED_MODELS": "1"}
+    with running([program, "serve"], port, "/api/version", home / "log", environment) as server:
+
+        def create(folder):
+            command = [program, "create", "tuned", "--file", folder / "Modelfile"]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            assert done.returncode == 0, done.stderr
+            return functools.partial(server.ask, model="tuned", stream=False)
+
+        yield create

@@ -1,14 +1,16 @@
 """`--format gguf`: a GGUF file for llama.cpp, and a Modelfile for Ollama."""
 
+import json
+import shlex
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from loftshard.base.console import note
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.chat.source import templates_in_force
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
-from loftshard.data.tokenize.tokenizer import listed_ids
 from loftshard.export.formats.base import ExportFormat, unquantized_warnings
 from loftshard.export.formats.gguf.hyperparameters import Hyperparameters
 from loftshard.export.formats.gguf.modelfile import modelfile
@@ -31,9 +33,10 @@ _USAGE = """\
 This is a GGUF model with its matrices in {type}. In this folder, run it with llama.cpp:
 
 ```
-llama-server --model {file}
+{command}
 ```
-
+"""
+_WITH_OLLAMA = """
 or with Ollama:
 
 ```
@@ -41,6 +44,9 @@ ollama create my-model --file Modelfile
 ollama run my-model
 ```
 """
+_NOT_FOR_OLLAMA = (
+    "Do not give this file to Ollama: its chat template has no equal among Go templates. Use llama.cpp."
+)
 
 
 class GgufFormat(ExportFormat):
@@ -55,14 +61,15 @@ class GgufFormat(ExportFormat):
         self._plan = TensorPlan(model, self._hyperparameters, self._type, self._codes)
         self.size_bytes = sum(tensor.size_bytes for tensor in self._plan.tensors)
 
-        tokenizer, stop_ids = self._trained_tokenizer()
+        tokenizer, generation = self._trained_tokenizer()
         self._vocabulary = Vocabulary(tokenizer, self._hyperparameters.text_config.vocab_size)
         use_template = not model.run or model.run.chat_template != NO_TEMPLATE
-        self._prompting = Prompting(tokenizer, stop_ids, self._vocabulary.space_prefix, use_template)
+        self._prompting = Prompting(tokenizer, generation, self._vocabulary, use_template)
+        self._modelfile = modelfile(self._file_name, self._prompting)
         self.warnings = [
             *self._hyperparameters.warnings,
-            *self._vocabulary.warnings,
             *self._prompting.warnings,
+            *([] if self._modelfile else [_NOT_FOR_OLLAMA]),
             *unquantized_warnings(self._plan.reasons),
         ]
         if self._plan.on_grid:
@@ -76,17 +83,29 @@ class GgufFormat(ExportFormat):
     def write(self, folder: Path, advance: Advance) -> None:
         architecture, tensors = self._hyperparameters.architecture.name, self._plan.tensors
         write_gguf(folder / self._file_name, architecture, self._type, self._metadata(), tensors, advance)
-        (folder / "Modelfile").write_text(modelfile(self._file_name, self._prompting), encoding="utf-8")
+        if self._modelfile:
+            (folder / "Modelfile").write_text(self._modelfile, encoding="utf-8")
+        if self._prompting.stop_texts:
+            note(
+                f"A GGUF file cannot hold all that ends an answer here. Serve it as: {self._server_command()}"
+            )
 
     def usage(self) -> str:
-        return _USAGE.format(type=self._type, file=self._file_name)
+        usage = _USAGE.format(type=self._type, command=self._server_command())
+        return usage + _WITH_OLLAMA if self._modelfile else usage
+
+    def _server_command(self) -> str:
+        """llama-server reads escapes in these."""
+        escaped = (json.dumps(text, ensure_ascii=False)[1:-1] for text in self._prompting.stop_texts)
+        stops = (word for text in escaped for word in ("--reverse-prompt", text.replace("`", "\\x60")))
+        return shlex.join(["llama-server", "--model", self._file_name, *stops])
 
     def _codes(self, name: str) -> GridMatrix:
         assert self.low_bit
         return self.low_bit.read(name)
 
-    def _trained_tokenizer(self) -> tuple[Any, list[int]]:
-        """The tokenizer and the stop tokens that any other export of this run would have."""
+    def _trained_tokenizer(self) -> tuple[Any, dict[str, Any]]:
+        """The tokenizer and the generation config that any other export of this run would have."""
         with TemporaryDirectory() as folder:
             tokenizer = write_model_files(self.model, self.settings, Path(folder)).tokenizer
             generation = read_json(Path(folder) / "generation_config.json")
@@ -97,7 +116,7 @@ class GgufFormat(ExportFormat):
                 )
             # A multimodal model may keep its template in the processor's files.
             tokenizer.chat_template = templates_in_force(tokenizer, RecordSettings())
-        return tokenizer, listed_ids(generation.get("eos_token_id"))
+        return tokenizer, generation
 
     def _metadata(self) -> Metadata:
         ggml = self._vocabulary.metadata | self._prompting.metadata

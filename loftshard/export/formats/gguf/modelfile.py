@@ -5,60 +5,93 @@ older versions cannot run Jinja at all. So the Modelfile has one, built from wha
 """
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from loftshard.data.chat.render import Renderer, TemplateRefusalError
+from loftshard.export.formats.gguf.architectures import NotForGguf
 from loftshard.export.formats.gguf.prompting import Prompting
 
 _CONTENT = "Zq7content{}Xv3"
-_ANY_CONTENT = re.compile(_CONTENT.format(r"\d+"))
+_ANY_CONTENT = re.compile(_CONTENT.format(r"(S|\d+)"))
+_SYSTEM = "S"
 _GO_TEMPLATE = (
-    "{{ if .System }}%(before_system)s{{ .System }}%(after_system)s{{ else }}%(start)s{{ end }}"
+    "{{ if .System }}%(system)s{{ else }}%(start)s{{ end }}"
     "{{ range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
-    '{{ if eq $m.Role "user" }}{{ $m.Content }}{{ if $last }}%(prompt)s{{ else }}%(after_user)s{{ end }}'
+    '{{ if eq $m.Role "user" }}%(late_system)s{{ $m.Content }}{{ if $last }}%(prompt)s{{ else }}%(after_user)s{{ end }}'
     '{{ else if eq $m.Role "assistant" }}{{ $m.Content }}{{ if not $last }}%(after_answer)s{{ end }}'
     "{{ end }}{{ end }}"
 )
+_REFUSE_SYSTEM = '{{ slice "This model takes no system message" 99 }}'  # Go shows the call that failed.
 
 
-def modelfile(model_file: str, prompting: Prompting) -> str:
-    lines = [f"FROM ./{model_file}"]
-    if not prompting.template:
-        lines.append('TEMPLATE """{{ .Prompt }}"""')
-    elif template := _go_template(prompting):
-        lines.append(f'TEMPLATE """{template}"""')
-    # A Modelfile has no escapes for a stop string's quotes and control characters.
-    stops = (text for text in prompting.stop_strings if text.isprintable() and '"' not in text)
-    lines += [f'PARAMETER stop "{text}"' for text in stops if text]
-    return "\n".join(lines) + "\n"
+def modelfile(model_file: str, prompting: Prompting) -> str | None:
+    """None if the chat template cannot be written in Go."""
+    template = _go_template(prompting) if prompting.template else "{{ .Prompt }}"
+    if template is None:
+        return None
+    if lost := [text for text in prompting.stop_texts if not _quoted(text)]:
+        raise NotForGguf(f"its answers end at {lost[0]!r}, which neither GGUF nor a Modelfile can hold")
+    stops = dict.fromkeys(map(_quoted, [*prompting.stop_tokens, *prompting.stop_texts]))
+    lines = [f"FROM ./{model_file}", f'TEMPLATE """{template}"""']
+    return "\n".join([*lines, *(f"PARAMETER stop {text}" for text in stops if text)]) + "\n"
+
+
+def _quoted(text: str) -> str | None:
+    """A Modelfile has no escapes. It loses most control characters, and quotes at a line's end close a value."""
+    if not text or not re.sub(r"[\t\r\n]", "", text).isprintable() or re.search(r'"""\s*[\r\n]', text):
+        return None
+    return f'"{text}"' if text.isprintable() and '"' not in text else f'"""{text}"""'
 
 
 def _go_template(prompting: Prompting) -> str | None:
     """For chats with no tools. None if the Jinja does more there than put fixed text between the messages."""
-    try:
-        start, after_user, after_answer, prompt = _frames(prompting, 3, system=False)
-        before_system, after_system, _ = _frames(prompting, 1, system=True)
-        for turns in range(3):
-            for system, head in ((False, [start]), (True, [before_system, after_system])):
-                expected = [*head, *[after_user, after_answer] * turns, prompt]
-                if _frames(prompting, 2 * turns + 1, system) != expected:
-                    return None
-    except (TemplateRefusalError, ValueError):  # It refuses a message, or drops or repeats one.
+    plain = [_pieces(prompting, turns, system=False) for turns in range(3)]
+    if len(plain[1]) != 7:
         return None
-    texts = {"start": start, "before_system": before_system, "after_system": after_system}
-    texts |= {"after_user": after_user, "after_answer": after_answer, "prompt": prompt}
-    return _GO_TEMPLATE % {name: _go_literal(text) for name, text in texts.items()}
+    start, _, after_user, _, after_answer, _, prompt = plain[1]
+
+    def history(turns: int) -> list[str]:
+        return [
+            piece for n in range(turns) for piece in (str(2 * n), after_user, str(2 * n + 1), after_answer)
+        ]
+
+    if plain != [[start, *history(turns), str(2 * turns), prompt] for turns in range(3)]:
+        return None
+    texts = {"start": start, "after_user": after_user, "after_answer": after_answer, "prompt": prompt}
+    parts = {name: _go_literal(text) for name, text in texts.items()} | {
+        "system": _REFUSE_SYSTEM,
+        "late_system": "",
+    }
+    found = [_pieces(prompting, turns, system=True) for turns in range(3)]
+    if len(found[0]) == 5:
+        before, _, after, _, _ = found[0]
+        if found == [[before, _SYSTEM, after, *history(n), str(2 * n), prompt] for n in range(3)]:
+            parts["system"] = _go_literal(before) + "{{ .System }}" + _go_literal(after)
+        elif found == [[start, *history(n), _SYSTEM, after, str(2 * n), prompt] for n in range(3)]:
+            # Mistral's put it before the last question.
+            parts["system"] = parts["start"]
+            parts["late_system"] = (
+                "{{ if and $last $.System }}{{ $.System }}" + _go_literal(after) + "{{ end }}"
+            )
+    return _GO_TEMPLATE % parts
 
 
-def _frames(prompting: Prompting, count: int, system: bool) -> list[str]:
-    """What the template prints around the contents of a chat of `count` messages, after any system message."""
-    roles = ["system"] * system + [("user", "assistant")[number % 2] for number in range(count)]
-    messages: list[Any] = [{"role": role, "content": _CONTENT.format(n)} for n, role in enumerate(roles)]
+def _pieces(prompting: Prompting, turns: int, system: bool) -> list[str]:
+    """The prompt after so many answers, as the template's own texts with the messages' names between them."""
+    roles = {_SYSTEM: "system"} if system else {}
+    roles |= {str(number): ("user", "assistant")[number % 2] for number in range(2 * turns + 1)}
     tokenizer = prompting.tokenizer
     assert prompting.template
-    (text,) = Renderer(tokenizer, prompting.template, {})([messages], prompt=True)
-    if _ANY_CONTENT.findall(text) != [message["content"] for message in messages]:
-        raise ValueError("the messages are not printed once each, in order")
+    text, render = "", Renderer(tokenizer, prompting.template, {})
+    # A multimodal model's template may print only contents that are lists of parts.
+    for content in (str, lambda words: [{"type": "text", "text": words}]):
+        messages: list[Any] = [
+            {"role": r, "content": content(_CONTENT.format(name))} for name, r in roles.items()
+        ]
+        with suppress(TemplateRefusalError):
+            if _ANY_CONTENT.search(text := render([messages], prompt=True)[0]):
+                break
     return _ANY_CONTENT.split(text.removeprefix(tokenizer.bos_token) if prompting.adds_bos else text)
 
 

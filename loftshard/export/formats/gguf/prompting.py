@@ -5,51 +5,61 @@ from typing import Any
 from loftshard.data.chat.source import DEFAULT, templates_in_force
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.data.tokenize.encode import Encoder
+from loftshard.data.tokenize.tokenizer import listed_ids
 from loftshard.export.formats.gguf.architectures import NotForGguf
+from loftshard.export.formats.gguf.template import served_template
+from loftshard.export.formats.gguf.vocabulary import Vocabulary
 from loftshard.export.formats.gguf.writer import Metadata
+from loftshard.export.model_files import listed_strings
 
-# The keys whose tokens end generation. GGUF has no list for them.
-_STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# The keys whose tokens end generation in llama.cpp, which has no list for them.
+_STOP_KEYS = tuple(f"{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
 
 
 class Prompting:
-    """`stop_ids` are the generation config's, and `space_prefix` is the `Vocabulary`'s.
+    """`generation` is the generation config of any other export of the run.
 
     transformers treats a plain text and a rendered chat differently at their start; llama.cpp has one setting
     for both. Where they differ, the file follows the kind of prompt that the model was trained on.
     """
 
-    def __init__(self, tokenizer: Any, stop_ids: list[int], space_prefix: str, use_template: bool) -> None:
+    def __init__(
+        self, tokenizer: Any, generation: dict[str, Any], vocabulary: Vocabulary, use_template: bool
+    ) -> None:
         settings = RecordSettings(chat_template=None if use_template else NO_TEMPLATE)
         encoder = Encoder(tokenizer, settings, report=lambda _: None)
-        self.tokenizer, self.template = tokenizer, templates_in_force(tokenizer, settings).get(DEFAULT)
+        self.tokenizer = tokenizer
         self.warnings: list[str] = []
         if encoder.opening not in ([], [tokenizer.bos_token_id]):
             raise NotForGguf("its tokenizer starts a text with something other than its BOS token")
-
-        first = encoder.encode_prompt("Hello")[0]
-        self.adds_bos = encoder.opening == [first]
+        self.adds_bos = encoder.opening == encoder.encode_prompt("Hello")[:1]
         if encoder.opening and not self.adds_bos:
             self._warn_of_plain_prompts(tokenizer.bos_token)
-        adds_space = space_prefix != "never"
-        if space_prefix == "first" and self.template and first in tokenizer.added_tokens_decoder:
-            adds_space = False
-            self._warn_of_plain_prompts("a space")
-        elif space_prefix == "first" and self.template:
-            self.warnings.append(
-                "llama.cpp puts a space after each special token of a chat, which this tokenizer does not."
-            )
 
-        stops = list(dict.fromkeys([*encoder.stop_ids, *stop_ids]))
-        spelled = [encoder.stop_text] if encoder.stop_text else []
-        self.stop_strings: list[str] = [tokenizer.decode([token]) for token in stops] + spelled
-        if unstored := self.stop_strings[min(len(stops), len(_STOP_KEYS)) :]:
-            self.warnings.append(
-                f"GGUF cannot store that an answer ends at {', '.join(map(repr, unstored))}. The Modelfile "
-                "has that; give it to llama.cpp as a `stop` string."
-            )
+        # llama.cpp's own rule is `prepend`. The others are left to the template, if there is one.
+        prefix = vocabulary.space_prefix
+        in_template = prefix if encoder.has_template and prefix in ("first", "always") else "never"
+        adds_space = prefix != "never" and in_template == "never"
+        if in_template != "never":
+            self._warn_of_plain_prompts("a space")
+        elif not encoder.has_template:
+            self._warn_of_added_tokens(spaced=prefix in ("first", "always"))
+        self._templates = {
+            name: served_template(text, tokenizer, in_template)
+            for name, text in templates_in_force(tokenizer, RecordSettings()).items()
+        }
+        self.template = self._templates.get(DEFAULT) if use_template else None
+
+        stops = list(dict.fromkeys([*encoder.stop_ids, *listed_ids(generation.get("eos_token_id"))]))
+        stops = [token for token in stops if 0 <= token < vocabulary.size]
+        spelled = [encoder.stop_text, *listed_strings(generation.get("stop_strings"))]
+        self.stop_tokens: list[str] = [tokenizer.decode([token]) for token in stops]
+        # What the file cannot hold, and a server must be told.
+        self.stop_texts = list(dict.fromkeys(filter(None, [*self.stop_tokens[len(_STOP_KEYS) :], *spelled])))
         self.metadata: Metadata = {
             **dict(zip(_STOP_KEYS, stops, strict=False)),
+            "eos_token_ids": stops,  # Ollama's own key
+            "token_type": vocabulary.token_types(silent=stops[: len(_STOP_KEYS)]),
             # Without one, llama.cpp would take token 11 for it.
             "bos_token_id": stops[0] if tokenizer.bos_token_id is None else tokenizer.bos_token_id,
             "unknown_token_id": tokenizer.unk_token_id,
@@ -62,7 +72,7 @@ class Prompting:
     @property
     def templates(self) -> Metadata:
         """The tokenizer's chat templates under their GGUF keys, even if the run used none."""
-        named = templates_in_force(self.tokenizer, RecordSettings())
+        named = dict(self._templates)
         return {
             "tokenizer.chat_template": named.pop(DEFAULT, None),
             "tokenizer.chat_templates": list(named) or None,
@@ -71,6 +81,16 @@ class Prompting:
 
     def _warn_of_plain_prompts(self, start: str) -> None:
         self.warnings.append(
-            f"The tokenizer starts a plain text with {start}, but not a chat. The GGUF file follows the chat: "
-            f"start a prompt that bypasses the template with {start} yourself."
+            f"The tokenizer starts a plain text with {start}, and the GGUF file is set up for chats. Start a prompt "
+            f"that bypasses the template with {start} yourself."
         )
+
+    def _warn_of_added_tokens(self, spaced: bool) -> None:
+        """With no template, nothing can apply the tokenizer's rules about the spaces beside them."""
+        for token in self.tokenizer.added_tokens_decoder.values():
+            if not token.special and (spaced or token.lstrip or token.rstrip or token.single_word):
+                self.warnings.append(
+                    f"llama.cpp treats the spaces beside an added token, such as {token.content!r}, differently. "
+                    "Send a prompt that holds one as token ids."
+                )
+                return

@@ -5,6 +5,7 @@ BPE, and a list of named pre-tokenizers. So the definition that training used mu
 """
 
 import json
+from collections.abc import Collection
 from enum import IntEnum
 from typing import Any
 
@@ -57,11 +58,11 @@ _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE
 # It follows _MARK_SPACES, so it finds nothing to split.
 _IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 # SentencePiece's normalizer and pre-tokenizer as one list of steps, and where they put a space before a text:
-# `always` also after each added token, and `first` only at the very start.
+# `prepend` also after each added token; `always` likewise, but only where there is none; `first` only at the start.
 _SENTENCEPIECE = [
     ([_MARK_SPACES], "never"),
     ([_MARK_SPACES, _IDLE_SPLIT], "never"),
-    ([{"type": "Prepend", "prepend": _SPACE}, _MARK_SPACES], "always"),
+    ([{"type": "Prepend", "prepend": _SPACE}, _MARK_SPACES], "prepend"),
     *(
         ([{"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}], scheme)
         for scheme in ("never", "first", "always")
@@ -85,8 +86,8 @@ class Vocabulary:
             raise NotForGguf(f"its tokenizer sets {used[0]}")
         # A token with no embedding, such as a text model's leftover image token, is dropped.
         self._added = [token for token in definition["added_tokens"] if token["id"] < size]
-        self._size, self._unknown = size, tokenizer.unk_token_id
-        self.warnings: list[str] = []
+        self.size, self._unknown = size, tokenizer.unk_token_id
+        self._model = tokenizer.backend_tokenizer.model
         self.space_prefix = "never"
 
         normalizers, splitters = _steps(definition["normalizer"]), _steps(definition["pre_tokenizer"])
@@ -94,11 +95,13 @@ class Vocabulary:
             self.metadata = self._sentencepiece(normalizers + splitters)
         else:
             self.metadata = self._byte_level(normalizers, splitters)
-        if fussy := [t["content"] for t in self._added if t["lstrip"] or t["rstrip"] or t["single_word"]]:
-            self.warnings.append(
-                f"GGUF cannot store that {fussy[0]!r} strips spaces or must stand as a word, so llama.cpp "
-                "may tokenize the text beside such tokens differently."
-            )
+
+    def token_types(self, silent: Collection[int]) -> list[int]:
+        """llama.cpp prints the token that ends an answer, unless it is a control token."""
+        kinds = enumerate(self.metadata["token_type"])
+        return [
+            _Kind.CONTROL.value if i in silent and kind == _Kind.USER_DEFINED else kind for i, kind in kinds
+        ]
 
     def _byte_level(self, normalizers: list[Any], splitters: list[Any]) -> Metadata:
         # NFC leaves nearly all real text as it is.
@@ -145,22 +148,22 @@ class Vocabulary:
         """A tokenizer that SentencePiece trained has a merge for every way to make a piece of two others."""
         known, merges = set(pieces), set(map(tuple, self._bpe["merges"]))
         splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-        if lacking := next((pair for pair in splits if known.issuperset(pair) and pair not in merges), None):
-            self.warnings.append(
-                f"llama.cpp joins any two pieces that make a token, such as {lacking[0]!r} and {lacking[1]!r}, "
-                "which this tokenizer has no merge for. It may tokenize some words differently."
-            )
+        for pair in (pair for pair in splits if known.issuperset(pair) and pair not in merges):
+            if len(self._model.tokenize("".join(pair))) > 1:
+                raise NotForGguf(
+                    f"its tokenizer does not join {pair[0]!r} and {pair[1]!r}, and llama.cpp would"
+                )
 
     def _tokens(self) -> tuple[list[str], list[int]]:
         """The text and kind of the token at each row of the embeddings."""
         rows = {index: (text, _Kind.NORMAL) for text, index in self._bpe["vocab"].items()}
-        if max(rows) >= self._size:
-            raise NotForGguf(f"its tokenizer has {max(rows) + 1} tokens for {self._size} embeddings")
+        if max(rows) >= self.size:
+            raise NotForGguf(f"its tokenizer has {max(rows) + 1} tokens for {self.size} embeddings")
         for token in self._added:
             rows[token["id"]] = (token["content"], _Kind.CONTROL if token["special"] else _Kind.USER_DEFINED)
         if self._bpe["byte_fallback"] and self._unknown in rows:
             rows[self._unknown] = (rows[self._unknown][0], _Kind.UNKNOWN)
-        filled = [rows.get(index) or (f"[UNUSED_ROW_{index}]", _Kind.UNUSED) for index in range(self._size)]
+        filled = [rows.get(index) or (f"[UNUSED_ROW_{index}]", _Kind.UNUSED) for index in range(self.size)]
         return [text for text, _ in filled], [kind.value for _, kind in filled]
 
 
