@@ -31,7 +31,7 @@ from train.reference import keep_reference
 from train.run.messages import print_closing, print_opening
 from train.run.writer import RunWriter
 from train.settings import TrainSettings
-from train.untrained_tokens import untrained_token_rows
+from train.untrained_tokens import row_lr_scales, untrained_token_rows
 from train.zero.config import gathered_bytes
 from train.zero.engine import BlockOptimizer, WeightDecay
 from train.zero.loading import ShardLoader
@@ -255,7 +255,9 @@ def _optimizer(
         adapters = [name for name in loaded.trainable.names if name.endswith((".lora", ".rows"))]
         anchored = [] if began and began.began_in_version < 2 else adapters
         decay = WeightDecay(chosen.weight_decay, loaded.partitions, anchored)
-    return BlockOptimizer(loaded.partitions, loaded.zero_config, plan, decay)
+    return BlockOptimizer(
+        loaded.partitions, loaded.zero_config, plan, decay, row_lr_scales(loaded.partitions)
+    )
 
 
 def _held_out_batches(settings: TrainSettings, batching: Batching, data: TokenizedData) -> Batches:

@@ -15,6 +15,7 @@ from torch import Tensor
 from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.format.layout import partition_range
+from loftshard.run.adapter import rows_name
 from train.load import PartitionedModel
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
@@ -23,6 +24,7 @@ from train.zero.partitions import Partitions
 # and ordinary ones over 0.3 from any other. SmolLM2-Instruct's chat tokens have moved by only 0.17 and 0.2.
 _NEAR, _SAME = 0.12, 0.01
 _LEARNED_PROBABILITY = 0.7  # A token that had a twin could not pass a half.
+_ENTRY_SIZE_AT_LR = 0.01  # the root mean square of a table whose rows learn at --lr itself
 _SKETCH_WIDTH = 64  # which gives distances to about a tenth
 _CHUNK_ELEMENTS = 2**22
 _MOST_NAMED = 8
@@ -72,6 +74,22 @@ def _predicted(loaded: PartitionedModel, ids: list[int], sample: Sequence[MicroB
             sure.update(batch.targets[forward(batch).cpu() > math.log(_LEARNED_PROBABILITY)].tolist())
     counts = loaded.partitions.world.sum(*(each in sure for each in ids))
     return {each for each, count in zip(ids, counts, strict=True) if count}
+
+
+def row_lr_scales(partitions: Partitions) -> dict[str, float]:
+    """By parameter, how much faster than the adapter token rows learn. Every rank calls this, as the run starts.
+
+    A new row must move by a good part of an ordinary row's size, and Adam's steps do not grow with that. SmolLM2-135M,
+    whose entries are about 0.13, gave its stop token 5% after 32 steps at the adapter's rate, and 98% at ten times it.
+    """
+    scales = {}
+    for table in sorted(partitions.token_rows):
+        chunks = partitions.value(table).split(_CHUNK_ELEMENTS)
+        (squares,) = partitions.world.sum(sum(chunk.double().square().sum() for chunk in chunks))
+        scales[rows_name(table)] = max(
+            math.sqrt(squares / partitions.elements(table)) / _ENTRY_SIZE_AT_LR, 1.0
+        )
+    return scales
 
 
 def sketch_rows(partitions: Partitions, name: str) -> Tensor:

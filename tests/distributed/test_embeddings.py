@@ -112,12 +112,12 @@ def trained_plainly(root, name):
         return [*adapters, *map(model.get_parameter, tables)]
 
     steps = reference.examples_by_step(given["shards"], given["data"], STEPS)
-    blocks = (block_of, 2) if name == "badam" else ()
-    return (
-        model,
-        tables,
-        *reference.train_plainly(model, steps, column(read_metrics(root / name), "lr"), *blocks),
-    )
+    blocks, rates = (block_of, 2) if name == "badam" else (), column(read_metrics(root / name), "lr")
+    scales = {
+        weight: 100 * weight.square().mean().sqrt().item() for weight in map(model.get_parameter, ROWS[name])
+    }
+    assert min(scales.values()) > 1.5
+    return model, tables, *reference.train_plainly(model, steps, rates, *blocks, lr_scales=scales)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

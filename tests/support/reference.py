@@ -76,7 +76,7 @@ def mean_loss(model, examples):
     return sum(losses) / sum((labels[1:] != -100).sum() for _, labels in examples)
 
 
-def train_plainly(model, steps, rates, block_of=None, switch_every=None, max_grad_norm=1.0):
+def train_plainly(model, steps, rates, block_of=None, switch_every=None, max_grad_norm=1.0, lr_scales=None):
     """AdamW on what is trainable; or BAdam, where `block_of(visit)` lists the parameters. Returns losses and norms."""
     losses, norms = [], []
     for index, (examples, rate) in enumerate(zip(steps, rates, strict=True)):
@@ -86,8 +86,9 @@ def train_plainly(model, steps, rates, block_of=None, switch_every=None, max_gra
                 for parameter in block_of(index // switch_every):
                     parameter.requires_grad_(True)
             active = [parameter for parameter in model.parameters() if parameter.requires_grad]
-            adam = torch.optim.AdamW(active, weight_decay=0.0)
-        adam.param_groups[0]["lr"] = rate
+            adam = torch.optim.AdamW([{"params": [each]} for each in active], weight_decay=0.0)
+        for group in adam.param_groups:
+            group["lr"] = rate * (lr_scales or {}).get(group["params"][0], 1)
         loss = mean_loss(model, examples)
         loss.backward()
         losses.append(loss.item())

@@ -6,7 +6,7 @@ An engine trains a fixed set of parameters. AdamW needs only one; BAdam makes a 
 import atexit
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -63,11 +63,15 @@ class Engine:
         config: dict[str, Any],
         names: Sequence[str] = (),
         decay: WeightDecay | None = None,
+        lr_scales: Mapping[str, float] | None = None,
     ) -> None:
         self.partitions, self.names = partitions, tuple(names)
         partitions.train_only(names)
-        trained = [partitions.parameters[name] for name in names]
-        self._adam = torch.optim.AdamW(trained, lr=0.0, weight_decay=0.0, fused=True) if names else None
+        by_scale: dict[float, list[Any]] = {}
+        for name in names:
+            by_scale.setdefault((lr_scales or {}).get(name, 1.0), []).append(partitions.parameters[name])
+        groups = [{"params": each, "lr_scale": scale} for scale, each in by_scale.items()]
+        self._adam = torch.optim.AdamW(groups, lr=0.0, weight_decay=0.0, fused=True) if names else None
         with patches.flattening_on_device():
             self.deepspeed = deepspeed.initialize(
                 model=partitions.model, optimizer=self._adam, config=config
@@ -108,7 +112,7 @@ class Engine:
         """
         assert self._adam is not None
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
         optimizer, sums = self.deepspeed.optimizer, []
 
         def global_norm(gradients: list[Tensor]) -> float:
@@ -182,10 +186,15 @@ class BlockOptimizer:
     """Follows a `BlockPlan`. Only the active block has gradients, fp32 master weights and Adam moments."""
 
     def __init__(
-        self, partitions: Partitions, config: dict[str, Any], plan: BlockPlan, decay: WeightDecay | None
+        self,
+        partitions: Partitions,
+        config: dict[str, Any],
+        plan: BlockPlan,
+        decay: WeightDecay | None,
+        lr_scales: Mapping[str, float],
     ) -> None:
         self.partitions, self.plan = partitions, plan
-        self._config, self._decay = config, decay
+        self._config, self._decay, self._lr_scales = config, decay, lr_scales
         self._engine: Engine | None = None
         self._visit: int | None = None
         # Closing an engine runs the garbage collector. This spares it the libraries' million objects.
@@ -196,7 +205,9 @@ class BlockOptimizer:
         visit, _ = self.plan.locate(step_index)
         if self._engine is None or visit != self._visit:
             self.close()
-            self._engine = Engine(self.partitions, self._config, self.plan.block_of(visit), self._decay)
+            self._engine = Engine(
+                self.partitions, self._config, self.plan.block_of(visit), self._decay, self._lr_scales
+            )
             self._visit = visit
         return self._engine
 
