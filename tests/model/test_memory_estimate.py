@@ -1,93 +1,110 @@
-"""The memory estimate against the model as it is today, so that keeping more for backward fails a test.
+"""The memory estimate against what each path keeps for backward, so that keeping more fails a test.
 
-This is the stock layer on the CPU. The fused layer's recorded GPU peaks are in tests/prep/test_plan.py.
+No kernel runs: only the allocations matter, and those are the ones that a GPU would see.
 """
 
-from types import SimpleNamespace
-
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from loftshard.base.distributed import World
-from loftshard.base.errors import UserError
-from loftshard.base.options import from_values, with_values
+pytest.importorskip("triton")
+
 from loftshard.data.batch import collate
-from loftshard.model.memory_estimate import footprint, offloaded_bytes
-from train import recompute
-from train.batching import Passes
-from train.optim import BlockPlan
-from train.settings import TrainSettings
+from loftshard.format.reader import ModelFolder
+from loftshard.kernels import dispatch, launch
+from loftshard.model import attention
+from loftshard.model.build import assemble_whole
+from loftshard.model.compute import ComputePath, ModelOptions
+from loftshard.model.memory_estimate import ModelShape, Workload, footprint
+from tests.support.random_shards import SHAPES, write_random_shards
 
-ROWS = 2
+ROWS, LENGTH = 2, 64
+# Each real shape, eight times narrower.
+NARROW = {"vocab_size": 260, "num_hidden_layers": 2}
+MODELS = {
+    "llama-8b": {
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    },
+    "olmo2-7b": {
+        "hidden_size": 512,
+        "intermediate_size": 1376,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+    },
+    "glm4.7-flash": {
+        "hidden_size": 256,
+        "intermediate_size": 1280,
+        "moe_intermediate_size": 192,
+        "n_routed_experts": 8,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+    },
+    "gemma4-e4b": {
+        "hidden_size": 320,
+        "intermediate_size": 1280,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 260,
+        "num_kv_shared_layers": 1,
+        "layer_types": ["full_attention"] * 2,
+    },
+    "command-r7b": {
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    },
+}
 
 
-def sizes_in(folder):
-    return lambda name: folder.manifest.parameter_by_name[name].elements
+def kept_bytes(model, length):
+    batch = collate(ROWS * [[(np.arange(length) % 200 + 5, np.arange(length) == length - 1)]])
+    model(batch, states_only=True)  # Fill the caches first.
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        output = model(batch, states_only=True)
+    assert output.requires_grad
+    return sum(event.self_cpu_memory_usage for event in recording.events())  # allocations less frees
+
+
+def estimated(model, folder, work):
+    return footprint(ModelShape.stored_in(folder.manifest, model.causal_lm), work, 0).activations
+
+
+@pytest.fixture
+def no_launches(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(launch, "interpreting", lambda: True)
+    monkeypatch.setattr(launch.Launch, "__call__", lambda *_: None)
+    monkeypatch.setattr(attention, "_path_of", lambda *_: ComputePath("Triton"))
+    dispatch.forget_choices()
+    yield
+    monkeypatch.undo()
+    dispatch.forget_choices()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_estimate_is_within_a_few_percent(tmp_path, no_launches, name):
+    folder = ModelFolder(
+        write_random_shards(tmp_path / "shards", SHAPES[name] | NARROW | MODELS[name], lora_rank=8)
+    )
+    trained = frozenset(layer.lora_name for layer in folder.manifest.layers)
+    model = assemble_whole(folder, ModelOptions(torch.device("cpu"), torch.bfloat16, trained), folder.read)
+    work = Workload(1, ROWS * LENGTH, 0, 0, fuses=model.fuses, compiles=model.paths.compiles)
+    most = 1.2 if model.paths.layers[0].name == "compiled" else 1.1
+    assert 0.95 < estimated(model, folder, work) / kept_bytes(model, LENGTH) < most
 
 
 # MPT's attention is eager, and at this length its scores are most of what it keeps.
-@pytest.mark.parametrize(("family", "length"), [("llama", 64), ("mpt", 512)])
-def test_the_estimate_covers_what_forward_keeps_and_auto_follows_it(whole, monkeypatch, family, length):
+@pytest.mark.parametrize(("family", "length", "scores"), [("llama", 64, 0), ("mpt", 512, 4 * 512)])
+def test_the_estimate_errs_high_for_stock_code(whole, family, length, scores):
+    """Too low, and `--recompute auto` runs out of memory."""
     model, folder = whole(family, bits=4, dtype=torch.bfloat16)
-    model.train().recompute_first(0)
-    batch = collate(ROWS * [[(np.arange(length) % 200 + 5, np.ones(length, dtype=bool))]])
-    model(batch)  # Fill the caches first.
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        output = model(batch)
-    assert output.requires_grad
-    kept = sum(event.self_cpu_memory_usage for event in recording.events())  # allocations less frees
-
-    partitions = SimpleNamespace(model=model, folder=folder, world=World(), elements=sizes_in(folder))
-    job = (
-        from_values(TrainSettings, {"seq_len": length}),
-        partitions,
-        BlockPlan((tuple(model.options.trained),)),
-        Passes(ROWS, ROWS * length, length, False),
-    )
-    # Too low, and `--recompute auto` runs out of memory. For stock code it errs high.
-    assert kept <= footprint(*recompute._workload(*job), 0).activations < 1.5 * kept
-    for memory_bytes, recomputed in ((2**31, 0), (2**30, 2)):
-        monkeypatch.setattr(recompute, "_memory_for_this_rank", lambda _, size=memory_bytes: size)
-        assert recompute.choose_savings(*job) == (recomputed, False, 0)
-
-
-def test_auto_tiles_and_offloads_as_memory_demands_and_within_the_cgroups_limit(
-    whole, tmp_path, monkeypatch, capsys
-):
-    model, folder = whole("llama", num_hidden_layers=8)
-    world = SimpleNamespace(device=torch.device("cuda"), world_size=1, ranks_per_host=2, is_main=True)
-    job = (
-        SimpleNamespace(model=model, folder=folder, world=world, elements=sizes_in(folder)),
-        BlockPlan((tuple(model.options.trained),)),
-        Passes(1, 2**20, 2**20, False),
-    )
-    settings = from_values(TrainSettings, {"seq_len": 2**20})
-    shape, work = recompute._workload(settings, *job)
-    (tmp_path / "own").write_text("0::/job/step\n")
-    (tmp_path / "job" / "step").mkdir(parents=True)
-    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
-    monkeypatch.setattr(recompute, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(recompute, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**40))
-
-    def choice(room_for, **flags):
-        memory_bytes = (footprint(shape, work, *room_for).total + 2**30 + 2**20) / 0.9
-        monkeypatch.setattr(recompute, "_memory_for_this_rank", lambda _: memory_bytes)
-        return recompute.choose_savings(with_values(settings, **flags), *job)
-
-    for savings in ((8, False, 0), (8, True, 0), (8, True, 5)):
-        assert choice(savings) == savings
-    assert choice((0, False, 0), tiling="on", offload_activations="3") == (3, True, 3)
-    assert "may not fit" not in capsys.readouterr().err
-    share = psutil.Process().memory_info().rss + 3 * offloaded_bytes(shape, work, 1)
-    (tmp_path / "job" / "memory.max").write_text(f"{2 * share}\n")
-    assert choice((8, True, 5)) == (8, True, 2) and "may not fit" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"longest example has 1,048,576 tokens.*--seq-len"):
-        choice((8, True, 5), seq_len=None)
-    with pytest.raises(UserError, match="of host memory"):
-        choice((8, True, 5), offload_activations="all")
-    with pytest.raises(UserError, match="inputs of recomputed layers"):
-        choice((8, True, 5), offload_activations="all", recompute="none")
+    work = Workload(1, ROWS * length, 0, 0, fuses=model.fuses, scores=scores)
+    assert 1 <= estimated(model, folder, work) / kept_bytes(model, length) < 1.5

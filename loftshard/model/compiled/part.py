@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from loftshard.model.attention import Segments
 from loftshard.model.compiled.kernels import Kernel, Matrices, Mixer, running
 from loftshard.model.compiled.program import Program
 from loftshard.model.compiled.trace import StockCode, leaves
@@ -80,6 +81,8 @@ class CompiledPart:
     def _inputs(self, x: Tensor, given: dict[Any, Any]) -> list[Any] | None:
         """One for each slot; or None, if the program does not serve this call."""
         (rows, length, _), code, inputs = x.shape, self._code, [x, *self._own[1:]]
+        if any(isinstance(each, Segments) and each.past for each in given.values()):
+            return None  # The decoder's cache must see each call, in the stock order.
         # Stock code that treats every token alone is tiled in a long pass.
         if (tile := self._layer.tile_tokens) and self._by_token and rows * length > tile:
             return None

@@ -71,7 +71,7 @@ def _trace(code: StockCode, inputs: list[Tensor], gradient: Tensor) -> fx.GraphM
     """Forward and backward as one graph of Inductor's operators, in which no tensor changes."""
 
     def both(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):  # Tracing is by thread.
             output = code(leaf := x.detach().requires_grad_(), *others[:-1])
             return output.detach(), torch.autograd.grad(output, leaf, others[-1])[0].contiguous()
 

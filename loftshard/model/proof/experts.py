@@ -17,8 +17,8 @@ _BUSY_EXPERTS = 4  # beyond the k of a token. The kernel goes by the mean load, 
 def prove_experts(layer: QuantizedLayer, experts: QuantizedExperts, k: int, subject: str) -> None:
     """Set aside the kernels that fail. The layer has weights."""
     device, dtype = layer.options.device, layer.options.dtype
-    # Two GEMMs and a gate lie between the input and a result.
-    check = lambda: beyond(_differences(layer, experts, k), 2 * gemms.limit(dtype, None))  # noqa: E731
+    # Two GEMMs and a gate lie between the input and a result, and a gate's derivative may jump.
+    check = lambda: beyond(_differences(layer, experts, k), 4 * gemms.limit(dtype, None))  # noqa: E731
     if failure := verdict(device, f"the experts of {subject}", check):
         on_hopper = any(hopper.serves(spec, device, dtype) for spec in experts.matrices.values())
         give_up("hopper" if on_hopper else "triton", "the experts' grouped GEMM", failure)
