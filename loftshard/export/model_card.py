@@ -62,7 +62,8 @@ def model_card(plan: ExportFormat) -> str:
         _table("Quantization settings (`prep loftq`)", manifest.settings | {PATH_HINT: None}),
     ]
     if record:
-        sections.append(_table("Training settings (`train`)", _public(record.as_typed)))
+        resolved = {"batch_size": record.info.batch_size} if record.info.batch_size else {}
+        sections.append(_table("Training settings (`train`)", _public({**record.as_typed, **resolved})))
     return "\n".join(sections)
 
 

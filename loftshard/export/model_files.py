@@ -27,7 +27,6 @@ from loftshard.hf.towers import tower_paths
 from loftshard.run.record import CHAT_TEMPLATE_NAME
 
 GENERATION_NAME, _TOKENIZER_CONFIG_NAME = "generation_config.json", "tokenizer_config.json"
-TOKENIZER_FOLDER = "tokenizer"
 _NAMED_TEMPLATES = "additional_chat_templates"
 # Such a key may name code on the hub, which a loader would fetch.
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
@@ -39,22 +38,17 @@ class ModelFiles:
     """What `write_model_files` has written."""
 
     tokenizer: Any = None  # None if there is none that loads
-    tokenizer_path: str = ""  # where `AutoTokenizer` gives the trained ids, as a suffix of the folder's path
     has_new_stops: bool = False  # whether an answer ends where the source's generation config would go on
     stop_text: str = ""  # an end of turn that is no token
 
     @property
     def remarks(self) -> list[str]:
         """What whoever loads the export must know."""
-        apart = (
-            f"For this model type, AutoTokenizer ignores rules of tokenizer.json. Load the copy in "
-            f"{TOKENIZER_FOLDER}/, and give that to a server as its tokenizer."
-        )
         spelled = (
             f"An answer ends at {self.stop_text!r}, which is no token. The generation config has it as a stop string, "
             "so pass tokenizer= to generate(). Give it to a server as stop."
         )
-        return [apart] * bool(self.tokenizer_path) + [spelled] * bool(self.stop_text)
+        return [spelled] if self.stop_text else []
 
 
 def write_model_files(
@@ -83,11 +77,8 @@ def write_model_files(
         arguments = model.record.dataset.chat_template_kwargs if model.record else None
         tokenizer = _with_trained_templates(folder, tokenizer, arguments, settings)
         new_stops, stop_text = _add_stops(folder / GENERATION_NAME, tokenizer, template != NO_TEMPLATE)
-    if write_tokenizer(tokenizer, folder):
-        return ModelFiles(tokenizer, "", new_stops, stop_text)
-    # With no config.json beside it, AutoTokenizer takes the class that the tokenizer's own files name.
-    write_tokenizer(tokenizer, folder / TOKENIZER_FOLDER)
-    return ModelFiles(tokenizer, f"/{TOKENIZER_FOLDER}", new_stops, stop_text)
+    write_tokenizer(tokenizer, folder)
+    return ModelFiles(tokenizer, new_stops, stop_text)
 
 
 def fits_beside_adapter(model: TrainedModel, tokenizer: Any) -> bool:

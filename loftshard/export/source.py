@@ -130,10 +130,13 @@ def _has_same_code(shards: ModelFolder, folder: Path) -> bool:
         configs = (model / "config.json", model / "tokenizer_config.json")
         return [read_json(path).get("auto_map") if path.is_file() else None for path in configs]
 
-    code = [file for file in shards.manifest.files if file.name.endswith(".py")]
+    code = [
+        file for file in shards.manifest.files if file.name.endswith(".py") and (folder / file.name).exists()
+    ]
     try:
         same_files = all(file_sha256(folder / file.name) == file.sha256 for file in code)
-        return same_files and classes(folder) == classes(shards.path)
+        pairs = zip(classes(folder), classes(shards.path), strict=True)
+        return same_files and all(theirs in (None, ours) for theirs, ours in pairs)
     except (UserError, OSError):
         return False
 

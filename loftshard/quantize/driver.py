@@ -15,7 +15,7 @@ from loftshard.base.atomic import work_folder
 from loftshard.base.console import note, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
-from loftshard.data.tokenize.tokenizer import load_tokenizer
+from loftshard.data.tokenize.tokenizer import auto_loads_alike, load_tokenizer, write_tokenizer
 from loftshard.format.layout import LayerSpec
 from loftshard.format.local_paths import without_local_paths
 from loftshard.format.manifest import (
@@ -27,6 +27,7 @@ from loftshard.format.manifest import (
     SHARDS,
     SOURCE_VOCAB_SIZE,
     STAGE_ONE,
+    FileSpec,
     Manifest,
     write_manifest,
 )
@@ -34,7 +35,7 @@ from loftshard.format.publish import building, check_destination, check_disk_spa
 from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorEntry
 from loftshard.format.writer import describe_file, describe_parameter, write_carried, write_tensors
-from loftshard.hf.hub import locate
+from loftshard.hf.hub import locate, model_files_in
 from loftshard.hf.source import SourceModel
 from loftshard.quantize.calibration.samples import PROBE_TOKENS, calibration_windows
 from loftshard.quantize.fingerprint import FINGERPRINT, Inputs, plain_difference, recorded_settings
@@ -86,12 +87,14 @@ def quantize_model(settings: LoftqSettings, world: World, shards: Path | None = 
     if calibrated and (reason := triton_failure(world.device)):
         warn(f"GPTQ runs in PyTorch, which is slower, because Triton cannot be used: {reason}")
     job = QuantizeJob(source, settings, world, tokens[0] if calibrated else None)
+    model_files: list[FileSpec] = []
     with ExitStack() as stack:
 
         def open_work_folder() -> str:
             _check_space(source, layers, settings, bool(mixed), _carried_entries(source))
             work = stack.enter_context(building(out, STAGE_ONE, earlier.replaceable, resumable=True))
             ResumeState(work).claim(hashes[FINGERPRINT])
+            model_files.extend(_write_model_files(source, work, settings.trust_remote_code))
             return str(work)
 
         state = ResumeState(Path(world.from_main(open_work_folder)))
@@ -104,7 +107,9 @@ def quantize_model(settings: LoftqSettings, world: World, shards: Path | None = 
         below_4_bits = any(spec.bits < 4 for layer in layers for spec in layer.matrices)
         error_propagation = calibrated and (below_4_bits or settings.calibration != SYNTHETIC)
         quantize_layers(replace(job, error_propagation=error_propagation), layers, state, "Quantizing")
-        lines = _finish_folder(job, layers, state, hashes, sensitivities) if world.is_main else []
+        lines = (
+            _finish_folder(job, layers, state, model_files, hashes, sensitivities) if world.is_main else []
+        )
     for line in lines:
         note(line)
     world.wait_for_all()
@@ -167,7 +172,7 @@ def _add_tokens(source: SourceModel, settings: LoftqSettings, world: World) -> N
         listed = ", ".join(f"{token!r} (id {index})" for token, index in islice(added.ids.items(), 8))
         note(
             f"Adding {len(added.ids):,} token(s), for {added.size:,} embeddings in all: {listed}"
-            f"{' and others' if len(added.ids) > 8 else ''}. Train their rows with --train-embeddings --train-head."
+            f"{' and others' if len(added.ids) > 8 else ''}."
         )
 
 
@@ -209,18 +214,32 @@ def _sensitivities(
     return job.world.from_main(lambda: state.read(_SENSITIVITIES))
 
 
+def _write_model_files(source: SourceModel, folder: Path, trust_remote_code: bool) -> list[FileSpec]:
+    """A program that loads the shards' tokenizer with `AutoTokenizer` must get the ids that `train` does."""
+    files = source.write_model_files(folder)
+    try:
+        tokenizer = load_tokenizer(folder, trust_remote_code) if source.location.has_tokenizer else None
+    except UserError:  # The command that needs it will say why.
+        return files
+    if tokenizer is None or auto_loads_alike(tokenizer, folder):
+        return files
+    write_tokenizer(tokenizer, folder)
+    names = {*(file.name for file in files), *model_files_in(folder)}
+    return [describe_file(folder, name, MODEL) for name in sorted(names)]
+
+
 def _finish_folder(
     job: QuantizeJob,
     layers: Sequence[LayerSpec],
     state: ResumeState,
+    model_files: Sequence[FileSpec],
     hashes: dict[str, str],
     sensitivities: dict[str, float],
 ) -> list[str]:
     """Add all that is not a layer, with the manifest last. Returns what to tell the user."""
     source, work = job.source, state.folder
     records = [state.record(index) for index in range(len(layers))]
-    files = source.write_model_files(work)
-    files += [record.file for record in records]
+    files = [*model_files, *(record.file for record in records)]
     parameters = [parameter for record in records for parameter in record.parameters]
     for index, name in enumerate(source.structure.outer):
         tensor = source.checkpoint.read(name).to(torch.bfloat16)

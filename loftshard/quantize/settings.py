@@ -114,7 +114,7 @@ class LoftqSettings(RecordSettings):
     add_tokens: tuple[str, ...] = option(
         (),
         "A token to add to the vocabulary. Repeat the flag for more. Its embedding and head rows start as the "
-        "mean of those of the pieces that it was split into; train them with --train-embeddings --train-head.",
+        "mean of those of the pieces that it was split into. `train` trains those rows.",
         group=Group.MODEL,
         metavar="TOKEN",
     )

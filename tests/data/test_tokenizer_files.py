@@ -11,7 +11,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.auto import tokenization_auto
 
 from loftshard.data.tokenize.tokenizer import load_tokenizer, write_tokenizer
-from tests.support.models import save_tiny_model, tiny_tokenizer
+from loftshard.export.command import export
+from loftshard.export.settings import ExportSettings
+from tests.support.models import save_tiny_model, tiny_model, tiny_tokenizer
 from tests.support.stage_one import prepare
 
 TEXT = "the heron wades by the old mill"
@@ -123,7 +125,7 @@ def test_tokenizer_json_decides_the_ids_in_training_and_wherever_the_tokenizer_i
     assert (tokenizer.encode(NUMBERS), tokenizer.decode(expected)) == (expected, NUMBERS)
     assert (len(tokenizer), tokenizer.eos_token) == (core.get_vocab_size(), "<|endoftext|>")
     for folder in (tmp_path / "beside an adapter", tmp_path / "source"):
-        assert write_tokenizer(tokenizer, folder)
+        write_tokenizer(tokenizer, folder)
         loaded, written = (
             transformers.AutoTokenizer.from_pretrained(folder),
             (folder / "tokenizer_config.json").read_text(),
@@ -135,17 +137,25 @@ def test_tokenizer_json_decides_the_ids_in_training_and_wherever_the_tokenizer_i
 def test_files_that_load_alike_are_written_unchanged(tmp_path):
     vocabulary = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path / "source")
-    assert write_tokenizer(load_tokenizer(tmp_path / "source"), tmp_path / "out")
+    write_tokenizer(load_tokenizer(tmp_path / "source"), tmp_path / "out")
     source, out = (
         {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("source", "out")
     )
     assert source == out and b"GPT2Tokenizer" in out["tokenizer_config.json"]
 
 
-def test_writing_says_whether_auto_tokenizer_gives_the_same_ids(tmp_path):
-    """For this model type it takes its own class, whichever the config names."""
-    folder = tmp_path / "source"
-    expected = with_own_rules(folder, {"tokenizer_class": "GPT2Tokenizer"}, "qwen2").encode(NUMBERS).ids
-    is_alike = write_tokenizer(load_tokenizer(folder), folder)
-    assert is_alike == (transformers.AutoTokenizer.from_pretrained(folder).encode(NUMBERS) == expected)
-    assert transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(NUMBERS) == expected
+def test_a_model_type_whose_class_transformers_insists_on_loads_right_from_shards_and_exports(tmp_path):
+    source = tmp_path / "source"
+    expected = (
+        with_own_rules(source, {"tokenizer_class": "GPT2Tokenizer", **EOS}, "qwen2").encode(NUMBERS).ids
+    )
+    tiny_model("qwen2", vocab_size=320).save_pretrained(source)
+    folders = [shards := prepare(source, tmp_path / "shards", bits=16)]
+    for format, trust in (("merged", False), ("peft", True)):
+        folders.append(
+            export(ExportSettings(shards, format=format, out=tmp_path / format, trust_remote_code=trust))
+        )
+    for folder in folders:
+        for trust in (None, True):
+            loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+            assert loaded.encode(NUMBERS) == expected

@@ -154,4 +154,4 @@ def test_an_export_calibrates_on_the_pairs_and_names_the_objective(folder, tmp_p
     paths = {"shards": folder / "shards", "run": folder / "two", "out": tmp_path / "out"}
     settings = ExportSettings(format="compressed-tensors", calibration_tokens=128, **paths)
     card = (export(settings) / "README.md").read_text()
-    assert "direct preference optimization" in card and "pairs.jsonl" in card.partition("## Source")[0]
+    assert "direct preference optimization" in card and "tokens of the training data" in card

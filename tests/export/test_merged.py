@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import pytest
@@ -178,14 +177,13 @@ def test_the_card_names_the_source_and_the_settings(family_run, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["merged", "peft"])
-def test_the_cards_tokenizer_gives_the_trained_ids_where_transformers_would_rebuild_it(
+def test_the_tokenizer_gives_the_trained_ids_where_transformers_would_rebuild_it(
     format, family_run, tmp_path
 ):
     trained, text = family_run("qwen2"), "Cafe\u0301 1234"
     out = trained.export(tmp_path / "out", format=format, base="original")
-    (path,) = re.findall(r'AutoTokenizer.from_pretrained\("DIR(.*)"\)', (out / "README.md").read_text())
     defined = Tokenizer.from_file(str(trained.folder / "source/tokenizer.json"))
-    assert AutoTokenizer.from_pretrained(f"{out}{path}")(text).input_ids == defined.encode(text).ids
+    assert AutoTokenizer.from_pretrained(out)(text).input_ids == defined.encode(text).ids
     assert json.loads((out / "tokenizer_config.json").read_text())["tokenizer_class"] != "TokenizersBackend"
 
 

@@ -15,7 +15,6 @@ from loftshard.base.errors import UserError
 from loftshard.export.settings import ExportSettings
 from loftshard.format.manifest import write_manifest
 from loftshard.quantize.settings import Rule
-from loftshard.run.adapter import TrainedWeights
 from tests.support.models import save_tiny_model
 from tests.support.trained import TOKENS
 
@@ -89,28 +88,19 @@ def test_trained_embeddings_and_heads_travel_whole(family, also, train, tmp_path
     assert (out / "README.md").read_text().count("since it has trained embeddings or a head") == 2
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "phi", "gemma3_text"])
-def test_trained_token_rows_are_in_both_formats(family, train, tmp_path, monkeypatch):
-    trained, ids = train(family), [int(TOKENS[0, 0]), 259]
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "phi", "gemma3_text"])
+def test_trained_token_rows_are_in_every_format(family, train, tmp_path):
+    trained = train(family)
     vocabulary = trained.shards.manifest.ordinary_parameters
-    tables = [table.name for table in vocabulary if len(table.shape) == 2 and table.shape[0] == 260]
-    for name in tables:
-        trained.values[name] = trained.shards.read(name).float().index_fill(0, torch.tensor(ids), 0.25)
+    tables = [table for table in vocabulary if len(table.shape) == 2 and table.shape[0] == 260]
+    for number, table in enumerate(tables[-1:] if family == "mistral" else tables):
+        trained.rows[table.name] = [int(TOKENS[0, number]), 259]
+        trained.values[f"{table.name}.rows"] = torch.full((2, table.shape[1]), 0.25)
     trained.save()
-    stock = TrainedWeights.__init__
-
-    def as_rows(weights, *given):
-        stock(weights, *given)
-        weights.trained, weights.rows = weights.trained - set(tables), dict.fromkeys(tables, ids)
-
-    monkeypatch.setattr(TrainedWeights, "__init__", as_rows)
-    monkeypatch.setattr(
-        TrainedWeights,
-        "read",
-        lambda _, name: trained.values[name] if name in trained.values else trained.shards.read(name),
-    )
+    with_base = AutoPeftModelForCausalLM.from_pretrained(trained.export(tmp_path / "both", format="peft"))
+    assert trained.error_of(with_base) < 1e-5
     out = check_both_formats(trained, tmp_path)
-    assert "modules_to_save" not in config_of(out)
+    assert ("modules_to_save" in config_of(out)) == (family == "phi")  # whose head has a bias
     assert (out / "README.md").read_text().count("Do not give this adapter") == 2
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ class Trained:
     folder: Path
     shards: ModelFolder
     values: dict
+    rows: dict = field(default_factory=dict)  # by table, the ids that `values[TABLE.rows]` is added to
     tokens = TOKENS
 
     @property
@@ -36,7 +37,7 @@ class Trained:
     def save(self):
         self.run.mkdir(exist_ok=True)
         entries = [TensorEntry(name, dtype_name(v.dtype), tuple(v.shape)) for name, v in self.values.items()]
-        metadata = run_metadata(self.shards.manifest.model_id, 17)
+        metadata = run_metadata(self.shards.manifest.model_id, 17, self.rows)
         with writing_checksummed(self.run / ADAPTER_NAME, entries, metadata) as write:
             for value in self.values.values():
                 write(value)
@@ -54,6 +55,8 @@ class Trained:
             return self.values[name] if trained and name in self.values else self.shards.read(name)
 
         weights = {p.name: read(p.name).double() for p in self.shards.manifest.ordinary_parameters}
+        for table, ids in self.rows.items() if trained else ():
+            weights[table][ids] += self.values[f"{table}.rows"]
         for layer in self.shards.manifest.layers:
             for spec in layer.matrices:
                 weight = dequantize(view_matrix(read(layer.packed_name), spec), spec, torch.float64)

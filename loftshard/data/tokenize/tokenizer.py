@@ -5,11 +5,11 @@ That file is what the model was made with, and what other runtimes read, so it d
 """
 
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from loftshard.base.atomic import copy_file
 from loftshard.base.documents import read_json, write_json
 from loftshard.base.errors import UserError, explain_os_errors, first_line
 from loftshard.hf.hub import model_files_in
@@ -17,6 +17,15 @@ from loftshard.hf.hub import model_files_in
 _DEFINITION, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 # The class that takes tokenizer.json as it is, under the name that transformers 4 knows too.
 _GENERIC, _GENERIC_IN_5 = "PreTrainedTokenizerFast", "TokenizersBackend"
+_GENERIC_MODULE = "tokenizer_generic.py"
+_GENERIC_CODE = f'''"""Takes tokenizer.json as it is. It loads the same without `trust_remote_code`."""
+
+from transformers import {_GENERIC}
+
+
+class GenericTokenizer({_GENERIC}):
+    pass
+'''
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _MODELS_OWN = re.compile(r"config\.json|generation_config\.json|.*processor.*\.json")
 # Model-written, to meet each rule by which tokenizers differ.
@@ -60,13 +69,12 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 
 @explain_os_errors()
-def write_tokenizer(tokenizer: Any, folder: Path) -> bool:
+def write_tokenizer(tokenizer: Any, folder: Path) -> None:
     """Put a tokenizer from `load_tokenizer` in `folder`, which may be its own, so that it loads to the same ids.
 
     Its files are copied and not saved anew, which would lose what older releases and other runtimes read. Only if
     the class that they name gives other ids is the generic one named in its place. Call this once `folder` has its
-    config.json, if it gets one. Returns False where `AutoTokenizer` still gives other ids: for a few model types it
-    ignores the named class, and only `PreTrainedTokenizerFast.from_pretrained` then loads the right one.
+    config.json, if it gets one.
     """
     import transformers
 
@@ -78,9 +86,9 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> bool:
     names += [path.name for path in source.glob("*.py")] if has_own_code else []
     for name in names if source.resolve() != folder.resolve() else ():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, folder / name)
+        copy_file(source / name, folder / name)
     if has_own_code:
-        return True
+        return
     config = _stored(folder / _CONFIG)
     named: Any = getattr(transformers, str(config.get("tokenizer_class")), None)
     # Another release's AutoTokenizer may take the named class where this one knows better.
@@ -90,7 +98,7 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> bool:
         and config["tokenizer_class"] != _GENERIC_IN_5
         and all(_loads_alike(tokenizer, each) for each in loaders)
     ):
-        return True
+        return
     if tokenizer.is_fast and _DEFINITION not in names:
         (folder / _DEFINITION).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     config = {role: getattr(tokenizer, role) for role in _ROLES if getattr(tokenizer, role)} | config
@@ -98,8 +106,25 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> bool:
     if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 takes only a mapping there.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     config["tokenizer_class"] = _GENERIC if tokenizer.is_fast else type(tokenizer).__name__
-    write_json(folder / _CONFIG, {"model_input_names": ["input_ids", "attention_mask"]} | config)
-    return _loads_alike(tokenizer, loaders[0])
+    config = {"model_input_names": ["input_ids", "attention_mask"]} | config
+    write_json(folder / _CONFIG, config)
+    if auto_loads_alike(tokenizer, folder):
+        return
+    # For a few model types, AutoTokenizer heeds the named class only if the config also has an `auto_map`.
+    (folder / _GENERIC_MODULE).write_text(_GENERIC_CODE, encoding="utf-8")
+    own_class = f"{Path(_GENERIC_MODULE).stem}.GenericTokenizer"
+    write_json(folder / _CONFIG, config | {"auto_map": {"AutoTokenizer": [None, own_class]}})
+    if not auto_loads_alike(tokenizer, folder):
+        raise UserError(
+            f"transformers {transformers.__version__} cannot be made to load this model's {_DEFINITION} as it is, so "
+            "the model would be given other tokens than it learns from. Upgrade transformers."
+        )
+
+
+def auto_loads_alike(tokenizer: Any, folder: Path) -> bool:
+    """Whether a user's `AutoTokenizer` gives this tokenizer's ids."""
+    has_own_code = not type(tokenizer).__module__.startswith("transformers.")
+    return has_own_code or _loads_alike(tokenizer, lambda: _auto(folder, False))
 
 
 def _auto(folder: Path, trust_remote_code: bool) -> Any:

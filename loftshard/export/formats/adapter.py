@@ -29,7 +29,6 @@ from loftshard.export.formats.peft import (
 from loftshard.export.formats.servers import serving_advice
 from loftshard.export.model_files import (
     GENERATION_NAME,
-    TOKENIZER_FOLDER,
     fits_beside_adapter,
     write_model_files,
 )
@@ -43,6 +42,8 @@ from loftshard.format.reader import ModelFolder
 from loftshard.format.safetensors_io import TensorEntry, dtype_name
 from loftshard.hf.added_tokens import token_tables
 from loftshard.hf.source import SourceModel
+
+_TOKENIZER_FOLDER = "tokenizer"
 
 _USAGE = """\
 This is a PEFT LoRA adapter for {base}: what training added, for that model's own weights.
@@ -169,14 +170,14 @@ class AdapterFormat(ExportFormat):
     def _write_tokenizer(self, folder: Path) -> None:
         """A config.json beside the adapter would make it look like a whole model."""
         with TemporaryDirectory(dir=folder) as name:
-            self.files = replace(write_model_files(self.model, self.settings, Path(name)), tokenizer_path="")
+            self.files = write_model_files(self.model, self.settings, Path(name))
             Path(name, GENERATION_NAME).rename(folder / GENERATION_NAME)
             if (tokenizer := self.files.tokenizer) is None:
                 return
             if not fits_beside_adapter(self.model, tokenizer):
-                folder, self._tokenizer_path = folder / TOKENIZER_FOLDER, f"DIR/{TOKENIZER_FOLDER}"
+                folder, self._tokenizer_path = folder / _TOKENIZER_FOLDER, f"DIR/{_TOKENIZER_FOLDER}"
                 note(
-                    f"The tokenizer is in {TOKENIZER_FOLDER}/: beside the adapter, PEFT would resize the embeddings."
+                    f"The tokenizer is in {_TOKENIZER_FOLDER}/: beside the adapter, PEFT would resize the embeddings."
                 )
             write_tokenizer(tokenizer, folder)
 
@@ -189,7 +190,10 @@ def _saved_whole(model: TrainedModel, settings: ExportSettings) -> list[str]:
             f"{model.run} trained whole matrices, which no adapter can hold. Use --format merged."
         )
     extended = token_tables(model.skeleton, settings.trust_remote_code) if manifest.added_tokens else ()
-    changed = (p for p in manifest.ordinary_parameters if p.name in trained or p.name in extended)
+    # PEFT 0.21 drops the bias of a head that has trainable tokens.
+    has_bias = getattr(model.skeleton.get_output_embeddings(), "bias", None) is not None
+    whole = {*trained, *extended, *(model.weights.rows if has_bias else ())}
+    changed = (parameter for parameter in manifest.ordinary_parameters if parameter.name in whole)
     modules = {
         name.rpartition(".")[0] for parameter in changed for name in (parameter.name, *parameter.aliases)
     }

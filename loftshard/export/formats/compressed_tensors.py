@@ -40,7 +40,7 @@ format, with symmetric groups of {W4A16.block_size}. With `DIR` as the path of t
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 model = AutoModelForCausalLM.from_pretrained("DIR")
-tokenizer = AutoTokenizer.from_pretrained("DIR{{tokenizer}}")
+tokenizer = AutoTokenizer.from_pretrained("DIR")
 ```
 
 {{serving}}
@@ -85,10 +85,9 @@ class CompressedTensorsFormat(ExportFormat):
         write_model(folder, self._weights, self.settings.max_shard_size, advance)
 
     def usage(self) -> str:
-        tokenizer = self.files.tokenizer_path
-        command = f"vllm serve DIR{tokenizer and f' --tokenizer DIR{tokenizer}'}"
-        serving = "" if _RESTACKED in self.warnings else f"Or serve it with `{command}`."
-        return _USAGE.format(tokenizer=tokenizer, serving=serving)
+        return _USAGE.format(
+            serving="" if _RESTACKED in self.warnings else "Or serve it with `vllm serve DIR`."
+        )
 
     def _why_unquantized(self, matrix: MatrixSpec) -> str | None:
         path = matrix.name.rpartition(".")[0]

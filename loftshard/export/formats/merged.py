@@ -18,7 +18,7 @@ To load it, with `DIR` as the path of this folder:
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 model = AutoModelForCausalLM.from_pretrained("DIR")
-tokenizer = AutoTokenizer.from_pretrained("DIR{tokenizer}")
+tokenizer = AutoTokenizer.from_pretrained("DIR")
 ```
 
 **Do not quantize it by plain rounding**, as `load_in_4bit` and `llama-quantize` do: that can undo much of the
@@ -43,6 +43,4 @@ class MergedFormat(ExportFormat):
         contents = "the LoRA adapter merged into the dequantized weights"
         if self.settings.on_original:
             contents = "what training added merged into the source model's own weights"
-        return _USAGE.format(
-            dtype=self.settings.dtype, contents=contents, tokenizer=self.files.tokenizer_path
-        )
+        return _USAGE.format(dtype=self.settings.dtype, contents=contents)

@@ -45,7 +45,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 model = AutoPeftModelForCausalLM.from_pretrained("DIR")
-tokenizer = AutoTokenizer.from_pretrained("DIR/{BASE_FOLDER}{{tokenizer}}")
+tokenizer = AutoTokenizer.from_pretrained("DIR/{BASE_FOLDER}")
 ```
 
 `{CONFIG_NAME}` names the base by its absolute path. After moving this folder, set
@@ -108,7 +108,7 @@ class AdapterWithBaseFormat(ExportFormat):
         write_model(folder / BASE_FOLDER, self._base, settings.max_shard_size, advance)
 
     def usage(self) -> str:
-        return _USAGE.format(base=self._base_description(), tokenizer=self.files.tokenizer_path)
+        return _USAGE.format(base=self._base_description())
 
     def _base_description(self) -> str:
         return f"the quantized weights that it was trained on, dequantized to {self.settings.dtype}"
