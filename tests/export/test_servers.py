@@ -23,6 +23,7 @@ def card_of_adapter(trained, out):
         ("llama", "--max-lora-rank 8 --lora-modules tuned=DIR --tokenizer DIR", "--lora-paths tuned=DIR"),
         ("qwen3_moe", MOE_FLAGS, "since it adapts the MLPs of an MoE model"),
         ("gpt_oss", MOE_FLAGS, "since it adapts the MLPs of an MoE model"),
+        ("gpt2", "since it adapts Conv1D layers", "since it adapts c_attn"),
         ("mixtral", "which vLLM knows under another name", "since it adapts the MLPs of an MoE model"),
     ],
 )

@@ -30,6 +30,7 @@ TOKENS = ("<|tide|>", "a,b é")
 def test_an_export_has_the_tokens_and_their_rows(tmp_path, family, details, size):
     source = save_tiny_model(tmp_path / "source", family, **details)
     settings = json.loads((source / "tokenizer_config.json").read_text())
+    del settings["tokenizer_class"]  # It changes where AutoTokenizer would give other ids.
     out = prepare(source, tmp_path / "loftq", bits=16, add_tokens=TOKENS)
     assert settings.items() <= json.loads((out / "tokenizer_config.json").read_text()).items()
     merged = export(ExportSettings(shards=out, format="merged", out=tmp_path / "merged"))

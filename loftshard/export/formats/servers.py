@@ -61,6 +61,8 @@ def _vllm_command(matrices: Sequence[MatrixSpec], tokenizer: str) -> str:
 def _vllm_obstacles(model: TrainedModel, matrices: Sequence[MatrixSpec]) -> Iterator[str]:
     if max(matrix.lora_rank for matrix in matrices) > _VLLM_RANKS[-1]:
         yield f"has a rank above {_VLLM_RANKS[-1]}"
+    if any(matrix.transposed and not matrix.experts for matrix in matrices):
+        yield "adapts Conv1D layers"
     for parent, leaves in _by_parent([matrix for matrix in matrices if matrix.experts]).items():
         if leaves != _VLLM_STACKS or not parent.endswith(".experts"):
             yield "does not adapt the experts' gate_up_proj and down_proj as a pair"
