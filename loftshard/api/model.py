@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from loftshard.api.hf_trainer import adapt_trainer
 from loftshard.api.saved_run import check_destination, own_template, run_template, save_template
+from loftshard.api.tokens import shards_tokenizer
 from loftshard.api.trl import adapt_trl
 from loftshard.api.unsupported import RefusesOtherMethods
 from loftshard.base.distributed import World, world_from_environment
@@ -19,14 +21,15 @@ from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.options import user_path
 from loftshard.format.hub import open_folder
 from loftshard.model.padded import run_padded
+from loftshard.run.adapter import rows_name
 from loftshard.run.folder import Run
 from loftshard.run.settings import StepChoice
-from train.load import LoadRequest, load_partitioned
+from train.load import LoadRequest, PartitionedModel, load_partitioned
 from train.run import checkpoint
 from train.settings import ModelSettings, OptimizerSettings, TrainableSettings, WeightsSettings
+from train.untrained_tokens import untrained_token_rows
 from train.zero.config import ZeroOptions
 from train.zero.init import join_world
-from train.zero.partitions import Partitions
 from train.zero.patches import allow_repeated_forward
 
 
@@ -36,19 +39,23 @@ class ShardedModel(RefusesOtherMethods):
     accepts_loss_kwargs = True  # so Trainer passes `num_items_in_batch`
     loss_type = "ForCausalLM"  # so it does not count a row's first label, which nothing predicts
 
-    def __init__(
-        self, partitions: Partitions, zero_config: dict[str, Any], template: str | None = None
-    ) -> None:
+    def __init__(self, loaded: PartitionedModel, template: str | None = None) -> None:
         """`template` is the chat template of the run that it was loaded with, if that has its own."""
         super().__init__()
         self._template = template
-        self._packed = partitions.model
-        self._partitions, self._zero_config = partitions, zero_config
+        self._packed, self._partitions, self._loaded = loaded.partitions.model, loaded.partitions, loaded
 
     @property
     def config(self) -> Any:
         """The transformers config."""
         return self._packed.config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The one that an export loads, with the chat template of the run that the model was loaded with."""
+        tokenizer = shards_tokenizer(self._partitions)
+        tokenizer.chat_template = self._template or tokenizer.chat_template
+        return tokenizer
 
     @property
     def device(self) -> torch.device:
@@ -65,7 +72,10 @@ class ShardedModel(RefusesOtherMethods):
         With `for_trainer`, the batch sizes and the clipping are "auto", which Trainer fills in.
         """
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-        return {**copy.deepcopy(self._zero_config), **dict.fromkeys(automatic if for_trainer else (), "auto")}
+        config = copy.deepcopy(self._loaded.zero_config)
+        # A program's own loop relies on the timers' host sync, to all-gather only weights that are already updated.
+        del config["timers"]
+        return config | dict.fromkeys(automatic if for_trainer else (), "auto")
 
     def forward(
         self,
@@ -87,6 +97,16 @@ class ShardedModel(RefusesOtherMethods):
         return CausalLMOutput(
             loss=total / torch.as_tensor(count).to(total.device).clamp(min=1), logits=logits
         )
+
+    def _train_untrained_rows(self, inputs: set[int], labels: set[int]) -> bool:
+        """Of the special and added tokens among these. Every rank calls this, with no engine. True if any are new."""
+        partitions, special = self._partitions, self.tokenizer.added_tokens_decoder
+        found = untrained_token_rows(self._loaded, sorted(labels.intersection(special)), inputs.intersection)
+        new = {table: ids for table, ids in found.items() if {*ids} - {*partitions.token_rows.get(table, ())}}
+        self._loaded = self._loaded.with_token_rows(new)
+        partitions.train_only(self._loaded.trainable.names)
+        allow_repeated_forward(partitions.parameters[rows_name(table)] for table in new)
+        return bool(new)
 
     def _check_engine(self) -> None:
         """Before each forward pass, since the program may have made a new engine."""
@@ -155,15 +175,16 @@ def load_model(
         template = (
             run_template(start, request.folder.path, trust_remote_code) if start and world.is_main else None
         )
-    partitions, config = loaded.partitions, loaded.zero_config
+    partitions = loaded.partitions
     partitions.model.recompute_first(len(partitions.model.layers) if recompute else 0)
     partitions.train_only(loaded.trainable.names)
     allow_repeated_forward(partitions.parameters.values())
     adapt_trainer(ShardedModel, save_adapter)
     adapt_trl(ShardedModel)
-    # A program's own loop relies on the timers' host sync, to all-gather only weights that are already updated.
-    del config["timers"]
-    return ShardedModel(partitions, config, world.broadcast_json(template)).train()
+    model = ShardedModel(loaded, world.broadcast_json(template))
+    if added := {*request.folder.manifest.added_tokens.values()}:
+        model._train_untrained_rows(added, added)
+    return model.train()
 
 
 def save_adapter(

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from loftshard.api.tokens import shards_tokenizer
 from loftshard.base.atomic import atomic_file
 from loftshard.base.errors import FormatError
 from loftshard.base.overwriting import other_job
@@ -33,10 +34,6 @@ def _other_content(path: Path, model_id: str) -> str | None:
             same = False
         return None if same else "the adapter of another base model"
     return "a model" if path.is_dir() and "config.json" in model_files_in(path) else None
-
-
-def shards_tokenizer(partitions: Partitions) -> Any:
-    return load_tokenizer(partitions.folder.path, partitions.model.options.trust_remote_code)
 
 
 def run_template(run: Run, shards: Path, trust_remote_code: bool) -> str | None:

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from loftshard.api.saved_run import own_template, shards_tokenizer
+from loftshard.api.saved_run import own_template
+from loftshard.api.tokens import shards_tokenizer, spells_alike
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
 from loftshard.data.settings import RecordSettings
@@ -156,7 +157,15 @@ def _prepare(model: Any, arguments: Any, peft_config: Any) -> None:
 def _tokenizer(model: Any, arguments: Any, given: Any) -> Any:
     """A second stage writes its chats as the first did, and no model learns an end at which its export goes on."""
     shards = shards_tokenizer(model._partitions)
-    given = shards_tokenizer(model._partitions) if given is None else given
+    given = model.tokenizer if given is None else given
+    if not hasattr(given, "tokenizer") and not spells_alike(given, shards):  # A processor is refused later.
+        given, rebuilt = shards_tokenizer(model._partitions), given
+        for name in ("chat_template", "eos_token", "pad_token", "padding_side", "truncation_side"):
+            setattr(given, name, getattr(rebuilt, name))
+        if model._partitions.world.is_main:
+            note(
+                "The given tokenizer does not follow the model's tokenizer.json, so `model.tokenizer` is used."
+            )
     if path := getattr(arguments, "chat_template_path", None):
         template: str | None = Path(path).read_text(encoding="utf-8")
     elif template := own_template(model._partitions, given, model._template):
@@ -189,7 +198,7 @@ def _precompute_only_on_disk(model: Any, given: dict[str, Any]) -> None:
 
 def _frozen_copy(model: Any) -> Any:
     """The model as it is now. It shares the frozen partitions, so only the trained ones take more memory."""
-    return type(model)(model._partitions.frozen_copy(), model._zero_config).eval()
+    return type(model)(replace(model._loaded, partitions=model._partitions.frozen_copy())).eval()
 
 
 def _identify(reference: Any) -> None:

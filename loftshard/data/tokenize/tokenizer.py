@@ -29,7 +29,7 @@ class GenericTokenizer({_GENERIC}):
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _MODELS_OWN = re.compile(r"config\.json|generation_config\.json|.*processor.*\.json")
 # Model-written, to meet each rule by which tokenizers differ.
-_PROBE = (
+PROBE = (
     "It's 1234567 o'clock, I'LL say:  3.14 camelCase snake_case\t\n\n    if (a>=b) {\r\n  return;}/\n "
     "Cafe\u0301 caf\u00e9 \ufb01n \uff21\u00a0潮が満ちる。 नमस्ते Прилив 🌊!?... "
 )
@@ -140,7 +140,7 @@ def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
     """Compared on texts, since two definitions may spell the same rules in different ways."""
     sample = range(0, len(tokenizer), len(tokenizer) // 2000 + 1)
     words = tokenizer.batch_decode([[index] for index in sample])
-    texts = [_PROBE, f" {_PROBE}", f"{tokenizer.eos_token}{_PROBE}", "".join(words), " ".join(words)]
+    texts = [PROBE, f" {PROBE}", f"{tokenizer.eos_token}{PROBE}", "".join(words), " ".join(words)]
     try:
         other = load()
     except Exception:  # A class that does not fit the files can raise anything.

@@ -232,6 +232,11 @@ def losses_with_options(_, shards, out):
     for name, options in OPTIONS.items():
         trainer = trainer_with(**options)
         found[name] = trainer.train().training_loss, trainer.evaluate()["eval_loss"]
+    # This much decay undoes all earlier steps, so what is left is the init and one step of Adam.
+    decayed = trainer_with(weight_decay=1 / RATE, lr_scheduler_type="constant")
+    decayed.args.learning_rate, decayed.args.max_steps = RATE, 3
+    decayed.train()
+    decayed.save_model(out / "decayed")
     with pytest.raises(loftshard.UserError, match="Leave use_liger_kernel out"):
         trainer_with(use_liger_kernel=True)
     return found
@@ -244,6 +249,9 @@ def test_trainer_treats_the_model_as_a_causal_one(shards, tmp_path):
         torch.nn.functional.cross_entropy(logits, IDS[:, 1:].flatten(), label_smoothing=share).item()
         for share in (0.0, 0.2)
     )
+    name = "model.layers.0.lora"
+    moved = load_file(tmp_path / "decayed/adapter.safetensors")[name] - ModelFolder(shards).read(name)
+    assert moved.abs().max().item() == pytest.approx(RATE, rel=0.02)
     assert found["plain"] == pytest.approx((plain, plain), rel=1e-5)
     assert found["smoothed"] == pytest.approx((smoothed, smoothed), rel=1e-5)
     assert found["noisy"][0] != pytest.approx(plain, rel=1e-3)

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from tokenizers import normalizers
+from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 import loftshard
 from loftshard.export.command import export
@@ -110,6 +111,12 @@ def on_ranks(world, folder, example):
     chats = Dataset.from_list(
         [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}] * 4
     )
+    unlearned = loftshard.load_model(folder / "shards")
+    table = unlearned._partitions.parameters["model.embed_tokens.weight"]
+    if world.is_main:
+        table.ds_tensor[2 * 80 : 3 * 80] = 0  # the row of </s>
+    trainer_of("SFT", folder, model=unlearned, weight_decay=0.1, learning_rate=0.01).train()
+    loftshard.save_adapter(unlearned, folder / "rows")
     first = trainer_of(
         "SFT", folder, dataset=chats, chat_template_path=str(folder / "own.jinja"), max_steps=1
     )
@@ -118,6 +125,14 @@ def on_ranks(world, folder, example):
     second = trainer_of("DPO", folder, folder / "templated", given={"processing_class": None})
     assert second.processing_class.chat_template == TEMPLATE
     loftshard.save_adapter(second.model, folder / "inherited")
+
+    rebuilt = AutoTokenizer.from_pretrained(folder / "shards")
+    rebuilt.backend_tokenizer.normalizer = normalizers.Lowercase()
+    mended = trainer_of("SFT", folder, model=model, given={"processing_class": rebuilt})
+    assert mended.processing_class.encode("A") == model.tokenizer.encode("A") != rebuilt.encode("A")
+    with pytest.raises(loftshard.UserError, match="gives other ids"):
+        arguments = TrainingArguments(folder / "plain", deepspeed=model.deepspeed_config(for_trainer=True))
+        Trainer(model, arguments, train_dataset=[{"input_ids": [5, 6]}] * 2, processing_class=rebuilt).train()
 
     os.chdir(folder)
     exec(example, {})
@@ -167,6 +182,12 @@ def test_trls_packing_keeps_examples_apart(job):
 def test_a_template_given_to_trl_reaches_the_export(job, run, tmp_path):
     export(ExportSettings(shards=job[0] / "shards", run=job[0] / run, out=tmp_path / "model"))
     assert AutoTokenizer.from_pretrained(tmp_path / "model").chat_template == TEMPLATE
+
+
+def test_a_stop_token_that_the_model_never_learned_gets_its_row_trained(job):
+    with_rows, plain = (load_file(job[0] / run / "adapter.safetensors") for run in ("rows", "SFT"))
+    (rows,) = (with_rows[name] for name in with_rows.keys() - plain.keys())
+    assert rows.shape == (1, 80) and rows.abs().min() > 0
 
 
 def test_the_documented_example_runs(job):
