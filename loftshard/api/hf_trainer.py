@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 from loftshard.api.saved_run import check_destination
 from loftshard.api.tokens import first_examples, spells_alike
 from loftshard.base.errors import UserError
+from train.untrained_tokens import row_lr_scales
 from train.zero.engine import WeightDecay
 from train.zero.partitions import Partitions
 
@@ -95,6 +96,21 @@ def _train_untrained_rows(trainer: Any, inputs: set[int], labels: set[int]) -> N
             "The data has tokens that the model never learned, and the given optimizer lacks their rows. Let the "
             "Trainer make its optimizer, or pass train_embeddings=True and train_head=True to load_model."
         )
+    partitions, create = trainer.model._partitions, trainer.create_optimizer
+    scales = row_lr_scales(partitions)
+
+    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
+        """At the adapter's rate, a new row would not get far enough."""
+        optimizer = create(*args, **kwargs)
+        for name, scale in scales.items():
+            rows = partitions.parameters[name]
+            group = next(each for each in optimizer.param_groups if any(p is rows for p in each["params"]))
+            group["params"] = [each for each in group["params"] if each is not rows]
+            optimizer.add_param_group({**group, "params": [rows], "lr": group["lr"] * scale})
+        return optimizer
+
+    if scales and trainer.optimizer is None:
+        trainer.create_optimizer = create_optimizer
 
 
 class _DecayTowardsInit(TrainerCallback):

@@ -187,7 +187,8 @@ def test_a_template_given_to_trl_reaches_the_export(job, run, tmp_path):
 def test_a_stop_token_that_the_model_never_learned_gets_its_row_trained(job):
     with_rows, plain = (load_file(job[0] / run / "adapter.safetensors") for run in ("rows", "SFT"))
     (rows,) = (with_rows[name] for name in with_rows.keys() - plain.keys())
-    assert rows.shape == (1, 80) and rows.abs().min() > 0
+    assert rows.shape == (1, 80)
+    assert rows.abs().max() > 2 * STEPS * 0.01, "Adam moves a value by about its rate in a step"
 
 
 def test_the_documented_example_runs(job):
