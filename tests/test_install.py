@@ -56,8 +56,8 @@ def test_the_wheel_prepares_and_trains_a_real_model(installed, tmp_path):
     quickly = ("--rank", 4, "--calibration", "none", "--iters", 1)
     done = call(prep, "run", "default", *quickly, "--world-size", 2, **details)
     assert "SmolLM2-135M" in done.stderr.splitlines()[0] and done.stdout == "out\n"
-    held_out = ("--eval-split", 0.1, "--eval-sequences", 2)
-    job = ("--steps", 2, "--seq-len", 48, "--batch-size", 2, "--lr", 1e-3, "--recompute", "none")
+    held_out = ("--eval-split", 0.1, "--eval-sequences", 6, "--micro-batch-size", 6)
+    job = ("--steps", 2, "--seq-len", 48, "--batch-size", 8, "--lr", 1e-3, "--recompute", "none")
     done = call(train, "--shards", "out/", *job, *held_out, **details)
     assert "packaged sample" in done.stderr.splitlines()[0]
     assert "Traceback" not in done.stderr and "deepspeed" not in done.stderr.lower()

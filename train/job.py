@@ -202,12 +202,18 @@ class TrainJob(Job[TrainSettings]):
         record = self.out.binding if self.out and self.settings.output.resume else None
         return record.info if record else None
 
-    def sources(self, unseen: bool = False) -> list["Sources"]:
+    def sources(self, unseen: bool = False, taken: bool = False) -> list["Sources"]:
         from loftshard.data.sources import training_sources
 
         settings, held_out = self.settings, self.settings.held_out
         return training_sources(
-            settings.data, held_out.eval_data, held_out.eval_split, settings.seed, settings.dataset, unseen
+            settings.data,
+            held_out.eval_data,
+            held_out.eval_split,
+            settings.seed,
+            settings.dataset,
+            unseen,
+            taken,
         )
 
     def tokenize(self) -> list["TokenizedData"]:
@@ -216,7 +222,7 @@ class TrainJob(Job[TrainSettings]):
         try:
             return [
                 each.tokenize(self.folder.path, self.settings.dataset)
-                for each in self.sources(self.overlap > 0)
+                for each in self.sources(*map(bool, self.overlap))
             ]
         except UserError as error:
             if not (self.out and self.began and self.began.encoder_version < ENCODER_VERSION):
@@ -228,20 +234,19 @@ class TrainJob(Job[TrainSettings]):
             ) from error
 
     @cached_property
-    def overlap(self) -> int:
-        """How many records of --eval-data are left out, since they are trained on."""
+    def overlap(self) -> tuple[int, int]:
+        """How many records of --eval-data are left out, since they are trained on; or else taken out of --data."""
         settings = self.settings
         if not settings.held_out.eval_data or (self.began and self.began.began_in_version < 2):
-            return 0
-        given, unseen = (
-            self.sources(each)[1].whole(self.folder.path, settings.dataset) for each in (False, True)
-        )
-        if not len(unseen):
-            raise UserError(
-                f"Nothing in {', '.join(settings.held_out.eval_data)} is held out: --data has the same records. Give "
-                "--eval-data other records, or use --eval-split 0.05 in its place."
-            )
-        return given.counts.records - unseen.counts.records
+            return 0, 0
+
+        def held_out(**how: bool) -> "TokenizedData":
+            return self.sources(**how)[1].whole(self.folder.path, settings.dataset)
+
+        given, unseen = held_out(), held_out(unseen=True)
+        if len(unseen):
+            return given.counts.records - unseen.counts.records, 0
+        return 0, held_out(taken=True).counts.records
 
     def _check_command(self, world: World) -> None:
         settings, folder, out = self.settings, self.folder, self.out

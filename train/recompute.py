@@ -142,6 +142,8 @@ def _workload(
         accumulates=passes.accumulates,
         value_bytes=model.options.dtype.itemsize,
         fuses=model.fuses,
+        compiles=paths.compiles,
+        dequantizes=paths.dequantizes,
         scores=TextConfig.of(model.config).attention_heads * passes.longest if eager else 0,
         full_logits=paths.head.reason is not None,
         dropout=settings.trainable.lora_dropout > 0,

@@ -202,6 +202,7 @@ class Trainer:
     ) -> RunInfo:
         """For the run's record. A step has `passes` micro-batches of `rows` rows."""
         manifest, limit = self.job.folder.manifest, self.settings.held_out.eval_sequences or "all"
+        left_out, taken = self.job.overlap if self._held_out else (0, 0)
         return RunInfo(
             began_in_version=RUN_FORMAT_VERSIONS[-1],
             model_id=manifest.model_id,
@@ -225,7 +226,8 @@ class Trainer:
             gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
             paths=self.model.paths.as_json(),
             eval_fingerprint=f"{self._held_out.sampler.data.fingerprint}/{limit}" if self._held_out else None,
-            held_out_overlap=self.job.overlap if self._held_out else 0,
+            held_out_overlap=left_out,
+            held_out_taken=taken,
         )
 
 

@@ -13,7 +13,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.read import read_records
 from loftshard.data.record import Record, Tokens
 from loftshard.data.settings import SAMPLE_PATH, USUAL_SEQ_LEN, DataSettings, RecordSettings
-from loftshard.data.split import Split, Unseen
+from loftshard.data.split import Split, Taken, Unseen
 from loftshard.data.tokenize.cache import TokenCache
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
@@ -93,7 +93,9 @@ class Sources:
         parts = [(name, cache.examples(name, seq_len, self.split, self.held_out)) for name in self.names]
         data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
         if isinstance(self.split, Unseen) and seq_len and not len(data):
-            raise UserError(f"No held-out example is left ({data.counts.summary()}). Raise --seq-len.")
+            raise UserError(
+                f"No example of {', '.join(self.names)} is left ({data.counts.summary()}). Raise --seq-len."
+            )
         if isinstance(self.split, Split) and not len(data):
             side, remedy = ("to evaluate on", "Raise") if self.held_out else ("to train on", "Lower")
             remedy = "Raise --seq-len" if data.counts.dropped_long_prompt else f"{remedy} it"
@@ -126,9 +128,16 @@ def training_sources(
     seed: int,
     settings: RecordSettings,
     unseen: bool = False,
+    taken: bool = False,
 ) -> list[Sources]:
-    """What a run trains on and then, if there is any, what it holds out: of `eval_data`, all or only the `unseen`."""
+    """What a run trains on and then, if there is any, what it holds out.
+
+    Of `eval_data`, that is all of it, or only the `unseen` records, or those that are `taken` out of `data`.
+    """
     names = data or (str(SAMPLE_PATH),)
+    if eval_data and taken:
+        parted = Taken(names, eval_data, settings, seed)
+        return [Sources(names, parted), Sources(eval_data, parted, held_out=True)]
     if eval_data and unseen:
         return [Sources(names), Sources(eval_data, Unseen(names, eval_data, settings), held_out=True)]
     if not eval_split:

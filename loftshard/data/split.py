@@ -20,6 +20,7 @@ from loftshard.data.record import Chat, Pair, Preference, Record
 from loftshard.data.settings import RecordSettings
 
 _ANSWERS_TO_A_PROMPT = 16  # Sampled answers and ranked pairs seldom come in larger groups.
+_TAKEN_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -112,17 +113,59 @@ class Unseen:
     def _hashing(self) -> Split:
         return Split((), self.settings, share=0, seed=0)
 
+    def _hashes(self) -> list[np.ndarray]:
+        sides = (self.trained, self.held_out)
+        return [np.concatenate([self._hashing._hashes_of(name) for name in side]) for side in sides]
+
     @cached_property
     def _seen(self) -> set[int]:
         """By the hash of the whole record. Where no prompt is new, it is the answers that are meant to be held out."""
-        trained, held_out = (
-            np.concatenate([self._hashing._hashes_of(name) for name in side])
-            for side in (self.trained, self.held_out)
-        )
+        trained, held_out = self._hashes()
         distinct, sizes = np.unique(trained[:, 0], return_counts=True)
         is_copy = np.isin(held_out[:, 1], trained[:, 1])
         is_alike = is_copy | np.isin(held_out[:, 0], distinct[sizes <= _ANSWERS_TO_A_PROMPT])
         return set(held_out[is_copy if is_alike.all() else is_alike, 1].tolist())
+
+
+@dataclass(frozen=True)
+class Taken(Unseen):
+    """For held-out data that is all among the `trained` records, and so has to be taken out of those.
+
+    All of it is taken, unless it is more than half of them. Then a share is, as `Split` would choose it.
+    """
+
+    seed: int
+
+    @cached_property
+    def identity(self) -> list[Any]:
+        return [*super().identity, _TAKEN_SHARE, self.seed]
+
+    def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
+        common, taken = self._choice
+        for record in records:
+            prompt, whole = self._hashing._hashes(record) or (None, None)
+            if ((whole if prompt in common else prompt) in taken) == held_out:
+                yield record
+
+    @cached_property
+    def _hashing(self) -> Split:
+        return Split((), self.settings, share=0, seed=self.seed)
+
+    @cached_property
+    def _choice(self) -> tuple[set[int], set[int]]:
+        """The prompts whose records are placed one by one, and the hashes that are held out."""
+        sides = self._hashes()
+        distinct, sizes = np.unique(sides[0][:, 0], return_counts=True)
+        common = distinct[sizes > max(min(_ANSWERS_TO_A_PROMPT, len(sides[0]) // 3), 1)]
+        trained, held_out = (np.where(np.isin(each[:, 0], common), each[:, 1], each[:, 0]) for each in sides)
+        if np.isin(trained, held_out).mean() > 0.5:
+            held_out = np.sort(held_out)[: max(round(_TAKEN_SHARE * len(held_out)), 1)]
+        if np.isin(trained, held_out).all():
+            raise UserError(
+                "--data and --eval-data have the same single record, which cannot be both trained on and held out. "
+                "Give more data, or leave --eval-data out."
+            )
+        return set(common.tolist()), set(held_out.tolist())
 
 
 def _prompt(record: Record) -> list[str]:

@@ -112,7 +112,7 @@ class QuantizedCausalLM(nn.Module):
         if not part.experts:
             return part.name in self.paths.layers[index].fused_parts
         # Experts are fused even within stock code.
-        grouped = self.paths.gemm.reason is None and self.options.dtype.itemsize == 2
+        grouped = self.paths.gemm.name != "PyTorch" and self.options.dtype.itemsize == 2
         return grouped and not (self.options.lora_dropout or self.layers[index].full_weights)
 
     def working_dtype(self, name: str, stored: torch.dtype) -> torch.dtype:

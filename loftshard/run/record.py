@@ -62,6 +62,9 @@ class RunInfo:
     paths: dict[str, Any] = field(default_factory=dict)  # which implementation each part runs, and why
     eval_fingerprint: str | None = None
     held_out_overlap: int = 0  # records of --eval-data that are left out, since they are trained on
+    held_out_taken: int = (
+        0  # records that are held out and not trained on, where --data has all of --eval-data
+    )
     first_compared_step: int = 0  # Evaluations before it were on other held-out data.
 
 
@@ -98,6 +101,7 @@ class RunRecord:
             inputs.seed,
             self.dataset,
             unseen=self.info.held_out_overlap > 0,
+            taken=self.info.held_out_taken > 0,
         )
 
 

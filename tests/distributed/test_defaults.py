@@ -118,8 +118,18 @@ def test_what_is_trained_on_is_not_held_out(root, found):
     assert column(read_metrics(root / "mixed-2", "eval.jsonl"), "tokens") == [tokens, tokens]
     job = resolve_evaluation({"shards": root / "shards", "run": root / "mixed-2"})
     assert job.tokenize()[0].counts.supervised_tokens == tokens
-    with pytest.raises(UserError, match="--data has the same records"):
-        tokenized(root, data=root / "sums.jsonl", eval_data=root / "sums.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "sides"), [(100, 100, [95, 5]), (100, 20, [80, 20]), (2, 2, [1, 1])]
+)
+def test_held_out_data_that_is_all_in_the_data_is_taken_out_of_it(root, tmp_path, count, given, sides):
+    data, held_out = (write(tmp_path / f"{n}.jsonl", sums(range(n))) for n in (count, given))
+    _, *parts = tokenized(root, data=data, eval_data=held_out)
+    first, second = ({each.sequences(n)[0].ids.tobytes() for n in range(len(each))} for each in parts)
+    assert [len(first), len(second)] == sides and not first & second
+    with pytest.raises(UserError, match="same single record"):
+        tokenized(root, data=(one := write(tmp_path / "one.jsonl", sums([1]))), eval_data=one)
 
 
 def test_a_run_that_got_worse_recommends_no_export_and_its_split_cannot_drift(root, found):

@@ -1,8 +1,6 @@
 """Sources as they are published train, resume and export on real ranks."""
 
-import io
 import json
-from contextlib import redirect_stderr
 
 import pytest
 import torch
@@ -12,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from loftshard.export.command import export
 from loftshard.export.settings import ExportSettings
 from loftshard.format.reader import ModelFolder
+from loftshard.run.folder import Run
 from prep.commands.inspect import run_inspect
 from tests.support import reference, runs
 from tests.support.low_precision import as_fp8, as_int4, as_mxfp4
@@ -35,9 +34,7 @@ def train_each(world, root, data):
             runs.evaluate(world, shards=values["shards"], run=root / kind / "run", data=data),
         )
     for name, flags in {"frozen": {}, "trained": {"train_embeddings": True, "train_head": True}}.items():
-        with redirect_stderr(io.StringIO()) as said:
-            runs.train(world, shards=root / "added/shards", data=data, out=root / name, steps=2, **flags)
-        found[name] = [line for line in said.getvalue().splitlines() if "--add-tokens" in line]
+        runs.train(world, shards=root / "added/shards", data=data, out=root / name, steps=2, **flags)
     return found
 
 
@@ -82,13 +79,14 @@ def test_a_low_precision_source_resumes_and_exports_as_a_plain_model(job, kind):
         assert reference.mean_loss(model, examples).item() == pytest.approx(result.loss, rel=1e-4)
 
 
-def test_train_names_the_added_tokens_that_the_data_needs_until_their_rows_are_trained(job):
-    root, _, found = job
-    head, embedding = found["frozen"]
-    assert "' 10'" in head and "'+1'" not in head and "--train-head" in head
-    assert "'+1'" in embedding and "unused" not in embedding and "--train-embeddings" in embedding
-    assert not found["trained"]
-    shards = ModelFolder(root / "added/shards")
-    merged = export(ExportSettings(shards=shards.path, run=root / "trained", out=root / "merged"))
-    name, row = "model.embed_tokens.weight", shards.manifest.added_tokens["+1"]
-    assert not torch.equal(load_file(merged / "model.safetensors")[name][row], shards.read(name)[row])
+@pytest.mark.parametrize("run", ["frozen", "trained"])
+def test_the_added_tokens_that_the_data_needs_are_trained_and_exported(job, run):
+    root, shards = job[0], ModelFolder(job[0] / "added/shards")
+    name, (read, written, unused) = "model.embed_tokens.weight", map(shards.manifest.added_tokens.get, TOKENS)
+    rows = Run(root / run).record.info.token_rows
+    if run == "frozen":
+        assert {read, written} <= {*rows[name]} and unused not in rows[name]
+        assert written in rows["lm_head.weight"] and read not in rows["lm_head.weight"]
+    assert bool(rows) == (run == "frozen")
+    merged = export(ExportSettings(shards=shards.path, run=root / run, out=root / f"{run}-merged"))
+    assert not torch.equal(load_file(merged / "model.safetensors")[name][read], shards.read(name)[read])

@@ -12,6 +12,7 @@ from loftshard.objectives.sft import SFT
 from tests.support import runs
 from tests.support.ranks import run_ranks
 from tests.support.shards import make_shards
+from train.resolve import resolve_evaluation
 
 
 class TripledSum(SFT):
@@ -28,7 +29,7 @@ def train_and_step(world, folder, shards, data):
     common = {"shards": shards, "data": data, "steps": 3, "train_head": True}
     console._LOG_INTERVAL_SECONDS = 0
     with redirect_stderr(io.StringIO()) as log:
-        metrics = runs.train(world, out=folder / "run", eval_data=folder / "held-out.jsonl", **common)
+        metrics = runs.train(world, out=folder / "run", eval_data=data, **common)
     trainer = runs.trainer(world, out=folder / "unused", **common)
     trainer.batches.objective = TripledSum()
     return log.getvalue(), metrics[0], trainer.step(), trainer.batches.sampler.step(0).label_count
@@ -38,7 +39,6 @@ def train_and_step(world, folder, shards, data):
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
     shards, data = make_shards(folder, world_size=2), runs.write_pairs(folder / "pairs.jsonl", seed=7)
-    runs.write_pairs(folder / "held-out.jsonl", seed=8)
     return folder, run_ranks(2, train_and_step, folder, shards, data)
 
 
@@ -49,6 +49,13 @@ def test_a_log_gets_the_rate_and_the_time_left(job):
     assert re.search(rf"^Evaluating:{rate_and_time}$", main, re.M)
     assert re.search(rf"^Tokenizing:{rate_and_time}$", main + other, re.M)  # by whichever rank came first
     assert "Training" not in other and "Evaluating" not in other and "\r" not in main
+
+
+def test_eval_finds_the_records_that_were_taken_out_of_the_data(job):
+    folder, results = job
+    (held_out,) = resolve_evaluation({"shards": folder / "shards", "run": folder / "run"}).tokenize()
+    assert held_out.counts.supervised_tokens == runs.read_metrics(folder / "run", "eval.jsonl")[0]["tokens"]
+    assert "so 1 of them are held out" in results[0][0]
 
 
 def test_the_slow_path_and_its_reason_are_printed_and_recorded(job):

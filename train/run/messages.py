@@ -53,6 +53,10 @@ def print_opening(
         note(
             f"{info.held_out_overlap:,} record(s) of --eval-data are left out, since --data has them or their prompts."
         )
+    if info.held_out_taken:
+        note(
+            f"--data has every record of --eval-data, so {info.held_out_taken:,} of them are held out, not trained on."
+        )
     # A tiny data set's default is small on purpose.
     if info.batch_size and (settings.batch_size or steps > 100):
         _warn_of_idle_ranks(info.batch_size, info.world_size)

@@ -257,7 +257,7 @@ def test_the_notes_outlast_the_build_and_name_the_file_that_was_asked_for(
         summary, *notes = tokenize(path, byte_tokenizer, settings).description("Data").splitlines()
         assert summary.startswith("Data: 1 example") and len(notes) == 2
         assert notes[0] == f"{path}, line 1: using `prompt`, `completion`, and not `id`."
-        assert notes[1].startswith("Warning: the chat template ends a turn with '<end>'")
+        assert notes[1].startswith("The chat template ends a turn with '<end>'")
         show_data(path, byte_tokenizer, settings, as_json=True)
         assert capsys.readouterr().err.splitlines() == notes
     assert len(builds) == 1
