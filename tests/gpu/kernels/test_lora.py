@@ -108,7 +108,7 @@ def test_split_k_repeats_to_the_bit(tokens):
     gemms = TritonLoraGemms(spec_of(part_rows, 4096, 64), part_rows, device)
     dy, b = (draw(*shape, device=device, dtype=torch.bfloat16) for shape in ((tokens, 6144), (6144, 64)))
     first = gemms.dyb(dy, b)
-    assert error(first, dy.double() @ torch.block_diag(*b.double().split(part_rows))) < 3e-3
+    assert error(first, SCALE * dy.double() @ torch.block_diag(*b.double().split(part_rows))) < 3e-3
     for _ in range(200):
         gemms.dyb(2 * dy, b)  # leaves other partial sums behind
         assert torch.equal(gemms.dyb(dy, b), first)
