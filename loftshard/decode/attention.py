@@ -12,10 +12,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from loftshard.decode.places import BLOCK, Places, locate, strided
-from loftshard.kernels.launch import Launch, ceil_div, multiprocessors
+from loftshard.kernels.launch import Launch, ceil_div, gdc_wait, multiprocessors
 
 _BLOCK = tl.constexpr(BLOCK)
 _HEADS_AT_ONCE = 8

@@ -21,6 +21,7 @@ from loftshard.decode.sampling import Sampling
 from loftshard.decode.stock import decode_stock
 from loftshard.hf.text_config import TextConfig
 from loftshard.kernels.dispatch import tensor_cores_take, why_not_triton
+from loftshard.kernels.target import target_of
 from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.model.compute import ComputePath, SlowPathWarning
 from loftshard.model.proof import verdicts
@@ -112,6 +113,8 @@ def _why_not_fast(model: QuantizedCausalLM) -> str | None:
     options = model.options
     if reason := why_not_triton(options.device):
         return reason
+    if not target_of(options.device).decodes:
+        return "the decoding kernels need an NVIDIA or AMD GPU"
     if not tensor_cores_take(options.dtype, options.device):
         return "the decoding kernels need bf16"
     if not model.takes_segments:

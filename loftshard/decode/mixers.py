@@ -13,10 +13,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from loftshard.decode.places import Places, locate, strided
-from loftshard.kernels.launch import Launch, ceil_div
+from loftshard.kernels.launch import Launch, ceil_div, gdc_wait
 
 _CHANNELS_AT_ONCE = 512
 _STATE_ROWS = 32

@@ -49,7 +49,7 @@ class Passes:
         self.graphs, self._addresses = Graphs(options.device), list[int]()
         # Each row's last token, its position, its buffer and its key. An even width keeps all four aligned.
         self._inputs = torch.zeros((4, batch_size + batch_size % 2), dtype=torch.int64, device=self._device)
-        self._drawn = self._inputs.new_zeros((batch_size, 2), dtype=torch.float64)
+        self._drawn = self._inputs.new_zeros((batch_size, 2), dtype=torch.float32)  # exact for ids below 2²⁴
         self._bounds = torch.arange(batch_size + 1, dtype=torch.int32, device=self._device)
         self.states = self._drawn.new_zeros((batch_size, self._head.in_features), dtype=options.dtype)
 

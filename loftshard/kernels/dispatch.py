@@ -10,6 +10,7 @@ import torch
 from loftshard.base.console import warn
 from loftshard.base.errors import UserError, first_line
 from loftshard.format.layout import BLOCK_SIZE, MatrixSpec
+from loftshard.kernels.target import target_of
 
 EightBit = Literal["fp8", "int8"]  # the types that the frozen GEMMs can run in, instead of bf16
 EIGHT_BIT: dict[str, EightBit] = {"fp8": "fp8", "int8": "int8"}
@@ -49,13 +50,13 @@ def cached_choice(function: _Function) -> _Function:
 
 @cached_choice
 def why_not_triton(device: torch.device) -> str | None:
-    """None on NVIDIA GPUs from Ampere on, and on the CPU under Triton's interpreter."""
+    """None on the GPUs that target.py admits, and on the CPU under Triton's interpreter."""
     if reason := why_set_aside("triton"):
         return reason
     if device.type == "cpu":
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "no GPU"
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return "not an NVIDIA GPU of compute capability 8.0 or later"
+    if reason := target_of(device).unsupported:
+        return reason
     try:
         import triton
 
@@ -73,11 +74,8 @@ def triton_runs_on(device: torch.device) -> bool:
     return why_not_triton(device) is None
 
 
-@cache
 def is_hopper(device: torch.device) -> bool:
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
-    )
+    return target_of(device).hopper
 
 
 def triton_reads(spec: MatrixSpec, device: torch.device) -> bool:
@@ -95,11 +93,11 @@ def require_eight_bit(kind: EightBit, device: torch.device) -> None:
     device = torch.device(device)
     if kind == "int8" and triton_runs_on(device):
         return
-    needed, examples = ((8, 9), "L40, RTX 4090, H100") if kind == "fp8" else ((8, 0), "A100, RTX 3090, H100")
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < needed:
+    needed, examples = ("8.9", "L40, RTX 4090, H100") if kind == "fp8" else ("8.0", "A100, RTX 3090, H100")
+    if device.type == "cpu" or kind not in target_of(device).eight_bit:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type.upper()}"
         raise UserError(
-            f"--compute {kind} needs an NVIDIA GPU of compute capability {needed[0]}.{needed[1]} or later "
+            f"--compute {kind} needs an NVIDIA GPU of compute capability {needed} or later "
             f"({examples}), and this run is on {name}. Leave the option out."
         )
     if not triton_runs_on(device):

@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from triton.language.extra.cuda import gdc_wait
 
-from loftshard.kernels.launch import Launch, ceil_div
+from loftshard.kernels.launch import Launch, ceil_div, gdc_wait
 from loftshard.kernels.rms_norm import load_gain
 from loftshard.kernels.swiglu import swiglu_derivative
 

@@ -15,9 +15,8 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
-from loftshard.kernels.launch import Launch
+from loftshard.kernels.launch import Launch, gdc_wait
 
 _HEADS_AT_ONCE = 8
 

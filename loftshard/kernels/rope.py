@@ -12,9 +12,8 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
-from loftshard.kernels.launch import Launch, ceil_div
+from loftshard.kernels.launch import Launch, ceil_div, gdc_wait
 from loftshard.kernels.rms_norm import load_gain
 
 _ELEMENTS_AT_ONCE = 1024

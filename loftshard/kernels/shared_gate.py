@@ -6,9 +6,8 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
-from loftshard.kernels.launch import Launch
+from loftshard.kernels.launch import Launch, gdc_wait
 
 
 @triton.jit

@@ -11,12 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from loftshard.kernels.launch import current_stream
+from loftshard.kernels.launch import compile_target, current_stream
 
-MOST_SPLITS = 8  # One program adds a tile's parts alone, and with more that outweighs the gain.
 _MOST_SPLIT_TILES = 4096
 
 _scratch: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
+
+
+def most_splits() -> int:
+    """One program adds a tile's parts alone, and with more than eight that outweighs the gain."""
+    return 8 if compile_target().splits_k else 1
 
 
 @triton.jit

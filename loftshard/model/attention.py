@@ -28,7 +28,8 @@ from loftshard.kernels.attention.operators import (
     cudnn_applies,
     flash_takes,
 )
-from loftshard.kernels.dispatch import cached_choice, is_hopper, why_not_triton
+from loftshard.kernels.dispatch import cached_choice, why_not_triton
+from loftshard.kernels.target import target_of
 from loftshard.model.compute import ComputePath
 from loftshard.model.memory_estimate import head_groups
 
@@ -122,8 +123,8 @@ class AttentionKind:
     plain: bool  # it has no soft cap, no sinks and no window
 
     def path(self, device: torch.device, dtype: torch.dtype) -> ComputePath:
-        # On Hopper our kernels are quicker than PyTorch's, which are written for Ampere.
-        prefers_triton = is_hopper(device) and self.width in USUAL_WIDTHS and not why_not_triton(device)
+        order = target_of(device).attention
+        prefers_triton = order[:1] != ("flash",) and self.width in USUAL_WIDTHS and not why_not_triton(device)
         if not (self.capped or prefers_triton) and flash_takes(device, dtype, self.width, self.value_width):
             return ComputePath(_FLASH)
         if device.type == "cpu":
@@ -134,9 +135,7 @@ class AttentionKind:
             reason = f"its heads are wider than {_WIDEST_HEAD}"
         elif not (reason := why_not_triton(device) or ""):
             return ComputePath(_TRITON)
-        # In these cases on an NVIDIA GPU, SDPA would keep the whole score matrix.
-        by_sdpa = self.plain and (device.type != "cuda" or bool(torch.version.hip))
-        return ComputePath(_SDPA if by_sdpa else _BLOCKWISE, reason)
+        return ComputePath(_SDPA if self.plain and "sdpa" in order else _BLOCKWISE, reason)
 
 
 _path_of = cached_choice(AttentionKind.path)

@@ -11,6 +11,7 @@ from torch.torch_version import TorchVersion
 
 from loftshard.base.errors import first_line
 from loftshard.hf.layer.mixers import Function
+from loftshard.kernels.dispatch import is_hopper
 from loftshard.model.attention import Segments
 from loftshard.model.compute import ModelOptions
 
@@ -103,7 +104,7 @@ def _miscompiles_head_decay(device: torch.device) -> bool:
     refuses to run it. Its kernels with a decay for each channel compute the same, more slowly."""
     import triton
 
-    return torch.cuda.get_device_capability(device)[0] == 9 and TorchVersion(triton.__version__) < "3.7.1"
+    return is_hopper(device) and TorchVersion(triton.__version__) < "3.7.1"
 
 
 FLA_SCANS: dict[str, Function] = {"chunk_kda": _delta_attention, "mamba_chunk_scan_combined": _state_space}

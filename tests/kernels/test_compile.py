@@ -2,6 +2,7 @@
 
 Compiling is slow, so a GEMM is compiled only at its largest tile config, and the bit widths are spread over the
 generations. sm_80, sm_86 and sm_120 all multiply with `mma.sync`, so most kernels are compiled for one of them.
+AMD's gfx942 stands for the portable kernels: Triton's own wheel has no compiler for Intel's GPUs.
 """
 
 # ruff: noqa: E402
@@ -44,12 +45,13 @@ from loftshard.quantize.solver.gptq_triton import gptq_block_triton
 from loftshard.quantize.solver.rtn import lookup_table
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
-# The most that one block may use, from the CUDA C++ Programming Guide's table of compute capabilities.
-SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}
-TENSOR_CORE_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma"}  # and mma.sync on the others
-BITS = {80: 2, 86: 8, 90: 4, 100: 3, 120: 4}
+AMD = "gfx942"  # the MI300, whose warps are 64 wide
+# The most that one block may use. NVIDIA's are from the CUDA C++ Programming Guide's table of compute capabilities.
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99, AMD: 64}
+TENSOR_CORE_INSTRUCTION = {90: "wgmma.mma_async", 100: "tcgen05.mma", AMD: "v_mfma"}  # or else mma.sync
+BITS = {80: 2, 86: 8, 90: 4, 100: 3, 120: 4, AMD: 4}
 # A GEMM takes seconds to compile. sm_86 has the least shared memory, so it gets both directions.
-BACKWARD = {80: [True], 86: [False, True], 90: [False], 100: [False], 120: [True]}
+BACKWARD = {80: [True], 86: [False, True], 90: [False], 100: [False], 120: [True], AMD: [True]}
 
 
 class AbsentGpu:
@@ -59,13 +61,17 @@ class AbsentGpu:
         self.architecture = architecture
 
     def get_current_device(self):
-        return f"sm_{self.architecture}"  # Triton keeps compiled kernels by device.
+        return f"absent {self.architecture}"  # Triton keeps compiled kernels by device.
 
     def get_current_stream(self, _):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.architecture, 32)
+        return (
+            GPUTarget("hip", AMD, 64)
+            if self.architecture == AMD
+            else GPUTarget("cuda", self.architecture, 32)
+        )
 
 
 @pytest.fixture
@@ -77,8 +83,21 @@ def architecture(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def compiled(monkeypatch):
+    """The kernels given to Triton's own launcher, which here only compiles them."""
+    compiled = []
+
+    def compile_only(kernel, grid):
+        return lambda *arguments, **fixed: compiled.append(kernel.warmup(*arguments, grid=grid, **fixed))
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+    return compiled
+
+
 def on(*architectures):
-    return pytest.mark.parametrize("architecture", architectures, indirect=True, ids="sm_{}".format)
+    ids = [each if each == AMD else f"sm_{each}" for each in architectures]
+    return pytest.mark.parametrize("architecture", architectures, indirect=True, ids=ids)
 
 
 def spec_of(bits=4, lora_rank=64, **details):
@@ -89,14 +108,24 @@ def spec_of(bits=4, lora_rank=64, **details):
     return lay_out("", [spec]).matrices[0]
 
 
-def check(compiled, architecture, tensor_cores=False):
-    ptx = compiled.asm["ptx"]
-    assert compiled.asm["cubin"]
+def first_argument(compiled):
+    """A pointer, with what the compiler assumes of it."""
+    return re.search(r"tt\.func public @\w+\((%\w+: !tt\.ptr.*?), %", compiled.asm["ttir"]).group(1)
+
+
+def check(compiled, architecture, tensor_cores=False, any_size=True):
+    code = compiled.asm["amdgcn" if architecture == AMD else "ptx"]
+    assert compiled.kernel
     assert compiled.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024, compiled.name
     if tensor_cores:
-        assert TENSOR_CORE_INSTRUCTION.get(architecture, "mma.sync") in ptx, compiled.name
+        assert TENSOR_CORE_INSTRUCTION.get(architecture, "mma.sync") in code, compiled.name
+    if architecture == AMD:
+        assert compiled.metadata.num_warps * 64 <= 1024, compiled.name
+        # A pointer so marked reaches only 2 GiB. The first one is to a tensor that may be larger.
+        assert ("pointer_range" not in first_argument(compiled)) == any_size, compiled.name
+        return
     # A kernel that is launched early must wait for the one before it, before it touches memory.
-    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", ptx).group()
+    first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", code).group()
     assert compiled.metadata.launch_pdl == (first == "griddepcontrol.wait"), compiled.name
 
 
@@ -106,24 +135,26 @@ def test_the_dense_gemms_use_tensor_cores(architecture):
     kernels = [LowBitGemm(spec, CPU, TILE_CONFIGS[-1][back], back) for back in BACKWARD[architecture]]
     for kernel in (*kernels, Dequantize(spec, CPU, [spec.rows])):
         check(compiled := kernel.compile(BF16), architecture, tensor_cores=True)
-        assert compiled.metadata.launch_pdl == (architecture >= 90)
+        assert getattr(compiled.metadata, "launch_pdl", False) == (architecture in (90, 100, 120))
 
 
-@on(86, 90, 100)
+@on(86, 90, 100, AMD)
 def test_the_int8_kernels_use_tensor_cores(architecture):
     matrix = Int8Matrix(spec_of(BITS[architecture], lora_rank=128), [2048, 1024, 1024], CPU, BF16)
-    for kernel in matrix.directions[True][0 if architecture == 90 else -1 :]:  # on the others, the GEMM alone
+    for kernel in matrix.directions[True][
+        0 if architecture in (90, AMD) else -1 :
+    ]:  # on the others, the GEMM alone
         check(kernel.compile(), architecture, tensor_cores=True)
 
 
-@on(86, 100, 120)
+@on(86, 100, 120, AMD)
 def test_the_grouped_gemms_use_tensor_cores(architecture):
     spec, shape = spec_of(BITS[architecture], experts=8), (8, 4096, 4096)
     _, *tiles = LOWBIT_TILES[-1]
     kernels = [
         GroupedGemm(shape, back, spec.lora_rank, tiles[back], (spec, CPU)) for back in BACKWARD[architecture]
     ]
-    if architecture == 86:
+    if architecture in (86, AMD):
         kernels += [
             GroupedGemm(shape, False, spec.lora_rank, DENSE_TILES),
             GroupedWeightGradient(*shape, (False, True)),
@@ -132,7 +163,7 @@ def test_the_grouped_gemms_use_tensor_cores(architecture):
         check(kernel.compile(BF16), architecture, tensor_cores=True)
 
 
-@on(86, 90)
+@on(86, 90, AMD)
 def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     monkeypatch.setattr(
         Launch, "__call__", lambda launch, _, *leading: check(launch.compile(*leading), architecture)
@@ -150,7 +181,7 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     Dequantize(spec_of(), CPU)(packed, BF16)
-    for backward in (False, True) if architecture >= 89 else ():
+    for backward in (False, True) if architecture == 90 else ():
         fp8 = Fp8Gemm(spec_of(), CPU, backward)
         fp8.quantize(x, fp8.unpack(packed)[1])
     cross_entropy_in_place(x, torch.zeros(2, dtype=torch.int64), 1.0, 30.0, differentiate=True)
@@ -161,38 +192,40 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     WeightedGate(Gate(limit=7.0, interleaved=True), 4, 128, biased=True).backward(x, x, routing, x, x)
 
 
-@on(86)
-def test_the_widest_attention_fits_a_consumer_gpu(architecture):
-    for width in (256, 512):
+@on(86, AMD)
+def test_the_widest_attention_fits_a_small_shared_memory(architecture):
+    for width in (256,) if architecture == AMD else (256, 512):  # On AMD, the narrower one takes more.
         launches = attention.make_launches(attention.SMALL_TILES, [(2, width, 2 * width)] * 3, 0.1, 30.0)
         for compiled in attention.compile_together(launches, BF16):
             check(compiled.result(), architecture, tensor_cores=True)
 
 
-@on(86, 90)
+@on(86, 90, AMD)
 def test_the_delta_rule_fits_at_the_widest_key_with_no_warpgroup_instruction(architecture):
     launches = DeltaLaunches([(2, WIDEST_KEY, 2 * WIDEST_KEY)] * 3, normalize=True)
     for compiled in launches.compile(BF16, torch.float32, BF16):
-        check(compiled, architecture)
-        assert "mma.sync" in compiled.asm["ptx"] and "wgmma" not in compiled.asm["ptx"]
+        check(compiled, architecture, tensor_cores=architecture == AMD)
+        if architecture != AMD:
+            assert "mma.sync" in compiled.asm["ptx"] and "wgmma" not in compiled.asm["ptx"]
 
 
 @on(*SHARED_MEMORY_KIB)
-def test_the_gptq_kernel_compiles(architecture, monkeypatch):
-    compiled = []
-
-    def compile_only(kernel, grid):
-        return lambda *arguments, **fixed: compiled.append(kernel.warmup(*arguments, grid=grid, **fixed))
-
-    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+def test_the_gptq_kernel_compiles(architecture, compiled):
     block = torch.empty(1, BLOCK_SIZE, BLOCK_SIZE)
     gptq_block_triton(block, block, torch.empty(1, 2, BLOCK_SIZE), lookup_table(default_codebook(4), CPU))
     (kernel,) = compiled
-    check(kernel, architecture)
+    check(kernel, architecture, any_size=False)  # Triton's own launcher compiles again for large tensors.
 
 
-@on(86, 100)
+@on(86, 100, AMD)
 def test_the_lora_gemms_fit_at_the_largest_rank(architecture):
     dropout = 0.1 if architecture == 86 else 0.0
     for compiled in TritonLoraGemms(spec_of(lora_rank=128), [2048, 1024, 1024], CPU, dropout).compile(BF16):
         check(compiled, architecture)
+
+
+@on(90, AMD)
+def test_an_unaligned_tensor_gets_a_kernel_of_its_own(architecture, compiled):
+    RmsNorm(256, 1e-5, None).forward(torch.empty(257, dtype=BF16)[None, 1:])
+    check(compiled[0], architecture)
+    assert "divisibility" not in first_argument(compiled[0])

@@ -10,10 +10,10 @@ from loftshard.kernels.launch import Launch
 from loftshard.kernels.moe.router import Router, RouterRule
 from loftshard.kernels.rope import Rotary
 from loftshard.kernels.shared_gate import SharedGate
-from tests.kernels.test_compile import architecture, check, on, pytestmark  # noqa: F401
+from tests.kernels.test_compile import AMD, architecture, check, on, pytestmark  # noqa: F401
 
 
-@on(90)
+@on(90, AMD)
 def test_they_compile(architecture, monkeypatch):  # noqa: F811
     monkeypatch.setattr(
         Launch, "__call__", lambda launch, _, *leading: check(launch.compile(*leading), architecture)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from loftshard.kernels.dispatch import is_hopper
+from loftshard.kernels.target import target_of
 
 USUAL_WIDTHS = (64, 128, 256)
 _CUDNN_LENGTH_MULTIPLE = 1024
@@ -17,17 +17,9 @@ _CUDNN_ANY_LENGTH_FROM = 2**16
 
 
 def flash_takes(device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> bool:
-    usual = device.type == "cuda" and dtype is torch.bfloat16 and width == value_width
-    return usual and width % 8 == 0 and width <= _widest_head(device)
-
-
-@functools.cache
-def _widest_head(device: torch.device) -> int:
-    capability = torch.cuda.get_device_capability(device)
-    if torch.version.hip or capability < (8, 0) or not torch.backends.cuda.is_flash_attention_available():
-        return 0
-    # Consumer GPUs lack the shared memory for the backward pass of wider heads.
-    return 256 if capability in ((8, 0), (9, 0), (10, 0)) else 192
+    usual = dtype is torch.bfloat16 and width == value_width and width % 8 == 0
+    fits = width <= target_of(device).widest_flash_head
+    return usual and fits and torch.backends.cuda.is_flash_attention_available()
 
 
 def cudnn_applies(device: torch.device, width: int, length: int) -> bool:
@@ -44,7 +36,7 @@ def cudnn_applies(device: torch.device, width: int, length: int) -> bool:
 @functools.cache
 def _has_cudnn(device: torch.device) -> bool:
     usable = torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled()
-    return usable and is_hopper(device)
+    return usable and "cudnn" in target_of(device).attention
 
 
 class FlashOperator:

@@ -36,7 +36,7 @@ HOPPER_TILES = {
     256: (_Tiles(128, 64, 8, 2), _Tiles(128, 32, 8, 3), _Tiles(64, 64, 8, 2)),
     512: (_Tiles(128, 32, 8, 2, 2), _Tiles(64, 32, 8, 1), _Tiles(64, 32, 8, 1), _Tiles(128, 64, 8, 1, 2)),
 }
-# These fit the 99 KiB of shared memory that a consumer GPU has.
+# These fit the 99 KiB of shared memory that a consumer GPU has, and AMD's 64.
 SMALL_TILES = {
     64: (_Tiles(64, 64, 4, 2),) * 3,
     128: (_Tiles(64, 32, 4, 2),) * 3,

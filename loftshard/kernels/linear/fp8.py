@@ -13,11 +13,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from loftshard.format.codes import LARGEST_LEVEL
 from loftshard.format.layout import MatrixSpec
-from loftshard.kernels.launch import Launch, ceil_div
+from loftshard.kernels.launch import Launch, ceil_div, gdc_wait
 from loftshard.kernels.linear.dequantize import DequantizeTileConfig
 from loftshard.kernels.linear.unpack import OFFSETS, matrix_arguments, segment, weight_tile
 

@@ -11,18 +11,17 @@ Few tokens make too few tiles to fill a GPU, so it also uses split-K, over the d
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
 # mypy: allow-untyped-defs
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from loftshard.format.layout import MatrixSpec
-from loftshard.kernels.launch import Launch, ceil_div, multiprocessors
+from loftshard.kernels.launch import Launch, ceil_div, compile_target, gdc_wait, multiprocessors
 from loftshard.kernels.linear.unpack import OFFSETS, matrix_arguments, weight_tile
-from loftshard.kernels.split_k import MOST_SPLITS, reduce_partials, scratch_on, store_partial
+from loftshard.kernels.split_k import most_splits, reduce_partials, scratch_on, store_partial
 
 
 @dataclass(frozen=True)
@@ -113,8 +112,8 @@ class LowBitGemm:
     def __init__(
         self, spec: MatrixSpec, device: torch.device, config: GemmTileConfig, backward: bool
     ) -> None:
-        self.config = config
-        self._device = device
+        self.config = config = replace(config, depth=min(config.depth, compile_target().deepest_lowbit_tile))
+        self._device, self._most_splits = device, most_splits()
         self._outputs, depth = (spec.columns, spec.rows) if backward else (spec.rows, spec.columns)
         self._steps = ceil_div(depth, config.depth)
         self._programs = int(config.programs_per_multiprocessor * multiprocessors(device))
@@ -137,7 +136,7 @@ class LowBitGemm:
         """Contiguous [tokens, depth] -> [tokens, outputs]."""
         tokens, config = x.shape[0], self.config
         across, down = ceil_div(tokens, config.tokens), ceil_div(self._outputs, config.outputs)
-        split_steps = ceil_div(self._steps, min(max(self._programs // (across * down), 1), MOST_SPLITS))
+        split_steps = ceil_div(self._steps, min(max(self._programs // (across * down), 1), self._most_splits))
         splits = ceil_div(self._steps, split_steps)
         size = across * down * splits * config.tokens * config.outputs if splits > 1 else 1
         partials, arrivals = scratch_on(self._device, size)

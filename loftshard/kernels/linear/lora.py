@@ -16,12 +16,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from loftshard.format.layout import MatrixSpec
-from loftshard.kernels.launch import Launch, ceil_div, multiprocessors
+from loftshard.kernels.launch import Launch, ceil_div, gdc_launch_dependents, gdc_wait, multiprocessors
 from loftshard.kernels.linear.torch_path import LoraGemms
-from loftshard.kernels.split_k import MOST_SPLITS, reduce_and_store, scratch_on
+from loftshard.kernels.split_k import most_splits, reduce_and_store, scratch_on
 
 
 @dataclass(frozen=True)
@@ -224,7 +223,7 @@ class TritonLoraGemms(LoraGemms):
         # For x Aᵀ and for dy B: the steps along the depth of all parts together, and of the deepest.
         steps = [[ceil_div(d, SHRINK.width) for d in each] for each in ([spec.columns] * parts, part_rows)]
         self._steps = [(sum(each), max(each)) for each in steps]
-        self._multiprocessors = multiprocessors(device)
+        self._multiprocessors, self._most_splits = multiprocessors(device), most_splits()
         self._programs = _PROGRAMS_PER_MULTIPROCESSOR * self._multiprocessors
         self._device, self._part_count, self._padded_rank = device, parts, padded_rank
 
@@ -251,7 +250,9 @@ class TritonLoraGemms(LoraGemms):
         self, x: Tensor, dy: Tensor, xa: Tensor, dyb: Tensor, da: Tensor, db: Tensor, seed: int = 0
     ) -> None:
         tokens, tiles = x.shape[0], self._a_tiles + self._b_tiles
-        splits = max(min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._multiprocessors // tiles, MOST_SPLITS), 1)
+        splits = max(
+            min(tokens // _FEWEST_TOKENS_IN_A_SPLIT, self._multiprocessors // tiles, self._most_splits), 1
+        )
         size = tiles * splits * GRADIENTS.width * self._padded_rank if splits > 1 else 1
         scratch = scratch_on(self._device, size)
         self._lora_gradients(
@@ -261,7 +262,7 @@ class TritonLoraGemms(LoraGemms):
     def _shrink(self, wide: Tensor, factor: Tensor, backward: bool, seed: int) -> Tensor:
         tokens, (steps, deepest) = wide.shape[0], self._steps[backward]
         down = ceil_div(tokens, SHRINK.tokens)
-        split_steps = max(ceil_div(down * steps, self._programs), ceil_div(deepest, MOST_SPLITS))
+        split_steps = max(ceil_div(down * steps, self._programs), ceil_div(deepest, self._most_splits))
         tiles, splits = down * self._part_count, ceil_div(deepest, split_steps)
         size = tiles * splits * SHRINK.tokens * self._padded_rank if splits > 1 else 1
         partials, arrivals = scratch_on(self._device, size)

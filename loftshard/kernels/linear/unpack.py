@@ -18,7 +18,7 @@ from torch import Tensor
 
 from loftshard.format.codebook import Codebook
 from loftshard.format.layout import PACKED_ALIGNMENT_BYTES, MatrixSpec
-from loftshard.kernels.launch import interpreting
+from loftshard.kernels.launch import compile_target
 
 # The parts of `lookup_table`, in 32-bit words: 256 values, the numbers 0 to 31, the table's own address.
 _COUNTING = tl.constexpr(256)
@@ -34,7 +34,7 @@ def lookup_table(codebook: Codebook, device: torch.device) -> Tensor:
     parts = (
         values.repeat(256 // len(values)).view(torch.int32),
         torch.arange(32, dtype=torch.int32, device="cpu"),
-        torch.tensor([table.data_ptr()], device="cpu").view(torch.int32),
+        torch.tensor([table.data_ptr()], dtype=torch.uint64, device="cpu").view(torch.int32),
     )
     return table.copy_(torch.cat(parts))
 
@@ -42,7 +42,7 @@ def lookup_table(codebook: Codebook, device: torch.device) -> Tensor:
 def _lookup_method(codebook: Codebook) -> str:
     if codebook.values == tuple((code - 128) / 128 for code in range(256)):
         return "integer"
-    return "shuffle" if len(codebook.values) <= 32 and not interpreting() else "gather"
+    return compile_target().lookup if len(codebook.values) <= 32 else "gather"
 
 
 def matrix_arguments(spec: MatrixSpec, device: torch.device) -> dict[str, Any]:

@@ -12,9 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from triton.language.extra.cuda import gdc_wait
 
-from loftshard.kernels.launch import Launch, ceil_div
+from loftshard.kernels.launch import Launch, ceil_div, gdc_wait
 from loftshard.kernels.swiglu import swiglu_derivative
 
 _TILE_TOKENS, _TILE_CHANNELS = 16, 128  # the quickest of eight on an H200
