@@ -39,5 +39,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests never read or fill the user's cache of tokens."""
-    os.environ["LOFTSHARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Tests never read or fill the user's cache. pytest-xdist's workers share only the compiled kernels."""
+    cache, base = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp()
+    os.environ["LOFTSHARD_CACHE"] = str(cache)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        (base.parent / "kernels").mkdir(exist_ok=True)
+        (cache / "kernels").symlink_to(base.parent / "kernels")

@@ -4,11 +4,10 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from cuda.bindings import nvrtc
+from filelock import FileLock
 
 from loftshard.base.atomic import atomic_file
 from loftshard.base.cache import cache_folder
@@ -38,15 +37,15 @@ def compile_cubin(sources: Mapping[str, str]) -> tuple[bytes, str]:
 def cached_cubin(sources: Mapping[str, str]) -> bytes:
     key = hashlib.sha256(json.dumps([version(), _OPTIONS, dict(sources)]).encode()).hexdigest()
     path = cache_folder() / "kernels" / f"{key}.cubin"
-    with suppress(OSError):
-        return path.read_bytes()
-    cubin = compile_cubin(sources)[0]
     with suppress(OSError):  # A cache that cannot be written costs only time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Several ranks may write it at once.
-        with TemporaryDirectory(dir=path.parent) as own, atomic_file(path, Path(own)) as temporary:
-            temporary.write_bytes(cubin)
-    return cubin
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):  # One rank compiles, and the others wait for it.
+                if not path.exists():
+                    with atomic_file(path) as temporary:
+                        temporary.write_bytes(compile_cubin(sources)[0])
+        return path.read_bytes()
+    return compile_cubin(sources)[0]
 
 
 def _read(program: Any, size_of: Any, copy: Any) -> bytes:
