@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loftshard.base.console import note
 from loftshard.base.distributed import World
+from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch
 from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.data.tokenize.store import TokenizedData
@@ -48,7 +49,7 @@ class Batches:
 def summed(micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     """Each term's sum over a step's micro-batches, in float64."""
     return {
-        name: torch.stack([each[name] for each in micro_batches]).sum(dtype=torch.float64)
+        name: in_float64(torch.stack([each[name] for each in micro_batches])).sum()
         for name in micro_batches[0]
     }
 

@@ -12,6 +12,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.format.layout import partition_range
@@ -85,7 +86,7 @@ def row_lr_scales(partitions: Partitions) -> dict[str, float]:
     scales = {}
     for table in sorted(partitions.token_rows):
         chunks = partitions.value(table).split(_CHUNK_ELEMENTS)
-        (squares,) = partitions.world.sum(sum(chunk.double().square().sum() for chunk in chunks))
+        (squares,) = partitions.world.sum(sum(in_float64(chunk).square().sum() for chunk in chunks))
         scales[rows_name(table)] = max(
             math.sqrt(squares / partitions.elements(table)) / _ENTRY_SIZE_AT_LR, 1.0
         )

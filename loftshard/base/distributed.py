@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from loftshard.base.errors import UserError, explain_os_errors, first_line
+from loftshard.base.float64 import has_float64
 
 if TYPE_CHECKING:
     import torch
@@ -154,10 +155,22 @@ class World:
         """Each value summed over the ranks, in one all-reduce. The host waits for the device here."""
         import torch
 
+        if not has_float64(self.device):
+            return self._sum_on_host([float(v) for v in values])
         total = torch.stack([torch.as_tensor(v, dtype=torch.float64, device=self.device) for v in values])
         if self.world_size > 1:
             torch.distributed.all_reduce(total)
         return total.tolist()
+
+    def _sum_on_host(self, values: list[float]) -> list[float]:
+        """The device only carries the bits. In float32, counts and hashes would not be exact."""
+        import torch
+
+        bits = torch.zeros((self.world_size, len(values)), dtype=torch.int64, device="cpu")
+        bits.view(torch.float64)[self.process_rank] = torch.tensor(values, dtype=torch.float64, device="cpu")
+        if self.world_size > 1:  # Each rank adds its own row to the others' zeros.
+            torch.distributed.all_reduce(bits := bits.to(self.device))
+        return bits.cpu().view(torch.float64).sum(0).tolist()
 
     def barrier(self) -> None:
         self.sum(0)
@@ -300,7 +313,7 @@ def joined_world() -> Iterator[World]:
 
     world = world_from_environment() or World()
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None and accelerator.type != "mps":  # MPS has no float64.
+    if accelerator is not None and has_float64(accelerator):  # The solver needs it.
         count = torch.accelerator.device_count()
         torch.accelerator.set_device_index(world.local_rank % count)
         world = replace(world, device_name=f"{accelerator.type}:{world.local_rank % count}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from loftshard.base.errors import UserError
+from loftshard.base.float64 import in_float64
 from loftshard.base.options import Group, option
 from loftshard.data.settings import RecordKind
 from loftshard.objectives.objective import Objective
@@ -61,9 +62,7 @@ class DPO(Objective):
             "logp_rejected": answers[:, 1],
         }
         loss = -torch.nn.functional.logsigmoid(chosen - rejected).sum()
-        return {"loss": loss} | {
-            name: each.detach().sum(dtype=torch.float64) for name, each in logged.items()
-        }
+        return {"loss": loss} | {name: in_float64(each.detach()).sum() for name, each in logged.items()}
 
     def normalizer(self, step: "Step") -> int:
         return step.example_count
@@ -72,10 +71,12 @@ class DPO(Objective):
         """The log-probability of each pair's chosen and of its rejected answer."""
         import torch
 
-        edges = torch.from_numpy(batch.label_edges).to(logprobs.device, non_blocking=True)
         # In float64, so that an answer's sum does not depend on those before it.
-        totals = torch.nn.functional.pad(logprobs.double().cumsum(0), (1, 0)).index_select(0, edges)
-        return (totals[1:] - totals[:-1]).float().view(len(batch.examples), 2)
+        running = torch.nn.functional.pad(in_float64(logprobs).cumsum(0), (1, 0))
+        totals = running.index_select(
+            0, torch.from_numpy(batch.label_edges).to(running.device, non_blocking=True)
+        )
+        return (totals[1:] - totals[:-1]).float().to(logprobs.device).view(len(batch.examples), 2)
 
     def desired(self, batch: "MicroBatch") -> "Tensor":
         import torch

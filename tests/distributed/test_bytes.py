@@ -1,6 +1,7 @@
 """Packed bytes are only ever copied. Some of them read as NaN in bf16, and any arithmetic would change those."""
 
 import dataclasses
+from unittest.mock import patch
 
 import torch
 
@@ -34,6 +35,9 @@ def with_every_pattern(stage_one):
 
 
 def gathered_bits(world, shards):
+    with patch("loftshard.base.distributed.has_float64", lambda _: False):  # Then a sum travels as bits too.
+        own = world.process_rank
+        assert world.sum(2**50 + own, torch.tensor(-0.25) * own, own == 1) == [3 * 2**50 + 3, -0.75, 1]
     seen = []
     for compute in ("fp32", "bf16"):
         request = LoadRequest(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from loftshard.base.errors import UserError
+from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch
 from loftshard.model.memory_estimate import RELEASED_LIMIT_BYTES
 from train.optim import BlockPlan
@@ -179,7 +180,7 @@ def _sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     # A CPU sums sequentially, which loses too much in float32. A GPU sums in a tree.
     dtype = torch.float64 if tensors[0].device.type == "cpu" else torch.float32
     norms = [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
-    return torch.stack(norms).double().square().sum()
+    return in_float64(torch.stack(norms)).square().sum()
 
 
 class BlockOptimizer:
