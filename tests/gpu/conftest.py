@@ -53,7 +53,7 @@ def quick_gemms(monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr(projection, "triton_reads", lambda *_: False)
         monkeypatch.setattr(projection, "_shared_projection", cache(projection.Projection))
-        monkeypatch.setattr(autograd, "_projections", {})
+        monkeypatch.setattr(autograd, "_projections", cache(dict))
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from loftshard.base.errors import UserError
 from loftshard.format.matrix import view_lora, view_matrix
-from loftshard.kernels.dispatch import require_eight_bit
+from loftshard.kernels.dispatch import forget_choices, require_eight_bit
+from loftshard.kernels.linear import projection
 from loftshard.kernels.linear.autograd import lowbit_linear
 from loftshard.kernels.linear.projection import joinable
 from loftshard.kernels.linear.torch_path import dequantize_portable
@@ -79,3 +80,14 @@ def test_the_pytorch_path_needs_no_triton():
         "lowbit_linear(draw(2, 64), matrix.packed, matrix.spec, None, None)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_matrix_that_has_run_chooses_again_once_kernels_are_set_aside(monkeypatch):
+    matrix, used = stored(8, 64, lora_rank=0), []
+    monkeypatch.setattr(
+        projection.Projection, "forward", lambda own, x, *_: used.append(own) or (x + 1, None)
+    )
+    for step in (lambda: None, lambda: None, forget_choices):
+        step()
+        lowbit_linear(draw(2, 64), matrix.packed, matrix.spec, None, None)
+    assert used[0] is used[1] is not used[2]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from loftshard.format.layout import MatrixSpec
-from loftshard.kernels.dispatch import EightBit
+from loftshard.kernels.dispatch import EightBit, cached_choice
 from loftshard.kernels.linear.projection import Projection, projection_for
 
 
@@ -48,8 +48,11 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 # Past `Function.apply`, whose Python only prepares for functorch's transforms. Those are refused either way.
 _apply = super(torch.autograd.Function, _LowBitLinear).apply
 
-# Hashing a spec costs as much as a small GEMM, so each is found by identity, and held so that it keeps it.
-_projections: dict[tuple[int, torch.device, torch.dtype, EightBit | None], tuple[MatrixSpec, Projection]] = {}
+
+@cached_choice
+def _projections() -> dict[tuple[Any, ...], tuple[MatrixSpec, Projection]]:
+    """Hashing a spec costs as much as a small GEMM, so each is found by identity, and held so that it keeps it."""
+    return {}
 
 
 def lowbit_linear(
@@ -68,8 +71,8 @@ def lowbit_linear(
     dtype, and are None at rank 0. With `eight_bit`, Q's GEMMs run in that type unless tokens are very few.
     """
     key = (id(spec), x.device, x.dtype, eight_bit)
-    if (known := _projections.get(key)) is None:
-        known = _projections[key] = spec, projection_for([spec], *key[1:])
+    if (known := _projections().get(key)) is None:
+        known = _projections()[key] = spec, projection_for([spec], *key[1:])
     if lora_a is not None and lora_b is not None:
         assert lora_a.dtype is lora_b.dtype is x.dtype, "the factors must have the activations' dtype"
         lora_a, lora_b = lora_a.contiguous(), lora_b.contiguous()
