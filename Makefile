@@ -2,6 +2,7 @@
 #
 #   make demo       prepare SmolLM2-135M and train it on the GPUs, or on 2 CPU ranks
 #   make test       lint, type-check and test
+#   make test-gpu   test the kernels and their ranks on a GPU
 #   make prepare MODEL=ID_OR_DIR [BITS=4] [LORA_RANK=64] [SHARDS=N] [DATA=FILE] [PIPELINE=NAME] [OUT=out] [OVERWRITE=1]
 #
 # No variable may be called RANK or WORLD_SIZE: make exports them, and torch.distributed reads them.
@@ -16,7 +17,7 @@ LLAMA_CPP := 9222
 OLLAMA := 0.24.0
 PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo prepare test test-main test-interpreter lint docs install
+.PHONY: demo prepare test test-main test-interpreter test-gpu lint docs install
 
 demo: install
 	gpus=$$($(BIN)/python -c 'import torch; print(torch.accelerator.device_count() or 2)') && \
@@ -39,6 +40,11 @@ test-main: .venv/.dev $(if $(CONDA),.venv/.llama.cpp-$(LLAMA_CPP) .venv/.ollama-
 # The kernels' tests on the CPU. Triton's interpreter has to be chosen before Triton is imported.
 test-interpreter: .venv/.dev
 	TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider tests/gpu
+
+# Compiling takes most of the time, so every core helps. Each worker needs its own CUDA context, hence the limit.
+test-gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make test-gpu needs an NVIDIA GPU")'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses logical --maxprocesses 14 --dist loadgroup --no-loadscope-reorder tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,13 @@ LONGEST_FIRST = (
     "tests/prep/",
     "tests/model/",
     "tests/export/",
+    "tests/gpu/ranks/test_nccl.py",
+    "tests/gpu/ranks/",
+    "tests/gpu/test_use_on_gpu.py",
+    "tests/gpu/test_hybrid.py",
+    "tests/gpu/test_compiled.py",
+    "tests/gpu/test_dpo.py",
+    "tests/gpu/test_",
 )
 
 

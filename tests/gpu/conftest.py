@@ -2,13 +2,22 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.interpreter import mend_interpreter
 
+ROOT = Path(__file__).parents[2]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if torch.cuda.is_available():
+    # Nearly all the time goes into compiling, and the workers and their ranks need the same kernels at once.
+    os.environ["TRITON_CACHE_MANAGER"] = "tests.support.triton_cache:CompileOnce"
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    # If this is unset, Inductor moves the cache of each process that it runs in.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
 
 
 def pytest_collection_modifyitems(items):

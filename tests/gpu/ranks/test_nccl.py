@@ -27,6 +27,8 @@ from tests.support.shards import make_shards, reshard
 from train.resolve import resolve_training
 from train.trainer import Trainer
 
+pytestmark = pytest.mark.xdist_group("nccl")  # so that one worker runs `trained`
+
 JOINED = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "head_dim": 64}
 STEPS = {"steps": 4, "batch_size": 6, "seq_len": 512, "lr": 3e-3, "recompute": "none"}
 BADAM = {"optimizer": "badam", "switch_every": 2, "block_order": "ascending"}
