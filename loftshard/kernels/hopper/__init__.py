@@ -13,22 +13,20 @@ from loftshard.kernels.dispatch import is_hopper, triton_reads, why_set_aside
 def serves(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
     """TMA takes only rows of whole 16 bytes: of x, of y and of the codes. Triton's kernels serve the rest."""
     aligned = spec.rows % 8 == 0 and spec.columns % 8 == 0 and spec.row_bytes % 16 == 0
-    return (
-        aligned
-        and spec.bits <= 4
-        and dtype is torch.bfloat16
-        and triton_reads(spec, device)
-        and not why_set_aside("hopper")
-        and _runs_on(device)
-    )
+    return aligned and spec.bits <= 4 and _applies(spec, device, dtype)
 
 
 def multiplies_integers(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
-    return spec.lora_rank % 8 == 0 and dtype is torch.bfloat16 and _runs_on(device)
+    return spec.lora_rank % 8 == 0 and _applies(spec, device, dtype)
 
 
 def takes_lora(spec: MatrixSpec) -> bool:
     return spec.lora_rank > 0 and spec.lora_rank % 8 == 0
+
+
+def _applies(spec: MatrixSpec, device: torch.device, dtype: torch.dtype) -> bool:
+    usable = triton_reads(spec, device) and not why_set_aside("hopper")
+    return usable and dtype is torch.bfloat16 and _runs_on(device)
 
 
 @cache

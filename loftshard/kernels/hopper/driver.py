@@ -6,6 +6,7 @@ They go through ctypes, with all that can be prepared made once, so that a launc
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
+from threading import Lock
 from typing import Any
 
 # From cuda.h.
@@ -61,15 +62,16 @@ class Kernel:
         early = ctypes.pointer(_LaunchAttribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
         self._config = _LaunchConfig(1, (1, 1), (threads, 1, 1), shared_bytes, None, early, 1)
         self._config_address = byref(self._config)
-        self._arguments = (c_char_p * 1)()
+        self._arguments, self._in_use = (c_char_p * 1)(), Lock()
 
     def enter_context(self) -> None:
         """Before any other call. Autograd's thread has no context until it has used the CUDA runtime."""
         self._cuda.cuCtxSetCurrent(self._context)
 
     def launch(self, blocks: int, stream: int, argument: bytes) -> None:
-        self._config.blocks, self._config.stream, self._arguments[0] = blocks, stream, argument
-        _check(self._cuda.cuLaunchKernelEx(self._config_address, self._function, self._arguments, None))
+        with self._in_use:  # ctypes lets other threads run during the call.
+            self._config.blocks, self._config.stream, self._arguments[0] = blocks, stream, argument
+            _check(self._cuda.cuLaunchKernelEx(self._config_address, self._function, self._arguments, None))
 
 
 def tensor_map(

@@ -84,6 +84,7 @@ class Scheduler {
     int index;
     if (share_begin < share_end) {
       // From the end, so that sums are handed on before any are waited for, and only ever to a later worker.
+      // A GPU starts blocks in order, so the one that is waited for has started, however few multiprocessors are free.
       index = divide(share_end - 1, stages);
       const int start = index * stages;
       tile.first_stage = max(share_begin - start, 0), tile.end_stage = share_end - start;

@@ -34,6 +34,7 @@ class HopperGroupedGemms(GroupedGemms):
     ) -> Tensor:
         kernel = self._fused[backward][routing.pairs > _FEW_PAIRS * self._experts]
         inside = addend if hopper.takes_lora(self.spec) else None
+        assert inside is None or (inside[1].mT if backward else inside[1]).is_contiguous()
         y = kernel(x.index_select(0, routing.tokens) if by_token else x, packed, inside, routing.bounds)
         return y.add_(self.multiply(*addend, routing)) if addend and not inside else y
 

@@ -16,7 +16,7 @@ from loftshard.model.proof import verdicts
 from loftshard.model.proof.verdicts import beyond, difference, give_up, verdict
 
 # One count for each kernel and tile that a GEMM may choose, and none that fills its last tile.
-TOKEN_COUNTS = (3, 61, 125, 300, 2100)
+TOKEN_COUNTS = (3, 29, 61, 93, 125, 157, 189, 221, 253, 2045)
 _WEIGHTS_AT_ONCE = 2**24
 
 
@@ -40,7 +40,8 @@ def proven_projection(
         if not (failure := verdict(device, subject, check)):
             break
         joined = replace(specs[0], rows=sum(spec.rows for spec in specs))
-        kernels = "hopper" if not eight_bit and hopper.serves(joined, device, dtype) else "triton"
+        takes = hopper.multiplies_integers if eight_bit == "int8" else hopper.serves
+        kernels = "hopper" if eight_bit != "fp8" and takes(joined, device, dtype) else "triton"
         give_up(kernels, f"the {joined.rows}×{joined.columns} low-bit GEMM", failure)  # type: ignore[arg-type]
     return projection_for(specs, device, dtype, eight_bit)
 
