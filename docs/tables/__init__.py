@@ -3,7 +3,7 @@
 A page asks for a table with a comment on a line of its own, and the table follows that line:
 
     <!-- options: train eval -->        a command's options
-    <!-- figures: finetune GPT-2 -->    what figures.finetune("GPT-2") returns
+    <!-- figures: finetune -->          what figures.finetune() returns
     <!-- figures: stage-one.json -->    the `columns` and `rows` of that file in benchmarks/results/
 """
 

@@ -324,10 +324,6 @@ def kl() -> Rows:
         yield [run["bits"], _INITS[run["init"]], *(f"{run['kl'][t]:.3f}{shares.get(t, '')}" for t in texts)]
 
 
-def _best_in_bold(losses: list[float]) -> list[str]:
-    return [f"**{loss:.4f}**" if loss == min(losses) else f"{loss:.4f}" for loss in losses]
-
-
 def _short_rate(rate: str) -> str:
     return f"{float(rate):.0e}".replace("e-0", "e-")
 
@@ -348,38 +344,17 @@ def _gap_closed(results: Any, draws: list[float]) -> str:
     return f"{closed(*map(mean, (draws, worst, ideal)))}% ({', '.join(map(str, map(closed, draws, worst, ideal)))})"
 
 
-def _four_bit_runs() -> dict[str, dict[str, list[float]]]:
-    return {
-        init: runs for init, runs in _read("finetune-h200.json")["loss_by_rate"].items() if init in _INITS
-    }
-
-
 @table
 def finetune() -> Rows:
-    results, runs = _read("finetune-h200.json"), _four_bit_runs()
-    untrained, *rates = runs["QLoRA"]
-    yield ["SmolLM2-135M", "Before", *(f"lr {_short_rate(rate)}" for rate in rates), "Gap closed"]
-    for init, by_rate in runs.items():
-        cells = _best_in_bold([mean(by_rate[rate]) for rate in rates])
-        gap = _gap_closed(results, by_rate[_best_rate(by_rate)])
-        yield [_INITS[init], f"{mean(by_rate[untrained]):.4f}", *cells, gap]
-
-
-@table
-def finetune_gpt2() -> Rows:
-    runs = _read("finetune-h100.json")["models"]["GPT-2"]
-    yield ["GPT-2", "Before", *(f"lr {rate}" for rate in runs["QLoRA"]["loss_by_rate"]), "Gap closed"]
-    for init, run in runs.items():
-        draws = ", ".join(map(str, run["gap_closed_percent_by_draw"]))
-        gap = f"{run['gap_closed_percent']}%" + (f" ({draws})" if draws else "")
-        yield [_INITS[init], f"{run['before']:.4f}", *_best_in_bold(list(run["loss_by_rate"].values())), gap]
-
-
-@table
-def finetune_on_original(name: str) -> Rows:
-    results = _read(name)
+    results = _read("finetune-h200.json")
     labels = _INITS | {f"gsm8k-{bits}": f"loftshard at {bits} bits, calibrated" for bits in (3, 2)}
-    yield ["Method", "lr", "Q + BA", "W + ΔW", "Gap closed by W + ΔW"]
+    yield [
+        "Method",
+        "Learning rate",
+        "Loss on quantized weights",
+        "Loss on original weights",
+        "Gap closed, on original weights",
+    ]
     for init, by_rate in results["loss_by_rate_on_original"].items():
         rate = _best_rate(by_rate)
         losses = (f"{mean(draws):.4f}" for draws in (results["loss_by_rate"][init][rate], by_rate[rate]))
@@ -387,23 +362,15 @@ def finetune_on_original(name: str) -> Rows:
 
 
 @table
-def quality_headline() -> Rows:
-    rows = _read("quality.json")["rows"]
-    divergences = {run["init"]: f"{run['kl']['GSM8K']:.3f}" for run in rows if run["bits"] == 4}
-    yield [
-        "Method",
-        "KL divergence from the 16-bit model, before training",
-        "Held-out loss after fine-tuning",
-    ]
-    for init, by_rate in _four_bit_runs().items():
-        divergence = "0" if init == "16-bit LoRA" else divergences[init]
-        yield [_INITS[init], divergence, f"{min(map(mean, by_rate.values())):.3f}"]
-
-
-@table
 def task() -> Rows:
     scores = _read("task-h200.json")["scores"]
-    yield ["Method", "Loss on Q", "Loss on the original", "Exact match on Q", "Exact match on the original"]
+    yield [
+        "Method",
+        "Loss, quantized weights",
+        "Loss, original",
+        "Exact match, quantized",
+        "Exact match, original",
+    ]
     for method in ("16-bit LoRA", "QLoRA", "4-bit", "3-bit", "2-bit"):
         (by_base,) = scores[method].values()
         runs = by_base["on_quantized"], by_base["on_original"]
@@ -419,10 +386,3 @@ def eight_bit_loss() -> Rows:
         base = losses[f"bf16, {run}"]["in bf16"]
         others = (loss for kind in ("int8", "fp8") for loss in losses[f"{kind}, {run}"].values())
         yield [run.capitalize(), f"{base:.4f}", *(f"{loss:.4f} ({loss / base - 1:+.2%})" for loss in others)]
-
-
-@table
-def badam_loss() -> Rows:
-    losses = _read("real-model-h200.json")["held_out"]["BAdam on full weights"]
-    yield ["Step", *losses]
-    yield ["Held-out loss", *(f"{loss:.3f}" for loss in losses.values())]

@@ -1,4 +1,6 @@
-"""Tables of options, from the commands themselves."""
+"""Tables of options, from the commands themselves. One that several commands take alike is listed once."""
+
+from collections import defaultdict
 
 import click
 
@@ -6,26 +8,34 @@ from loftshard.base.options import Group, grouped
 from prep.cli import main as prep
 from train.cli import main as train
 
+SHARED = "shared"
+_COMMANDS = {
+    **{f"prep {name}": prep.commands[name] for name in ("loftq", "pack", "plan")},
+    "train": train,
+    **{f"train {name}": train.commands[name] for name in ("data", "eval", "generate", "export")},
+}
+
 
 def option_table(title: str) -> list[list[str]]:
-    """`title` is a command as it is typed, or `data` for the options that all readers of data share."""
-    program, _, name = ("train data" if title == "data" else title).partition(" ")
-    command = {"prep": prep, "train": train}[program]
-    groups = grouped((command.commands[name] if name else command).params)
-    if title == "data":
-        groups = {Group.DATA_FORMAT: groups[Group.DATA_FORMAT]}
-    elif len(groups.get(Group.DATA_FORMAT, ())) > 1:
-        del groups[Group.DATA_FORMAT]  # They have their own table.
-    rows = [["Option", "Default", "Meaning"]]
-    for heading, options in groups.items():
-        if len(groups) > 1:
-            rows.append([f"**{heading.value}**", "", ""])
-        rows += [_row(option) for option in options if option.expose_value]
+    """`title` is a command as it is typed, or `shared`."""
+    takers: dict[Group, dict[tuple[str, ...], list[str]]] = {group: defaultdict(list) for group in Group}
+    for name, command in _COMMANDS.items():
+        for group, options in grouped(command.params).items():
+            for option in options:
+                if option.expose_value:
+                    takers[group][_row(option)].append(name)
+    rows = [["Option", "Default", "Meaning", *(["Commands"] if title == SHARED else [])]]
+    for options in takers.values():
+        for row, names in options.items():
+            if title == SHARED and len(names) > 1:
+                rows.append([*row, ", ".join(name.split()[-1] for name in names)])
+            elif names == [title]:
+                rows.append(list(row))
     return rows
 
 
-def _row(option: click.Option) -> list[str]:
+def _row(option: click.Option) -> tuple[str, ...]:
     flags = ", ".join(f"`{flag}`" for flag in (*option.opts, *option.secondary_opts))
     default = f"`{option.default}`" if option.show_default and not option.is_flag else ""
     choices = getattr(option.type, "choices", ())
-    return [flags, default, (option.help or "") + (f" One of: {', '.join(choices)}." if choices else "")]
+    return flags, default, (option.help or "") + (f" One of: {', '.join(choices)}." if choices else "")
