@@ -103,6 +103,9 @@ class RecordSettings(Settings):
         group=Group.DATA_FORMAT,
         metavar="NAME",
     )
+    # It is no option. A run that was begun in format version 1 goes on reading its data as that did: with no column
+    # beside the prompt but Alpaca's, and with no refusal of what is in doubt or what the template leaves out.
+    as_in_version_1: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.chat_template_kwargs, dict):  # a TOML table
