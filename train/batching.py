@@ -87,7 +87,10 @@ class Passes:
     accumulates: bool  # whether a step may take several
 
     @classmethod
-    def of(cls, settings: JobSettings, world: World, data: TokenizedData, size: BatchSize) -> "Passes":
+    def of(
+        cls, settings: JobSettings, world: World, data: TokenizedData, size: BatchSize, scale: int = 1
+    ) -> "Passes":
+        """The default pass is `scale` times as large as usual, within a rank's share of the step."""
         sides, longest = (
             data.counts.sequences_per_example,
             max(size.packed_len, int(data.needed_lengths.max())),
@@ -95,7 +98,7 @@ class Passes:
         row_len, widest, given = sides * size.packed_len, sides * longest, settings.ranks.micro_batch_size
         # Each pass dequantizes the whole model, so even on CPU short rows share one.
         on_cpu = BatchSize.usual(settings, data, 1).packed_len // size.packed_len or 1
-        rows = given or (on_cpu if world.device.type == "cpu" else default_micro_batch_size(row_len))
+        rows = given or scale * (on_cpu if world.device.type == "cpu" else default_micro_batch_size(row_len))
         tokens = rows * widest if given else max(rows * row_len, widest)
         if data.counts.split_chats:  # Such a row may become several.
             return cls(rows, tokens, longest, True)
@@ -109,6 +112,7 @@ class Batching:
     settings: JobSettings
     world: World
     packing: bool
+    scale: int = 1  # of the default pass
 
     @classmethod
     def choose(cls, settings: JobSettings, partitions: Partitions, data: TokenizedData) -> "Batching":
@@ -125,11 +129,11 @@ class Batching:
     def in_order(self, data: TokenizedData) -> Sampler:
         """For one pass over the data, with about one micro-batch on each rank in a step."""
         size = BatchSize.usual(self.settings, data, sys.maxsize)
-        rows = Passes.of(self.settings, self.world, data, size).rows * self.world.world_size
+        rows = Passes.of(self.settings, self.world, data, size, self.scale).rows * self.world.world_size
         return self.sampler(data, replace(size, rows=rows), seed=0, shuffle=False)
 
     def sampler(self, data: TokenizedData, size: BatchSize, seed: int, shuffle: bool = True) -> Sampler:
-        passes = Passes.of(self.settings, self.world, data, size)
+        passes = Passes.of(self.settings, self.world, data, size, self.scale)
         return Sampler(
             data,
             seq_len=size.packed_len,
