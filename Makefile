@@ -28,7 +28,7 @@ prepare: install
 	$(BIN)/prep run "$(PIPELINE)" --out "$(OUT)" \
 		$(if $(MODEL),--model "$(MODEL)") $(if $(BITS),--bits $(BITS)) $(if $(LORA_RANK),--rank $(LORA_RANK)) \
 		$(if $(SHARDS),--world-size $(SHARDS)) $(if $(DATA),--calibration "$(DATA)") \
-		$(if $(OVERWRITE),--overwrite)
+		$(if $(filter 1 yes true,$(OVERWRITE)),--overwrite)
 
 # Lint and then the interpreter run beside the main suite, so that no core is left idle.
 test: .venv/.dev
