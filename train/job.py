@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
-from loftshard.base.console import note, quoted
-from loftshard.base.distributed import World, is_main_process
+from loftshard.base.console import quoted
+from loftshard.base.distributed import World
 from loftshard.base.errors import UserError, import_extra
 from loftshard.base.options import from_values, options_of, plain_values
 from loftshard.data.locate import locate_data
+from loftshard.data.settings import DataSettings
 from loftshard.format.hub import open_folder
 from loftshard.format.layout import overlapping_ranks
 from loftshard.format.manifest import MODEL
@@ -20,6 +21,7 @@ from loftshard.format.safetensors_io import TensorFile
 from loftshard.hf.hub import model_files_in
 from loftshard.run.adapter import are_token_rows, check_run_metadata
 from loftshard.run.folder import Run
+from loftshard.run.held_out import check_held_out_is_unchanged, held_out_sources
 from loftshard.run.record import RunInfo
 from loftshard.run.settings import StepChoice
 from train.optim import trains_full_weights
@@ -63,8 +65,13 @@ class Job(ABC, Generic[Settings_co]):
     def sources(self) -> list["Sources"]:
         """The data and then, if there is any, the held-out data."""
 
+    @property
+    @abstractmethod
+    def dataset(self) -> DataSettings:
+        """How the sources are read. A run's own data is read as that run has read it."""
+
     def tokenize(self) -> list["TokenizedData"]:
-        return [sources.tokenize(self.folder.path, self.settings.dataset) for sources in self.sources()]
+        return [sources.tokenize(self.folder.path, self.dataset) for sources in self.sources()]
 
     @property
     def world_size(self) -> int:
@@ -141,39 +148,15 @@ class EvalJob(Job[EvalSettings]):
 
         return [Sources(self.settings.data) if self.settings.data else held_out_sources(self.run)]
 
+    @property
+    def dataset(self) -> DataSettings:
+        record = self.run.record if self.run and not self.settings.data else None
+        return replace(self.settings.dataset, as_in_version_1=bool(record and record.dataset.as_in_version_1))
+
     def tokenize(self) -> list["TokenizedData"]:
         if self.run and not self.settings.data:
-            _check_held_out_is_unchanged(self.run, self.folder, self.settings.dataset.trust_remote_code)
+            check_held_out_is_unchanged(self.run, self.folder.path, self.dataset.trust_remote_code)
         return super().tokenize()
-
-
-def _check_held_out_is_unchanged(run: Run, folder: ModelFolder, trust_remote_code: bool) -> None:
-    """The files are read again, and a split of other records would hold some that were trained on."""
-    from loftshard.data.tokenize.encode import ENCODER_VERSION
-
-    assert run.record
-    info, sources = run.record.info, held_out_sources(run)
-    as_trained = replace(run.as_trained(run.record.dataset), trust_remote_code=trust_remote_code)
-    fingerprint = sources.tokenize(folder.path, as_trained).fingerprint
-    if (info.eval_fingerprint or fingerprint).startswith(fingerprint):  # The first release kept none.
-        return
-    problem = f"{', '.join(sources.names)} does not give the held-out tokens that {run} was evaluated on."
-    if info.encoder_version < ENCODER_VERSION:
-        problem += " Either it has changed, or this release labels it differently."
-        if not run.record.inputs.eval_split:  # Even so, it is the file that the run held out.
-            if is_main_process():
-                note(problem)
-            return
-    raise UserError(f"{problem} Restore the data as it was, or give --data FILE to score that.")
-
-
-def held_out_sources(run: Run | None) -> "Sources":
-    if run and run.record and (held_out := run.record.sources()[1:]):
-        return held_out[0]
-    if run:
-        run.find_weights(0)  # It refuses what is no run.
-    because = f": {run} has no held-out data" if run else ""
-    raise UserError(f"`train eval` needs --data FILE, the data to evaluate on{because}.")
 
 
 @dataclass(frozen=True)
@@ -202,6 +185,11 @@ class TrainJob(Job[TrainSettings]):
         record = self.out.binding if self.out and self.settings.output.resume else None
         return record.info if record else None
 
+    @property
+    def dataset(self) -> DataSettings:
+        as_begun = bool(self.began and self.began.reads_as_in_version_1 and not self.settings.output.relabel)
+        return replace(self.settings.dataset, as_in_version_1=as_begun)
+
     def sources(self, unseen: bool = False, taken: bool = False) -> list["Sources"]:
         from loftshard.data.sources import training_sources
 
@@ -211,7 +199,7 @@ class TrainJob(Job[TrainSettings]):
             held_out.eval_data,
             held_out.eval_split,
             settings.seed,
-            settings.dataset,
+            self.dataset,
             unseen,
             taken,
         )
@@ -221,7 +209,7 @@ class TrainJob(Job[TrainSettings]):
 
         try:
             return [
-                each.tokenize(self.folder.path, self.settings.dataset)
+                each.tokenize(self.folder.path, self.dataset)
                 for each in self.sources(*map(bool, self.overlap))
             ]
         except UserError as error:

@@ -18,8 +18,9 @@ from loftshard.objectives.objective import Objective
 from loftshard.objectives.sft import SFT
 from loftshard.objectives.table import OBJECTIVES
 from loftshard.run.folder import Run
+from loftshard.run.held_out import check_not_trained_on, held_out_sources
 from loftshard.run.record import RunRecord
-from train.job import EvalJob, TrainJob, held_out_sources
+from train.job import EvalJob, TrainJob
 from train.optim import trains_full_weights
 from train.run.folder import RunFolder, latest_run_path
 from train.settings import EvalSettings, OutputSettings, TrainSettings, WeightsSettings
@@ -50,6 +51,9 @@ def resolve_training(typed: Mapping[str, Any], settings_file: Path | None = None
     # A second stage writes its chats as the first did. Once it has started, it has that on record.
     if job.run and not resumed:
         job = replace(job, settings=replace(job.settings, dataset=job.run.as_trained(job.settings.dataset)))
+    if job.run and not job.began and is_main_process():
+        for held_out in job.sources()[1:]:
+            check_not_trained_on(job.run, held_out, job.dataset)
     fitted = {name: value for name, value in _fitted_defaults(job).items() if name not in values}
     return replace(job, settings=with_values(job.settings, **fitted))
 

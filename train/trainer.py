@@ -205,6 +205,7 @@ class Trainer:
         left_out, taken = self.job.overlap if self._held_out else (0, 0)
         return RunInfo(
             began_in_version=RUN_FORMAT_VERSIONS[-1],
+            as_in_version_1=self.job.dataset.as_in_version_1,
             model_id=manifest.model_id,
             data_fingerprint=self.batches.sampler.data.fingerprint,
             encoder_version=ENCODER_VERSION,

@@ -16,6 +16,8 @@ from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.format.layout import partition_range
+from loftshard.model.head import Head
+from loftshard.model.token_rows import embedding_scale
 from loftshard.run.adapter import rows_name
 from train.load import PartitionedModel
 from train.zero.engine import Engine
@@ -41,6 +43,7 @@ def untrained_token_rows(
 
     `labels` are the data's distinct supervised ids. `among_inputs` gives those of some ids that occur at all.
     A token that the model already predicts in `sample` is left alone: some servers load no adapter with rows.
+    A table that is trained whole gets rows too, where it can have them, since they need a far higher rate.
     """
     partitions = loaded.partitions
     model, world, whole = partitions.model, partitions.world, loaded.trainable.names
@@ -60,9 +63,14 @@ def untrained_token_rows(
         # An instruction-tuned model tells its roles apart by rows that differ only a little.
         read = untrained_rows(sketch, sorted(used), _NEAR if written else _SAME)
         rows.setdefault(embedding, set()).update(read, added & used)
-    return world.broadcast_json(
-        {name: sorted(ids) for name, ids in rows.items() if ids and name not in whole}
-    )
+    causal_lm, options = model.causal_lm, model.options
+    if embedding in whole and not embedding_scale(
+        causal_lm.get_input_embeddings(), options.dtype, options.device
+    ):
+        rows.pop(embedding, None)
+    if head in whole and not isinstance(causal_lm.get_output_embeddings(), Head):
+        rows.pop(head, None)
+    return world.broadcast_json({name: sorted(ids) for name, ids in rows.items() if ids})
 
 
 def _predicted(loaded: PartitionedModel, ids: list[int], sample: Sequence[MicroBatch]) -> set[int]:

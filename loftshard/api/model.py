@@ -102,6 +102,8 @@ class ShardedModel(RefusesOtherMethods):
         """Of the special and added tokens among these. Every rank calls this, with no engine. True if any are new."""
         partitions, special = self._partitions, self.tokenizer.added_tokens_decoder
         found = untrained_token_rows(self._loaded, sorted(labels.intersection(special)), inputs.intersection)
+        # A program that trains a whole table chooses its rate, and may have made its optimizer already.
+        found = {table: ids for table, ids in found.items() if table not in self._loaded.trainable.names}
         new = {table: ids for table, ids in found.items() if {*ids} - {*partitions.token_rows.get(table, ())}}
         self._loaded = self._loaded.with_token_rows(new)
         partitions.train_only(self._loaded.trainable.names)

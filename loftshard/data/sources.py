@@ -2,12 +2,13 @@
 
 import hashlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from loftshard.base.console import note
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.read import read_records
@@ -62,9 +63,11 @@ class Sources:
     split: Split | Unseen | None = None
     held_out: bool = False
 
-    def records(self, settings: RecordSettings) -> list[Iterator[Record]]:
+    def records(
+        self, settings: RecordSettings, report: Callable[[str], None] = note
+    ) -> list[Iterator[Record]]:
         """One stream for each source, to calibrate on or to answer."""
-        streams = [read_records(name, settings, to_learn=False) for name in self.names]
+        streams = [read_records(name, settings, report, to_learn=False) for name in self.names]
         return [self.split.side(stream, self.held_out) if self.split else stream for stream in streams]
 
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:

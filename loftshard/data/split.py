@@ -6,6 +6,7 @@ format and world size, the answers to one prompt stay together, and no long text
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
@@ -44,7 +45,7 @@ class Split:
                 yield record
 
     def _is_held_out(self, record: Record) -> bool:
-        if (hashes := self._hashes(record)) is None:
+        if (hashes := _hashes(record, self.seed)) is None:
             return False
         (prompt, whole), (common_prompts, highest) = hashes, self._boundary
         return (whole if prompt in common_prompts else prompt) <= highest
@@ -55,7 +56,7 @@ class Split:
 
         Such a prompt, as "Write a poem.", has so many answers that holding them all out would miss the share by far.
         """
-        prompts, wholes = np.concatenate([self._hashes_of(source) for source in self.sources]).T
+        prompts, wholes = _all_hashes(self.sources, self.settings, self.seed).T
         count = max(round(self.share * len(prompts)), 1)
         distinct, sizes = np.unique(prompts, return_counts=True)
         common = distinct[sizes > max(min(max(count, _ANSWERS_TO_A_PROMPT), len(prompts) // 3), 1)]
@@ -67,24 +68,6 @@ class Split:
                 "Give more data, or leave --eval-split out."
             )
         return set(common.tolist()), int(held_out[-1])
-
-    def _hashes_of(self, source: str) -> np.ndarray:
-        """int64 [records, 2]."""
-        hashes = map(self._hashes, read_records(source, self.settings, lambda _: None, to_learn=False))
-        found = np.fromiter(filter(None, hashes), dtype=(np.int64, 2))
-        if not len(found):
-            raise UserError(f"{source} holds no records to learn. Check that it is the file you meant.")
-        return found
-
-    def _hashes(self, record: Record) -> tuple[int, int] | None:
-        """Of its prompt and of all of it. A record with no text is dropped, and must not take a held-out place."""
-        if not (whole := "\0".join(_texts(record))):
-            return None
-        return self._hash("\0".join(_texts(_prompt(record))) or whole), self._hash(whole)
-
-    def _hash(self, text: str) -> int:
-        digest = hashlib.sha256(f"{self.seed}\0{text}".encode(errors="surrogatepass")).digest()
-        return int.from_bytes(digest[:7], "big")
 
 
 @dataclass(frozen=True)
@@ -105,22 +88,14 @@ class Unseen:
 
     def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
         for record in records:
-            hashes = self._hashing._hashes(record)
+            hashes = _hashes(record)
             if (hashes is None or hashes[1] not in self._seen) == held_out:
                 yield record
 
     @cached_property
-    def _hashing(self) -> Split:
-        return Split((), self.settings, share=0, seed=0)
-
-    def _hashes(self) -> list[np.ndarray]:
-        sides = (self.trained, self.held_out)
-        return [np.concatenate([self._hashing._hashes_of(name) for name in side]) for side in sides]
-
-    @cached_property
     def _seen(self) -> set[int]:
         """By the hash of the whole record. Where no prompt is new, it is the answers that are meant to be held out."""
-        trained, held_out = self._hashes()
+        trained, held_out = (_all_hashes(side, self.settings) for side in (self.trained, self.held_out))
         distinct, sizes = np.unique(trained[:, 0], return_counts=True)
         is_copy = np.isin(held_out[:, 1], trained[:, 1])
         is_alike = is_copy | np.isin(held_out[:, 0], distinct[sizes <= _ANSWERS_TO_A_PROMPT])
@@ -143,18 +118,14 @@ class Taken(Unseen):
     def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
         common, taken = self._choice
         for record in records:
-            prompt, whole = self._hashing._hashes(record) or (None, None)
+            prompt, whole = _hashes(record, self.seed) or (None, None)
             if ((whole if prompt in common else prompt) in taken) == held_out:
                 yield record
 
     @cached_property
-    def _hashing(self) -> Split:
-        return Split((), self.settings, share=0, seed=self.seed)
-
-    @cached_property
     def _choice(self) -> tuple[set[int], set[int]]:
         """The prompts whose records are placed one by one, and the hashes that are held out."""
-        sides = self._hashes()
+        sides = [_all_hashes(side, self.settings, self.seed) for side in (self.trained, self.held_out)]
         distinct, sizes = np.unique(sides[0][:, 0], return_counts=True)
         common = distinct[sizes > max(min(_ANSWERS_TO_A_PROMPT, len(sides[0]) // 3), 1)]
         trained, held_out = (np.where(np.isin(each[:, 0], common), each[:, 1], each[:, 0]) for each in sides)
@@ -166,6 +137,38 @@ class Taken(Unseen):
                 "Give more data, or leave --eval-data out."
             )
         return set(common.tolist()), set(held_out.tolist())
+
+
+def count_copies(records: Iterable[Record], others: Iterable[Record]) -> tuple[int, int]:
+    """How many of `records` are among `others`, and how many there are."""
+    counts = Counter(filter(None, map(_hashes, records)))
+    total = counts.total()
+    return sum(counts.pop(hashes, 0) for hashes in filter(None, map(_hashes, others))), total
+
+
+def _all_hashes(sources: Sequence[str], settings: RecordSettings, seed: int = 0) -> np.ndarray:
+    """int64 [records, 2]."""
+    found = []
+    for source in sources:
+        hashes = (
+            _hashes(each, seed) for each in read_records(source, settings, lambda _: None, to_learn=False)
+        )
+        found.append(np.fromiter(filter(None, hashes), dtype=(np.int64, 2)))
+        if not len(found[-1]):
+            raise UserError(f"{source} holds no records to learn. Check that it is the file you meant.")
+    return np.concatenate(found)
+
+
+def _hashes(record: Record, seed: int = 0) -> tuple[int, int] | None:
+    """Of its prompt and of all of it. A record with no text is dropped, and must not take a held-out place."""
+    if not (whole := "\0".join(_texts(record))):
+        return None
+    return _hash("\0".join(_texts(_prompt(record))) or whole, seed), _hash(whole, seed)
+
+
+def _hash(text: str, seed: int) -> int:
+    digest = hashlib.sha256(f"{seed}\0{text}".encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:7], "big")
 
 
 def _prompt(record: Record) -> list[str]:

@@ -2,12 +2,15 @@
 
 An export must still find a source that was a local folder. So a manifest keeps a hint: one byte of a hash for each
 name in the folder's path. That is too little to recover a name, but enough to pick it out of a directory's listing.
+Unlike a note in the user's cache, it serves on any machine that sees the source, and after the project has moved.
 """
 
 import functools
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from loftshard.format.manifest import Manifest
 
 PATH_HINT = "source_path_hint"  # its key in the manifest's settings
 CALIBRATED_ON_DATA = "FILE"  # stands for the name of the calibration data
+_MOST_NAMES = 32
 # transformers saves these with the paths that it loaded from, and no loader reads them back.
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file")
 
@@ -47,15 +51,15 @@ def hinted_folders(manifest: Manifest, near: Iterable[Path]) -> Iterator[Path]:
     finds the source in a project that has moved.
     """
     try:
-        hint = bytes.fromhex(without_local_paths(manifest).settings[PATH_HINT])
+        hint = bytes.fromhex(without_local_paths(manifest).settings[PATH_HINT])[-_MOST_NAMES:]
     except (KeyError, TypeError, ValueError):
         return
     origins = dict.fromkeys(each for path in near for each in (path.resolve(), *path.resolve().parents))
-    entries, seen = functools.cache(_entries), set()
+    subfolders, seen = functools.cache(_subfolders), set()
     for start in range(len(hint) or 1):
         folders = list(origins)
         for byte in hint[start:]:
-            found = (path for folder in folders for path in entries(folder) if _byte(path.name) == byte)
+            found = (folder / name for folder in folders for name in subfolders(folder)[byte])
             folders = list(dict.fromkeys(Path(os.path.realpath(path)) for path in found))
         for folder in folders:
             if folder not in seen and os.path.isfile(folder / "config.json"):
@@ -82,8 +86,10 @@ def _byte(name: str) -> int:
     return hashlib.sha256(os.fsencode(name)).digest()[0]
 
 
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:  # It is a file, or another user's.
-        return []
+def _subfolders(folder: Path) -> dict[int, list[str]]:
+    """By the byte of their names."""
+    names = defaultdict(list)
+    with suppress(OSError), os.scandir(folder) as entries:  # It may be another user's.
+        for name in sorted(entry.name for entry in entries if entry.is_symlink() or entry.is_dir()):
+            names[_byte(name)].append(name)
+    return names

@@ -43,9 +43,7 @@ class Location:
     folder: Path  # holds the model files; from the hub, the weights arrive with `weight_files`
     revision: str | None  # the hub's commit; None for a folder
     listing: tuple[str, ...]  # every file that the model has, fetched or not
-    model_files: tuple[
-        str, ...
-    ]  # config, tokenizer, processor and trusted code: what travels with the weights
+    model_files: tuple[str, ...]  # what travels with the weights: config, tokenizer, processor, trusted code
     hub_error: Exception | None = None  # if the hub gave no listing, so that `listing` is only what is cached
 
     @property
@@ -142,7 +140,9 @@ def _refuse_outside_links(location: Location, names: Iterable[str]) -> None:
     if location.revision:
         return
     folder = location.folder.resolve()
-    homes = {(folder / name).resolve().parent for name in _matching(location.listing, ("*.safetensors",))}
+    homes = set()
+    with suppress(UserError):  # What is wrong with the weights is said when they are needed.
+        homes = {(folder / name).resolve().parent for name in _weight_names(location)}
     roots = [folder]
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         roots += [folder.parents[1] / "blobs", folder.parents[2] / "blobs"]

@@ -6,7 +6,7 @@ be used with another chat template or on other data than it was trained with.
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +36,8 @@ class RunInfo:
     A field's default is its value in the runs that were stored without it.
     """
 
-    began_in_version: int = (
-        1  # of the format. In 1, --eval-data is taken whole and adapters decay towards zero.
-    )
+    began_in_version: int = 1  # In format 1, --eval-data is taken whole and adapters decay towards zero.
+    as_in_version_1: bool = True  # whether such a run still reads its data as it began to, until --relabel
     model_id: str
     data_fingerprint: str
     encoder_version: int = 5  # of the rules that turned the data into tokens and labels
@@ -62,10 +61,12 @@ class RunInfo:
     paths: dict[str, Any] = field(default_factory=dict)  # which implementation each part runs, and why
     eval_fingerprint: str | None = None
     held_out_overlap: int = 0  # records of --eval-data that are left out, since they are trained on
-    held_out_taken: int = (
-        0  # records that are held out and not trained on, where --data has all of --eval-data
-    )
+    held_out_taken: int = 0  # records that are taken out of --data, where that has all of --eval-data
     first_compared_step: int = 0  # Evaluations before it were on other held-out data.
+
+    @property
+    def reads_as_in_version_1(self) -> bool:
+        return self.began_in_version < 2 and self.as_in_version_1
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ def parse_record(run: Path, document: Mapping[str, Any]) -> RunRecord:
         objective = from_values(OBJECTIVES[settings["objective"]], settings)
         dataset = objective.reading(from_values(DataSettings, settings))
         info, inputs = TypeAdapter(tuple[RunInfo, RunInputs]).validate_python((document, settings))
+        dataset = replace(dataset, as_in_version_1=info.reads_as_in_version_1)
         return RunRecord(info, objective, dataset, inputs, settings, as_typed)
     except ValidationError as error:
         fault = "`{loc[1]}`: {msg}".format(**error.errors()[0])

@@ -167,8 +167,8 @@ def test_parts_are_read_as_what_they_are():
         bot({"type": "text", "text": "Yes"}, reasoning="Hm"),
     ):
         assert Shown([user(), answer]).labels == ["<think>Hm</think>Yes<|eot|>"]
-        dropping = Shown([user(), answer], template())
-        assert dropping.labels == ["Yes<|eot|>"] and "no place for an answer's reasoning" in dropping.noted
+        with pytest.raises(UserError, match="has reasoning, which the chat template does not print"):
+            Shown([user(), answer], template())
 
 
 def test_a_template_may_want_parts_for_text_and_for_reasoning():

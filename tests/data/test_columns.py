@@ -193,8 +193,9 @@ def test_what_an_answer_rests_on_is_read_with_every_layout(cells):
             return [*filter(None, [found.system]), found.prompt, found.completion]
         return [message["content"] for message in found.messages]
 
-    for source in ({"Context": "Rota"}, {"input": "Rota"}, {"context": ["Rota"]}, {"history": "Rota"}):
+    for source in ({"Context": "Rota"}, {"input": "Rota"}, {"documents": ["Rota"]}, {"history": "Rota"}):
         assert said(**source) == ["Rota\n\nHi", "Hello"]
+    assert said(context="Hello") == ["Hello\n\nHi", "Hello"]
     assert said(context="Hi") == said(context=None, history=[]) == said(history="[]") == ["Hi", "Hello"]
     for history in (
         [["So", "Well"]],
@@ -232,6 +233,19 @@ def test_a_label_that_may_mark_bad_answers_is_refused_and_a_class_is_not(tmp_pat
         assert len(list(read_records(tmp_path / "a.csv", RecordSettings(), to_learn=False))) == len(labels)
     else:
         assert list(records) == [Pair("a", "b")] * len(labels)
+
+
+@pytest.mark.parametrize(("column", "values"), [("Is correct", [True, False]), ("reward", [1.0, 0.0])])
+def test_a_column_that_may_judge_the_answers_is_refused_unless_it_grades_them(column, values):
+    def read(values):
+        columns = Columns(RecordSettings(), print)
+        for value in values:
+            columns.record("here", {"prompt": "a", "completion": "b", column: value})
+        columns.finish()
+
+    read(values[:1]), read([*values, 0.5])
+    with pytest.raises(UserError, match=f"`{column}` is .*may mark a bad answer"):
+        read(values)
 
 
 @pytest.mark.parametrize("flag", [{"keep": False}, {"use_for_training": 0}, {"skip": True}, {"mask": 1}])

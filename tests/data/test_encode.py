@@ -370,11 +370,26 @@ def test_an_answer_that_rests_on_what_the_template_does_not_print_is_refused(tem
         encode(make_tokenizer(template=template), record)
 
 
+@pytest.mark.parametrize(("template", "answer"), [(NO_THINKING, THOUGHT), (CHATML, REASONED)])
+def test_reasoning_that_the_template_drops_is_refused_until_thinking_is_turned_off(template, answer):
+    tokenizer, notes = make_tokenizer(template=template), []
+    plain, reasoned = Chat((QUESTION, ANSWER), (1,)), Chat((QUESTION, answer), (1,))
+    with pytest.raises(UserError, match="has reasoning, which the chat template does not print"):
+        Encoder(tokenizer, RecordSettings()).encode_batch([plain, reasoned])
+    off = RecordSettings(chat_template_kwargs='{"enable_thinking": false}')
+    (ids, _), (lenient, _) = (
+        encoder.encode(reasoned).sequences[0]
+        for encoder in (
+            Encoder(tokenizer, off, notes.append),
+            Encoder(tokenizer, RecordSettings(), strict=False),
+        )
+    )
+    assert ids.tolist() == lenient.tolist() and len(notes) == 1 and "thinking is turned off" in notes[0]
+
+
 @pytest.mark.parametrize(
     ("template", "record", "warning"),
     [
-        (NO_THINKING, Chat((QUESTION, THOUGHT), (1,)), "reasoning"),
-        (CHATML, Chat((QUESTION, REASONED), (1,)), "reasoning"),
         (LLAMA3, Chat((QUESTION, calling("add", content="Wait")), (1,)), "the text beside a tool call"),
         (QWEN3, Chat((QUESTION, THOUGHT, QUESTION, THOUGHT), (1, 3)), None),
         (

@@ -106,10 +106,9 @@ def why_refused(messages, tools, renderings):
             return "may rest on it"
         if not words(messages[index], r"Owncall\w+") <= words(finished, r"Owncall\w+"):
             return "cannot be learned"
-        is_closed = prompt.rstrip().endswith("</think>") or (
-            prompt.endswith("<channel|>") and f"OwnThought{index}" in finished
-        )
-        if is_closed and f"OwnThought{index}" in str(messages[index]):
+        is_closed = prompt.rstrip().endswith(("</think>", "<channel|>"))
+        is_dropped = f"OwnThought{index}" not in finished and not prompt.rstrip().endswith("<think>")
+        if (is_closed or is_dropped) and f"OwnThought{index}" in str(messages[index]):
             return "has reasoning"
     return None
 

@@ -186,9 +186,10 @@ WRAPPED = textwrap.fill(PROSE, 60)
         (code := "def tide(port):\n    check(port)\n\n    return LOW", [code]),
         ("the tide is low at oban today.\n" * 3, ["the tide is low at oban today."] * 3),
         ("Notes on the tide at Oban\n" * 3, ["Notes on the tide at Oban"] * 3),
+        ("\n".join(queries := [f"how to read a tide table{' well' * n}" for n in range(12)]), queries),
         (f"{PROSE.lower()}and\n" * 3, [f"{PROSE.lower()}and"] * 3),
     ],
-    ids=["book", "one paragraph", "no capitals", "code", "sentences", "titles", "long lines"],
+    ids=["book", "one paragraph", "no capitals", "code", "sentences", "titles", "queries", "long lines"],
 )
 def test_no_example_ends_where_a_line_is_only_wrapped(tmp_path, text, examples):
     (tmp_path / "a.txt").write_text(text)

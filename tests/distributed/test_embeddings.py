@@ -35,9 +35,7 @@ VARIANTS = {
 TOKEN = tiny_tokenizer().vocab
 WRITTEN, READ = sorted([TOKEN["</s>"], TOKEN["3"]]), [TOKEN["7"]]
 ROWS = {
-    "rows": {HEAD: WRITTEN, EMBEDDING: READ},
-    "whole embedding": {HEAD: WRITTEN},
-    "whole head": {EMBEDDING: READ},
+    **{name: {HEAD: WRITTEN, EMBEDDING: READ} for name in ("rows", "whole embedding", "whole head")},
     **{name: {EMBEDDING: sorted(WRITTEN + READ)} for name in ("tied", "badam")},
 }
 
@@ -93,29 +91,34 @@ def job(tmp_path_factory):
     return root, run_ranks(3, on_three_ranks, root), run_ranks(1, on_one_rank, root)[0]
 
 
+class WithRows(torch.nn.Module):
+    def __init__(self, ids, width):
+        super().__init__()
+        self.ids, self.added = torch.tensor(ids), torch.nn.Parameter(torch.zeros(len(ids), width))
+
+    def forward(self, table):
+        return table.index_add(0, self.ids, self.added)
+
+
 def trained_plainly(root, name):
-    """Stock PEFT, in which a mask lets only the rows' gradients through."""
+    """Stock PEFT, in which a table is its weight with a parameter added to some rows."""
     given = settings(root, name)
     model = reference.peft_model(given["shards"])
-    tables = {
-        *ROWS[name],
-        *(t for t, flag in ((EMBEDDING, "train_embeddings"), (HEAD, "train_head")) if flag in given),
-    }
-    for table in tables:
-        weight = model.get_parameter(table).requires_grad_()
-        if table in ROWS[name]:
-            mask = torch.isin(torch.arange(len(weight)), torch.tensor(ROWS[name][table]))[:, None]
-            weight.register_hook(mask.mul)
+    scales, tables = {}, {table: model.get_submodule(table.rpartition(".")[0]) for table in (EMBEDDING, HEAD)}
+    for table, ids in ROWS[name].items():
+        weight = model.get_parameter(table)
+        weight.requires_grad_({EMBEDDING: "train_embeddings", HEAD: "train_head"}[table] in given)
+        rows = WithRows(ids, weight.shape[1])
+        scales[rows.added] = 100 * weight.square().mean().sqrt().item()
+        for module in [each for each in tables.values() if each.weight is weight]:
+            torch.nn.utils.parametrize.register_parametrization(module, "weight", rows)
 
     def block_of(visit):
         adapters = [p for key, p in model.model.layers[visit].named_parameters() if "lora_" in key]
-        return [*adapters, *map(model.get_parameter, tables)]
+        return [*adapters, *scales]
 
     steps = reference.examples_by_step(given["shards"], given["data"], STEPS)
     blocks, rates = (block_of, 2) if name == "badam" else (), column(read_metrics(root / name), "lr")
-    scales = {
-        weight: 100 * weight.square().mean().sqrt().item() for weight in map(model.get_parameter, ROWS[name])
-    }
     assert min(scales.values()) > 1.5
     return model, tables, *reference.train_plainly(model, steps, rates, *blocks, lr_scales=scales)
 
@@ -124,12 +127,12 @@ def trained_plainly(root, name):
 def test_just_the_untrained_rows_that_the_data_needs_train_as_in_plain_pytorch(job, name):
     root, metrics = job[0], read_metrics(job[0] / name)
     weights = TrainedWeights(ModelFolder(settings(root, name)["shards"]), Run(root / name))
-    assert weights.rows == ROWS[name] and not weights.trained & weights.rows.keys()
-    model, tables, losses, norms = trained_plainly(root, name)
+    assert weights.rows == {table: ids for table, ids in ROWS[name].items() if table not in weights.trained}
+    _, tables, losses, norms = trained_plainly(root, name)
     assert column(metrics, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(metrics, "grad_norm") == pytest.approx(norms, rel=1e-4)
-    for table in tables:
-        torch.testing.assert_close(weights.read(table), model.get_parameter(table), atol=3e-4, rtol=0)
+    for table, module in tables.items():
+        torch.testing.assert_close(weights.read(table).float(), module.weight, atol=3e-4, rtol=0)
 
 
 def test_the_first_rank_names_the_tokens(job):

@@ -87,6 +87,17 @@ def test_a_link_out_of_a_models_folder_is_refused(llama, tmp_path, name):
         weight_files(locate(str(source)))
 
 
+def test_links_are_no_models_own_for_leading_where_a_decoy_does(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    (source / "model.safetensors").rename(source / "weights")
+    (source / "model.safetensors.index.json").write_text('{"weight_map": {"a": "weights"}}')
+    (tmp_path / "private").write_text("private")
+    for name in ("decoy.safetensors", "tokenizer_notes.txt"):
+        (source / name).symlink_to(tmp_path / "private")
+    with pytest.raises(UserError, match=r"tokenizer_notes\.txt is a link"):
+        locate(str(source))
+
+
 @pytest.mark.parametrize("folder", ["farm", "models--owner--name/snapshots/c0ffee"])
 def test_links_to_the_models_own_files_are_followed(llama, tmp_path, folder):
     blobs = shutil.copytree(llama, tmp_path / "models--owner--name" / "blobs")

@@ -1,6 +1,7 @@
 """A run's record and logs, and the settings that commands resolve from them."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -118,6 +119,38 @@ def test_a_stored_run_whose_data_is_refused_goes_on_with_mended_data(stored):
         job.began, data_fingerprint=job.tokenize()[0].fingerprint, encoder_version=ENCODER_VERSION
     )
     job.out.check_same_data(job.settings, mended)
+
+
+def test_a_stored_run_reads_its_data_as_it_began_to_until_it_is_relabelled(stored):
+    stored("v1")
+    rows = map(json.loads, Path("pairs.jsonl").read_text().splitlines())
+    unread = {"context": "1", "history": [["1=", "1"]], "label": 0}
+    Path("pairs.jsonl").write_text("".join(json.dumps(row | unread) + "\n" for row in rows))
+    job = resolve_training({"out": "run", "resume": True})
+    assert job.tokenize()[0].fingerprint == job.began.data_fingerprint
+    with pytest.raises(UserError, match="`label` is 0"):
+        resolve_training({"out": "run", "resume": True, "relabel": True}).tokenize()
+
+
+def test_a_stored_runs_split_is_scored_under_corrected_labels_if_its_files_are_untouched(stored, capsys):
+    stored("v2", eval_fingerprint="of other labels")
+    assert len(resolve_evaluation({"shards": "shards", "run": "run"}).tokenize()[0])
+    assert "labels it differently" in capsys.readouterr().err
+    os.utime("run/settings.json", (0, 0))
+    with pytest.raises(UserError, match="Restore the data"):
+        resolve_evaluation({"shards": "shards", "run": "run"}).tokenize()
+
+
+def test_a_second_stage_holds_out_nothing_that_the_first_was_trained_on(stored):
+    stored("v1")
+    second = {"shards": "shards", "init_from": "run", "data": ["pairs.jsonl"], "out": "second"}
+    for held_out in ({"eval_split": 0.5}, {"eval_data": ["pairs.jsonl"]}):
+        with pytest.raises(UserError, match=r"run was trained on (\d+) of the \1 records"):
+            resolve_training(second | held_out)
+    Path("new.jsonl").write_text('{"prompt": "1=", "completion": "new"}')
+    resolve_training(second | {"eval_data": ["new.jsonl"]})
+    Path("pairs.jsonl").rename("moved.jsonl")
+    resolve_training(second | {"data": ["moved.jsonl"], "eval_data": ["new.jsonl"]})
 
 
 def test_a_stored_run_keeps_the_defaults_that_it_began_with(stored):

@@ -167,6 +167,14 @@ def test_answers_replace_only_answers(shards, chat, tmp_path):
         assert [row["prompt"] for row in rows_of((tmp_path / "answers.jsonl").read_text())] == ["a"]
 
 
+def test_other_answers_to_the_same_prompts_are_kept(tmp_path):
+    for answer in ("first", "first", "second", "third"):
+        with writing_rows(tmp_path / "a.jsonl") as write:
+            write({"answer": answer})
+    held = {path.name: json.loads(path.read_text())["answer"] for path in tmp_path.iterdir()}
+    assert held == {"a.jsonl.~1~": "first", "a.jsonl.~2~": "second", "a.jsonl": "third"}
+
+
 def test_a_full_disk_leaves_whole_lines(tmp_path):
     path, limits = tmp_path / "answers.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(UserError, match=r"answers\.jsonl"), writing_rows(path) as write:

@@ -53,7 +53,7 @@ class Scorer:
         self._settings = GenerateSettings(
             settings.model, settings.weights, settings.dataset, settings.answers
         )
-        self._run, records = job.run, itertools.chain(*sources.records(settings.dataset))
+        self._run, records = job.run, itertools.chain(*sources.records(job.dataset))
         self._prompts = collect_prompts(
             records, with_reference, ", ".join(sources.names), "a prompt and an answer"
         )

@@ -1,5 +1,10 @@
-"""The file of answers: one JSON line for each. It replaces nothing but earlier answers to the same prompts."""
+"""The file of answers: one JSON line for each. It takes the place of nothing but answers to the same prompts.
 
+Those may be another model's, so they are kept under a numbered name, unless the new ones turn out the same.
+"""
+
+import filecmp
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,6 +16,7 @@ from typing import Any
 import click
 
 from loftshard.base.atomic import refuse_links
+from loftshard.base.console import note
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.overwriting import check_file, needed_input
 from loftshard.data.prompts import Prompt
@@ -69,7 +75,7 @@ def _holds_answers(path: Path, prompts: Iterable[Prompt]) -> bool:
 def writing_rows(path: Path | None) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """To stdout if there is no path. Each row is written at once and whole, so an interrupted job keeps its answers.
 
-    An earlier file is replaced only when there is a first row.
+    An earlier file is moved aside only when there is a first row.
     """
     with ExitStack() as stack:
         descriptor = None
@@ -81,18 +87,29 @@ def writing_rows(path: Path | None) -> Iterator[Callable[[Mapping[str, Any]], No
                 return click.echo(line, nl=False)
             with explain_os_errors():
                 if descriptor is None:
-                    descriptor = _create(path)
+                    stack.enter_context(_keeping_earlier(path))
+                    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
                     stack.callback(os.close, descriptor)
                 _append(descriptor, line, path)
 
         yield write
 
 
-def _create(path: Path) -> int:
-    """A file with a second name elsewhere keeps its content under that one."""
-    if path.is_file() and path.stat().st_nlink > 1:
-        path.unlink()
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+@contextmanager
+def _keeping_earlier(path: Path) -> Iterator[None]:
+    if not (path.is_file() and path.stat().st_size):
+        yield
+        return
+    file = path.resolve() if path.is_symlink() else path
+    names = (Path(f"{file}.~{number}~") for number in itertools.count(1))
+    earlier = file.rename(next(name for name in names if not os.path.lexists(name)))
+    try:
+        yield
+    finally:
+        if file.is_file() and filecmp.cmp(file, earlier, shallow=False):
+            earlier.unlink()
+        else:
+            note(f"The answers that {path} held are kept as {earlier}.")
 
 
 def _append(descriptor: int, line: bytes, path: Path) -> None:

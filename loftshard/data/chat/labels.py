@@ -23,6 +23,7 @@ from loftshard.data.record import REASONING, UNLEARNED, Chat, Span
 from loftshard.data.rows import MAX_CHARACTERS
 
 MAX_SPLIT_CHARACTERS = 8 * MAX_CHARACTERS  # in all the texts of one chat
+THINKING_ARGUMENTS = ("enable_thinking", "thinking")
 _MOST_KINDS = 1 << 14
 _NEAR = 8  # Answers further than this many messages from either end of their chat are of one kind.
 # A text that the template looks for in a message, such as /no_think.
@@ -84,21 +85,21 @@ class ChatTemplate:
         arguments: Mapping[str, Any],
         has_tools: bool,
         stops: Collection[str],
+        strict: bool = True,
     ) -> None:
+        """Unless it is `strict`, it takes a chat of which the template leaves out a part."""
+        self._strict = strict
         self._dialect = dialect = Dialect(Renderer(tokenizer, source, arguments), has_tools)
         printed = source + dialect.trial(ASKED, ANSWERED)
-        # The added tokens that the template prints.
-        self.tokens = {each for each in tokenizer.get_added_vocab() if each.strip() and each in printed} | {
-            *stops
-        }
+        added = (each for each in tokenizer.get_added_vocab() if each.strip())
+        self.tokens = {*stops, *(each for each in added if each in printed)}  # the template's own
         self.endings = Endings(dialect, self.tokens, stops, tokenizer.eos_token)
-        self._thinking_is_off = any(arguments.get(name) is False for name in ("enable_thinking", "thinking"))
+        self._thinking_is_off = any(arguments.get(name) is False for name in THINKING_ARGUMENTS)
         self._switches = [
             each for each in set(map("".join, _SWITCH.findall(source))) if not each.isidentifier()
         ]
-        self._kinds: dict[
-            tuple[Any, ...], int
-        ] = {}  # how much of the text before such an answer is its prompt
+        # For each kind of answer, how much of the text before one is its prompt.
+        self._kinds: dict[tuple[Any, ...], int] = {}
 
     def prompt(self, chat: Chat) -> str:
         """A chat so far, up to where the assistant starts to write."""
@@ -114,7 +115,8 @@ class ChatTemplate:
                 report("thinking is turned off, so the reasoning of this answer and of others is left out.")
             chat = plain
         trace = _Trace(self._dialect, chat)
-        self._check_tools(trace)
+        if self._strict:
+            self._check_tools(trace)
         texts: list[Labelled] = []
         characters = 0
         for answer in self._answers(trace, chat.learned, report):
@@ -146,9 +148,7 @@ class ChatTemplate:
         )
         for index in learned:
             kind, before, end = self._place(trace, index, firsts, last_question) if is_traced else ((), 0, 0)
-            if kind in self._kinds:
-                if trace.messages[index].get(REASONING) and not self._dialect.prints_reasoning:
-                    trace.omitted.add(index)
+            if kind in self._kinds and not self._has_unprinted_reasoning(trace.messages[index]):
                 yield Labelled(whole, [(before + self._kinds[kind], end)])
             elif answer := self._as_served(trace, index, report):
                 if (
@@ -176,24 +176,12 @@ class ChatTemplate:
         if (found := trace.whole.find(stop, last)) < 0:
             return (), 0, 0
         fed = [messages[each]["content"] for each in (0, index - 1)]
-        kind = (
-            *(
-                trace.whole[before:first],
-                min(index, _NEAR),
-                min(len(messages) - index, _NEAR),
-                index > last_question,
-            ),
-            *(
-                messages[0]["role"],
-                messages[index - 1]["role"],
-                *[each["role"] for each in messages[index + 1 :][:1]],
-            ),
-            *(bool(message["content"]), message["content"][-1:].isspace(), REASONING in message),
-            *(
-                len(message.get("tool_calls", ())[:2]),
-                *[each in text for each in self._switches for text in fed],
-            ),
-        )
+        place = (min(index, _NEAR), min(len(messages) - index, _NEAR), index > last_question)
+        roles = [each["role"] for each in (messages[0], *messages[index - 1 : index + 2])]
+        calls = len(message.get("tool_calls", ())[:2])
+        form = (bool(message["content"]), message["content"][-1:].isspace(), REASONING in message, calls)
+        switches = [each in text for each in self._switches for text in fed]
+        kind = (trace.whole[before:first], *place, *roles, *form, *switches)
         return kind, before, found + len(stop)
 
     def _as_served(self, trace: _Trace, index: int, report: Callable[[str], None]) -> Labelled | None:
@@ -210,7 +198,9 @@ class ChatTemplate:
             )
             trace.omitted.add(index)
             return None
-        lost_parts = self._lost_parts(trace, index)
+        if CONTENT in (lost_parts := self._lost_parts(trace, index)) or CALL in lost_parts:
+            trace.omitted.add(index)
+            return None
         thought = split_thought(message)[0].strip()
         finished, unmatched = trace.text(index + 1), ""
         holes: list[Span] = []
@@ -230,38 +220,47 @@ class ChatTemplate:
             holes = [(start + shift, end + shift) for start, end in holes]
             holes += [(0, len(thought))] if _marks_thought(message) else []
             written, lost_parts = thought + rest, lost_parts - {REASONING}
-        elif thought and (
-            self.endings.ends_thought(prompt)
-            or (REASONING not in lost_parts and self.endings.tag.search(unmatched))
-        ):
+        elif self._strict and (thought or REASONING in lost_parts):
+            self._check_reasoning(index, prompt, unmatched, REASONING in lost_parts)
+        if lost_parts:
+            trace.omitted.add(index)
+        if ASIDE in lost_parts:
+            report(
+                "the chat template has no place for the text beside a tool call, so calls are learned without it."
+            )
+        text = prompt + self.endings.closed(written, "tool_calls" in message)
+        holes = [(len(prompt) + start, min(len(prompt) + end, len(text))) for start, end in holes]
+        return Labelled(text, [(len(prompt), len(text))], holes)
+
+    def _lost_parts(self, trace: _Trace, index: int) -> set[str]:
+        """Those of an answer that the template leaves out. To lose its words, a call or its prompt is refused."""
+        for number in trace.lost(0, index, (CONTENT, CALL), prompt=True) if self._strict else ():
+            raise _unprinted(trace, number, f", and the answer in message {index + 1} may rest on it")
+        parts = set()
+        for number in trace.lost(index, index + 1, (CONTENT, CALL, ASIDE, REASONING)):
+            if (part := trace.anchored.anchors[number].part) in (CONTENT, CALL) and self._strict:
+                raise _unprinted(trace, number, ", so it cannot be learned")
+            parts.add(part)
+        return parts | {REASONING} if self._has_unprinted_reasoning(trace.messages[index]) else parts
+
+    def _has_unprinted_reasoning(self, message: Mapping[str, Any]) -> bool:
+        return bool(str(message.get(REASONING) or "").strip()) and not self._dialect.prints_reasoning
+
+    def _check_reasoning(self, index: int, prompt: str, unmatched: str, is_lost: bool) -> None:
+        """Without its reasoning, an answer would teach the model to skip thinking."""
+        if self.endings.ends_thought(prompt) or (not is_lost and self.endings.tag.search(unmatched)):
             raise UnservableError(
                 f"message {index + 1} has reasoning, but a server's prompt for it ends in {prompt[-40:]!r}, and then "
                 "the model writes none. To learn the reasoning, turn it on with the template's own argument, such as "
                 "--chat-template-kwargs '{\"enable_thinking\": true}'; some call it `thinking`. To leave the "
                 "reasoning out, set that to false."
             )
-        for part, name in ((REASONING, "an answer's reasoning"), (ASIDE, "the text beside a tool call")):
-            if part in lost_parts:
-                trace.omitted.add(index)
-                report(
-                    f"the chat template has no place for {name}, so here and elsewhere the turn is learned without it."
-                )
-        text = prompt + self.endings.closed(written, "tool_calls" in message)
-        holes = [(len(prompt) + start, min(len(prompt) + end, len(text))) for start, end in holes]
-        return Labelled(text, [(len(prompt), len(text))], holes)
-
-    def _lost_parts(self, trace: _Trace, index: int) -> set[str]:
-        """The parts that an answer can be learned without. To lose any other, or any of its prompt, is refused."""
-        for number in trace.lost(0, index, (CONTENT, CALL), prompt=True):
-            raise _unprinted(trace, number, f", and the answer in message {index + 1} may rest on it")
-        parts = set()
-        for number in trace.lost(index, index + 1, (CONTENT, CALL, ASIDE, REASONING)):
-            if (part := trace.anchored.anchors[number].part) in (CONTENT, CALL):
-                raise _unprinted(trace, number, ", so it cannot be learned")
-            parts.add(part)
-        if trace.messages[index].get(REASONING) and not self._dialect.prints_reasoning:
-            parts.add(REASONING)
-        return parts
+        if is_lost:
+            raise UnservableError(
+                f"message {index + 1} has reasoning, which the chat template does not print. To learn it, use a "
+                "--chat-template that does; most also print reasoning that stands in <think> tags in the answer's "
+                "text. To leave it out, give --chat-template-kwargs '{\"enable_thinking\": false}'."
+            )
 
     def _aligned(self, trace: _Trace, index: int, finished: str) -> tuple[str, str, list[Span]]:
         """The answer's text in `finished`, what only its prompt ends with, and its holes. Found by the anchors."""

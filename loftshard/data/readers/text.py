@@ -21,6 +21,7 @@ _NAME_IT = "Save it as UTF-8, or name its encoding with --encoding: cp1252 is us
 # Running text is tokenized in pieces of this size, so that a file of any size takes little memory.
 PIECE_CHARACTERS = 250_000
 _WRAPPED_WIDTHS = range(20, 130)
+_FULL = 0.9  # of the width
 _SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f\u0964\u061f]\W{0,2}$")
 
 
@@ -107,13 +108,17 @@ def unit_of(lines: Sequence[str]) -> str:
     if len(filled) > 2 and len(filled) / 3 < indented < len(filled):  # source code, or an outline
         return "file"
     joins = [(line, after) for line, after in itertools.pairwise(lines) if line.strip() and after.strip()]
-    running = sum(_runs_on(line.rstrip(), after.lstrip()) for line, after in joins)
+    lengths = sorted(len(line.rstrip()) for line, _ in joins)
+    width = lengths[len(lengths) * 9 // 10] if lengths else 0
+    running = sum(_runs_on(line.rstrip(), after.lstrip(), width) for line, after in joins)
     if running < max(len(joins) / 3, len(filled) / 10, 2):
         return "line"
     return "paragraph" if len(joins) < len(filled) - 1 else "file"
 
 
-def _runs_on(line: str, following: str) -> bool:
+def _runs_on(line: str, following: str, width: int) -> bool:
+    """A wrapped line is full. Lines of all lengths are a list, such as of search queries."""
+    is_full = len(line) + len(following.split()[0]) >= _FULL * width
     # Many scripts have no capitals, and in those any letter may go on a sentence.
     goes_on = following[0].isalpha() and not following[0].isupper()
-    return goes_on and len(line) in _WRAPPED_WIDTHS and not _SENTENCE_END.search(line)
+    return is_full and goes_on and len(line) in _WRAPPED_WIDTHS and not _SENTENCE_END.search(line)

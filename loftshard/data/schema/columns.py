@@ -19,6 +19,7 @@ from loftshard.data.schema.layouts import (
     TEXT,
     Layout,
     LayoutError,
+    in_version_1,
     listed,
     plain_name,
     preference_columns,
@@ -43,7 +44,8 @@ class Columns:
     def __init__(
         self, settings: RecordSettings, report: Callable[[str], None], to_learn: bool = True
     ) -> None:
-        self.report, self._to_learn = report, to_learn
+        self.report, self._in_version_1 = report, settings.as_in_version_1
+        self._refuses_doubts = to_learn and not settings.as_in_version_1
         self._reported_unused: set[str] = set()
         self._unused_notes = 0
         self._mapped = settings.maps_columns
@@ -118,7 +120,7 @@ class Columns:
         read = [
             name
             for name, plain in self._signals(tuple(names)).items()
-            if plain not in TARGETS
+            if plain not in (*TARGETS, *marks.VERDICTS)
             or (cells and plain == marks.LABEL and marks.rejects_record(plain, cells[name]))
         ]
         self._report_unused(held, layout.required + layout.optional, where, read)
@@ -160,7 +162,7 @@ class Columns:
             fitting.remove(TEXT)
         if SEGMENTS in fitting[1:]:  # Transcripts have their `text`, and `segments` of it.
             fitting.remove(SEGMENTS)
-        return [_spelled(each, spelled) for each in fitting]
+        return [_spelled(in_version_1(each) if self._in_version_1 else each, spelled) for each in fitting]
 
     def record(self, where: str, cells: Mapping[str, Any]) -> Record:
         layout = self.layout(tuple(cells), where, cells)
@@ -173,7 +175,7 @@ class Columns:
             if plain in media.COLUMNS and media.holds_any(cells[name]):
                 raise media.refusal(where, f"`{name}`", plain)
         record = self._record(layout, where, cells)
-        if signals and self._to_learn:
+        if signals and self._refuses_doubts:
             self._check_answer(record, layout, where, cells)
         for plain, name in signals.items():
             is_mark = plain in marks.RECORD_KEYS and not (layout.text and plain == marks.LABEL)
@@ -192,21 +194,16 @@ class Columns:
     def _check_answer(self, record: Record, layout: Layout, where: str, cells: Mapping[str, Any]) -> None:
         """Refuse a row whose other columns say that its answer is not the one to learn."""
         for name, plain in self._signals(tuple(cells)).items():
-            if (
-                plain not in TARGETS
-                or name in layout.required
-                or is_missing(cells[name])
-                or cells[name] == ""
-            ):
+            if name in layout.required or is_missing(cells[name]) or cells[name] == "":
                 continue
-            if layout.text and not self._mapped:
+            if plain in TARGETS and layout.text and not self._mapped:
                 raise UserError(
                     f"{where}: `{name}` beside `{layout.text}` looks like its answer. To learn that answer, give "
                     f"`--prompt-column {layout.text} --completion-column {name}`. To learn the text alone, give "
                     f"`--text-column {layout.text}`."
                 )
-            if plain == marks.LABEL and not layout.text:
-                self._verdicts.add(name, cells[name], where)
+            if plain in marks.VERDICTS and not layout.text and (plain == marks.LABEL or not layout.rejected):
+                self._verdicts.add(name, plain, cells[name], where)
         if not layout.rejected and (pair := preference_columns(cells)):
             if isinstance(record, Chat) and record.messages and record.messages[-1]["role"] != "assistant":
                 raise _preference_refusal(pair, where)
@@ -222,7 +219,11 @@ class Columns:
             self.report(f"{where}: {note}")
 
     def _record(self, layout: Layout, where: str, cells: Mapping[str, Any]) -> Record:
-        return RowReader(layout, where, cells, self._report_once).record()
+        record = RowReader(layout, where, cells, self._report_once).record()
+        if self._refuses_doubts and isinstance(record, Chat):
+            for index in record.learned:
+                marks.check_no_unknown_mark(record.messages[index], f"{where}, message {index + 1}")
+        return record
 
 
 def _spelled(layout: Layout, spelled: Callable[[str | None], str | None]) -> Layout:
@@ -250,5 +251,5 @@ def _preference_refusal(columns: Sequence[str], where: str) -> LayoutError:
 
 def _signals(names: tuple[str, ...]) -> dict[str, str]:
     """The columns that are not learned but decide whether a record is, with their plain names."""
-    known = (*marks.RECORD_KEYS, *media.COLUMNS, *PREFERENCE_COLUMNS, *TARGETS)
+    known = (*marks.RECORD_KEYS, *marks.VERDICTS, *media.COLUMNS, *PREFERENCE_COLUMNS, *TARGETS)
     return {name: plain_name(name) for name in names if plain_name(name) in known}

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from loftshard.base.errors import UserError
 
 # Columns that hold what a prompt asks about. An answer that is learned without them is made up.
-_CHAT_SOURCES = ("input", "context")
+_INPUTS = ("input", "context")
+_CHAT_SOURCES = (*_INPUTS, "contexts", "passage", "passages", "document", "documents", "article", "evidence")
+# Beside a chat, these are more often notes on how it was made.
 _SOURCES = (
     *_CHAT_SOURCES,
-    *("instruction", "contexts", "background", "passage", "passages", "paragraph", "document", "documents"),
-    *("article", "story", "evidence", "knowledge", "schema", "sql_context", "table", "choices", "options"),
+    *("instruction", "background", "paragraph", "story", "knowledge"),
+    *("schema", "sql_context", "table", "choices", "options"),
 )
 # Beside `text`, one of these makes the record a task and no plain text.
 TARGETS = ("label", "labels", "label_text", "target", "summary", "output", "completion", "response", "answer")
@@ -64,8 +66,14 @@ class Layout:
         return tuple(name for name in (*parts, self.arguments, self.thinking) if name)
 
 
+def in_version_1(layout: Layout) -> Layout:
+    """With only the columns that a run of format version 1 has read."""
+    history = layout.history if layout.inputs else None
+    return replace(layout, sources=(), history=history, systems=layout.systems[:1])
+
+
 def prompted(prompt: str, completion: str | None = None) -> Layout:
-    inputs = _CHAT_SOURCES if prompt == "instruction" else ()
+    inputs = _INPUTS if prompt == "instruction" else ()
     sources = tuple(name for name in _SOURCES if name not in inputs)
     return Layout(prompt=(prompt,), completion=completion, inputs=inputs, sources=sources)
 

@@ -11,65 +11,50 @@ from loftshard.data.schema.cells import cell_list, is_missing
 # OpenAI's `weight`, Axolotl's `train` and `training`, ms-swift's `loss` and `loss_scale`, XTuner's `loss` and
 # `output_with_loss`, and LLaMA-Factory's `loss_weight`.
 _KEYS = (
-    "weight",
-    "train",
-    "training",
-    "loss",
-    "loss_scale",
-    "loss_weight",
-    "loss_mask",
-    "output_with_loss",
-    "trainable",
-    "learn",
-    "compute_loss",
+    *("weight", "train", "training", "loss", "loss_scale", "loss_weight", "loss_mask", "output_with_loss"),
+    *("trainable", "learn", "compute_loss"),
 )
 _INVERSE_KEY = "masked"  # torchtune's
 LABEL = "label"
 RECORD_KEYS = (*_KEYS, LABEL, "kto_tag")
+# Columns that may judge a record's answer.
+VERDICTS = (
+    *(LABEL, "correct", "is_correct", "correctness", "desirable", "is_desirable", "good", "is_good"),
+    *("accepted", "is_accepted", "passed", "verdict", "reward", "score", "rating"),
+)
 CONTENT_DETAILS = ("train_detail", "training_detail")
 REASONING_DETAILS = ("reasoning_train_detail", "reasoning_training_detail")
 _WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
 # Words for a verdict on an answer. A column with nothing else may be a class, or may mark the bad answers.
-_BAD = ("0", "0.0", "-1", "-1.0", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
+_BAD = ("0", "0.0", "-1", "-1.0", "false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _GOOD = ("1", "1.0", "true", "yes", "good", "right", "correct", "chosen", "accepted", "desirable")
 # Flags that data sets and APIs put on an answer, and that say nothing against it when they are false.
 _HARMLESS_FLAGS = (
-    *(
-        "prefix",
-        "partial",
-        "refusal",
-        "toxic",
-        "redacted",
-        "flagged",
-        "deleted",
-        "synthetic",
-        "hidden",
-        "error",
-    ),
-    *("eot", "ipython", "truncated", "edited", "reasoning", "thinking", "thought"),
+    *("prefix", "partial", "refusal", "toxic", "redacted", "flagged", "deleted", "synthetic", "hidden"),
+    *("error", "eot", "ipython", "truncated", "edited", "reasoning", "thinking", "thought"),
 )
 
 
 class Verdicts:
-    """The values of a source's `label` column, beside its answers."""
+    """The values of a source's `VERDICTS` columns. Only the whole source shows if one has nothing but good and bad."""
 
     def __init__(self) -> None:
-        self._is_class = False
-        self._first_bad = ""
+        self._graded: set[str] = set()
+        self._first_bad: dict[str, str] = {}
 
-    def add(self, column: str, value: Any, where: str) -> None:
+    def add(self, column: str, plain: str, value: Any, where: str) -> None:
         word = str(value).strip().lower()
-        self._is_class |= word not in (*_BAD, *_GOOD, "false")
-        if word in _BAD and not self._first_bad:
-            self._first_bad = f"{where}: `{column}` is {value}"
+        if word not in (*_BAD, *_GOOD):
+            self._graded.add(plain)
+        elif word in _BAD and not (plain == LABEL and rejects_record(plain, value)):
+            self._first_bad.setdefault(plain, f"{where}: `{column}` is {word}")
 
     def check(self) -> None:
-        if self._first_bad and not self._is_class:
+        for first in (first for plain, first in self._first_bad.items() if plain not in self._graded):
             raise UserError(
-                f"{self._first_bad}, which may mark a bad answer or may be a class. If it marks a bad one, write "
-                "false, or name the column `weight` with 0 and 1: such answers are then left out. If it is a class, "
-                "rename or remove the column."
+                f"{first}, which may mark a bad answer or may be a class. If it marks a bad one, name the column "
+                "`weight`, with 0 or false for those: they are then left out. If not, rename or remove the column."
             )
 
 
@@ -94,7 +79,7 @@ def take_mark(fields: dict[str, Any], where: str) -> bool:
 
 def check_no_unknown_mark(fields: Mapping[str, Any], where: str) -> None:
     """Of an answer that is about to be learned, and from which the known marks have been taken."""
-    for key, value in fields.items():
+    for key, value in fields.items() if len(fields) > 2 else ():
         if re.search("skip|ignore|exclude", key):
             doubtful = truth(value) is True
         elif "mask" in key:

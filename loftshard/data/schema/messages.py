@@ -195,8 +195,6 @@ def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
             or content.has_learned_text
             or (bool(reasoning.unlearned) and reasoning.has_learned_text)
         )
-    if allowed:
-        marks.check_no_unknown_mark(fields, where)
     return Turn(message, allowed, not allowed)
 
 

@@ -95,7 +95,8 @@ class RowReader:
         if asked is None:
             return turns
         said, question = [turn.message["content"] for turn in turns], turns[asked].message
-        question = {**question, "content": self.after_sources(question["content"], "\n".join(said))}
+        fed = "\n".join(turn.message["content"] for turn in turns if turn.message["role"] != "assistant")
+        question = {**question, "content": self.after_sources(question["content"], fed)}
         history = self._history()
         earlier = [turn.message["content"] for turn in history]
         if said[asked:-1][: len(earlier)] == earlier:  # The chat holds it already.

@@ -121,7 +121,7 @@ class TokenCache:
         options["chat_template"] = settings.chat_template == NO_TEMPLATE or given_template(settings)
         versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
         files = {name: file_sha256(folder / name) for name in sorted(names)}
-        return [ENCODER_VERSION, versions, files, options, settings.reads_pairs]
+        return [ENCODER_VERSION, versions, files, options, settings.reads_pairs, settings.as_in_version_1]
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -138,7 +138,7 @@ class TokenCache:
         total = None if source.kind == "hub" else sum(1 for _ in read(lambda _: None))
         notes: list[str] = []
         tally: Counter[str] = Counter()
-        encoder = Encoder(self._tokenizer, self._settings, notes.append)
+        encoder = Encoder(self._tokenizer, self._settings, notes.append, not self._settings.as_in_version_1)
         with Progress("Tokenizing", total, "record") as progress:
             written = write_examples(folder, _examples(progress.track(read(notes.append)), encoder, tally))
         if source.identity() != identity:

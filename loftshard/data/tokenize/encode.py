@@ -12,7 +12,7 @@ import numpy as np
 
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
-from loftshard.data.chat.labels import ChatTemplate
+from loftshard.data.chat.labels import THINKING_ARGUMENTS, ChatTemplate
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.chat.source import DEFAULT, TOOL_USE, templates_in_force
 from loftshard.data.record import Chat, Pair, Preference, Record, Segments, Text, Tokens
@@ -22,7 +22,7 @@ from loftshard.data.tokenize.pieces import Pieces, Speller, shared_length
 from loftshard.data.tokenize.tokenizer import listed_ids, media_placeholders, stored_config
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
-ENCODER_VERSION = 8
+ENCODER_VERSION = 9
 
 
 @dataclass
@@ -30,14 +30,10 @@ class Encoded:
     """A record's sequences, each with a label at least. One with nothing to learn has none."""
 
     sequences: list[Tokens] = field(default_factory=list)
-    rejected: list[Tokens] = field(
-        default_factory=list
-    )  # of a preference pair, whose `sequences` are the chosen
+    rejected: list[Tokens] = field(default_factory=list)  # of a pair, whose `sequences` are the chosen
     is_text: bool = False  # Plain text can be split anywhere, with nothing lost.
     omitted_messages: int = 0  # the answers of which the chat template leaves out a part
-    quotes_special: bool = (
-        False  # whether a message that is fed to the model spells one of the template's tokens
-    )
+    quotes_special: bool = False  # whether a message that the model is fed spells a token of the template
 
 
 @dataclass(frozen=True)
@@ -49,9 +45,14 @@ class _Template:
 
 class Encoder:
     def __init__(
-        self, tokenizer: Any, settings: RecordSettings, report: Callable[[str], None] = note
+        self,
+        tokenizer: Any,
+        settings: RecordSettings,
+        report: Callable[[str], None] = note,
+        strict: bool = True,
     ) -> None:
-        self._report = report
+        """Unless it is `strict`, it takes a chat of which the template leaves out a part."""
+        self._report, self._strict = report, strict
         self._reported: set[str] = set()
         self._tokenizer, self._ids = tokenizer, Speller(tokenizer)
         self._sources = templates_in_force(tokenizer, settings)
@@ -139,10 +140,8 @@ class Encoder:
     def _stops(self) -> list[str]:
         stops = []
         for has_tools in (False, True) if self._sources else ():
-            with (
-                suppress(TemplateRefusalError),
-                _naming("A trial chat"),
-            ):  # It may insist on tools, or refuse them.
+            # It may insist on tools, or refuse them.
+            with suppress(TemplateRefusalError), _naming("A trial chat"):
                 endings = self._templates(has_tools, "{}").chat.endings
                 stops += [endings.answer.stop, endings.call.stop]
         return stops
@@ -167,12 +166,15 @@ class Encoder:
                 "Give one with --chat-template FILE."
             )
         arguments = self._arguments | json.loads(own_arguments)
-        for each in arguments:
-            if not any(each in text for text in self._sources.values()):
+        for each, value in arguments.items():
+            drops_reasoning = each in THINKING_ARGUMENTS and value is False
+            if not (drops_reasoning or any(each in text for text in self._sources.values())):
                 self._report_once(
                     f"Warning: the chat template has no argument `{each}`, so that changes nothing."
                 )
-        chat = ChatTemplate(self._tokenizer, self._sources[name], arguments, has_tools, self._own_stops)
+        chat = ChatTemplate(
+            self._tokenizer, self._sources[name], arguments, has_tools, self._own_stops, self._strict
+        )
         if not self._stop_token(stop := chat.endings.answer.stop):
             self._report_once(
                 f"The chat template ends a turn with {stop!r}, which is not a token of this tokenizer. It is learned "

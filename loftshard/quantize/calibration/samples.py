@@ -15,7 +15,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.chat.labels import UnservableError
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.read import holds_pairs, read_records
-from loftshard.data.record import Chat, Preference, Record
+from loftshard.data.record import Chat, Record
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import load_tokenizer
@@ -85,10 +85,10 @@ def _from_data(
         if len(pool) == _POOL_RECORDS or characters > _POOL_CHARACTERS:
             break
     random.Random(settings.seed).shuffle(pool)
-    encoder, ids = Encoder(tokenizer, settings), []
+    encoder, ids = Encoder(tokenizer, settings, strict=False), []
     surplus: list[int] = []  # The tails of long records wait, so that one of them cannot fill every window.
     for record in pool:
-        encoded = _tokens(encoder, tokenizer, record)
+        encoded = _tokens(encoder, record)
         ids += encoded[:length]
         surplus += encoded[length : length + wanted - len(surplus)]
         if len(ids) >= wanted:
@@ -101,15 +101,12 @@ def _from_data(
     return (ids + surplus)[:wanted]
 
 
-def _tokens(encoder: Encoder, tokenizer: Any, record: Record) -> list[int]:
-    """A chat's last sequence has all its turns. Calibration needs no labels, so it takes a chat that can have none."""
+def _tokens(encoder: Encoder, record: Record) -> list[int]:
+    """A chat's last sequence has all its turns."""
     try:
         encoded = encoder.encode(record)
     except UnservableError:
-        chat = record.chosen if isinstance(record, Preference) else record
-        if not isinstance(chat, Chat):
-            return []
-        return tokenizer(encoder.chat_text(chat), add_special_tokens=False, verbose=False)["input_ids"]
+        return []
     return [token for ids, _ in encoded.sequences[-1:] + encoded.rejected[-1:] for token in ids.tolist()]
 
 

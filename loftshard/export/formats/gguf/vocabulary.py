@@ -23,6 +23,7 @@ class _Kind(IntEnum):
 
 
 _SPACE = "▁"
+_EDITED_SHARE = 1e-4  # Publishers rename a few pieces after training, and those then have no merges.
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
 _LEAD, _WHITESPACE = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -148,11 +149,11 @@ class Vocabulary:
         """A tokenizer that SentencePiece trained has a merge for every way to make a piece of two others."""
         known, merges = set(pieces), set(map(tuple, self._bpe["merges"]))
         splits = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-        for pair in (pair for pair in splits if known.issuperset(pair) and pair not in merges):
-            if len(self._model.tokenize("".join(pair))) > 1:
-                raise NotForGguf(
-                    f"its tokenizer does not join {pair[0]!r} and {pair[1]!r}, and llama.cpp would"
-                )
+        missing = (pair for pair in splits if known.issuperset(pair) and pair not in merges)
+        unjoined = {"".join(pair): pair for pair in missing if len(self._model.tokenize("".join(pair))) > 1}
+        if len(unjoined) > _EDITED_SHARE * len(pieces):
+            left, right = next(iter(unjoined.values()))
+            raise NotForGguf(f"its tokenizer does not join {left!r} and {right!r}, and llama.cpp would")
 
     def _tokens(self) -> tuple[list[str], list[int]]:
         """The text and kind of the token at each row of the embeddings."""
