@@ -74,10 +74,10 @@ def open_source(
             return _checked(shards, name, revision, trust_remote_code, quick)
         except UserError as error:
             faults.append(str(error))
-    gone = (
-        f"{shards.path} was made from {manifest.source.name}, which is no longer where `prep loftq` read it."
-    )
-    raise UserError(f"{faults[0] if faults else gone} {_WAYS_ON}")
+    if model is None and not manifest.source.revision:  # The folders were guesses, and may be unrelated.
+        gone = f"{manifest.source.name}, which has changed or is no longer where `prep loftq` read it"
+        faults.insert(0, f"{shards.path} was made from {gone}.")
+    raise UserError(" ".join([*faults, _WAYS_ON]))
 
 
 def is_source(shards: ModelFolder, folder: Path, trust_remote_code: bool) -> bool:
