@@ -17,6 +17,9 @@ LLAMA_CPP := 9222
 OLLAMA := 0.24.0
 PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
 
+# Tests start many interpreters, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo prepare test test-main test-interpreter test-gpu lint docs install
 
 demo: install

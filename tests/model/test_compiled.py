@@ -76,6 +76,13 @@ def test_a_failure_of_the_compiler_is_the_reason(tmp_path, monkeypatch):
 def test_inductors_code_gives_the_stock_parts_results(whole, monkeypatch):
     """This fails when PyTorch moves the private names that are used. On a CPU, Inductor needs a C++ compiler."""
     monkeypatch.setattr(program, "uses_inductor", lambda _: True)
+    # Inductor would spend most of this test on trying vector instructions and precompiling its headers.
+    for name, value in (
+        ("cpp.simdlen", 1),
+        ("cpp.vec_isa_ok", False),
+        ("cpp_cache_precompile_headers", False),
+    ):
+        monkeypatch.setattr(f"torch._inductor.config.{name}", value)
     layer = whole("arcee", bits=4, num_hidden_layers=1)[0].layers[0]
     recipe, device = layer.fused._recipe.blocks[1].part, torch.device("cpu")
     eager = StockPart(layer, recipe, device)
