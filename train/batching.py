@@ -1,8 +1,11 @@
-"""How a job's data is batched: the size of a step and of a pass, and whether sequence packing is safe."""
+"""How a job's data is batched: the size of a step and of a pass, and whether packing and sharing prefixes are safe."""
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,19 +17,24 @@ from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch
 from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.format.layout import round_up
+from loftshard.hf.layer.rope import fixed_rope_length
 from loftshard.hf.text_config import TextConfig
-from loftshard.model.isolation import probe_isolation
-from loftshard.model.memory_estimate import default_micro_batch_size, split_batch
+from loftshard.model.isolation import probe_isolation, probe_sharing
+from loftshard.model.memory_estimate import TILE_TOKENS, default_micro_batch_size, split_batch
+from loftshard.model.proof.trees import prove_trees, why_not_shared
 from loftshard.objectives.objective import Objective
+from train.data.order import USUAL_ROWS
 from train.data.sampler import Sampler
 from train.settings import JobSettings, TrainSettings
 from train.zero.config import zero_config
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
 
-_USUAL_ROWS = 8
 # In an epoch. Packing gives way to reach the first, and the number of rows to reach the second.
 _ENOUGH_STEPS, _FEWEST_STEPS = 100, 32
+# A pass of prefix trees may be so many times the usual size, if each step up saves a tenth of the time.
+_WIDENINGS, _WORTH_WIDENING = (1, 2, 4), 0.9
 
 
 @dataclass
@@ -68,12 +76,12 @@ class BatchSize:
     @classmethod
     def for_training(cls, settings: TrainSettings, data: TokenizedData) -> "BatchSize":
         """The default depends on the data alone. A small data set is packed less, and a tiny one gets fewer rows."""
-        usual = cls.usual(settings, data, settings.batch_size or _USUAL_ROWS)
+        usual = cls.usual(settings, data, settings.batch_size or USUAL_ROWS)
         if settings.batch_size:
             return usual
         sides = data.counts.sequences_per_example
         tokens = int(np.minimum(data.lengths, sides * usual.packed_len).sum()) // sides
-        rows = next(rows for rows in (_USUAL_ROWS, 4, 2, 1) if len(data) >= rows * _FEWEST_STEPS or rows == 1)
+        rows = next(rows for rows in (USUAL_ROWS, 4, 2, 1) if len(data) >= rows * _FEWEST_STEPS or rows == 1)
         return cls(rows, min(max(tokens // (rows * _ENOUGH_STEPS), 1), usual.packed_len))
 
 
@@ -107,29 +115,86 @@ class Passes:
         return cls(rows, tokens, longest, tokens // widest * world.world_size < size.rows)
 
 
+def _without_backward(tokens: int) -> float:
+    """A pass no larger than a tile needs no more memory than a tiled one."""
+    return 1 if tokens <= TILE_TOKENS else math.inf
+
+
 @dataclass(frozen=True)
 class Batching:
     settings: JobSettings
     world: World
     packing: bool
     scale: int = 1  # of the default pass
+    shares_up_to: int = 0  # the longest sequence that may share a prefix
+    tree_tokens: int = 0  # that a pass of prefix trees may compute, before `scale`
 
     @classmethod
-    def choose(cls, settings: JobSettings, partitions: Partitions, data: TokenizedData) -> "Batching":
-        """Every rank calls this. No engine may be running."""
+    def choose(
+        cls, settings: JobSettings, partitions: Partitions, data: TokenizedData, size: BatchSize | None = None
+    ) -> "Batching":
+        """For steps of that `size`, or else `in_order`. Every rank calls this. No engine may be running."""
         row_len = settings.objective.row_len(BatchSize.usual(settings, data, 1).packed_len)
-        return cls(
+        plain = cls(
             settings, partitions.world, settings.dataset.packing and _packing_is_safe(partitions, row_len)
         )
+        if not settings.dataset.share_prefixes:
+            return plain
+        sharing = replace(plain, shares_up_to=sys.maxsize)
+        sampler = sharing.sampler(data, size, seed=0) if size else sharing.in_order(data)
+        (forecast,) = sampler.forecast(sharing._budgets(sampler)[-1:])
+        # A chat in several sequences may be too rare for the survey, and still be most of the tokens.
+        if not (forecast.largest_tree or data.counts.split_chats) or not _sharing_is_exact(partitions):
+            return plain
+        limit = fixed_rope_length(partitions.model.causal_lm)
+        if limit and limit < data.needed_lengths.max() and partitions.world.is_main:
+            note(
+                f"Sequences of more than {limit:,} tokens share no prefixes: this model's RoPE depends on their length."
+            )
+        return replace(plain, shares_up_to=limit or sys.maxsize)
+
+    def widened(self, sampler: Sampler, slowdown: Callable[[int], float] = _without_backward) -> "Batching":
+        """With the passes in which the sampler's trees are quickest. The user is told what they save.
+
+        A prefix is computed once in each pass, so a long one needs a large pass. `slowdown` is the factor by which
+        saving memory would slow a pass of so many tokens. Every rank calls this.
+        """
+        if not self.shares_up_to:
+            return self
+        limits = self._budgets(sampler)
+        forecasts = sampler.forecast(limits)
+        # With a little room for larger steps than the survey saw.
+        needed = (round_up(each.largest_tree * 21 // 20, 256) for each in forecasts)
+        budgets = [min(max(tokens, limits[0]), most) for tokens, most in zip(needed, limits, strict=True)]
+        factors, best = self.world.sum(*map(slowdown, budgets)), 0
+        for index, (forecast, factor) in enumerate(zip(forecasts, factors, strict=True)):
+            if forecast.time * factor < _WORTH_WIDENING * forecasts[best].time * factors[best]:
+                best = index
+        if self.world.is_main:
+            saved = 1 - forecasts[best].computed / forecasts[best].tokens
+            note(
+                f"Shared prefixes save about {saved:.0%} of the tokens, in passes of up to {budgets[best]:,}."
+            )
+        return replace(self, tree_tokens=budgets[best])
+
+    def passes(self, data: TokenizedData, size: BatchSize, scale: int = 1) -> Passes:
+        """The limits on rows and on trees together."""
+        of_rows = Passes.of(self.settings, self.world, data, size, scale)
+        return replace(of_rows, tokens=max(of_rows.tokens, scale * self.tree_tokens))
+
+    def _budgets(self, sampler: Sampler) -> list[int]:
+        widenings = (1,) if self.settings.ranks.micro_batch_size else _WIDENINGS
+        return [sampler.tree_tokens * each for each in widenings]
 
     def sample(self, data: TokenizedData, rows: int) -> Sampler:
         """Its first step is a fair sample of the data, the same at any world size."""
         return self.sampler(data, BatchSize.usual(self.settings, data, rows), seed=0)
 
     def in_order(self, data: TokenizedData) -> Sampler:
-        """For one pass over the data, with about one micro-batch on each rank in a step."""
+        """For one pass over the data, with about one micro-batch on each rank in a step, or more to share among."""
         size = BatchSize.usual(self.settings, data, sys.maxsize)
         rows = Passes.of(self.settings, self.world, data, size, self.scale).rows * self.world.world_size
+        rows *= USUAL_ROWS if self.shares_up_to else 1
         return self.sampler(data, replace(size, rows=rows), seed=0, shuffle=False)
 
     def sampler(self, data: TokenizedData, size: BatchSize, seed: int, shuffle: bool = True) -> Sampler:
@@ -145,25 +210,47 @@ class Batching:
             process_rank=self.world.process_rank,
             world_size=self.world.world_size,
             shuffle=shuffle,
+            shares_up_to=self.shares_up_to,
+            tree_tokens=self.passes(data, size, self.scale).tokens,
         )
+
+
+def _unless(world: World, reason: str | None, what: str) -> bool:
+    """True if no rank has a reason against. Else the user is told that this is off, and why."""
+    against = world.sum(reason is not None)[0] > 0
+    if against and world.is_main:
+        note(f"{what}: {reason or 'another rank found so'}.")
+    return not against
+
+
+@contextmanager
+def _final_states(partitions: Partitions) -> Iterator[Callable[[MicroBatch], Tensor]]:
+    """An engine of its own, so that these passes are not in the trace by which ZeRO-3 prefetches in training."""
+    bf16 = partitions.model.options.dtype is torch.bfloat16
+    config = zero_config(partitions.folder.manifest, bf16=bf16)
+    with closing(Engine(partitions, config)) as engine, engine.evaluating() as forward:
+        yield partial(forward, states_only=True)
 
 
 def _packing_is_safe(partitions: Partitions, row_len: int) -> bool:
     """Run the model once, to see that nothing leaks from one packed example into the next."""
-    model, world = partitions.model, partitions.world
-    # An engine of its own, so that this pass is not in the trace by which ZeRO-3 prefetches in training.
-    bf16 = model.options.dtype is torch.bfloat16
-    engine = Engine(partitions, zero_config(partitions.folder.manifest, bf16=bf16))
-    with engine.evaluating() as forward:
-        vocab_size = model.causal_lm.get_input_embeddings().num_embeddings
-        reason = probe_isolation(lambda batch: forward(batch, states_only=True), vocab_size)
-    engine.close()
+    model = partitions.model
+    with _final_states(partitions) as states:
+        reason = probe_isolation(states, model.causal_lm.get_input_embeddings().num_embeddings)
     chunk = TextConfig.of(model.config).attention_chunk_size
     if chunk and chunk < row_len:
         reason = f"it attends within chunks of {chunk:,} tokens, which it counts from the start of a row"
-    reason = model.leak or reason
-    leaks = world.sum(reason is not None)[0] > 0
-    if leaks and world.is_main:
-        reason = reason or "another rank saw one example affect the next"
-        note(f"Sequence packing is off, because this model does not keep packed examples apart: {reason}.")
-    return not leaks
+    what = "Sequence packing is off, because this model does not keep packed examples apart"
+    return _unless(partitions.world, model.leak or reason, what)
+
+
+def _sharing_is_exact(partitions: Partitions) -> bool:
+    """The kernels check themselves, and then the model runs once on a tree."""
+    model, world, what = partitions.model, partitions.world, "Prefixes are not shared"
+    with world.sync_errors():
+        reason = why_not_shared(model) or prove_trees(model, partitions.folder)
+    if not _unless(world, reason, what):
+        return False
+    with _final_states(partitions) as states:
+        reason = probe_sharing(states, model.causal_lm.get_input_embeddings().num_embeddings)
+    return _unless(world, reason, what)

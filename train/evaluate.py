@@ -37,6 +37,7 @@ def evaluate(
         for index in progress.track(range(steps)):
             step = batches.sampler.step(index)
             own = summed([_sums(batches, forward, batch) for batch in step.micro_batches])
+            batches.sampler.prepare((index + 1) % steps)
             stops, *values = world.sum(interrupted(), *own.values())
             if stops:
                 return None
@@ -57,7 +58,8 @@ def _sums(batches: Batches, forward: Callable[..., Tensor], batch: MicroBatch) -
     return {
         "cross_entropy": -logprobs[desired].sum(),
         "tokens": desired.sum(),
-        "hits": torch.cat(hits)[desired].sum() if hits else desired.sum(),  # With no labels, both are 0.
+        # With no labels, both are 0.
+        "hits": batch.for_each_label(torch.cat(hits).long())[desired].sum() if hits else desired.sum(),
         **batches.terms(logprobs, batch),
     }
 
@@ -73,7 +75,8 @@ def run_evaluation(
     original = settings.weights if settings.weights.base == ORIGINAL else None
     request = replace(LoadRequest.of(job, [data]), original=original, as_started=compares)
     loaded = load_partitioned(request, world, loader)
-    sampler = Batching.choose(settings, loaded.partitions, data).in_order(data)
+    batching = Batching.choose(settings, loaded.partitions, data)
+    sampler = batching.widened(batching.in_order(data)).in_order(data)
     batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
     if compares:

@@ -1,8 +1,10 @@
 """Spend this rank's free memory: first on keeping activations, then on keeping frozen weights gathered."""
 
+import math
 import resource
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -92,6 +94,19 @@ def choose_savings(
             f"with {size_text(host)} of host memory to offload to."
         )
     return fitting or ways[-1]
+
+
+def slowdown(
+    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes, tokens: int
+) -> float:
+    """How much recomputation would slow passes of `tokens`; infinite, unless they fit easily and with no offloading."""
+    shape, work = _workload(settings, partitions, plan, replace(passes, tokens=tokens))
+    every, tiled = len(shape.layers), {"on": True, "off": False}.get(settings.memory.tiling)
+    ways = ways_to_save(shape, work, 0, count_layers(settings.memory.recompute, every), tiled, 0)
+    fitting = first_that_fits(
+        shape, work, ways, int(_memory_for_this_rank(partitions.world) / _ESTIMATE_MARGIN)
+    )
+    return 1 + 0.3 * fitting.recomputed / every if fitting else math.inf
 
 
 def choose_kept_gathered(

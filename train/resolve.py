@@ -119,7 +119,8 @@ def _as_held_out(run: Run, record: RunRecord, given: Mapping[str, Any]) -> dict[
     # Trust is never inherited, and `as_trained` sees to the template.
     for name in ("trust_remote_code", "chat_template", "chat_template_kwargs"):
         del own[name]
-    deciding = own.keys() & given.keys() - {"seq_len", "packing"}  # which records the split would hold out
+    # These decide which records the split would hold out.
+    deciding = own.keys() & given.keys() - {"seq_len", "packing", "share_prefixes"}
     for spec in options_of(EvalSettings) if record.inputs.eval_split else ():
         if spec.name in deciding and spec.plain(given[spec.name]) != own[spec.name]:
             raise UserError(

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ from train.evaluate import evaluate
 from train.job import TrainJob
 from train.load import LoadRequest, PartitionedModel, load_partitioned
 from train.optim import Schedule
-from train.recompute import peak_memory_bytes, spend_memory
+from train.recompute import peak_memory_bytes, slowdown, spend_memory
 from train.reference import keep_reference
 from train.run.messages import print_closing, print_opening
 from train.run.writer import RunWriter
@@ -70,7 +71,7 @@ class Trainer:
             request.zero, accumulates=passes.accumulates, max_grad_norm=settings.optimizer.max_grad_norm
         )
         loaded = load_partitioned(replace(request, zero=zero, trainable=settings.trainable), world, loader)
-        batching = Batching.choose(settings, loaded.partitions, data)
+        batching = Batching.choose(settings, loaded.partitions, data, size)
         loaded = loaded.with_token_rows(
             began.token_rows if began else _untrained_rows(loaded, batching, data)
         )
@@ -79,10 +80,14 @@ class Trainer:
 
         sampler = batching.sampler(data, size, settings.seed)
         self.schedule = Schedule.of(settings.schedule, sampler.steps_per_epoch)
+        self.optimizer = _optimizer(settings, loaded, self.schedule.total_steps, began)
+        if batching.shares_up_to:
+            cost = partial(slowdown, settings, self.partitions, self.optimizer.plan, passes)
+            batching = batching.widened(sampler, cost)
+            sampler, passes = batching.sampler(data, size, settings.seed), batching.passes(data, size)
         self.batches = Batches(settings.objective, sampler, self.schedule.total_steps)
         self._held_out = None if eval_data is None else _held_out_batches(settings, batching, eval_data)
 
-        self.optimizer = _optimizer(settings, loaded, self.schedule.total_steps, began)
         savings, kept = spend_memory(settings, self.partitions, self.optimizer.plan, passes)
         count = len(sampler.step(0).micro_batches)
         self.info = self._describe(size, passes.rows, count, batching.packing, savings, kept)
@@ -111,6 +116,7 @@ class Trainer:
                 engine.forward_backward(micro_batch, self.batches.terms, scale, ends_step=i == last)
                 for i, micro_batch in enumerate(batch.micro_batches)
             ]
+        self.batches.sampler.prepare(index + 1)
         # The step's one host sync: the loss and any rank's request to stop travel with the gradient norm.
         own = summed(sums)
         grad_norm, (stops, *totals) = engine.update(lr, interrupted(), *own.values())

@@ -1,10 +1,13 @@
-"""Rows of sequences as the tensors of one forward pass."""
+"""Sequences as the tensors of one forward pass: in rows, or as a prefix tree."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+
+from loftshard.data.prefix_tree import PrefixTree, build_tree
 
 # A sequence's token ids, and whether each is a label.
 Example = tuple[np.ndarray, np.ndarray]
@@ -16,13 +19,27 @@ _PAD_ID = 0
 @dataclass(frozen=True)
 class MicroBatch:
     input_ids: torch.Tensor  # [B, L] int64, padded on the right to the longest row
-    position_ids: torch.Tensor  # [B, L] int64, from 0 in each segment
+    position_ids: torch.Tensor  # [B, L] int64, from 0 in each sequence
     cu_seqlens: torch.Tensor  # [n + 1] int32 segment starts over B·L; a row's padding is a segment
     label_positions: torch.Tensor  # int64 indices into B·L of the positions whose next token is a label
     targets: torch.Tensor  # int64, those next tokens
     examples: list[int] = field(default_factory=list)  # their indices in the data, in order
     # Of preference pairs: how many labels each side has, in order. A side may be several sequences.
     side_labels: list[int] = field(default_factory=list)
+    # Where sequences fork from shared prefixes, B is 1 and the segments are this tree's nodes.
+    tree: PrefixTree | None = None
+    # Where a shared token is a label of several sequences: one of each distinct label, and each label's among those.
+    repeats: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def distinct(self, by_label: torch.Tensor) -> torch.Tensor:
+        """Values on the host, without those of the repeated labels."""
+        return by_label[self.repeats[0]] if self.repeats else by_label
+
+    def for_each_label(self, distinct: torch.Tensor) -> torch.Tensor:
+        """The reverse, under autograd and on any device."""
+        if not self.repeats:
+            return distinct
+        return take_rows(distinct[:, None], self.repeats[1].to(distinct.device, non_blocking=True))[:, 0]
 
     @property
     def label_edges(self) -> np.ndarray:
@@ -65,6 +82,39 @@ def collate(
         examples=list(examples),
         side_labels=list(side_labels),
     )
+
+
+def collate_tree(
+    sequences: Sequence[Example],
+    examples: Sequence[int] = (),
+    side_labels: Sequence[int] = (),
+    longest: int = sys.maxsize,
+) -> MicroBatch:
+    """The labels that `collate` gives, in the same order, with shared prefixes once. See `build_tree`."""
+    tree, by_sequence = build_tree([ids for ids, _ in sequences], longest)
+    places, ids = np.concatenate(by_sequence), np.empty(tree.bounds[-1], dtype=np.int64)
+    ids[places] = np.concatenate([each for each, _ in sequences])
+    labels = np.flatnonzero(np.concatenate([each for _, each in sequences]) & (tree.depths[places] > 0))
+    # A label is known by its own token, which has only one before it.
+    own, last = places[labels], np.full(len(ids), -1)
+    last[own] = np.arange(len(own))
+    distinct, among = last[last >= 0], np.cumsum(last >= 0)[own] - 1
+    return MicroBatch(
+        input_ids=torch.from_numpy(ids)[None],
+        position_ids=torch.from_numpy(tree.depths)[None],
+        cu_seqlens=torch.from_numpy(tree.bounds.astype(np.int32)),
+        label_positions=torch.from_numpy(places[labels - 1]),
+        targets=torch.from_numpy(ids[own]),
+        examples=list(examples),
+        side_labels=list(side_labels),
+        tree=tree if (tree.parents >= 0).any() else None,
+        repeats=(torch.from_numpy(distinct), torch.from_numpy(among)) if len(distinct) < len(own) else None,
+    )
+
+
+def take_rows(rows: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """For indices that repeat. On a GPU, `index_select` would add their gradients in any order, rounding each sum."""
+    return torch.nn.functional.embedding(indices, rows)
 
 
 def filler() -> MicroBatch:

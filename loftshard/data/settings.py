@@ -185,6 +185,12 @@ class DataSettings(RecordSettings):
         group=Group.DATA,
         fixed=True,
     )
+    share_prefixes: bool = option(
+        True,
+        "Compute text that a step's sequences start with only once: a system prompt, a pair's prompt, a chat's "
+        "history. This changes speed but not the result. On by default.",
+        group=Group.DATA,
+    )
     trust_remote_code: bool = trust_remote_code_option()
     kind: RecordKind = RecordKind.ANSWERS  # It is no option: the objective sets it.
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from loftshard.data.prefix_tree import PrefixTree
 from loftshard.hf.layer.attention import sdpa_attention_forward, sdpa_mask
 from loftshard.kernels.attention import AttentionKernel, Gradients
 from loftshard.kernels.attention.autograd import attention, forward_with_sinks
@@ -57,7 +58,7 @@ class Past(Protocol):
 
 @dataclass(frozen=True)
 class Segments:
-    """The examples of a [rows, length] batch, in the order of its flattened tokens."""
+    """The examples of a [rows, length] batch, in the order of its flattened tokens; or the nodes of its `tree`."""
 
     cu_seqlens: Tensor  # int32 [examples + 1], on the device
     lengths: tuple[int, ...]
@@ -65,11 +66,12 @@ class Segments:
     by_head_groups: bool = False  # whether attention is to save memory by taking a few heads at a time
     plain: bool = False  # whether attention and the mixers are to keep to plain PyTorch, as a reference
     past: Past | None = None  # only in decoding, which has no backward
+    tree: PrefixTree | None = None  # With one, a token sees its ancestors too.
 
     @classmethod
-    def of(cls, cu_seqlens: Tensor, device: torch.device) -> Self:
+    def of(cls, cu_seqlens: Tensor, device: torch.device, tree: PrefixTree | None = None) -> Self:
         """From `cu_seqlens` on the host."""
-        return cls(cu_seqlens.to(device, non_blocking=True), tuple(cu_seqlens.diff().tolist()))
+        return cls(cu_seqlens.to(device, non_blocking=True), tuple(cu_seqlens.diff().tolist()), tree=tree)
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
         """A family may cut its masks down to the last queries, and in training it keeps them all."""
@@ -86,11 +88,12 @@ class Segments:
     @property
     def binding_window(self) -> int | None:
         """The window, unless every example fits in it."""
-        return self.window if self.window and self.window < max(self.lengths) else None
+        longest = self.tree.longest if self.tree else max(self.lengths)
+        return self.window if self.window and self.window < longest else None
 
     @cached_property
     def reach(self) -> tuple[Tensor, Tensor]:
-        """int32 [tokens] each: the first token that a token sees, and the last one that sees it."""
+        """int32 [tokens] each: within a segment, the first token that a token sees, and the last that sees it."""
         token = torch.arange(sum(self.lengths), dtype=torch.int32, device=self.cu_seqlens.device)
         following = torch.searchsorted(self.cu_seqlens, token, right=True)
         firsts, lasts = self.cu_seqlens[following - 1], self.cu_seqlens[following] - 1
@@ -186,6 +189,12 @@ def _kernel_for_heads(
     query, window, capped = qkv[0], segments.binding_window, softcap is not None
     kind = AttentionKind(query.shape[2], qkv[2].shape[2], capped, not (capped or has_sinks or window))
     name = _BLOCKWISE if segments.plain else _path_of(kind, query.device, query.dtype).name
+    if segments.tree:
+        if name not in (_TRITON, _FLASH) or why_not_triton(query.device):
+            return BlockwiseAttention(segments.lengths, window, scale, softcap, segments.tree)
+        from loftshard.kernels.attention.triton_path import TritonAttention
+
+        return TritonAttention.over_tree(segments.tree, window, scale, softcap, query.device)
     if name == _TRITON:
         from loftshard.kernels.attention.triton_path import TritonAttention, prepare
 

@@ -64,7 +64,7 @@ def _assemble(folder: ModelFolder, options: ModelOptions) -> QuantizedCausalLM:
     if verdicts.proves_on(options.device) and isinstance(last := causal_lm.get_output_embeddings(), Head):
         prove_head(last, options)
     paths = ComputePaths(layer_paths, _gemm_path(folder, options), attention, head, mixers)
-    return QuantizedCausalLM(causal_lm, layers, options, paths, leak).eval()
+    return QuantizedCausalLM(causal_lm, layers, options, paths, leak, given).eval()
 
 
 def assign(model: QuantizedCausalLM, folder: ModelFolder, name: str, parameter: nn.Parameter) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from loftshard.base.errors import UserError
-from loftshard.data.batch import MicroBatch
+from loftshard.data.batch import MicroBatch, take_rows
 from loftshard.hf.layer.activations import PartActivations
 from loftshard.hf.layer.attention import attention_implementation
 from loftshard.hf.layer.mixers import find_mixers
@@ -20,6 +20,7 @@ from loftshard.model.activations.offload import ActivationOffload
 from loftshard.model.activations.tiling import tile_stock_modules
 from loftshard.model.attention import SEGMENTED, Segments, segmented
 from loftshard.model.compute import ComputePaths, ModelOptions
+from loftshard.model.fused.recipe import Call
 from loftshard.model.head import Head, Observer, show_logits
 from loftshard.model.layer import QuantizedLayer
 from loftshard.model.memory_estimate import TILE_TOKENS
@@ -39,6 +40,7 @@ class QuantizedCausalLM(nn.Module):
         options: ModelOptions,
         paths: ComputePaths,
         leak: str | None = None,
+        calls: Sequence[Call] = (),
     ) -> None:
         super().__init__()
         rotate_examples_apart(causal_lm)
@@ -47,6 +49,7 @@ class QuantizedCausalLM(nn.Module):
         self.takes_segments = attention_implementation(causal_lm.config) == SEGMENTED
         self.has_mixers = bool(find_mixers(causal_lm))
         self.leak = leak  # why sequence packing is unsafe, where building the model has shown that
+        self.calls = calls  # each layer's, in a dry run
         self._body = (model_body(causal_lm),)  # in a tuple, or it would be registered a second time
         self.token_rows: dict[str, TokenRows] = {}  # by the name of their table
         self.takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
@@ -135,22 +138,26 @@ class QuantizedCausalLM(nn.Module):
         """The float32 log-probability of each of `batch.targets`, differentiable under any weighting of them.
 
         Where all labels weigh the same, call `.sum()` first and scale after: a trained head then makes its
-        logits once, not twice. `states_only` gives the labels' rows of `outputs` instead.
+        logits once, not twice. `states_only` gives the labels' rows of `outputs` instead. Those, and
+        what `observe` is shown, are of the batch's distinct labels.
         """
         inputs, segments = {"input_ids": batch.input_ids}, None
         if self.takes_positions:
             inputs["position_ids"] = batch.position_ids
         # With neither a mask nor a cache, transformers' own attention tells examples apart by their positions.
         if self.takes_segments or self.has_mixers:
-            segments = Segments.of(batch.cu_seqlens, self.options.device)
+            segments = Segments.of(batch.cu_seqlens, self.options.device, batch.tree)
         if self.takes_segments:
             # Given a mask, it does not search the positions, which would be a host sync.
             inputs["attention_mask"] = torch.ones_like(
                 batch.input_ids, dtype=torch.bool, device=self.options.device
             )
-        positions, targets = self._on_device(batch.label_positions), self._on_device(batch.targets)
-        rows = self.outputs(inputs, segments).flatten(0, 1).index_select(0, positions)
-        return rows if states_only else self.logprobs(rows, targets, observe=observe)
+        positions, targets = (
+            self._on_device(batch.distinct(each)) for each in (batch.label_positions, batch.targets)
+        )
+        rows = self.outputs(inputs, segments).flatten(0, 1)
+        rows = take_rows(rows, positions) if batch.tree else rows.index_select(0, positions)
+        return rows if states_only else batch.for_each_label(self.logprobs(rows, targets, observe=observe))
 
     def outputs(
         self, inputs: dict[str, Tensor], segments: Segments | None, as_logits: bool = False

@@ -1,18 +1,20 @@
-"""Find out, by trying, whether a model keeps packed examples apart."""
+"""Find out, by trying, whether a model keeps packed examples apart, and the branches of a prefix tree."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from loftshard.data.batch import MicroBatch
+from loftshard.data.prefix_tree import PrefixTree
 from loftshard.hf.dry_run import TOKENS, dry_run
 from loftshard.hf.layer.mixers import find_mixers
 from loftshard.model.attention import Segments, segmented
 
-_LONG, _SHORT = 24, 8
+_LONG, _SHORT, _NODE = 24, 8, 16
 # Rounding moves the states by a few units in the last place. A leak moves them by tenths.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 
@@ -30,12 +32,35 @@ def probe_isolation(final_states: Callable[[MicroBatch], Tensor], vocab_size: in
         label_positions=watched,
         targets=torch.zeros_like(watched),
     )
-    states = final_states(batch)
-    packed, alone = states.float().chunk(2)
-    change = float((packed - alone).norm() / alone.norm())
-    if change > _TOLERANCE[states.dtype]:
-        return f"an example's hidden states change by {change:.1%} when another comes before it"
-    return None
+    change = _change(final_states(batch))
+    return change and f"an example's hidden states change by {change} when another comes before it"
+
+
+def probe_sharing(final_states: Callable[[MicroBatch], Tensor], vocab_size: int) -> str | None:
+    """Why prefixes cannot be shared; None if a branch has the same states after another as right after its prefix.
+
+    There are two trees of the same nodes, each 64 tokens long, so that the kernels round nearly alike in both.
+    """
+    nodes = np.random.RandomState(0).randint(vocab_size, size=(4, _NODE))
+    tree = PrefixTree(np.arange(9) * _NODE, np.array([-1, 0, 0, 0, -1, 4, 4, 4]))
+    watched = torch.cat([torch.arange(_SHORT) + node * _NODE for node in (1, 6)])
+    batch = MicroBatch(
+        input_ids=torch.from_numpy(nodes[[0, 1, 2, 3, 0, 2, 1, 3]]).view(1, -1),
+        position_ids=torch.from_numpy(tree.depths)[None],
+        cu_seqlens=torch.from_numpy(tree.bounds).int(),
+        label_positions=watched,
+        targets=torch.zeros_like(watched),
+        tree=tree,
+    )
+    change = _change(final_states(batch))
+    return change and f"this model's hidden states change by {change} when another branch comes before them"
+
+
+def _change(states: Tensor) -> str | None:
+    """Between the two halves, if it is more than rounding."""
+    first, second = states.float().chunk(2)
+    change = float((first - second).norm() / second.norm())
+    return f"{change:.1%}" if change > _TOLERANCE[states.dtype] else None
 
 
 def probe_mixers(meta_model: nn.Module) -> str | None:

@@ -1,4 +1,4 @@
-"""Convolutions and recurrences that start afresh at each packed example.
+"""Convolutions and recurrences that start afresh at each packed example, or go on from the fork in a prefix tree.
 
 A mixer stays transformers' module. Only the functions that mix its tokens are replaced. On a GPU the convolution
 and the gated delta rule get our Triton kernels, and the other scans get those of the `fla` package. Elsewhere
@@ -9,9 +9,11 @@ import inspect
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from loftshard.data.prefix_tree import PrefixTree
 from loftshard.hf.layer.mixers import Function, Kernel, find_mixers, kernels_of, route_kernels
 from loftshard.kernels.dispatch import tensor_cores_take, why_not_triton
 from loftshard.kernels.mixers import WIDEST_KEY
@@ -43,6 +45,12 @@ def segment_mixers(causal_lm: nn.Module, options: ModelOptions) -> ComputePath |
     if _CONVOLUTION not in names or "selective_scan_fn" in names:
         return ComputePath("transformers'", "there is no kernel for them")
     return ComputePath("PyTorch", reason) if reason else ComputePath("fla" if from_fla else "Triton")
+
+
+def mixers_fork(causal_lm: nn.Module) -> bool:
+    """Whether every mixer can go on from a shared prefix. Mamba's scans and Kimi's cannot."""
+    names = {kernel.name for mixer in find_mixers(causal_lm) for kernel in kernels_of(type(mixer)).values()}
+    return not names & {*FLA_SCANS, "selective_scan_fn"}
 
 
 def pass_segments(layer: QuantizedLayer) -> None:
@@ -139,7 +147,7 @@ def _triton_convolution(
     from loftshard.kernels.mixers.convolution import convolve, convolve_with_backward
 
     function = convolve_with_backward if with_backward else convolve
-    return function(hidden_states, weight, bias, segments.reach, dilation, bool(activation))
+    return function(hidden_states, weight, bias, segments.reach, dilation, bool(activation), segments.tree)
 
 
 def _triton_delta_rule(
@@ -157,13 +165,16 @@ def _triton_delta_rule(
     from loftshard.kernels.mixers.delta_rule import gated_delta_rule, gated_delta_rule_with_backward
 
     function = gated_delta_rule_with_backward if with_backward else gated_delta_rule
-    return function((query, key, value), g, beta, segments.lengths, use_qk_l2norm_in_kernel)
+    return function((query, key, value), g, beta, segments.lengths, use_qk_l2norm_in_kernel, segments.tree)
 
 
 def _convolve_apart(
     kernel: Kernel, segments: Segments, hidden_states: Tensor, weight: Tensor, **details: Any
 ) -> Tensor:
-    """[rows, channels, length]. The examples are laid out with as many zeros between them as the filter reaches."""
+    """[rows, channels, length]. The examples are laid out with as many zeros between them as the filter reaches.
+
+    Before a node of a tree, its last ancestors take the place of the zeros.
+    """
     rows, channels, length = hidden_states.shape
     if len(segments.lengths) == rows:
         return kernel.reference(hidden_states, weight, **details)
@@ -172,8 +183,20 @@ def _convolve_apart(
     places = tokens + reach * torch.searchsorted(segments.cu_seqlens[1:], tokens, right=True)
     spaced = hidden_states.new_zeros(rows * length + reach * len(segments.lengths), channels)
     spaced = spaced.index_copy(0, places, hidden_states.mT.flatten(0, 1))
+    if segments.tree:
+        gaps, ancestors = segments.tree.table(_gaps, reach, hidden_states.device)
+        spaced = spaced.index_copy(0, gaps, hidden_states[0].T.index_select(0, ancestors))
     output = kernel.reference(spaced.T[None], weight, **details)
     return output[0].T.index_select(0, places).view(rows, length, channels).mT
+
+
+def _gaps(tree: PrefixTree, reach: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The places before the nodes that hold an ancestor, and those ancestors."""
+    starts, distances = tree.bounds[:-1], range(reach + 1)
+    ancestors = tree.ancestors(distances)[1:, starts]
+    places = starts + reach * np.arange(len(starts)) - np.array(distances)[1:, None]
+    held = ancestors >= 0
+    return torch.tensor(places[held], device=device), torch.tensor(ancestors[held], device=device)
 
 
 def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -> Tensor:
@@ -190,5 +213,13 @@ def _scan_apart(kernel: Kernel, segments: Segments, arguments: dict[str, Any]) -
     if len(segments.lengths) == rows:
         return scan()
     pieces = (value.flatten(0, 1)[None].split(segments.lengths, dim=1) for value in sequences.values())
-    outputs = [scan(**dict(zip(sequences, example, strict=True))) for example in zip(*pieces, strict=True)]
+    examples = [dict(zip(sequences, example, strict=True)) for example in zip(*pieces, strict=True)]
+    if segments.tree:
+        outputs, states = [], {-1: None}
+        for node, (parent, own) in enumerate(zip(segments.tree.parents.tolist(), examples, strict=True)):
+            forked = {"initial_state": states[parent], "output_final_state": True}
+            output, states[node] = kernel.reference(**arguments | own | forked)
+            outputs.append(output)
+    else:
+        outputs = [scan(**example) for example in examples]
     return torch.cat(outputs, dim=1)[0].unflatten(0, (rows, length))

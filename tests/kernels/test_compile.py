@@ -43,6 +43,7 @@ from loftshard.kernels.rope import Rotary
 from loftshard.kernels.swiglu import SwiGlu
 from loftshard.quantize.solver.gptq_triton import gptq_block_triton
 from loftshard.quantize.solver.rtn import lookup_table
+from tests.support.prefixes import tree_of
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 AMD = "gfx942"  # the MI300, whose warps are 64 wide
@@ -178,6 +179,7 @@ def test_the_elementwise_kernels_compile(architecture, monkeypatch):
         rotary.backward(x, (x, x), x)
     GatedNorm(256, 1e-5, x, 0.0).run(x, x, x)
     convolve(x, x.T, x[0], (torch.zeros(2, dtype=torch.int32),) * 2, 1, silu=True)
+    convolve(x, x.T[:, :2], None, (x[0].int(),) * 2, 1, True, tree_of((1, 1), (-1, 0)).tree)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     Dequantize(spec_of(), CPU)(packed, BF16)
@@ -207,6 +209,19 @@ def test_the_delta_rule_fits_at_the_widest_key_with_no_warpgroup_instruction(arc
         check(compiled, architecture, tensor_cores=architecture == AMD)
         if architecture != AMD:
             assert "mma.sync" in compiled.asm["ptx"] and "wgmma" not in compiled.asm["ptx"]
+
+
+@on(90, AMD)
+def test_the_kernels_for_prefix_trees_fit(architecture):
+    """On Hopper, at the width that takes the most shared memory."""
+    tiles, width = (attention.HOPPER_TILES, 256) if architecture == 90 else (attention.SMALL_TILES, 64)
+    launches = attention.make_launches(tiles, [(2, width, 512)] * 3, 0.1, 0.0, tree=True)
+    for compiled in attention.compile_together(launches, BF16, tree=True):
+        check(compiled.result(), architecture, tensor_cores=True)
+    launches = DeltaLaunches([(2, WIDEST_KEY, 2 * WIDEST_KEY)] * 3, normalize=True, tree=True)
+    for compiled in launches.compile(BF16, torch.float32, BF16):
+        check(compiled, architecture)
+        assert "wgmma" not in compiled.asm.get("ptx", "")
 
 
 @on(*SHARED_MEMORY_KIB)

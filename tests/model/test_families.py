@@ -5,10 +5,11 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from loftshard.base.errors import UserError
-from loftshard.data.batch import collate
+from loftshard.data.batch import collate, collate_tree
 from loftshard.format.matrix import as_in_model, dequantize, view_lora, view_matrix
 from loftshard.model.attention import SEGMENTED
-from loftshard.model.isolation import probe_isolation
+from loftshard.model.isolation import probe_isolation, probe_sharing
+from loftshard.model.proof.trees import why_not_shared
 from tests.support.matrices import error
 from tests.support.models import FAMILIES, HYBRIDS, MULTIMODAL, OTHER_FAMILIES, VOCAB_SIZE, load_stock
 from tests.support.reference import mean_loss
@@ -16,7 +17,9 @@ from tests.support.reference import mean_loss
 # Their scans, masks or biases know nothing of packed examples; the last one's, only in transformers 5.17.
 LEAKING = {"jamba", "bloom", "mpt", "openai-gpt", "deepseek_v32", "deepseek_v4", "falcon"}
 STOCK_ATTENTION = {*LEAKING, "stablelm", "gpt_neo", "gptj", "llama4", "mllama"}
+UNSHARED = {*STOCK_ATTENTION, "nemotron_h", "falcon_h1"}
 EXAMPLES = torch.randint(3, VOCAB_SIZE, (51,), generator=torch.Generator().manual_seed(0)).split([21, 13, 17])
+EXAMPLES[1][:9], EXAMPLES[2][:11] = EXAMPLES[0][:9], EXAMPLES[0][:11]
 # These have something of their own that only some versions of transformers know.
 RARE = {
     # a head that scales each logit
@@ -33,12 +36,20 @@ def isolates(model):
         )
 
 
+def shares(model):
+    with torch.no_grad():
+        return not (
+            why_not_shared(model) or probe_sharing(lambda batch: model(batch, states_only=True), VOCAB_SIZE)
+        )
+
+
 def batch_of(*rows):
     return collate([[(ids.numpy(), ids.numpy() > 0) for ids in row] for row in rows])
 
 
-def packed_loss(model, packing=True):
+def packed_loss(model, packing=True, sharing=False):
     batch = batch_of(EXAMPLES[:2], EXAMPLES[2:]) if packing else batch_of(*([ids] for ids in EXAMPLES))
+    batch = collate_tree([(ids.numpy(), ids.numpy() > 0) for ids in EXAMPLES]) if sharing else batch
     return -model(batch).sum() / len(batch.targets)
 
 
@@ -72,10 +83,12 @@ def test_packed_loss_and_gradients_equal_the_stock_models(whole, tmp_path, famil
     assert model.takes_segments or family in STOCK_ATTENTION
     expected, factors = stock_loss(tmp_path / "source", folder)
     expected.backward()
-    for recomputed in (0, 2):
+    shared = shares(model)
+    assert shared or family in UNSHARED
+    for recomputed, sharing in ((0, False), (2, False), *([(1, True)] if shared else [])):
         model.zero_grad()
         model.recompute_first(recomputed)
-        loss = packed_loss(model, packing)
+        loss = packed_loss(model, packing, sharing)
         loss.backward()
         assert loss.item() == pytest.approx(expected.item(), rel=2e-6)
         for name, lora in factors.items():

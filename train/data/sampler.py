@@ -1,14 +1,16 @@
-"""Which examples each step trains on. A step is a function of its index, so resuming needs no state."""
+"""A rank's micro-batches for each step: in rows or, where that is quicker, as prefix trees."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from loftshard.data.batch import MicroBatch, Step, collate, filler
+from loftshard.data.batch import MicroBatch, Step, collate, collate_tree, filler
 from loftshard.data.record import Tokens
 from loftshard.data.tokenize.store import TokenizedData
-from train.data.packing import RowPlan, plan_rows
+from train.data.order import Order
+from train.data.prefixes import Branches, Unit, side_labels, step_time
 
 
 class _Row(NamedTuple):
@@ -17,13 +19,21 @@ class _Row(NamedTuple):
     sequences: list[Tokens] | None = None  # where it has only some of its one example's
 
 
-class Sampler:
-    """`batch_size` counts rows over all ranks. A step's rows depend on no rank, world size or micro-batch.
+@dataclass
+class Forecast:
+    """What the surveyed steps come to, over all ranks."""
 
-    `seq_len` is the length that rows are packed to. A longer example has a row to itself, and a pass of such rows
-    has fewer than `micro_batch_size`, to stay within `micro_batch_tokens`.
-    A preference pair is one example, so it is never parted. A row of pairs holds twice `seq_len` tokens.
+    tokens: int = 0
+    computed: int = 0
+    time: int = 0  # in tokens
+    largest_tree: int = 0
+
+
+class Sampler(Order):
+    """A pass has `micro_batch_size` rows, or fewer long ones, to stay within `micro_batch_tokens`.
+
     A chat whose sequences do not fit one row still counts as one. They all go in its step, over several passes.
+    Sequences of up to `shares_up_to` tokens may share prefixes, in passes that compute up to `tree_tokens`.
     """
 
     def __init__(
@@ -39,56 +49,75 @@ class Sampler:
         world_size: int,
         shuffle: bool = True,
         micro_batch_tokens: int | None = None,
+        shares_up_to: int = 0,
+        tree_tokens: int | None = None,
     ) -> None:
         if min(batch_size, micro_batch_size) < 1 or not 0 <= process_rank < world_size:
             raise ValueError("Batch sizes must be positive, and process_rank below world_size.")
-        self.data = data
-        self._batch_size = batch_size
+        super().__init__(
+            data, seq_len=seq_len, batch_size=batch_size, packing=packing, seed=seed, shuffle=shuffle
+        )
         self._micro_batch_size = micro_batch_size
         self._micro_batch_tokens = micro_batch_tokens
-        self._packing = packing
-        self._seed = seed
         self._process_rank = process_rank
         self._world_size = world_size
-        self._shuffle = shuffle
-        self._row_len = data.counts.sequences_per_example * seq_len
-        self._sizes = np.minimum(data.lengths, self._row_len)
-        self._plan = (
-            plan_rows(self._sizes, self._row_len)
-            if packing
-            else RowPlan(self._sizes, np.arange(len(data) + 1))
-        )
-        self._current: tuple[int, np.ndarray, np.ndarray] | None = None
-        self.rows_per_epoch = self._plan.rows
-        self.steps_per_epoch = math.ceil(self.rows_per_epoch / batch_size)
+        self.shares_up_to = shares_up_to
+        self.tree_tokens = tree_tokens or micro_batch_size * self._row_len
+        self._prepared: dict[int, Step] = {}
 
-    def rows(self, index: int) -> list[np.ndarray]:
-        """The examples in each row of step `index` (from 0), over all ranks."""
-        if index < 0:
-            raise IndexError(f"There is no step {index}.")
-        epoch, step = divmod(index, self.steps_per_epoch)
-        examples, order = self._epoch(epoch)
-        starts = self._plan.starts
-        chosen = order[step * self._batch_size : (step + 1) * self._batch_size]
-        return [examples[starts[row] : starts[row + 1]] for row in chosen]
+    def prepare(self, index: int) -> None:
+        """Make a step ahead of its use, while the GPU is busy with the one before."""
+        self._prepared = {index: self.step(index)}
 
     def step(self, index: int) -> Step:
+        if step := self._prepared.pop(index, None):
+            return step
         planned = self.rows(index)
-        # Assigned round-robin in this order, ranks get equal work and a micro-batch gets similar lengths.
-        rows = sorted((row for each in planned for row in self._laid_out(each)), key=lambda row: -row.tokens)
+        examples, passes = np.concatenate(planned), self._passes(planned)
+        own = slice(self._process_rank, None, self._world_size)
+        branches = Branches(self.data, examples, self.shares_up_to) if self.shares_up_to else None
         # Every forward and backward all-gathers parameters, so all ranks must make equally many.
-        shares, start = [], 0
-        while start < len(rows):
-            end = start + self._world_size * self._rows_in_a_pass(rows[start])
-            shares.append(rows[start:end][self._process_rank :: self._world_size])
-            start = end
-        examples = np.concatenate(planned)
+        if branches and (
+            trees := branches.divided(self.tree_tokens, self._world_size, self._busiest(passes))
+        ):
+            batches = [self._as_tree(units) for units in trees.passes[own]]
+            batches += [filler()] * (len(trees.passes[:: self._world_size]) - len(batches))
+        else:
+            batches = [self._collated(rows[own]) if rows[own] else filler() for rows in passes]
         return Step(
-            micro_batches=tuple(self._collated(share) if share else filler() for share in shares),
+            micro_batches=tuple(batches),
             label_count=int(self.data.label_counts[examples].sum()),
             token_count=int(self.data.lengths[examples].sum()),
             example_count=len(examples),
         )
+
+    def forecast(self, budgets: Sequence[int]) -> list[Forecast]:
+        """For each of these values of `tree_tokens`."""
+        forecasts = [Forecast() for _ in budgets]
+        for planned in map(self.rows, self.surveyed()):
+            branches = Branches(self.data, np.concatenate(planned), self.shares_up_to)
+            row_sizes = self._busiest(self._passes(planned))
+            for forecast, budget in zip(forecasts, budgets, strict=True):
+                trees = branches.divided(budget, self._world_size, row_sizes)
+                forecast.tokens += branches.tokens
+                forecast.computed += trees.computed if trees else branches.tokens
+                forecast.time += step_time(trees.sizes[:: self._world_size] if trees else row_sizes)
+                forecast.largest_tree = max(forecast.largest_tree, trees.sizes[0] if trees else 0)
+        return forecasts
+
+    def _passes(self, planned: list[np.ndarray]) -> list[list[_Row]]:
+        """Each pass's rows, over all ranks."""
+        # Assigned round-robin in this order, ranks get equal work and a micro-batch gets similar lengths.
+        rows = sorted((row for each in planned for row in self._laid_out(each)), key=lambda row: -row.tokens)
+        passes, start = [], 0
+        while start < len(rows):
+            end = start + self._world_size * self._rows_in_a_pass(rows[start])
+            passes.append(rows[start:end])
+            start = end
+        return passes
+
+    def _busiest(self, passes: list[list[_Row]]) -> list[int]:
+        return [sum(row.tokens for row in rows[:: self._world_size]) for rows in passes]
 
     def _rows_in_a_pass(self, longest: _Row) -> int:
         if not self._micro_batch_tokens:
@@ -117,28 +146,22 @@ class Sampler:
         ]
 
     def _collated(self, rows: list[_Row]) -> MicroBatch:
-        sequences, side_labels = [], []
+        sequences, labels = [], []
         for row in rows:
             examples = [] if row.sequences else list(map(self.data.example, row.examples))
-            sides = [side for each in examples for side in (each.sequences, each.rejected)]
-            sequences.append(row.sequences or [each for side in sides for each in side])
+            sequences.append(
+                row.sequences or [s for each in examples for s in each.sequences + each.rejected]
+            )
             if self.data.counts.pairs:
-                side_labels += [sum(int(each.supervised.sum()) for each in side) for side in sides]
+                labels += [count for each in examples for count in side_labels(each)]
         if not self._packing:  # Even a pair's sequences may not share a row.
             sequences = [[each] for row in sequences for each in row]
-        return collate(sequences, [example for row in rows for example in row.examples], side_labels)
+        return collate(sequences, [example for row in rows for example in row.examples], labels)
 
-    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The example in each slot of the plan, and the order of the rows."""
-        if self._current is None or self._current[0] != epoch:
-            # Unlike `Generator`, RandomState promises the same stream in every version of NumPy.
-            random = np.random.RandomState([self._seed % 2**32, (self._seed >> 32) % 2**32, epoch % 2**32])
-            arrange = random.permutation if self._shuffle else np.arange
-            order = arrange(self.rows_per_epoch)
-            examples = np.arange(len(self.data))
-            if self._packing:
-                drawn = arrange(len(self.data))
-                drawn = drawn[np.argsort(self._sizes[drawn], kind="stable")]
-                examples[np.argsort(self._plan.slot_lengths, kind="stable")] = drawn
-            self._current = (epoch, examples, order)
-        return self._current[1:]
+    def _as_tree(self, units: list[Unit]) -> MicroBatch:
+        return collate_tree(
+            [each for unit in units for each in unit.sequences],
+            [unit.example for unit in units],
+            [count for unit in units for count in unit.side_labels],
+            self.shares_up_to,
+        )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,9 @@ from loftshard.data.sources import JoinedData, Sources
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.data.tokenize.tokenizer import load_tokenizer
+from train.data.order import USUAL_ROWS, Order
 from train.data.packing import plan_rows
+from train.data.prefixes import Branches
 
 _OPEN, _CLOSE = "[[", "]]"
 _SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 600, 8
@@ -51,6 +54,8 @@ def show_data(
             f"Packed sequences of {_row_len(data, settings):,} tokens: {report['sequences']:,}, "
             f"with {report['packing_waste']:.1%} unused"
         )
+    if saving := report["shared_prefix_saving"]:
+        click.echo(f"Shared prefixes save up to {saving:.0%} of the tokens, at --batch-size {USUAL_ROWS}")
     tokenizer = load_tokenizer(tokenizer_folder, settings.trust_remote_code)
     with suppress(UserError):  # Data that does not need the chat template does not need it to work.
         encoder = Encoder(tokenizer, settings, lambda _: None)
@@ -65,8 +70,26 @@ def show_data(
         click.echo("\n\n".join(shown + ["..."] * (len(sequences) > len(shown))))
 
 
+def _packed_len(data: TokenizedData, settings: DataSettings) -> int:
+    return settings.seq_len or min(USUAL_SEQ_LEN, data.counts.seq_len)
+
+
 def _row_len(data: TokenizedData, settings: DataSettings) -> int:
-    return settings.kind.sequences * (settings.seq_len or min(USUAL_SEQ_LEN, data.counts.seq_len))
+    return settings.kind.sequences * _packed_len(data, settings)
+
+
+def _prefix_saving(data: TokenizedData, settings: DataSettings) -> float:
+    if not (settings.share_prefixes and len(data)):
+        return 0.0
+    order = Order(
+        data, seq_len=_packed_len(data, settings), batch_size=USUAL_ROWS, packing=settings.packing, seed=0
+    )
+    tokens = saved = 0
+    for rows in map(order.rows, order.surveyed()):
+        branches = Branches(data, np.concatenate(rows), sys.maxsize)
+        trees = branches.divided(branches.tokens, 1, [branches.tokens])
+        tokens, saved = tokens + branches.tokens, saved + (branches.tokens - trees.computed if trees else 0)
+    return saved / tokens
 
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
@@ -88,6 +111,7 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
         "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
         "sequences": sequences,
         "packing_waste": 1 - int(sizes.sum()) / (sequences * row_len) if settings.packing else None,
+        "shared_prefix_saving": _prefix_saving(data, settings),
     }
 
 

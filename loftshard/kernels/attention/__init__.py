@@ -1,4 +1,4 @@
-"""Causal attention over packed examples. Every kernel here is an `AttentionKernel`."""
+"""Causal attention over packed examples, or over a prefix tree. Every kernel here is an `AttentionKernel`."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol

@@ -10,7 +10,7 @@ system, and only the state passes from chunk to chunk:
     S ← exp(G[last]) S + Nᵀ diag(exp(G[last] − G)) K
 
 The scale of q and the L2 norms of q and k are factors on rows and columns, so neither is ever rounded again.
-A chunk lies within one example. The rows past its end are zeros, which change nothing.
+A chunk lies within one example, or one node of a prefix tree. The rows past its end are zeros, which change nothing.
 """
 
 # Triton gives annotations a meaning of its own, so kernels have only those that it needs.
@@ -122,6 +122,7 @@ def _factors(factors, index):
 @triton.jit
 def delta_rule_scan(
     query, key, given, bounds, first_chunks, solutions, scores, factors, out, written, states,
+    level, sources, carried,
     HEADS: tl.constexpr, GROUP: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, V_STRIDE: tl.constexpr, V_WIDTH: tl.constexpr,
     V_PADDED: tl.constexpr, BACKWARD: tl.constexpr,
@@ -130,13 +131,25 @@ def delta_rule_scan(
 
     Forward is `given` the values, and writes the output, N, and the state before each chunk. Backward is given
     the output's gradient, and writes the values' gradient and that of the state after each chunk.
+
+    In a prefix tree, a launch takes the nodes of one `level`, whose rows are a node, a slot and a range of `sources`.
+    The node starts from the sum of those slots of `carried`: its parent's state, or its children's gradients. It leaves
+    its own in its slot, unless that is -1. Without a tree, these three tensors are None.
     """
     PARTS: tl.constexpr = V_PADDED // _ROWS
     part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS % HEADS
     example = tl.program_id(0) // (PARTS * HEADS)
+    if level is not None:
+        level += 4 * example
+        example = tl.load(level)
     first, last = tl.load(first_chunks + example), tl.load(first_chunks + example + 1)
     start, end = tl.load(bounds + first), tl.load(bounds + last)
     state = tl.zeros((_ROWS, PADDED), tl.float32)
+    if level is not None:
+        for at in range(tl.load(level + 2), tl.load(level + 3)):
+            state += tl.load(
+                _block(carried, (tl.load(sources + at) * HEADS + head) * PARTS + part, _ROWS, PADDED)
+            )
     for step in tl.range(0, last - first, num_stages=3):
         chunk = last - first - 1 - step if BACKWARD else step
         token, index = start + chunk * _CHUNK + tl.arange(0, _CHUNK), (first + chunk) * HEADS + head
@@ -159,6 +172,9 @@ def delta_rule_scan(
             state = tl.dot((new * writes).to(k.dtype), k, state * decay)
             _store(written + head * V_WIDTH, new.to(k.dtype).T, token, end, part * _ROWS, HEADS, V_WIDTH)
         _store(out + head * V_WIDTH, result.to(k.dtype).T, token, end, part * _ROWS, HEADS, V_WIDTH)
+    if level is not None:
+        slot = tl.load(level + 1)
+        tl.store(_block(carried, (slot * HEADS + head) * PARTS + part, _ROWS, PADDED), state, slot >= 0)
 
 
 @triton.jit

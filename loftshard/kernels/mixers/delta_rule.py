@@ -1,16 +1,18 @@
-"""The gated delta rule under autograd: two launches forward, and two backward."""
+"""The gated delta rule under autograd: two launches forward and two backward, and more in a prefix tree."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from loftshard.data.prefix_tree import PrefixTree
 from loftshard.kernels.launch import Launch, ceil_div, compiling_together
 from loftshard.kernels.mixers.delta_chunks import (
     CHUNK,
@@ -20,6 +22,8 @@ from loftshard.kernels.mixers.delta_chunks import (
     delta_rule_prepare,
     delta_rule_scan,
 )
+from loftshard.kernels.mixers.forks import levels_of
+from loftshard.kernels.upload import upload
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Chunks:
 
     bounds: Tensor  # each chunk's first token
     first_chunks: Tensor  # each example's
+    tree: PrefixTree | None = None  # whose nodes the examples are
 
 
 @lru_cache(maxsize=1)
@@ -35,14 +40,13 @@ def chunks_of(lengths: tuple[int, ...], device: torch.device) -> Chunks:
     ends = [0, *accumulate(lengths)]
     bounds = [*(token for pair in pairwise(ends) for token in range(*pair, CHUNK)), ends[-1]]
     first_chunks = [0, *accumulate(ceil_div(length, CHUNK) for length in lengths)]
-    tables = (torch.tensor(each, dtype=torch.int32, device="cpu") for each in (bounds, first_chunks))
-    return Chunks(*(table.to(device, non_blocking=True) for table in tables))
+    return Chunks(upload(np.array(bounds), device), upload(np.array(first_chunks), device))
 
 
 class DeltaLaunches:
     """`layouts` has the heads, the width and the token stride of query, key and value."""
 
-    def __init__(self, layouts: Sequence[tuple[int, ...]], normalize: bool) -> None:
+    def __init__(self, layouts: Sequence[tuple[int, ...]], normalize: bool, tree: bool = False) -> None:
         (key_heads, width, q_stride), (_, _, k_stride), (heads, v_width, v_stride) = layouts
         padded, v_padded = max(triton.next_power_of_2(width), 16), ceil_div(v_width, ROWS) * ROWS
         self.state_shape, self.parts = (heads, v_padded, padded), v_padded // ROWS
@@ -53,8 +57,9 @@ class DeltaLaunches:
             {"V_WIDTH": v_width, "V_PADDED": v_padded},
         )
         self.prepare = Launch(delta_rule_prepare, **keys, **norms, num_warps=2)
+        self._tree, no_tree = tree, {} if tree else dict.fromkeys(("level", "sources", "carried"))
         self.forward, self.backward = (
-            Launch(delta_rule_scan, **keys, **values, V_STRIDE=stride, BACKWARD=backward)
+            Launch(delta_rule_scan, **keys, **values, **no_tree, V_STRIDE=stride, BACKWARD=backward)
             for stride, backward in ((v_stride, False), (heads * v_width, True))
         )
         self.gradients = Launch(delta_rule_gradients, **keys, **norms, **values, num_stages=2)
@@ -62,6 +67,7 @@ class DeltaLaunches:
     def compile(self, dtype: torch.dtype, g: torch.dtype, beta: torch.dtype) -> list[Any]:
         inputs, prepared = (dtype, dtype, g, beta, torch.int32), (dtype, dtype, torch.float32)
         scanned = (*[dtype] * 3, torch.int32, torch.int32, *prepared, *[dtype] * 3)
+        scanned += (torch.int32, torch.int32, torch.float32) if self._tree else ()
         return [
             self.prepare.compile(*inputs, *prepared),
             self.forward.compile(*scanned),
@@ -87,8 +93,7 @@ def _forward(launches: DeltaLaunches, chunks: Chunks, *inputs: Tensor) -> tuple[
     launches.prepare((count * heads, 1, 1), query, key, g, beta, chunks.bounds, *prepared)
     output, written = value.new_empty(value.shape), value.new_empty(value.shape)
     states = value.new_empty((count, *launches.state_shape))
-    scans, tables = _scans(launches, chunks), (chunks.bounds, chunks.first_chunks)
-    launches.forward(scans, query, key, value, *tables, *prepared, output, written, states)
+    _scan(launches, chunks, False, (query, key, value), *prepared, output, written, states)
     return output, (query, key, g, beta, written, states, *prepared)
 
 
@@ -97,8 +102,7 @@ def _backward(
 ) -> list[Tensor]:
     query, key, g, beta, written, states, *prepared = saved
     d_value, d_states, d_g, d_beta = map(torch.empty_like, (written, states, g, beta))
-    scans, tables = _scans(launches, chunks), (chunks.bounds, chunks.first_chunks)
-    launches.backward(scans, query, key, d_output, *tables, *prepared, d_value, d_value, d_states)
+    _scan(launches, chunks, True, (query, key, d_output), *prepared, d_value, d_value, d_states)
     (tokens, key_heads, width), heads = key.shape, written.shape[1]
     d_both = key.new_empty((2, tokens, key_heads, heads // key_heads, width))
     launches.gradients(
@@ -108,8 +112,19 @@ def _backward(
     return [*(d_both.sum(3) if heads > key_heads else d_both.squeeze(3)).unbind(), d_value, d_g, d_beta]
 
 
-def _scans(launches: DeltaLaunches, chunks: Chunks) -> tuple[int, int, int]:
-    return (chunks.first_chunks.shape[0] - 1) * launches.state_shape[0] * launches.parts, 1, 1
+def _scan(
+    launches: DeltaLaunches, chunks: Chunks, backward: bool, inputs: Sequence[Tensor], *others: Tensor
+) -> None:
+    launch = launches.backward if backward else launches.forward
+    programs = launches.state_shape[0] * launches.parts
+    tensors = *inputs, chunks.bounds, chunks.first_chunks, *others
+    if not chunks.tree:
+        launch(((chunks.first_chunks.shape[0] - 1) * programs, 1, 1), *tensors)
+        return
+    levels = chunks.tree.table(levels_of, backward, chunks.bounds.device)
+    carried = inputs[0].new_empty((levels.slots, *launches.state_shape), dtype=torch.float32)
+    for level in levels.rows:
+        launch((level.shape[0] * programs, 1, 1), *tensors, level, levels.sources, carried)
 
 
 class _DeltaRule(torch.autograd.Function):
@@ -127,28 +142,45 @@ class _DeltaRule(torch.autograd.Function):
 
 
 def gated_delta_rule(
-    qkv: Sequence[Tensor], g: Tensor, beta: Tensor, lengths: tuple[int, ...], normalize: bool
+    qkv: Sequence[Tensor],
+    g: Tensor,
+    beta: Tensor,
+    lengths: tuple[int, ...],
+    normalize: bool,
+    tree: PrefixTree | None = None,
 ) -> Tensor:
     """Query, key and value are [tokens, heads, width]; value heads may share the others' in groups.
 
     `g`, the log of the decay, and `beta` are [tokens, value heads]. `normalize` gives queries and keys unit length.
+    With a `tree`, `lengths` are those of its nodes.
     """
-    return _DeltaRule.apply(*_operands(qkv, g, beta, lengths, normalize))
+    return _DeltaRule.apply(*_operands(qkv, g, beta, lengths, normalize, tree))
 
 
 def gated_delta_rule_with_backward(
-    qkv: Sequence[Tensor], g: Tensor, beta: Tensor, lengths: tuple[int, ...], normalize: bool
+    qkv: Sequence[Tensor],
+    g: Tensor,
+    beta: Tensor,
+    lengths: tuple[int, ...],
+    normalize: bool,
+    tree: PrefixTree | None = None,
 ) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
     """The same outside autograd: the output, and a function from its contiguous gradient to the five inputs'."""
-    launches, chunks, *inputs = _operands(qkv, g, beta, lengths, normalize)
+    launches, chunks, *inputs = _operands(qkv, g, beta, lengths, normalize, tree)
     output, saved = _forward(launches, chunks, *inputs)
     return output, partial(_backward, launches, chunks, saved)
 
 
 def _operands(
-    qkv: Sequence[Tensor], g: Tensor, beta: Tensor, lengths: tuple[int, ...], normalize: bool
+    qkv: Sequence[Tensor],
+    g: Tensor,
+    beta: Tensor,
+    lengths: tuple[int, ...],
+    normalize: bool,
+    tree: PrefixTree | None,
 ) -> tuple[Any, ...]:
     qkv = [part if part.stride()[1:] == (part.shape[2], 1) else part.contiguous() for part in qkv]
     layouts = tuple((*part.shape[1:], part.stride(0)) for part in qkv)
-    launches = _compiled(g.device, (qkv[0].dtype, g.dtype, beta.dtype), layouts, normalize)
-    return launches, chunks_of(lengths, g.device), *qkv, g.contiguous(), beta.contiguous()
+    launches = _compiled(g.device, (qkv[0].dtype, g.dtype, beta.dtype), layouts, normalize, bool(tree))
+    chunks = chunks_of(lengths, g.device)
+    return launches, replace(chunks, tree=tree) if tree else chunks, *qkv, g.contiguous(), beta.contiguous()

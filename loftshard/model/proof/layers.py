@@ -1,13 +1,16 @@
 """Check each kind of layer, forward and backward, against the stock layer in plain PyTorch."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from loftshard.data.prefix_tree import PrefixTree
 from loftshard.hf.dry_run import TOKENS
 from loftshard.hf.text_config import TextConfig
 from loftshard.kernels.dispatch import kernels_set_aside
@@ -31,6 +34,7 @@ class Batch:
     lengths: tuple[int, ...]  # of its packed examples
     window: int | None
     recompute: bool
+    parents: tuple[int, ...] = ()  # With these, the examples are the nodes of a prefix tree.
 
 
 BATCHES = Batch(1, (33, 8), None, recompute=True), Batch(2, (171, 129, 300), 70, recompute=False)
@@ -46,7 +50,7 @@ def prove_layers(
     for index, (layer, call) in enumerate(zip(layers, calls, strict=True)):
         if layer.full_weights and layer.options.dtype is not torch.bfloat16:
             continue  # Its matrices are PyTorch's own, and so is its attention.
-        subject, check = _subject(layer, call), partial(_check, layer, call, text)
+        subject, check = subject_of(layer, call), partial(_check, layer, call, text)
         if layer.fused and subject not in reasons:
             failure = verdict(layer.options.device, subject, partial(check, subject))
             told = failure and kernels_set_aside() == before
@@ -55,7 +59,7 @@ def prove_layers(
             )
         if layer.fused and reasons[subject]:
             layer.fused, found[index] = None, LayerPath("stock", reasons[subject])
-            subject = _subject(layer, call)
+            subject = subject_of(layer, call)
         if not layer.fused and kernels_set_aside() == before:
             failure = verdict(layer.options.device, subject, partial(check, subject))
             if failure and kernels_set_aside() == before:
@@ -65,14 +69,15 @@ def prove_layers(
     return tuple(found)
 
 
-def _subject(layer: QuantizedLayer, call: Call) -> str:
+def subject_of(layer: QuantizedLayer, call: Call) -> str:
     options, shapes = layer.options, {key: getattr(value, "shape", None) for key, value in call.items()}
     described = repr((layer.spec, layer.fused, shapes, options.dtype, options.eight_bit, layer.full_weights))
     return f"{layer.module} {described.replace(layer.spec.name, '')}"
 
 
-def _check(layer: QuantizedLayer, call: Call, text: TextConfig, subject: str) -> str | None:
-    device, before = layer.options.device, kernels_set_aside()
+@contextmanager
+def _with_random_weights(layer: QuantizedLayer, text: TextConfig) -> Iterator[None]:
+    device = layer.options.device
     try:
         with (
             torch.inference_mode(False),
@@ -80,20 +85,33 @@ def _check(layer: QuantizedLayer, call: Call, text: TextConfig, subject: str) ->
             evaluating(layer.module),
             random_weights(layer, text.hidden_size, torch.Generator(device).manual_seed(0)),
         ):
-            for module in layer.module.modules():
-                if isinstance(module.forward, QuantizedExperts):
-                    prove_experts(layer, module.forward, text.experts_per_token, subject)
-            if not call:  # How the model calls it is not known, so only its GEMMs can be checked.
-                for spec in (spec for spec in layer.spec.matrices if not spec.experts):
-                    layer.projection([spec])
-            for batch in BATCHES if call else ():
-                if kernels_set_aside() == before and (failure := _compare(layer, call, batch)):
-                    return failure
+            yield
     finally:
         layer.recompute, layer.routes = False, None
         if device.type != "cpu":
             torch.get_device_module(device).empty_cache()
+
+
+def _check(layer: QuantizedLayer, call: Call, text: TextConfig, subject: str) -> str | None:
+    before = kernels_set_aside()
+    with _with_random_weights(layer, text):
+        for module in layer.module.modules():
+            if isinstance(module.forward, QuantizedExperts):
+                prove_experts(layer, module.forward, text.experts_per_token, subject)
+        if not call:  # How the model calls it is not known, so only its GEMMs can be checked.
+            for spec in (spec for spec in layer.spec.matrices if not spec.experts):
+                layer.projection([spec])
+        for batch in BATCHES if call else ():
+            if kernels_set_aside() == before and (failure := _compare(layer, call, batch)):
+                return failure
     return None
+
+
+def check_batches(
+    layer: QuantizedLayer, call: Call, text: TextConfig, batches: Sequence[Batch]
+) -> str | None:
+    with _with_random_weights(layer, text):
+        return next(filter(None, (_compare(layer, call, batch) for batch in batches)), None)
 
 
 def _compare(layer: QuantizedLayer, probed: Call, batch: Batch) -> str | None:
@@ -205,12 +223,18 @@ def _random_call(probed: Call, batch: Batch, device: torch.device, plain: bool) 
     cu_seqlens = torch.tensor([0, *batch.lengths], device="cpu").cumsum(0).int()
     positions = torch.cat([torch.arange(each, device=device) for each in batch.lengths]).view(rows, length)
 
+    tree = PrefixTree(cu_seqlens.long().numpy(), np.array(batch.parents)) if batch.parents else None
+    if tree:
+        positions = torch.tensor(tree.depths, device=device)[None]
+
     def draw(like: Tensor, *size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=like.dtype, device=device)
 
     def resized(value: Any) -> Any:
         if isinstance(value, Segments):
-            return replace(Segments.of(cu_seqlens, device), window=value.window and batch.window, plain=plain)
+            return replace(
+                Segments.of(cu_seqlens, device, tree), window=value.window and batch.window, plain=plain
+            )
         if isinstance(value, MutableMapping):
             return type(value)({name: resized(entry) for name, entry in value.items()})  # type: ignore[call-arg]
         if isinstance(value, tuple) and all(map(_is_heads, value)):
