@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from benchmarks.step.cases import Case, Contender, Referee, summary, warm_up_depth
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Step = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Stack:
     model: Any
     recompute: Callable[[bool], None]
-    step: Callable[[Tensor], Tensor]  # one optimizer step on a batch of token ids; returns the loss
+    step: Step  # one optimizer step on a batch of token ids and its labels; returns the loss
 
 
 # From a checkpoint, the longest row, and the LoRA settings by PEFT's names.
@@ -120,8 +121,11 @@ def measure(contender: Contender, referee: Referee) -> None:
         stack.recompute(case.recompute == "all")
         speeds, loss = [], 0.0
         for tokens in torch.randint(3, config.vocab_size, (steps, case.rows, case.length), device=_DEVICE):
+            labels = tokens.clone()
+            labels[:, : contender.options.get("prompt", 0)] = -100
             began = time.perf_counter()
-            loss = stack.step(tokens).item()  # waits for the optimizer too, since that is on the same stream
+            # This waits for the optimizer too, since that is on the same stream.
+            loss = stack.step(tokens, labels).item()
             speeds.append(tokens.numel() / (time.perf_counter() - began))
         return speeds, loss
 
@@ -183,12 +187,12 @@ def _adamw(model: Any) -> torch.optim.AdamW:
     )
 
 
-def _plain_step(model: Any, autocast: bool) -> Callable[[Tensor], Tensor]:
+def _plain_step(model: Any, autocast: bool) -> Step:
     optimizer = _adamw(model)
 
-    def step(tokens: Tensor) -> Tensor:
+    def step(tokens: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(_DEVICE, torch.bfloat16, enabled=autocast):
-            loss = model(input_ids=tokens, labels=tokens).loss
+            loss = model(input_ids=tokens, labels=labels).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         optimizer.step()
@@ -259,7 +263,7 @@ def _import_peft(stack: str) -> Loader:
     return load
 
 
-def _zero3_step(model: Any, tuned: bool) -> Callable[[Tensor], Tensor]:
+def _zero3_step(model: Any, tuned: bool) -> Step:
     import deepspeed
 
     # Tuned, every adapter stays gathered, which spares ZeRO-3 most of its work for each parameter.
@@ -271,8 +275,8 @@ def _zero3_step(model: Any, tuned: bool) -> Callable[[Tensor], Tensor]:
         model=model, optimizer=_adamw(model), config={**config, "zero_optimization": zero}
     )[0]
 
-    def step(tokens: Tensor) -> Tensor:
-        loss = engine(input_ids=tokens, labels=tokens).loss
+    def step(tokens: Tensor, labels: Tensor) -> Tensor:
+        loss = engine(input_ids=tokens, labels=labels).loss
         engine.backward(loss)
         engine.step()
         return loss

@@ -42,7 +42,9 @@ def _work(contender: Contender, work: Path, log: Path, pipe: Connection) -> None
     os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="2")
     os.environ.update({key: str(value) for key, value in contender.options.items() if key.isupper()})
     try:
-        if contender.stack == "ours":
+        if "prefixes" in contender.options:
+            from benchmarks.step.prefixes import measure
+        elif contender.stack == "ours":
             from benchmarks.step.ours import measure
         else:
             os.nice(10)
