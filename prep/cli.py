@@ -5,10 +5,12 @@ from typing import Any
 
 import click
 
+from loftshard.base.job_file import PACK, config_option, read_job
 from loftshard.base.options import GroupedCommands, click_options, options_of, typed_values, user_path
 from loftshard.quantize.settings import LoftqSettings
 from prep.commands.pack import run_pack
 from prep.commands.plan import run_plan
+from prep.recipe import loftq_values
 from prep.settings import PackSettings, PlanSettings
 
 _FOLDER = click.argument(
@@ -35,13 +37,14 @@ def main() -> None:
 
 @main.command()
 @click_options(LoftqSettings)
-def loftq(**values: Any) -> None:
+@config_option
+def loftq(config: Path | None, **values: Any) -> None:
     """Quantize a model and initialize its LoRA adapter (stage one).
 
     The adapter is initialized to cancel the quantization error. The model is processed one layer at a
     time. If the command is interrupted, run it again to resume.
     """
-    settings = LoftqSettings(**values)
+    settings = LoftqSettings(**loftq_values(read_job(config)) | typed_values(values))
     from prep.commands.loftq import run_loftq
 
     _echo_once(run_loftq(settings))
@@ -49,28 +52,30 @@ def loftq(**values: Any) -> None:
 
 @main.command()
 @click_options(PackSettings)
-def pack(**values: Any) -> None:
+@config_option
+def pack(config: Path | None, **values: Any) -> None:
     """Shard a quantized model into one file per GPU (stage two).
 
     Each file holds one rank's ZeRO-3 partitions. Give shards as --from to reshard them for another
     number of GPUs.
     """
-    click.echo(run_pack(PackSettings(**values)))
+    click.echo(run_pack(PackSettings(**read_job(config).values(PACK, PackSettings) | typed_values(values))))
 
 
 @main.command()
 @click.argument("pipeline", default="default")
 @click_options(LoftqSettings, only=[spec.name for spec in options_of(LoftqSettings) if spec.name != "out"])
 @click_options(PackSettings, only=["world_size", "out"])
-def run(pipeline: str, world_size: int | None, out: str, **values: Any) -> None:
+def run(pipeline: str, world_size: int | None, **values: Any) -> None:
     """Run `prep loftq` and `prep pack` from a recipe.
 
-    PIPELINE is a TOML file or a built-in recipe: default, compact, smallest, plain, lora16 or full.
+    PIPELINE is a job's TOML file or a built-in recipe: default, compact, smallest, plain, lora16 or full.
     Flags override the recipe. The quantized model goes to OUT/loftq and the shards to OUT.
     """
     from prep.commands.run import run_pipeline
 
-    _echo_once(run_pipeline(pipeline, typed_values(values), world_size, user_path(out)))
+    out = (typed := typed_values(values)).pop("out", None)
+    _echo_once(run_pipeline(pipeline, typed, world_size, None if out is None else user_path(out)))
 
 
 @main.command()

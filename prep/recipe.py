@@ -1,22 +1,14 @@
-"""Recipes: TOML files that hold the options of both stages. docs/prep/recipes.md describes them."""
+"""Recipes: jobs' files as `prep` reads them. docs/prep/recipes.md describes them."""
 
-from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from loftshard.base.documents import read_toml
 from loftshard.base.errors import UserError
-from loftshard.base.options import options_of, refuse_unknown_keys, table_values
+from loftshard.base.job_file import LOFTQ, JobFile, read_job
+from loftshard.base.options import refuse_unknown_keys
 from loftshard.format.layout import BIT_WIDTHS
 from loftshard.quantize.settings import LoftqSettings, Rule
-
-
-@dataclass(frozen=True)
-class Recipe:
-    description: str
-    loftq: dict[str, Any]  # values for LoftqSettings, its rules among them
-    world_size: int | None
 
 
 def packaged_recipes() -> dict[str, Path]:
@@ -24,7 +16,7 @@ def packaged_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(files) if path.suffix == ".toml"}
 
 
-def load_recipe(pipeline: str) -> Recipe:
+def load_recipe(pipeline: str) -> JobFile:
     """Read a packaged recipe by its name, or any other by its path."""
     packaged = packaged_recipes()
     path = packaged.get(pipeline, Path(pipeline).expanduser())
@@ -32,30 +24,19 @@ def load_recipe(pipeline: str) -> Recipe:
         raise UserError(
             f"There is no recipe {pipeline!r}. Give the path of a TOML file, or one of: {', '.join(packaged)}."
         )
-    document = read_toml(path)
-    for spec in options_of(LoftqSettings):
-        if spec.name in document:
-            raise UserError(f"{path}: `{spec.name}` belongs under [loftq]. Write that on a line above it.")
-    refuse_unknown_keys(document, ("description", "loftq", "pack", "rule"), str(path))
-    values = table_values(LoftqSettings, _table(document, "loftq", path), f"{path}, [loftq]")
-    for name in values.keys() & {"out", "overwrite"}:
-        raise UserError(f"{path}, [loftq]: a recipe cannot set `{name}`. Give --{name} on the command line.")
-    values["rules"] = _rules(document.get("rule", []), path)
+    return read_job(path)
+
+
+def loftq_values(job: JobFile) -> dict[str, Any]:
+    """For `LoftqSettings`, with the rules among them."""
+    values = job.values(LOFTQ, LoftqSettings)
+    if job.rules:
+        values["rules"] = _rules(job.rules, job.path)
     try:
         LoftqSettings(**values)
     except UserError as error:
-        raise UserError(f"{path}, [loftq]: {error}") from None
-    pack = {key.replace("-", "_"): value for key, value in _table(document, "pack", path).items()}
-    refuse_unknown_keys(pack, ("world_size",), f"{path}, [pack]")
-    world_size = _whole_number(pack, "world_size", 1, f"{path}, [pack]")
-    return Recipe(str(document.get("description", "")), values, world_size)
-
-
-def _table(document: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
-    table = document.get(name, {})
-    if not isinstance(table, dict):
-        raise UserError(f"{path}: `{name}` must be a table. Write [{name}] on a line above its keys.")
-    return table
+        raise UserError(f"{job.path}, [loftq]: {error}") from None
+    return values
 
 
 def _rules(entries: Any, path: Path) -> tuple[Rule, ...]:

@@ -26,6 +26,7 @@ class PackSettings(Settings):
         group=Group.OUTPUT,
         minimum=1,
         maximum=4096,
+        alias="gpus",
         metavar="N",
     )
     out: Path = option(
@@ -48,7 +49,12 @@ class PlanSettings(Settings):
         metavar="ID_OR_DIR",
     )
     gpus: int = option(
-        1, "Total number of GPUs that will train.", group=Group.HARDWARE, minimum=1, metavar="N"
+        1,
+        "Total number of GPUs that will train.",
+        group=Group.HARDWARE,
+        minimum=1,
+        metavar="N",
+        alias="world_size",
     )
     gpu_memory: Size = option(
         "24GiB",

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from loftshard.base.console import note
 from loftshard.base.distributed import is_main_process
 from loftshard.base.errors import UserError
-from loftshard.base.options import GroupedCommands, click_options, from_values, typed_values
+from loftshard.base.job_file import EXPORT, config_option, read_job
+from loftshard.base.options import GroupedCommands, click_options, from_values, typed_values, user_path
 from loftshard.export.settings import ExportSettings
 from loftshard.objectives.table import OBJECTIVES
-from train.settings import EvalSettings, GenerateSettings, PreviewSettings, TrainSettings
+from train.settings import EvalSettings, GenerateSettings, PipelineSettings, PreviewSettings
 
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _MATCH_RESULT = "Exact match {exact_match:.1%}, {matches:,} of {prompts:,}. The answers are in {answers}."
@@ -26,23 +26,20 @@ _MATCH_RESULT = "Exact match {exact_match:.1%}, {matches:,} of {prompts:,}. The 
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="loftshard")
-@click_options(TrainSettings)
-@click.option(
-    "--config",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="A TOML file of these options. Flags override it.",
-)
+@click_options(PipelineSettings)
+@config_option
 @click.option("--local_rank", type=int, hidden=True, expose_value=False)  # the DeepSpeed launcher passes it
 @click.pass_context
 def main(context: click.Context, config: Path | None, **values: Any) -> None:
-    """Fine-tune the shards that `prep pack` wrote, under DeepSpeed ZeRO-3.
+    """Fine-tune a model, or the shards that `prep pack` wrote, under DeepSpeed ZeRO-3.
 
     No launcher is needed on one machine: `train` starts one process per GPU, or --world-size of them.
-    For example:
+    With --config it runs a whole job, and goes on where that stopped. For example:
 
     \b
+      train --model OWNER/NAME --data train.jsonl
       train --shards out/ --data train.jsonl --out runs/first
+      train --config job.toml
     """
     typed = typed_values(values)
     if context.invoked_subcommand:
@@ -51,16 +48,19 @@ def main(context: click.Context, config: Path | None, **values: Any) -> None:
                 f"Put the options after the command: train {context.invoked_subcommand} --shards ..."
             )
         return
-    from train.launcher.spawn import checked_job, run_job
-    from train.resolve import resolve_training
+    from train.pipeline import Pipeline
 
-    job = checked_job(lambda: resolve_training(typed, config))
-    if is_main_process():
-        data = ", ".join(job.settings.data) or "the packaged sample (give --data for your own)"
-        into = f", into {job.out}" if job.out else ""
-        note(f"Training the shards in {job.settings.model.shards} on {data}{into}.")
-    if run := run_job(job):
+    pipeline = Pipeline(typed, config)
+    if run := pipeline.train():
         click.echo(run)
+        if exported := pipeline.export(run):
+            click.echo(exported)
+
+
+def _with_shards(values: dict[str, Any]) -> dict[str, Any]:
+    from loftshard.run.folder import Run
+
+    return Run(user_path(str(values["run"]))).with_shards(values) if values.get("run") else values
 
 
 @main.command()
@@ -72,13 +72,14 @@ def data(files: tuple[str, ...], as_json: bool, **values: Any) -> None:
 
     Prints counts, lengths, and the first example with its supervised tokens marked.
     """
+    from loftshard.data.locate import split_weight
     from loftshard.format.hub import open_folder
     from train.data.show import show_data
     from train.resolve import suited_objective
 
     settings = from_values(PreviewSettings, values)
     folder, name = open_folder(settings.model.shards), settings.objective
-    objective = OBJECTIVES[name] if name else suited_objective(files[0], settings.dataset)
+    objective = OBJECTIVES[name] if name else suited_objective(split_weight(files[0])[0], settings.dataset)
     show_data(files, folder.path, objective().reading(settings.dataset), as_json)
 
 
@@ -114,7 +115,7 @@ def generate(**values: Any) -> None:
     Answers --prompt, or each prompt of --input. With neither, on a terminal, it holds a conversation. Runs in one
     process, which holds the whole quantized model.
     """
-    settings = from_values(GenerateSettings, values)
+    settings = from_values(GenerateSettings, _with_shards(typed_values(values)))
     converses = settings.prompt is None and not settings.answers.output and sys.stdin.isatty()
     if not (settings.prompt or settings.input is not None or converses):
         raise UserError(
@@ -127,9 +128,12 @@ def generate(**values: Any) -> None:
 
 @main.command("export")
 @click_options(ExportSettings)
-def export_model(**values: Any) -> None:
+@config_option
+def export_model(config: Path | None, **values: Any) -> None:
     """Export a run: as an adapter, a merged model, GGUF or W4A16."""
-    settings = ExportSettings(**values)
+    settings = ExportSettings(
+        **_with_shards(read_job(config).values(EXPORT, ExportSettings) | typed_values(values))
+    )
     from loftshard.export.command import export
 
     click.echo(export(settings))

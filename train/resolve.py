@@ -5,12 +5,10 @@ It runs once for a command, before any rank starts and without importing torch.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from loftshard.base.console import quoted
 from loftshard.base.distributed import is_main_process, world_from_environment
-from loftshard.base.documents import read_toml
 from loftshard.base.errors import UserError
 from loftshard.base.options import from_values, options_of, plain_values, table_values, user_path, with_values
 from loftshard.data.settings import DataSettings, RecordKind
@@ -27,21 +25,25 @@ from train.settings import EvalSettings, OutputSettings, TrainSettings, WeightsS
 from train.zero.config import INERT_SECTIONS
 
 
-def resolve_training(typed: Mapping[str, Any], settings_file: Path | None = None) -> TrainJob:
-    """In order of precedence: flags, the settings file, a resumed run's own settings, and the defaults."""
+def layered_training(typed: Mapping[str, Any]) -> tuple[dict[str, Any], RunFolder | None]:
+    """The given values over a resumed run's own, and the run's folder if it is known."""
     values = _given(TrainSettings, typed)
-    if settings_file:
-        table = read_toml(user_path(settings_file))
-        values = _layered(table_values(TrainSettings, table, str(settings_file)), values)
     output = from_values(OutputSettings, values | {"out": values.get("out") or None})
     path = output.out or (latest_run_path() if output.resume else None)
     out = RunFolder(path) if path else None
-    resumed = out.record if out and output.resume else None
-    given = set(values)
-    if out and resumed:
+    if out and output.resume and out.record:
         out.check_unchanged(values)
-        values = _layered(_carried_over(resumed, values, out), values)
-    job = TrainJob.open(from_values(TrainSettings, values | {"out": path}), out)
+        values = _layered(_carried_over(out.record, values, out), values)
+    if first := values.get("init_from"):
+        values = Run(user_path(str(first))).with_shards(values)
+    return values | {"out": path}, out
+
+
+def resolve_training(typed: Mapping[str, Any]) -> TrainJob:
+    """In order of precedence: the given values, a resumed run's own settings, and the defaults."""
+    values, out = layered_training(typed)
+    job = TrainJob.open(from_values(TrainSettings, values), out)
+    resumed, given = out and job.settings.output.resume and out.record, _given(TrainSettings, typed)
     config = None if "deepspeed_config" in given else job.deepspeed_config
     if config and (active := sorted(config.values.keys() - INERT_SECTIONS)):
         raise UserError(
@@ -92,7 +94,7 @@ def resolve_evaluation(typed: Mapping[str, Any]) -> EvalJob:
     values = _given(EvalSettings, typed)
     weights = from_values(WeightsSettings, values)
     run = Run(weights.run) if weights.run else None
-    record = run.record if run else None
+    record, values = (run.record, run.with_shards(values)) if run else (None, values)
     if run and record and not values.get("data"):
         values = _as_held_out(run, record, values)
     if record and record.dataset.seq_len:

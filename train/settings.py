@@ -39,8 +39,10 @@ def count_layers(layers: Layers, total: int) -> int | None:
 class ModelSettings(Settings):
     shards: Path = option(
         Path("out"),
-        "The shard folder that `prep pack` wrote, or hf:OWNER/NAME[@REVISION] for one on the Hugging Face hub.",
+        "The shard folder that `prep pack` wrote, or hf:OWNER/NAME[@REVISION] for one on the Hugging Face hub. "
+        "Default: those of the run that the command starts from, or else out.",
         group=Group.MODEL,
+        fitted=True,
         metavar="DIR",
     )
     compute: str = option(
@@ -65,6 +67,7 @@ class RankSettings(Settings):
         group=Group.HARDWARE,
         minimum=1,
         metavar="N",
+        alias="gpus",
     )
     timeout: float = option(
         1800.0,
@@ -370,6 +373,7 @@ class TrainSettings(JobSettings):
         " ".join(f"{name} is {each.summary}." for name, each in OBJECTIVES.items()),
         group=Group.DATA,
         fixed=True,
+        otherwise="For KTO and other preference losses, use TRL's trainers on `loftshard.load_model` (docs/trl.md).",
     )
     init_from: Path | None = option(
         None,
@@ -381,7 +385,8 @@ class TrainSettings(JobSettings):
     data: tuple[str, ...] = option(
         (),
         "Training data: a JSONL, JSON, CSV, TSV, Parquet or text file, or a Hugging Face dataset as "
-        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. Default: a resumed run's own, or in a "
+        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. FILE@0.3 takes that share of one, and FILE@2 takes it "
+        "twice. Default: a resumed run's own, or in a "
         "new run a built-in sample of 100 examples.",
         group=Group.DATA,
         metavar="FILE",
@@ -419,6 +424,20 @@ class TrainSettings(JobSettings):
             raise UserError(
                 f"--objective {objective.name} needs --data FILE, with {objective.records.value}."
             )
+
+
+@dataclass(frozen=True)
+class PipelineSettings(Settings):
+    """All the flags of `train`. The model's name leads to shards, so no rank needs it, and no run stores it."""
+
+    model: str | None = option(
+        None,
+        "A Hugging Face model id or folder to train. Its shards are prepared, calibrated on --data, unless they are "
+        "there already.",
+        group=Group.MODEL,
+        metavar="ID_OR_DIR",
+    )
+    training: TrainSettings = part(TrainSettings)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """How both commands speak: notes and progress on stderr, and a user's mistake as one message."""
 
+import importlib
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from loftshard.base.errors import UserError, explain_os_errors
+from loftshard.base.notebook import RELAY_VARIABLE, RelayedBar, in_notebook
 
 Item = TypeVar("Item")
 
@@ -48,8 +51,12 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def _tqdm() -> Any:
+    return importlib.import_module("tqdm.auto" if in_notebook() else "tqdm").tqdm
+
+
 class Progress:
-    """Progress of long work: a tqdm bar on a terminal, and a line every 15 seconds in a log, as under Slurm.
+    """Progress of long work: a bar on a terminal or in a notebook, and a line every 15 seconds in a log.
 
     `unit` is a singular noun, or "B" for bytes. `initial` is the work done before a resume, which does not count
     towards the rate. With `leave`, the finished bar stays, and a log gets a first and a last line however quick
@@ -66,14 +73,13 @@ class Progress:
         leave: bool = False,
         shown: bool = True,
     ) -> None:
-        from tqdm import tqdm
-
         self.count = initial
         self._title, self._total, self._unit, self._initial = title, total, unit, initial
-        on_terminal = sys.stderr.isatty()
-        self._logs, self._leave, self._has_logged = shown and not on_terminal, leave, False
+        is_relayed = RELAY_VARIABLE in os.environ
+        has_bar = is_relayed or in_notebook() or sys.stderr.isatty()
+        self._logs, self._leave, self._has_logged = shown and not has_bar, leave, False
         self._started = self._last_line = monotonic()
-        self._bar = tqdm(
+        self._bar: Any = (RelayedBar if is_relayed and shown else _tqdm())(
             desc=title,
             total=total,
             initial=initial,
@@ -81,7 +87,7 @@ class Progress:
             unit_scale=unit == "B",
             unit_divisor=1024,
             leave=leave,
-            disable=not (shown and on_terminal),
+            disable=not (shown and has_bar),
         )
 
     def update(self, amount: int = 1, detail: str = "") -> None:

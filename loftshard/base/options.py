@@ -14,7 +14,7 @@ import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 
@@ -72,6 +72,8 @@ class Option:
     minimum: float | None = None
     maximum: float | None = None
     metavar: str | None = None
+    alias: str | None = None  # another name, with the same meaning in every command
+    otherwise: str = ""  # what to tell a user who wants something that is not among the choices
     fixed: bool = False  # A run cannot resume with another value.
     fitted: bool = False  # The command replaces the default with one that suits the job, as the help says.
     # The rest comes from the field.
@@ -130,7 +132,9 @@ class Option:
         if self.kind is float and not math.isfinite(value):
             raise UserError(f"{self.flag} must be a finite number, not {value}.")
         if self.choices and value not in self.choices:
-            raise UserError(f"{self.flag} must be one of {', '.join(self.choices)}, not {value!r}.")
+            raise UserError(
+                f"{self.flag} must be one of {', '.join(self.choices)}, not {value!r}. {self.otherwise}".strip()
+            )
         if self.minimum is not None and value < self.minimum:
             raise UserError(f"{self.flag} must be at least {self.minimum}, not {value}.")
         if self.maximum is not None and value > self.maximum:
@@ -286,6 +290,11 @@ class GroupedCommands(Commands, GroupedCommand):
 
     command_class = GroupedCommand
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if Path(args[0]).suffix.lower() in (".toml", ".yaml", ".yml"):
+            ctx.fail(f"{args[0]} is not a command. A job's TOML file runs with `train --config FILE`.")
+        return super().resolve_command(ctx, args)
+
 
 def click_options(settings_class: type, only: Iterable[str] | None = None) -> Callable[[Command], Command]:
     """Give a click command a flag for each option of `settings_class`, or for the named ones."""
@@ -300,6 +309,15 @@ def click_options(settings_class: type, only: Iterable[str] | None = None) -> Ca
     return decorate
 
 
+class _Choice(click.Choice):
+    def __init__(self, choices: tuple[str, ...], otherwise: str) -> None:
+        super().__init__(choices)
+        self._otherwise = otherwise
+
+    def fail(self, message: str, *arguments: Any, **details: Any) -> NoReturn:
+        super().fail(f"{message} {self._otherwise}".strip(), *arguments, **details)
+
+
 def _click_option(spec: Option) -> Callable[[Command], Command]:
     shared: dict[str, Any] = {"cls": _GroupedOption, "group": spec.group, "help": spec.help}
     if spec.kind is bool:
@@ -308,8 +326,9 @@ def _click_option(spec: Option) -> Callable[[Command], Command]:
     kind: Any = str if spec.words or spec.kind is Size else click.Path() if spec.kind is Path else spec.kind
     return click.option(
         spec.flag,
+        *([f"--{spec.alias.replace('_', '-')}"] if spec.alias else []),
         spec.name,
-        type=click.Choice(spec.choices) if spec.choices else kind,
+        type=_Choice(spec.choices, spec.otherwise) if spec.choices else kind,
         multiple=spec.repeated,
         default=spec.default,
         show_default=spec.default not in (None, ()) and not spec.fitted,
@@ -336,6 +355,9 @@ def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], where: str) -
 
 def table_values(settings_class: type, table: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Check a TOML table's keys against the options. `seq-len` and `seq_len` are the same key."""
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    refuse_unknown_keys(values, (spec.name for spec in options_of(settings_class)), where)
+    specs = options_of(settings_class)
+    names = {key: spec.name for spec in specs for key in (spec.name.rstrip("_"), spec.alias) if key}
+    keys = (key.replace("-", "_") for key in table)
+    values = {names.get(key, key): value for key, value in zip(keys, table.values(), strict=True)}
+    refuse_unknown_keys(values, (spec.name for spec in specs), where)
     return values

@@ -16,6 +16,8 @@ from loftshard.format.hub import HUB_PREFIX
 from loftshard.format.safetensors_io import file_sha256
 
 _FILE_SUFFIX = re.compile(r".*\.[A-Za-z]\w{0,8}")
+_WEIGHTED = re.compile(r"(.+)@(-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e-?[0-9]+)?)")
+_MOST_WEIGHT = 1000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,18 @@ class DataSource:
         for name in visible_files(path):
             digest.update(os.fsencode(name) + file_sha256(path / name).encode())
         return digest.hexdigest()
+
+
+def split_weight(source: str) -> tuple[str, float]:
+    """SOURCE[@WEIGHT], unless a file has that whole name."""
+    found = _WEIGHTED.fullmatch(source)
+    if not found or os.path.exists(os.path.expanduser(source)):
+        return source, 1.0
+    if not 0 < float(found[2]) <= _MOST_WEIGHT:
+        raise UserError(
+            f"{source}: a weight must be above 0 and at most {_MOST_WEIGHT:,}, such as @0.3 or @2."
+        )
+    return found[1], float(found[2])
 
 
 def locate_data(source: str) -> DataSource:

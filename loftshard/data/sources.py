@@ -11,6 +11,7 @@ import numpy as np
 from loftshard.base.console import note
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
+from loftshard.data.locate import split_weight
 from loftshard.data.read import read_records
 from loftshard.data.record import Record, Tokens
 from loftshard.data.settings import SAMPLE_PATH, USUAL_SEQ_LEN, DataSettings, RecordSettings
@@ -19,6 +20,8 @@ from loftshard.data.tokenize.cache import TokenCache
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.store import TokenizedData
+
+_BY_EXAMPLE = ("lengths", "label_counts", "sequence_counts", "needed_lengths", "is_text")
 
 
 class JoinedData(TokenizedData):
@@ -32,7 +35,7 @@ class JoinedData(TokenizedData):
         self.fingerprint = hashlib.sha256(
             "".join(data.fingerprint for data in self._data).encode()
         ).hexdigest()
-        for name in ("lengths", "label_counts", "sequence_counts", "needed_lengths", "is_text"):
+        for name in _BY_EXAMPLE:
             setattr(self, name, np.concatenate([getattr(data, name) for data in self._data]))
         self._firsts = np.cumsum([0, *map(len, self._data)])
 
@@ -49,6 +52,26 @@ class JoinedData(TokenizedData):
             yield from data._scan()
 
 
+class WeightedData(TokenizedData):
+    """Each example as often as the whole part of `weight` says, and a seeded choice of them once more for the rest."""
+
+    def __init__(self, data: TokenizedData, weight: float, seed: int) -> None:
+        self._data, self.notes = data, data.notes
+        count = min(len(data), 1) and max(round(weight * len(data)), 1)
+        self._chosen = np.sort(np.resize(np.random.RandomState(seed).permutation(len(data)), count))
+        self.fingerprint = hashlib.sha256(f"{data.fingerprint} {count} {seed}".encode()).hexdigest()
+        for name in _BY_EXAMPLE:
+            setattr(self, name, getattr(data, name)[self._chosen])
+        sums = {"tokens": int(self.lengths.sum()), "supervised_tokens": int(self.label_counts.sum())}
+        self.counts = replace(data.counts, examples=count, pairs=data.counts.pairs and count, **sums)
+
+    def example(self, index: int) -> Encoded:
+        return self._data.example(int(self._chosen[index]))
+
+    def _scan(self) -> Iterator[Tokens]:
+        return self._data._scan()
+
+
 def _total(parts: list[Counts]) -> Counts:
     sums = {name: sum(getattr(part, name) for part in parts) for name in asdict(parts[0])}
     longest = max(part.longest_record for part in parts)
@@ -62,6 +85,8 @@ class Sources:
     names: Sequence[str]
     split: Split | Unseen | None = None
     held_out: bool = False
+    weights: Sequence[float] = ()  # one for each name, or none
+    seed: int = 0
 
     def records(
         self, settings: RecordSettings, report: Callable[[str], None] = note
@@ -94,6 +119,10 @@ class Sources:
 
     def _examples(self, cache: TokenCache, seq_len: int | None) -> TokenizedData:
         parts = [(name, cache.examples(name, seq_len, self.split, self.held_out)) for name in self.names]
+        for index, weight in enumerate(self.weights if seq_len else ()):
+            if weight != 1:
+                name, part = parts[index]
+                parts[index] = f"{name}@{weight:g}", WeightedData(part, weight, self.seed)
         data = parts[0][1] if len(parts) == 1 else JoinedData(parts)
         if isinstance(self.split, Unseen) and seq_len and not len(data):
             raise UserError(
@@ -137,13 +166,14 @@ def training_sources(
 
     Of `eval_data`, that is all of it, or only the `unseen` records, or those that are `taken` out of `data`.
     """
-    names = data or (str(SAMPLE_PATH),)
+    names, weights = zip(*map(split_weight, data or [str(SAMPLE_PATH)]), strict=True)
+    trained = Sources(names, weights=weights, seed=seed)
     if eval_data and taken:
         parted = Taken(names, eval_data, settings, seed)
-        return [Sources(names, parted), Sources(eval_data, parted, held_out=True)]
-    if eval_data and unseen:
-        return [Sources(names), Sources(eval_data, Unseen(names, eval_data, settings), held_out=True)]
+        return [replace(trained, split=parted), Sources(eval_data, parted, held_out=True)]
+    if eval_data:
+        return [trained, Sources(eval_data, Unseen(names, eval_data, settings) if unseen else None, unseen)]
     if not eval_split:
-        return [Sources(each) for each in (names, eval_data) if each]
+        return [trained]
     split = Split(names, settings, eval_split, seed)
-    return [Sources(names, split), Sources(names, split, held_out=True)]
+    return [replace(trained, split=split), Sources(names, split, held_out=True)]

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import constants
 
 from loftshard.base.hub import is_hub_id
+from loftshard.data.locate import split_weight
 from loftshard.data.settings import NO_TEMPLATE
 from loftshard.export import markdown
 from loftshard.export.formats.base import ExportFormat
@@ -72,7 +73,8 @@ def _public(settings: Mapping[str, Any]) -> dict[str, Any]:
         name: value for name, value in settings.items() if isinstance(value, int | float) or name in _CHOICES
     }
     return shown | {
-        name: list(filter(_is_hub_dataset, settings.get(name, ()))) for name in ("data", "eval_data")
+        name: list(filter(_is_hub_dataset, (split_weight(each)[0] for each in settings.get(name, ()))))
+        for name in ("data", "eval_data")
     }
 
 

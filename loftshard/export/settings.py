@@ -18,8 +18,10 @@ BF16, DEFAULT_QUANT = "bf16", "iq4_nl"
 class ExportSettings(Settings):
     shards: Path = option(
         Path("out"),
-        "The shard folder that the run was trained on, or the `prep loftq` output that it was packed from.",
+        "The shard folder that the run was trained on, or the `prep loftq` output that it was packed from. "
+        "Default: the run's own, or else out.",
         group=Group.MODEL,
+        fitted=True,
         metavar="DIR",
     )
     run: Path | None = option(

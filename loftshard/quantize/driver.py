@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
@@ -15,6 +15,7 @@ from loftshard.base.atomic import work_folder
 from loftshard.base.console import note, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
+from loftshard.data.record import Record
 from loftshard.data.tokenize.tokenizer import auto_loads_alike, load_tokenizer, write_tokenizer
 from loftshard.format.layout import LayerSpec
 from loftshard.format.local_paths import without_local_paths
@@ -51,10 +52,16 @@ from loftshard.quantize.solver.gptq import triton_failure
 _SENSITIVITIES = "costs"  # their key in the resume state
 
 
-def quantize_model(settings: LoftqSettings, world: World, shards: Path | None = None) -> None:
+def quantize_model(
+    settings: LoftqSettings,
+    world: World,
+    shards: Path | None = None,
+    streams: Sequence[Iterable[Record]] = (),
+) -> None:
     """Write the folder `settings.out`, resuming if the same job was interrupted. Every process calls this.
 
-    If the result will be packed into `shards`, that folder is checked first too.
+    If the result will be packed into `shards`, that folder is checked first too. `streams` are records to calibrate
+    on, in the place of the data that `settings` names.
     """
     out, earlier = settings.out, _Earlier(settings)
     world.from_main(lambda: earlier.read(shards))
@@ -69,7 +76,7 @@ def quantize_model(settings: LoftqSettings, world: World, shards: Path | None = 
     calibrated = quantizes and settings.calibration != NO_CALIBRATION
     tokens = []  # the windows to calibrate on, and those to measure sensitivity on
     if calibrated or mixed:
-        tokens = world.from_main(lambda: list(calibration_windows(source, settings)))
+        tokens = world.from_main(lambda: list(calibration_windows(source, settings, streams)))
     if not location.has_tokenizer and world.is_main:
         also = " Calibration uses random tokens alone." if tokens else ""
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")

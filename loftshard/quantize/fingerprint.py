@@ -21,14 +21,9 @@ from loftshard.quantize.plan import is_routed_expert
 from loftshard.quantize.settings import LoftqSettings, experts_rank
 
 METHOD_VERSION = 3  # Raise it with any change that gives other bytes from the same settings.
-FINGERPRINT, SOURCE_MATRICES = "fingerprint", "source_matrices_sha256"  # keys of the manifest's settings
-_RESULTS = (
-    FINGERPRINT,
-    SOURCE_MATRICES,
-    PATH_HINT,
-    ADDED_TOKENS,
-    SOURCE_VOCAB_SIZE,
-)  # its keys that are no options
+# The keys of the manifest's settings that are no options.
+FINGERPRINT, SOURCE, SOURCE_MATRICES = "fingerprint", "source_sha256", "source_matrices_sha256"
+_RESULTS = (FINGERPRINT, SOURCE, SOURCE_MATRICES, PATH_HINT, ADDED_TOKENS, SOURCE_VOCAB_SIZE)
 # The options that decide the bytes. Those that say where the model and the data are count by what they lead to.
 _OPTIONS = (
     *("bits", "rank", "alpha", "iters", "calibration", "calibration_tokens"),
@@ -85,13 +80,14 @@ class Inputs:
                 key: hashlib.sha256(tensor_bytes(stored.read())).hexdigest()
                 for key, stored in checkpoint.carried.items()
             }
+        self.source = json_digest({**self._document, "method": None, "tokens": None})  # its weights and files
         matrices = (matrix.name for layer in source.structure.layers for matrix in layer.matrices)
         self._matrices = json_digest({name: weights[name][1] for name in matrices})
 
     def hashes(self, settings: Mapping[str, Any], device_type: str) -> dict[str, str]:
-        """For the manifest's settings: a hash of the job, and one of the source's matrices."""
+        """For the manifest's settings: hashes of the job, of the source, and of its matrices."""
         job = self._document | {"settings": settings, "device": device_type}
-        return {FINGERPRINT: json_digest(job), SOURCE_MATRICES: self._matrices}
+        return {FINGERPRINT: json_digest(job), SOURCE: self.source, SOURCE_MATRICES: self._matrices}
 
     def gave(self, old: Manifest, device_type: str) -> bool:
         """Whether a folder was made from these inputs, on any kind of device."""

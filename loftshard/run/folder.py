@@ -1,14 +1,17 @@
 """A run's folder, for those who read it: its record, its checkpoints, and the weights that --step chooses."""
 
 import json
+import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from loftshard.base.console import note, quoted
 from loftshard.base.errors import FormatError, UserError
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
+from loftshard.format.hub import HUB_PREFIX
 from loftshard.format.safetensors_io import TensorFile
 from loftshard.run.logs import EVAL_NAME, METRICS_NAME, best_step, read_log
 from loftshard.run.record import CHAT_TEMPLATE_NAME, SETTINGS_NAME, RunRecord, read_record
@@ -69,6 +72,12 @@ class Run:
             chat_template=settings.chat_template or self.chat_template,
             chat_template_kwargs=json.dumps(arguments) if arguments else None,
         )
+
+    def with_shards(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A command's values, with the run's own shards if they name none, and those are still there."""
+        own = None if values.get("shards") or not self.record else self.record.settings.get("shards")
+        is_there = isinstance(own, str) and (own.startswith(HUB_PREFIX) or os.path.isdir(own))
+        return {**values, "shards": own} if is_there else dict(values)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}.safetensors"

@@ -171,8 +171,12 @@ def _located(settings: Mapping[str, Any], directory: Path, run: Path) -> dict[st
 
 
 def _found_in(directory: Path, name: str) -> str:
-    """A name that is no path in `directory`, such as a hub dataset's, is kept. A folder may end in `:SPLIT`."""
+    """A name that is no path in `directory`, such as a hub dataset's, is kept. It may end in :SPLIT or @WEIGHT."""
     if not name or name == NO_TEMPLATE or name.startswith(HUB_PREFIX):
         return name
-    found = any(os.path.exists(directory / part) for part in (name, name.partition(":")[0]))
+    found = any(
+        os.path.exists(directory / part)
+        for part in (name, name.partition(":")[0], name.rpartition("@")[0])
+        if part
+    )
     return str(directory / name) if found else name

@@ -1,5 +1,6 @@
 """`prep loftq`: run stage one on this process's device, and say what to do if it stops."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +10,17 @@ from loftshard.base.atomic import work_folder
 from loftshard.base.console import note
 from loftshard.base.distributed import World, joined_world
 from loftshard.base.errors import UserError
+from loftshard.data.record import Record
 from loftshard.quantize.driver import quantize_model
 from loftshard.quantize.settings import LoftqSettings, choose_model
 
 
-def run_loftq(settings: LoftqSettings, shards: Path | None = None) -> Path:
+def run_loftq(
+    settings: LoftqSettings, shards: Path | None = None, streams: Sequence[Iterable[Record]] = ()
+) -> Path:
     with joined_world() as world:
         try:
-            quantize_model(_with_model(settings, world), world, shards)
+            quantize_model(_with_model(settings, world), world, shards, streams)
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"The GPU {world.device} ran out of memory. Free it and run again, which resumes; or lower "

@@ -6,7 +6,7 @@ from loftshard.base.errors import UserError
 from loftshard.format.manifest import read_manifest
 from loftshard.quantize.settings import LoftqSettings
 from prep.commands.run import run_pipeline
-from prep.recipe import load_recipe, packaged_recipes
+from prep.recipe import load_recipe, loftq_values, packaged_recipes
 from tests.support.models import save_tiny_model
 
 
@@ -21,15 +21,18 @@ def written(folder, text):
 
 
 def test_the_default_recipe_is_the_commands_defaults():
-    assert LoftqSettings(**load_recipe("default").loftq) == LoftqSettings()
+    assert LoftqSettings(**loftq_values(load_recipe("default"))) == LoftqSettings()
 
 
-@pytest.mark.parametrize("name", packaged_recipes())
+@pytest.mark.parametrize(
+    "name", [name for name in packaged_recipes() if "train" not in load_recipe(name).tables]
+)
 def test_every_packaged_recipe_gives_shards(llama, tmp_path, name):
     recipe = load_recipe(name)
-    overrides = {"model": llama, "rank": min(recipe.loftq["rank"], 4), "calibration_tokens": 64}
+    own = LoftqSettings(**loftq_values(recipe))
+    overrides = {"model": llama, "rank": min(own.rank, 4), "calibration_tokens": 64}
     manifest = read_manifest(run_pipeline(name, overrides, 2, tmp_path / "out"))
-    assert (manifest.world_size, manifest.settings["bits"]) == (2, recipe.loftq["bits"])
+    assert (manifest.world_size, manifest.settings["bits"]) == (2, own.bits)
     assert recipe.description
 
 
@@ -59,9 +62,11 @@ def test_a_folder_that_is_not_ours_is_refused_before_stage_one(llama, tmp_path):
         ("[loft]\nbits = 4", "unknown key `loft`"),
         ("bits = 4", r"`bits` belongs under \[loftq\]"),
         ("[pack]\nshards = 2", "unknown key `shards`"),
-        ("[pack]\nworld_size = 0", "`world_size` must be a whole number of at least 1"),
+        ("[pack]\nworld_size = 0", "--world-size must be at least 1"),
         ('[loftq]\nrank = "high"', "recipe.toml.*must be a whole number"),
-        ('[loftq]\nout = "here"', "cannot set `out`"),
+        ("[loftq]\noverwrite = true", "cannot set `overwrite`"),
+        ("seed = 1\n[loftq]", "`seed` must be a table, or be in one"),
+        ('[pack]\nout = "a"\n[train]\nshards = "b"', "name the same thing, and differ"),
         ("loftq = 4", "must be a table"),
         ('[rule]\nmatch = "mlp"', r"\[\[rule\]\]"),
         ("[[rule]]\nbits = 4", "rule 1: say which matrices"),
@@ -73,7 +78,7 @@ def test_a_folder_that_is_not_ours_is_refused_before_stage_one(llama, tmp_path):
 )
 def test_a_faulty_recipe_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
-        load_recipe(written(tmp_path, text))
+        run_pipeline(written(tmp_path, text), {}, None, tmp_path / "out")
 
 
 def test_an_unknown_recipe_lists_the_packaged_ones():

@@ -15,6 +15,7 @@ from tests.support.records import write_record
 from tests.support.shards import make_shards
 from train.cli import main
 from train.launcher.failure import failure_from_exception
+from train.pipeline import Pipeline
 from train.resolve import resolve_training
 from train.zero.config import merged, read_user_config
 
@@ -162,7 +163,7 @@ def test_a_refused_resume_blames_the_typed_flag_and_no_saved_one(refusal, tmp_pa
 def test_typed_flags_override_the_file_which_overrides_a_resumed_run(made, tmp_path):
     write_record(tmp_path, shards=made / "shards", epochs=2, lr=1.0, seed=3, batch_size=2, out=tmp_path)
     (tmp_path / "train.toml").write_text("lr = 2\nsave-every = 7\nsteps = 9\nrecompute = 1\n")
-    job = resolve_training({"resume": True, "save_every": 5, "out": tmp_path}, tmp_path / "train.toml")
+    job = Pipeline({"resume": True, "save_every": 5, "out": tmp_path}, tmp_path / "train.toml").resolve()
     expected = {"seed": 3, "lr": 2.0, "save_every": 5, "steps": 9, "epochs": None, "recompute": "1"}
     assert plain_values(job.settings).items() >= expected.items()
 
@@ -230,5 +231,5 @@ def test_a_tilde_in_a_settings_file_is_the_home_folder(made, tmp_path, monkeypat
     (tmp_path / "shards").symlink_to(made / "shards")
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "train.toml").write_text('shards = "~/shards"\nout = "~/run"\n')
-    settings = resolve_training({}, Path("~/train.toml")).settings
+    settings = Pipeline({}, Path("~/train.toml")).resolve().settings
     assert (settings.model.shards, settings.output.out) == (tmp_path / "shards", tmp_path / "run")

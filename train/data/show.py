@@ -14,7 +14,7 @@ import numpy as np
 from loftshard.base.console import note, printable
 from loftshard.base.errors import UserError
 from loftshard.data.settings import USUAL_SEQ_LEN, DataSettings
-from loftshard.data.sources import JoinedData, Sources
+from loftshard.data.sources import JoinedData, training_sources
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.data.tokenize.tokenizer import load_tokenizer
@@ -31,7 +31,7 @@ def show_data(
     sources: str | Sequence[str], tokenizer_folder: Path, settings: DataSettings, as_json: bool
 ) -> None:
     sources = [sources] if isinstance(sources, str) else sources
-    data = Sources(sources).tokenize(tokenizer_folder, settings)
+    data = training_sources(sources, (), None, 0, settings)[0].tokenize(tokenizer_folder, settings)
     parts = data.parts if isinstance(data, JoinedData) else ()
     for message in data.notes:
         note(message)

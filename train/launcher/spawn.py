@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,6 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from loftshard.base.child import child_process
 from loftshard.base.console import note
 from loftshard.base.distributed import (
     LAUNCH_FOLDER_VARIABLE,
@@ -78,25 +78,20 @@ def launch(job: Job[JobSettings]) -> Any:
 
 @contextmanager
 def _rank_process(folder: Path, process_rank: int, world_size: int) -> Iterator[subprocess.Popen[bytes]]:
-    # -P keeps a user's own train.py, in the working directory, from shadowing this package.
-    command = [sys.executable, "-P", "-m", "train.launcher.worker"]
-    with (folder / f"log-{process_rank}.txt").open("wb") as log:
-        # Only rank 0 prints, and only to stderr. A rank ends when its stdin closes, as it does if we die.
-        output = sys.__stderr__ if process_rank == 0 or os.environ.get("LOFTSHARD_VERBOSE") else log
-        environment = _environment(folder, process_rank, world_size)
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output
-        )
-    with process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    environment = _environment(folder, process_rank, world_size)
+    prints = process_rank == 0 or os.environ.get("LOFTSHARD_VERBOSE")
+    with (
+        (folder / f"log-{process_rank}.txt").open("wb") as log,
+        child_process(
+            "train.launcher.worker", environment=environment, log=None if prints else log
+        ) as process,
+    ):
+        yield process
 
 
 def _environment(folder: Path, process_rank: int, world_size: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    environment = {
+    return {
         "OMP_NUM_THREADS": str(max(cores // world_size, 1)),
         **os.environ,
         "RANK": str(process_rank),
@@ -106,12 +101,6 @@ def _environment(folder: Path, process_rank: int, world_size: int) -> dict[str, 
         **loopback_variables(),
         LAUNCH_FOLDER_VARIABLE: str(folder),
     }
-    checkout = Path(__file__).resolve().parents[2]
-    if checkout == Path.cwd():  # run from a checkout that may not be installed, which -P would hide
-        environment["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [str(checkout), os.environ.get("PYTHONPATH")])
-        )
-    return environment
 
 
 @contextmanager

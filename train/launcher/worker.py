@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from loftshard.base.child import end_with_parent
 from loftshard.base.console import note, printable
 from loftshard.base.distributed import World, world_from_environment
 from loftshard.base.errors import UserError, explain_os_errors
@@ -132,14 +132,9 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _end_with_launcher() -> None:
-    os.read(0, 1)
-    os._exit(1)
-
-
 def main() -> None:
     """The entry point of the ranks that `train.launcher.spawn` starts."""
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    end_with_parent()
     world = world_from_environment()
     assert world and world.launch_folder
     command, values = json.loads((world.launch_folder / JOB_NAME).read_text())

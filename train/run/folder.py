@@ -72,8 +72,8 @@ class RunFolder(Run):
         """The record that a job in this folder must agree with."""
         return self.record if self.has_work() else None
 
-    def check_usable(self, settings: TrainSettings, model_id: str) -> None:
-        """Refuse to overwrite a run or unrelated files, and to resume with another model or other fixed settings."""
+    def check_free(self, settings: TrainSettings) -> None:
+        """Refuse to overwrite a run or unrelated files."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a folder for --out.")
         self.check_links()
@@ -82,13 +82,17 @@ class RunFolder(Run):
             raise UserError(
                 f"{self} is not a run, and holds other files ({others[0]}). Choose another --out."
             )
-        if not (record := self.binding):
-            return
-        if not settings.output.resume:
+        if self.binding and not settings.output.resume:
             raise UserError(
                 f"{self} already holds a run, which is never overwritten. "
                 "Pass --resume to continue it, or choose another --out."
             )
+
+    def check_usable(self, settings: TrainSettings, model_id: str) -> None:
+        """Also refuse to resume with another model or other fixed settings."""
+        self.check_free(settings)
+        if not (record := self.binding):
+            return
         if record.info.model_id != model_id:
             raise UserError(
                 f"{self} was trained on another base model than {settings.model.shards}. "

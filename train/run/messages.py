@@ -76,7 +76,7 @@ def print_opening(
 def print_closing(run: RunWriter, done: int, total: int, has_ended: bool) -> None:
     """After `done` of the `total` steps: why the run has ended or stopped, its best step, and the next command."""
     losses = run.held_out_losses
-    shards, out = quoted(run.settings.model.shards), quoted(run.folder.path)
+    out = quoted(run.folder.path)
     best = run.folder.best_checkpoint()
     verdict = ""
     if best in losses and best != done:
@@ -99,7 +99,7 @@ def print_closing(run: RunWriter, done: int, total: int, has_ended: bool) -> Non
         )
         return
     note(
-        f"Done. {verdict}Next: train export --shards {shards} --run {out} --out DIR\n"
+        f"Done. {verdict}Next: train export --run {out} --out DIR\n"
         "Add --format peft for a small adapter, or gguf or compressed-tensors for a 4-bit model."
     )
 

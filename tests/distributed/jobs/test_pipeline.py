@@ -1,0 +1,143 @@
+"""`train --model` and a job's file, as commands."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from loftshard.format.manifest import read_manifest
+from loftshard.run.logs import read_log
+from tests.support.commands import wait_for_steps
+from tests.support.forked import forked
+from tests.support.models import save_tiny_model
+from tests.support.runs import write_pairs
+
+PIPELINES = Path(__file__).parents[3] / "pipelines"
+JOB = """
+[loftq]
+model = "source"
+rank = 4
+calibration-tokens = 256
+[pack]
+gpus = 2
+out = "shards"
+[train]
+data = ["pairs.jsonl@0.5"]
+steps = 40
+batch-size = 2
+seq-len = 32
+eval-split = 0.1
+[export]
+dtype = "float32"
+"""
+
+
+def command(folder, line, status=0):
+    with forked(*line.split(), cwd=folder) as process:
+        output, errors = process.communicate(timeout=240)
+    assert process.returncode == status and "Traceback" not in errors, errors
+    return output.split(), errors
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """The job has been stopped in its training, and run again to its end."""
+    folder = tmp_path_factory.mktemp("project")
+    save_tiny_model(folder / "source")
+    write_pairs(folder / "pairs.jsonl", count=60)
+    (folder / "job.toml").write_text(JOB)
+    with forked("train", "--config", "job.toml", cwd=folder) as process:
+        wait_for_steps(process, folder / "runs/job", 1)
+        process.send_signal(signal.SIGTERM)
+        assert "Stopped and saved" in process.communicate(timeout=240)[1]
+    assert process.returncode == 128 + signal.SIGTERM and not (folder / "exports").exists()
+    output, errors = command(folder, "train --config job.toml")
+    assert output == ["runs/job", "exports/job"] and "Using the shards of source in shards" in errors
+    return folder
+
+
+def test_a_job_goes_on_where_it_stopped_and_each_command_reads_its_own_table(project):
+    assert list(read_log(project / "runs/job/metrics.jsonl")) == list(range(1, 41))
+    manifest = read_manifest(project / "shards")
+    assert (manifest.world_size, manifest.settings["calibration"]) == (2, "FILE")
+    command(project, "train export --config job.toml --out alone")
+    ours, theirs = (load_file(project / name / "model.safetensors") for name in ("alone", "exports/job"))
+    assert all(tensor.equal(theirs[name]) and tensor.itemsize == 4 for name, tensor in ours.items())
+    command(project, "prep pack --config job.toml --out repacked")
+    assert read_manifest(project / "repacked") == manifest
+
+
+def test_a_run_knows_its_shards_from_any_directory(project, tmp_path):
+    output, _ = command(tmp_path, f"train eval --json --gpus 1 --run {project}/runs/job")
+    best = min(row["loss"] for row in read_log(project / "runs/job/eval.jsonl").values())
+    assert json.loads(" ".join(output))["loss"] == pytest.approx(best, rel=1e-5)
+    command(tmp_path, f"train generate --run {project}/runs/job --prompt 1 --max-new-tokens 2")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("steps = 40", "steps = 40\nlr = 0.1", "the job now has 0.1"),
+        ("rank = 4", "rank = 8", "with --rank 4"),
+    ],
+)
+def test_an_edited_job_is_not_taken_for_done(project, old, new, words):
+    (project / "edited").mkdir(exist_ok=True)
+    (project / "edited/job.toml").write_text(JOB.replace(old, new))
+    assert words in command(project, "train --config edited/job.toml", status=1)[1]
+
+
+def test_a_model_gets_its_own_shards_and_its_held_out_records_are_not_calibrated_on(project, tmp_path):
+    for name, copy in (("source", "source"), ("shards", "out")):
+        shutil.copytree(project / name, tmp_path / copy)
+    shutil.copy(project / "pairs.jsonl", tmp_path)
+    line = "train --model source --steps 1 --gpus 1 --data"
+    assert "Using the shards of source in out." in command(tmp_path, f"{line} pairs.jsonl")[1]
+
+    config = json.loads((tmp_path / "source/config.json").read_text())
+    (tmp_path / "source/config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+    (tmp_path / "bad.jsonl").write_text('{"text": "a", "label": 1}\n')
+    assert "--completion-column label" in command(tmp_path, f"{line} bad.jsonl", status=1)[1]
+    assert not (tmp_path / "out-2").exists()
+
+    (tmp_path / "job.toml").write_text("[loftq]\nrank = 4\ncalibration-tokens = 256")
+    rows = (tmp_path / "pairs.jsonl").read_text().splitlines(keepends=True)
+    held_out = '{"prompt": "held", "completion": "out"}\n'
+    (tmp_path / "all.jsonl").write_text("".join([held_out, *rows]))
+    (tmp_path / "held.jsonl").write_text(held_out)
+    command(tmp_path, f"{line} all.jsonl --eval-data held.jsonl --config job.toml")
+    command(tmp_path, "prep loftq --config job.toml --model source --calibration pairs.jsonl --out plain")
+    ids = [read_manifest(tmp_path / name).model_id for name in ("out-2", "plain", "out")]
+    assert ids[0] == ids[1] != ids[2]
+
+
+def test_the_packaged_jobs_follow_each_other(tmp_path):
+    save_tiny_model(
+        tmp_path / "HuggingFaceTB" / "SmolLM2-360M-Instruct", hidden_size=128, num_hidden_layers=1
+    )
+    write_pairs(tmp_path / "train.jsonl", count=20)
+    pairs = ({"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(20))
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    for name, file in (("chat", "model"), ("dpo", "adapter_model")):
+        command(tmp_path, f"train --config {PIPELINES}/{name}.toml --steps 2")
+        assert (tmp_path / "exports" / name / f"{file}.safetensors").is_file()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("--config job.yaml", 1, "is not TOML"),
+        ("job.yaml", 2, "train --config FILE"),
+        ("--objective kto", 2, "TRL"),
+        ("--model source --data missing.jsonl", 1, "no such file"),
+        ("--model source --data pairs.jsonl@0", 1, "a weight must be above 0"),
+        ("--model source --data pairs.jsonl --out runs/job", 1, "already holds a run"),
+        ("--model source --data pairs.jsonl --shards hf:owner/name", 1, "Give one of them"),
+    ],
+)
+def test_a_wrong_turn_gets_its_hint_before_any_work(project, line, status, words):
+    assert words in command(project, f"train {line}", status)[1]
+    assert not (project / "out").exists()
