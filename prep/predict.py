@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from loftshard.model.memory_estimate import (
+    Kept,
     ModelShape,
     Savings,
     Workload,
     default_micro_batch_size,
     first_that_fits,
     footprint,
+    most_that_can_be_kept,
     offloaded_bytes,
     split_batch,
     usable_bytes,
@@ -36,33 +38,41 @@ def predict(
 
     def ram_without_activations(work: Workload) -> int:
         # Pinned host memory comes in powers of two, which wastes a third on average.
-        return _PROCESS_BYTES + (stored * 4 // 3 // work.world_size if work.offload else 0)
+        return _PROCESS_BYTES + (stored * 4 // 3 // work.frozen_ranks if work.offload else 0)
 
     def choices(work: Workload) -> list[Savings]:
         free = None if ram_bytes is None else usable_host_bytes(ram_bytes - ram_without_activations(work))
         return ways_to_save(shape, work, free)
 
-    ways = []
-    for flags, work in _workloads(shape, settings, settings.gpus).items():
+    def way(flags: str, work: Workload) -> dict[str, Any]:
         fitting = first_that_fits(shape, work, choices(work), memory_bytes)
         chosen = fitting or choices(work)[-1]
+        keeps = work.world_size > 1 and not work.offload
+        kept = most_that_can_be_kept(shape, work, chosen, memory_bytes) if keeps else Kept()
         ram = ram_without_activations(work) + offloaded_bytes(shape, work, chosen.offloaded)
-        ways.append(
-            {
-                "flags": flags,
-                "fits": fitting is not None and (ram_bytes is None or ram <= ram_bytes),
-                "recomputed_layers": fitting.recomputed if fitting else None,
-                "tiled": chosen.tiled,
-                "offloaded_layers": chosen.offloaded,
-                "gpu_bytes": footprint(shape, work, *chosen).total,
-                "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
-                "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
-                "ram_bytes_per_rank": ram,
-            }
-        )
+        return {
+            "flags": flags,
+            "fits": fitting is not None and (ram_bytes is None or ram <= ram_bytes),
+            "recomputed_layers": fitting.recomputed if fitting else None,
+            "tiled": chosen.tiled,
+            "offloaded_layers": chosen.offloaded,
+            "kept_gathered_layers": kept.layers,
+            "gpu_bytes": footprint(shape, replace(work, kept=kept), *chosen).total,
+            # These two keep nothing gathered.
+            "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
+            "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
+            "ram_bytes_per_rank": ram,
+        }
+
+    workloads = _workloads(shape, settings, settings.gpus)
+    ways = [way(flags, work) for flags, work in workloads.items()]
+    # What `train` chooses on a slow link, if it fits.
+    rows = -(-settings.batch_size // settings.gpus)
+    whole = _workloads(shape, replace(settings, micro_batch_size=rows), settings.gpus)[""]
+    enlarges = settings.gpus > 1 and workloads[""].accumulates and not settings.micro_batch_size
 
     def is_enough(gpus: int) -> bool:
-        work = _workloads(shape, settings, gpus)[""]
+        work = replace(_workloads(shape, settings, gpus)[""], shard_size=None)
         return first_that_fits(shape, work, choices(work)[-1:], memory_bytes) is not None
 
     # One GPU gathers nothing, so it may be enough where two are not.
@@ -78,6 +88,7 @@ def predict(
         "stage_one": _stage_one(shape, max(weights)),
         "usable_gpu_bytes": usable_bytes(memory_bytes),
         "training": ways,
+        "step_in_one_pass": way("", replace(whole, accumulates=True)) if enlarges else None,
         "fits": any(way["fits"] for way in ways),
         "fewest_gpus": fewest if fewest <= _MOST_GPUS else None,
     }
@@ -89,7 +100,14 @@ def _workloads(shape: ModelShape, settings: PlanSettings, gpus: int) -> dict[str
     micro_batch_size = settings.micro_batch_size or default_micro_batch_size(row_len)
     rows, accumulates = split_batch(settings.batch_size, micro_batch_size, gpus)
     trained = [layer.lora_elements or layer.packed_bytes // 2 for layer in shape.layers]
-    adamw = Workload(gpus, rows * row_len, sum(trained), max(trained), accumulates=accumulates)
+    adamw = Workload(
+        gpus,
+        rows * row_len,
+        sum(trained),
+        max(trained),
+        accumulates=accumulates,
+        shard_size=settings.shard_size,
+    )
     badam = replace(adamw, trained_elements=max(trained))
     return {
         "": adamw,

@@ -62,6 +62,13 @@ class PlanSettings(Settings):
         group=Group.HARDWARE,
         metavar="SIZE",
     )
+    shard_size: int | None = option(
+        None,
+        "As in `train`, whose default on several machines is the GPUs of one, if that fits. Default: --gpus.",
+        group=Group.HARDWARE,
+        minimum=1,
+        metavar="N",
+    )
     ram: Size | None = option(
         None,
         "Host memory for each GPU: a machine's RAM over its number of GPUs. It limits offloading. Default: no limit.",
@@ -93,6 +100,12 @@ class PlanSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.gpus % (self.shard_size or 1):
+            raise UserError(
+                f"--shard-size {self.shard_size} must divide --gpus {self.gpus}. Give a number that does."
+            )
+        if self.shard_size and not (self.rank or self.expert_rank):
+            raise UserError("--shard-size is for frozen weights, and --rank 0 trains them all. Leave it out.")
         if 8 < self.bits < 16:
             raise UserError(f"--bits must be from 2 to 8, or 16, not {self.bits:g}.")
         if self.rank == 0 and not self.expert_rank and self.bits < 16:

@@ -225,7 +225,6 @@ def _unless(world: World, reason: str | None, what: str) -> bool:
 
 @contextmanager
 def _final_states(partitions: Partitions) -> Iterator[Callable[[MicroBatch], Tensor]]:
-    """An engine of its own, so that these passes are not in the trace by which ZeRO-3 prefetches in training."""
     bf16 = partitions.model.options.dtype is torch.bfloat16
     config = zero_config(partitions.folder.manifest, bf16=bf16)
     with closing(Engine(partitions, config)) as engine, engine.evaluating() as forward:

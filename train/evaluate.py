@@ -1,6 +1,7 @@
 """Loss, perplexity and token accuracy on held-out data, over all ranks: during training, and as `train eval`."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,9 +16,10 @@ from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.export.settings import ORIGINAL
 from loftshard.run.logs import Evaluation
-from train.batching import Batches, Batching, summed
+from train.batching import Batches, Batching, BatchSize, summed
 from train.job import EvalJob
 from train.load import LoadRequest, load_partitioned
+from train.recompute import shard_for_evaluation
 from train.reference import compute_reference
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
@@ -76,9 +78,13 @@ def run_evaluation(
     request = replace(LoadRequest.of(job, [data]), original=original, as_started=compares)
     loaded = load_partitioned(request, world, loader)
     batching = Batching.choose(settings, loaded.partitions, data)
-    sampler = batching.widened(batching.in_order(data)).in_order(data)
+    batching = batching.widened(batching.in_order(data))
+    sampler = batching.in_order(data)
     batches = Batches(objective, sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
+    if not original:
+        passes = batching.passes(data, BatchSize.usual(settings, data, sys.maxsize))
+        shard_for_evaluation(settings, loaded.partitions, passes)
     if compares:
         compute_reference(loaded.partitions, loaded.zero_config, [batches])
         loaded.load_adapter()

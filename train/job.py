@@ -40,7 +40,7 @@ _MOST_CPU_RANKS = 4
 # Beside the options that are fixed for a run: ranks that differ in one would compute different things, or hang.
 _SHARED_OPTIONS = (
     *("objective", "steps", "epochs", "micro_batch_size", "lr", "schedule", "warmup_steps", "weight_decay"),
-    *("max_grad_norm", "eval_every", "eval_sequences", "save_every", "resume", "patience"),
+    *("max_grad_norm", "eval_every", "eval_sequences", "save_every", "resume", "patience", "shard_size"),
 )
 
 
@@ -101,6 +101,10 @@ class Job(ABC, Generic[Settings_co]):
                 f"This would start {wanted:,} ranks on one machine. Set --world-size to its number of "
                 "GPUs, or start `train` on each machine with torchrun or Slurm."
             )
+        if self.settings.ranks.shard_size:
+            self._check_shard_size(
+                self.settings.ranks.shard_size, world.world_size if world else self.world_size
+            )
         reader = world or World()
         for sources in self.sources():
             for name in sources.names:
@@ -114,6 +118,16 @@ class Job(ABC, Generic[Settings_co]):
             sizes, reader.process_rank, reader.world_size, stored_world_size
         ):
             self.folder.rank_file(stored_rank)
+
+    def _check_shard_size(self, size: int, world_size: int) -> None:
+        if world_size % size:
+            raise UserError(
+                f"--shard-size {size} must divide the {world_size} rank(s). Give a number that does."
+            )
+        if size < world_size and trains_full_weights(self.folder.manifest):
+            raise UserError(
+                f"--shard-size is for frozen weights, and all of {self.folder.path} is trained. Leave it out."
+            )
 
     def _check_command(self, world: World) -> None:
         """What only this command asks."""
@@ -236,6 +250,12 @@ class TrainJob(Job[TrainSettings]):
             return given.counts.records - unseen.counts.records, 0
         return 0, held_out(taken=True).counts.records
 
+    def _check_shard_size(self, size: int, world_size: int) -> None:
+        """A run resumes on any number of ranks. Where its own shard size does not divide that, it takes the default."""
+        record = self.out.record if self.out and self.settings.output.resume else None
+        if not (record and record.settings.get("shard_size") == size):
+            super()._check_shard_size(size, world_size)
+
     def _check_command(self, world: World) -> None:
         settings, folder, out = self.settings, self.folder, self.out
         _check_model_files(folder)
@@ -284,14 +304,11 @@ def _check_against_shards(settings: TrainSettings, folder: ModelFolder) -> None:
             f"--compute {compute} unpacks low-bit codes, and {folder.path} is in 16 bits. Leave it out."
         )
     layers = len(manifest.layers)
-    kept = count_layers(memory.keep_gathered or 0, layers)
-    if kept and full:
-        raise UserError(f"--keep-gathered keeps frozen weights, and {folder.path} trains all. Leave it out.")
     for flag, count in (
         ("--layers-per-block", settings.optimizer.layers_per_block),
         ("--recompute", count_layers(memory.recompute, layers)),
         ("--offload-activations", count_layers(memory.offload_activations, layers)),
-        ("--keep-gathered", kept),
+        ("--keep-gathered", count_layers(memory.keep_gathered or 0, layers)),
     ):
         if count and count > layers:
             raise UserError(f"{flag} is {count}, but the model has {layers} layers. Lower it.")

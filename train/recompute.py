@@ -1,12 +1,17 @@
-"""Spend this rank's free memory: first on keeping activations, then on keeping frozen weights gathered."""
+"""Spend this rank's free memory: on a larger share of the frozen weights, on activations, and on gathered layers.
+
+Activations come before kept layers. Where the link is too slow for that, it pays to recompute more and keep more, or
+to make the passes larger, up to a whole step: each layer is gathered once for all of a pass's tokens.
+"""
 
 import math
 import resource
 import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import psutil
 import torch
@@ -14,29 +19,54 @@ import torch
 from loftshard.base.console import size_text, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
+from loftshard.data.batch import Step
 from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.hf.layer.attention import attention_implementation
 from loftshard.hf.text_config import TextConfig
 from loftshard.model.memory_estimate import (
+    ESTIMATE_MARGIN,
+    Kept,
     ModelShape,
     Savings,
     Workload,
     first_that_fits,
     footprint,
+    kept_layers,
+    most_that_can_be_kept,
     offloaded_bytes,
     usable_bytes,
     usable_host_bytes,
+    ways_to_keep,
     ways_to_save,
 )
 from train.batching import Passes
-from train.optim import BlockPlan
-from train.settings import TrainSettings, count_layers
-from train.zero.init import accelerator
+from train.optim import BlockPlan, trains_full_weights
+from train.settings import JobSettings, RankSettings, TrainSettings, count_layers
+from train.zero.init import accelerator, collective_timeout
 from train.zero.partitions import Partitions
+from train.zero.speeds import Speeds
 
-# The estimate has been 12% too low, and keeping layers gathered must not be why a run is out of memory.
-_ESTIMATE_MARGIN = 1.15
+_WORTH_A_CHANGE = 1.05  # The usual choice stands, unless it takes this much longer than the best.
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+class Room(NamedTuple):
+    """The memory that a rank can use."""
+
+    device_bytes: int
+    host_bytes: int  # that it may pin
+    on_gpu: bool = True
+
+    @classmethod
+    def of(cls, world: World) -> Self:
+        return cls(_memory_for_this_rank(world), _host_memory(world), world.device.type != "cpu")
+
+
+@dataclass(frozen=True)
+class Spending:
+    scale: int  # of the default pass
+    savings: Savings
+    kept: Kept
 
 
 def peak_memory_bytes(world: World) -> int:
@@ -47,112 +77,208 @@ def peak_memory_bytes(world: World) -> int:
 
 
 def spend_memory(
-    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
-) -> tuple[Savings, list[str]]:
-    """Set the model up for training. Returns what it saves, and what it keeps gathered. Every rank calls this."""
-    with partitions.world.sync_errors():
-        savings = choose_savings(settings, partitions, plan, passes)
-    partitions.model.train().recompute_first(savings.recomputed, savings.offloaded)
-    partitions.model.set_tiling(savings.tiled)
-    kept = choose_kept_gathered(settings, partitions, plan, passes, savings)
-    partitions.keep_gathered(kept)
-    return savings, kept
+    settings: TrainSettings,
+    partitions: Partitions,
+    plan: BlockPlan,
+    passes_at: Callable[[int], Passes],
+    step: Step,
+) -> Spending:
+    """Set the model up for training on steps like `step`. `passes_at` takes a scale. Every rank calls this."""
+    world, room, usual = partitions.world, Room.of(partitions.world), passes_at(1)
+    shape, work = training_workload(settings, partitions, plan, usual)
+    _shard_frozen_weights(settings.ranks, partitions, shape, work, _ways(settings, shape, work, 0)[-1], room)
+    work, count = replace(work, shard_size=partitions.shard_size), len(step.micro_batches)
+    with world.sync_errors():
+        savings = choose_savings(settings, shape, work, usual.longest, room, world.is_main)
+    spending = Spending(1, savings, _kept(settings, shape, work, savings, room))
+    if speeds := _measured(partitions, work):
+        halvings = range(0 if settings.ranks.micro_batch_size else count.bit_length())
+        works = {
+            s: replace(work, tokens=passes_at(s).tokens) for s in {1, *(-(-count // 2**n) for n in halvings)}
+        }
+        tokens = max(world.each(sum(batch.input_ids.numel() for batch in step.micro_batches)))
+
+        def seconds(each: Spending) -> float:
+            passes, kept = -(-count // each.scale), replace(works[each.scale], kept=each.kept)
+            return passes * speeds.seconds_per_pass(shape, kept, each.savings, tokens / passes)
+
+        choices = [spending, *leaner_choices(settings, shape, works, room)]
+        spending = fastest(choices, seconds, world)
+    # Ranks that kept different parameters would make different collective calls.
+    layers, tables, adapter = (min(world.each(each)) for each in spending.kept)
+    spending = replace(spending, kept=Kept(int(layers), bool(tables), bool(adapter)))
+    partitions.model.train().recompute_first(spending.savings.recomputed, spending.savings.offloaded)
+    partitions.model.set_tiling(spending.savings.tiled)
+    partitions.keep_gathered(_kept_names(partitions, spending.kept))
+    return spending
+
+
+def shard_for_evaluation(settings: JobSettings, partitions: Partitions, passes: Passes) -> None:
+    """What --shard-size comes to with no backward. Every rank calls this."""
+    shape, work = _workload(settings, partitions, passes)
+    savings = Savings(len(shape.layers), tiled=True)
+    _shard_frozen_weights(settings.ranks, partitions, shape, work, savings, Room.of(partitions.world))
 
 
 def choose_savings(
-    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
+    settings: TrainSettings, shape: ModelShape, work: Workload, longest: int, room: Room, warns: bool = True
 ) -> Savings:
     """What --recompute, --tiling and --offload-activations come to. `auto` takes the least with which a step fits."""
-    world, every = partitions.world, len(partitions.model.layers)
-    recomputed = count_layers(settings.memory.recompute, every)
-    offloaded = count_layers(settings.memory.offload_activations, every)
-    if recomputed is not None and offloaded:
-        offloaded = min(offloaded, recomputed)
-    tiled = {"on": True, "off": False}.get(settings.memory.tiling)
-    shape, work = _workload(settings, partitions, plan, passes)
-    on_gpu, memory, host = world.device.type != "cpu", _memory_for_this_rank(world), _host_memory(world)
-    if offloaded and (needed := offloaded_bytes(shape, work, offloaded)) > host:
+    memory, host, on_gpu = room
+    work = replace(work, kept=_given_kept(settings, shape, work, room) or Kept())
+    ways = _ways(settings, shape, work, host if on_gpu else 0)
+    if (needed := offloaded_bytes(shape, work, ways[0].offloaded)) > host:
         raise UserError(
-            f"Offloading the activations of {offloaded} layers takes {size_text(needed)} of host memory, and this "
-            f"rank can use {size_text(host)}. Give --offload-activations auto, or a smaller number."
+            f"Offloading the activations of {ways[0].offloaded} layers takes {size_text(needed)} of host memory, and "
+            f"this rank can use {size_text(host)}. Give --offload-activations auto, or a smaller number."
         )
-    ways = ways_to_save(shape, work, host if on_gpu else 0, recomputed, tiled, offloaded)
-    fitting = first_that_fits(shape, work, ways, memory)
-    if not fitting and not settings.dataset.seq_len and passes.longest > USUAL_SEQ_LEN:
-        # The run would fail whenever it first met that example. On CPU, `memory` is only half of what is free.
-        needed = footprint(shape, work, *ways[-1]).total
-        if on_gpu or needed > 2 * memory:
-            raise UserError(
-                f"The longest example has {passes.longest:,} tokens, and a step with it needs about "
-                f"{size_text(needed)}, which this rank does not have. Remove or split such records, or use more GPUs "
-                f"or --offload. Or give --seq-len: {passes.longest} tries them whole, and less cuts off their ends."
-            )
-    if not fitting and on_gpu and world.is_main:
+    if fitting := first_that_fits(shape, work, ways, memory):
+        return fitting
+    needed = footprint(shape, work, *ways[-1]).total
+    # The run would fail whenever it first met that example. On CPU, `memory` is only half of what is free.
+    if not settings.dataset.seq_len and longest > USUAL_SEQ_LEN and (on_gpu or needed > 2 * memory):
+        raise UserError(
+            f"The longest example has {longest:,} tokens, and a step with it needs about "
+            f"{size_text(needed)}, which this rank does not have. Remove or split such records, or use more GPUs "
+            f"or --offload. Or give --seq-len: {longest} tries them whole, and less cuts off their ends."
+        )
+    if on_gpu and warns:
         warn(
-            f"A step may not fit: it needs about {size_text(footprint(shape, work, *ways[-1]).total)} of the GPU, of "
-            f"which {size_text(max(usable_bytes(memory), 0))} is usable, "
-            f"with {size_text(host)} of host memory to offload to."
+            f"A step may not fit: it needs about {size_text(needed)} of the GPU, of which "
+            f"{size_text(max(usable_bytes(memory), 0))} is usable, with {size_text(host)} of host memory to offload to."
         )
-    return fitting or ways[-1]
+    return ways[-1]
 
 
 def slowdown(
     settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes, tokens: int
 ) -> float:
     """How much recomputation would slow passes of `tokens`; infinite, unless they fit easily and with no offloading."""
-    shape, work = _workload(settings, partitions, plan, replace(passes, tokens=tokens))
-    every, tiled = len(shape.layers), {"on": True, "off": False}.get(settings.memory.tiling)
-    ways = ways_to_save(shape, work, 0, count_layers(settings.memory.recompute, every), tiled, 0)
-    fitting = first_that_fits(
-        shape, work, ways, int(_memory_for_this_rank(partitions.world) / _ESTIMATE_MARGIN)
-    )
-    return 1 + 0.3 * fitting.recomputed / every if fitting else math.inf
+    shape, work = training_workload(settings, partitions, plan, replace(passes, tokens=tokens))
+    room = Room.of(partitions.world)
+    work = replace(work, kept=_given_kept(settings, shape, work, room) or Kept())
+    memory = int(room.device_bytes / (1 + ESTIMATE_MARGIN))
+    fitting = first_that_fits(shape, work, _ways(settings, shape, work, 0), memory)
+    return 1 + 0.3 * fitting.recomputed / len(shape.layers) if fitting else math.inf
 
 
-def choose_kept_gathered(
-    settings: TrainSettings,
-    partitions: Partitions,
-    plan: BlockPlan,
-    passes: Passes,
-    savings: Savings,
-) -> list[str]:
-    """The parameters that --keep-gathered comes to, the same on every rank. Every rank calls this.
+def leaner_choices(
+    settings: TrainSettings, shape: ModelShape, works: Mapping[int, Workload], room: Room
+) -> Iterator[Spending]:
+    """For each scale of the pass that fits: the least recomputation, all of it, and halfway between."""
+    for scale, work in sorted(works.items()):
+        work = replace(work, kept=_given_kept(settings, shape, work, room) or Kept())
+        ways = _ways(settings, shape, work, room.host_bytes)
+        ways = [way for way in ways if offloaded_bytes(shape, work, way.offloaded) <= room.host_bytes]
+        if least := first_that_fits(shape, work, ways, room.device_bytes):
+            more = [way for way in ways if way[1:] == least[1:] and way >= least]
+            for savings in sorted({least, more[len(more) // 2], more[-1]}):
+                yield Spending(scale, savings, _kept(settings, shape, work, savings, room))
 
-    `auto` takes what fits beside the step: the first layers' weights and, after all of them, the embeddings and head.
-    """
-    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
+
+def fastest(choices: list[Spending], seconds: Callable[[Spending], float], world: World) -> Spending:
+    """The first that is about as fast as any. All ranks need one scale, and each has a choice at scale 1."""
+
+    def first_good(among: list[Spending]) -> Spending:
+        enough = _WORTH_A_CHANGE * min(map(seconds, among))
+        return next(each for each in among if seconds(each) <= enough)
+
+    scale = min(world.each(first_good(choices).scale))
+    # A larger pass may fit where a smaller does not, since it can be tiled.
+    scale = scale if all(world.each(any(each.scale == scale for each in choices))) else 1
+    return first_good([each for each in choices if each.scale == scale])
+
+
+def _measured(partitions: Partitions, work: Workload) -> Speeds | None:
+    """A CPU is always slower than its link."""
+    gathers = work.world_size > 1 or work.offload
+    return Speeds.measure(partitions) if gathers and partitions.world.device.type != "cpu" else None
+
+
+def _ways(settings: TrainSettings, shape: ModelShape, work: Workload, host_bytes: int) -> list[Savings]:
+    memory, every = settings.memory, len(shape.layers)
+    recomputed, offloaded = (count_layers(n, every) for n in (memory.recompute, memory.offload_activations))
+    if recomputed is not None and offloaded:
+        offloaded = min(offloaded, recomputed)
+    tiled = {"on": True, "off": False}.get(memory.tiling)
+    return ways_to_save(shape, work, host_bytes, recomputed, tiled, offloaded)
+
+
+def _kept(settings: TrainSettings, shape: ModelShape, work: Workload, savings: Savings, room: Room) -> Kept:
+    """What --keep-gathered comes to."""
+    given = _given_kept(settings, shape, work, room)
+    return given or most_that_can_be_kept(shape, work, savings, room.device_bytes)
+
+
+def _given_kept(settings: TrainSettings, shape: ModelShape, work: Workload, room: Room) -> Kept | None:
+    """None for auto."""
     wanted = settings.memory.keep_gathered
     if wanted is None:
-        wanted = "none" if settings.ranks.offload or world.device.type == "cpu" else "auto"
-    names = [layer.packed_name for layer in manifest.layers if layer.packed_name not in model.options.trained]
-    if (count := count_layers(wanted, len(names))) is None:
-        in_layers = tuple(f"{layer.name}." for layer in manifest.layers)
-        tables = (p.name for p in manifest.ordinary_parameters if len(p.shape) > 1)
-        names += [n for n in tables if n not in model.options.trained and not n.startswith(in_layers)]
-        shape, work = _workload(settings, partitions, plan, passes)
-        needed = _ESTIMATE_MARGIN * footprint(shape, work, *savings).total
-        spare = usable_bytes(_memory_for_this_rank(world)) - needed
-        sizes = (partitions.parameters[name].ds_tensor.nbytes * world.world_size for name in names)
-        count = sum(total <= spare for total in accumulate(sizes))
-    # Ranks that kept different parameters would make different collective calls.
-    counts = world.sum(*(count * (r == world.process_rank) for r in range(world.world_size)))
-    return names[: int(min(counts))] if partitions.gathers else []
+        wanted = "auto" if room.on_gpu and not work.offload else "none"
+    if wanted == "all":
+        return ways_to_keep(shape, work)[-1]
+    count = count_layers(wanted, len(shape.layers))
+    return None if count is None else Kept(count)
 
 
-def _workload(
+def _kept_names(partitions: Partitions, kept: Kept) -> list[str]:
+    manifest = partitions.folder.manifest
+    layers = [manifest.layers[index] for index in kept_layers(kept.layers, len(manifest.layers))]
+    names = [layer.packed_name for layer in layers]
+    names += [
+        layer.lora_name for layer in (manifest.layers if kept.adapter else layers) if layer.lora_elements
+    ]
+    return names + [parameter.name for parameter in manifest.ordinary_parameters if kept.tables]
+
+
+def _shard_frozen_weights(
+    settings: RankSettings,
+    partitions: Partitions,
+    shape: ModelShape,
+    work: Workload,
+    leanest: Savings,
+    room: Room,
+) -> None:
+    """By default over one machine, if the machines are alike, each has neighbouring ranks, and a step fits."""
+    world, size = partitions.world, settings.shard_size
+    if not size or world.world_size % size:
+        size = world.local_world_size if world.local_world_size > 1 else world.ranks_per_host
+        fits = first_that_fits(shape, replace(work, shard_size=size), [leanest], room.device_bytes)
+        pinned = work.offload * sum(layer.packed_bytes for layer in shape.layers) * 4 // 3 // size
+        in_order = world.world_size % size == 0 and (world.process_rank - world.local_rank) % size == 0
+        full = trains_full_weights(partitions.folder.manifest)
+        sizes = {*world.each(size if fits and pinned <= room.host_bytes and in_order and not full else 0)}
+        size = size if sizes == {size} else world.world_size
+    partitions.shard_over(size, collective_timeout(settings.timeout))
+
+
+def training_workload(
     settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
 ) -> tuple[ModelShape, Workload]:
-    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
-    shape, paths = ModelShape.stored_in(manifest, model.causal_lm), model.paths
-    eager = attention_implementation(model.config) == "eager"
+    shape, work = _workload(settings, partitions, passes)
     sizes = {name: partitions.elements(name) for name in plan.names}
     trained = max(sum(sizes[name] for name in block) for block in plan.blocks)
-    work = Workload(
-        world.world_size,
-        passes.tokens,
+    tables = {p.name for p in partitions.folder.manifest.ordinary_parameters if p.elements in shape.tables}
+    return shape, replace(
+        work,
         # Weight decay's anchors add 4 bytes to the 14 of a trained value.
         trained_elements=trained * 18 // 14 if settings.optimizer.weight_decay else trained,
         largest_trained=max(sizes.values()),
+        trained_tables=max(sum(sizes[name] for name in tables.intersection(block)) for block in plan.blocks),
+        dropout=settings.trainable.lora_dropout > 0,
+    )
+
+
+def _workload(settings: JobSettings, partitions: Partitions, passes: Passes) -> tuple[ModelShape, Workload]:
+    """With nothing trained."""
+    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
+    shape, paths = ModelShape.stored_in(manifest, model.causal_lm), model.paths
+    eager = attention_implementation(model.config) == "eager"
+    work = Workload(
+        world.world_size,
+        passes.tokens,
+        trained_elements=0,
+        largest_trained=0,
         offload=settings.ranks.offload and world.device.type != "cpu",
         accumulates=passes.accumulates,
         value_bytes=model.options.dtype.itemsize,
@@ -161,7 +287,6 @@ def _workload(
         dequantizes=paths.dequantizes,
         scores=TextConfig.of(model.config).attention_heads * passes.longest if eager else 0,
         full_logits=paths.head.reason is not None,
-        dropout=settings.trainable.lora_dropout > 0,
     )
     return shape, work
 

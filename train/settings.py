@@ -80,8 +80,8 @@ class RankSettings(Settings):
     micro_batch_size: int | None = option(
         None,
         "Sequences per forward pass on each GPU. Gradient accumulation makes up the batch, so this "
-        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, or one "
-        "full sequence on CPU.",
+        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, and more "
+        "if a slow link calls for it; or one full sequence on CPU.",
         group=Group.PERFORMANCE,
         minimum=1,
     )
@@ -89,6 +89,14 @@ class RankSettings(Settings):
         False,
         "Offload the frozen weights to pinned CPU memory, and copy each layer to the GPU when it is needed.",
         group=Group.PERFORMANCE,
+    )
+    shard_size: int | None = option(
+        None,
+        "Partition the frozen weights over each N neighbouring ranks, so that only the adapter's traffic crosses "
+        "between such groups. Default: the ranks of one machine if the model fits them, and otherwise all.",
+        group=Group.PERFORMANCE,
+        minimum=1,
+        metavar="N",
     )
     deepspeed_config: Path | None = option(
         None,
@@ -257,7 +265,7 @@ class MemorySettings(Settings):
     )
     keep_gathered: Layers | None = option(
         None,
-        "How many layers keep their frozen weights whole on every GPU, so that they are not all-gathered again: "
+        "How many layers keep their weights whole on every GPU, so that they are not all-gathered again: "
         "all, none, a number, or auto for as many as spare memory holds. The result is the same. Default: auto on "
         "GPUs, none on CPU or with --offload.",
         group=Group.PERFORMANCE,
@@ -496,6 +504,8 @@ class EvalSettings(JobSettings):
         super().__post_init__()
         if self.answers.output and not self.generate:
             raise UserError("--output is for the answers of --generate. Add that, or leave --output out.")
+        if self.ranks.shard_size and self.weights.base == ORIGINAL:
+            raise UserError("--base original spreads its weights over all ranks. Leave --shard-size out.")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from loftshard.base.distributed import World
 from loftshard.data.batch import Step
 from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.data.tokenize.store import TokenizedData
-from loftshard.model.memory_estimate import Savings
 from loftshard.run.logs import StepMetrics
 from loftshard.run.record import RUN_FORMAT_VERSIONS, RunInfo
 from train.batching import Batches, Batching, BatchSize, Passes, summed
@@ -27,7 +26,7 @@ from train.evaluate import evaluate
 from train.job import TrainJob
 from train.load import LoadRequest, PartitionedModel, load_partitioned
 from train.optim import Schedule
-from train.recompute import peak_memory_bytes, slowdown, spend_memory
+from train.recompute import Spending, peak_memory_bytes, slowdown, spend_memory
 from train.reference import keep_reference
 from train.run.messages import print_closing, print_opening
 from train.run.writer import RunWriter
@@ -84,17 +83,21 @@ class Trainer:
         if batching.shares_up_to:
             cost = partial(slowdown, settings, self.partitions, self.optimizer.plan, passes)
             batching = batching.widened(sampler, cost)
-            sampler, passes = batching.sampler(data, size, settings.seed), batching.passes(data, size)
+            sampler = batching.sampler(data, size, settings.seed)
+        passes_at = partial(batching.passes, data, size)
+        spending = spend_memory(settings, self.partitions, self.optimizer.plan, passes_at, sampler.step(0))
+        if spending.scale > 1:
+            batching = replace(batching, scale=spending.scale)
+            sampler = batching.sampler(data, size, settings.seed)
         self.batches = Batches(settings.objective, sampler, self.schedule.total_steps)
         self._held_out = None if eval_data is None else _held_out_batches(settings, batching, eval_data)
 
-        savings, kept = spend_memory(settings, self.partitions, self.optimizer.plan, passes)
         count = len(sampler.step(0).micro_batches)
-        self.info = self._describe(size, passes.rows, count, batching.packing, savings, kept)
+        self.info = self._describe(size, passes_at(spending.scale).rows, count, batching.packing, spending)
         if began:
             self.info = replace(self.info, began_in_version=began.began_in_version)
         if world.is_main:
-            print_opening(job, self.info, self.optimizer, self.batches, count)
+            print_opening(job, self.info, self.optimizer, self.batches, count, spending.scale > 1)
         self.global_step = 0  # the number, from 1, of the step under way or last taken
         self._stopping = False
         self._timed_from = time.perf_counter()
@@ -103,7 +106,7 @@ class Trainer:
         """Take the next optimizer step, on the sampler's batch unless one is given."""
         index, world = self.global_step, self.world
         self.global_step += 1
-        gathered_before = self.partitions.gathered_bytes
+        gathered_before = self.partitions.link.gathered_bytes
         batch, lr = batch or self.batches.sampler.step(index), self.schedule.lr(index)
         if self.settings.trainable.lora_dropout:
             torch.manual_seed(hash((self.settings.seed, index, world.process_rank)) % 2**63)
@@ -125,7 +128,7 @@ class Trainer:
         # The GPU is still updating the weights, so a step is timed from the end of the one before.
         began, self._timed_from = self._timed_from, time.perf_counter()
         speed = batch.token_count / (self._timed_from - began)
-        gathered = self.partitions.gathered_bytes - gathered_before
+        gathered = self.partitions.link.gathered_bytes - gathered_before
         loss, peak = means.pop("loss"), peak_memory_bytes(world)
         return StepMetrics(self.global_step, loss, lr, grad_norm, speed, peak, gathered, details=means)
 
@@ -204,10 +207,15 @@ class Trainer:
             run.fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
 
     def _describe(
-        self, size: BatchSize, rows: int, passes: int, packing: bool, savings: Savings, kept: list[str]
+        self, size: BatchSize, rows: int, passes: int, packing: bool, spending: Spending
     ) -> RunInfo:
         """For the run's record. A step has `passes` micro-batches of `rows` rows."""
         manifest, limit = self.job.folder.manifest, self.settings.held_out.eval_sequences or "all"
+        savings, partitions = spending.savings, self.partitions
+        kept = {name for name, parameter in partitions.parameters.items() if parameter in partitions.kept}
+        gathers = self.world.world_size > 1 or self.settings.ranks.offload
+        if gathers and partitions.shard_size == 1 and not self.settings.ranks.offload:
+            kept |= {layer.packed_name for layer in manifest.layers}
         left_out, taken = self.job.overlap if self._held_out else (0, 0)
         return RunInfo(
             began_in_version=RUN_FORMAT_VERSIONS[-1],
@@ -229,8 +237,8 @@ class Trainer:
             recomputed_layers=savings.recomputed,
             tiled=savings.tiled,
             offloaded_layers=savings.offloaded,
-            kept_gathered_layers=sum(layer.packed_name in kept for layer in manifest.layers),
-            gathered_bytes_per_step=gathered_bytes(manifest, kept)[0] * passes,
+            kept_gathered_layers=spending.kept.layers * gathers,
+            gathered_bytes_per_step=gathered_bytes(manifest, kept if gathers else (), passes)[0],
             paths=self.model.paths.as_json(),
             eval_fingerprint=f"{self._held_out.sampler.data.fingerprint}/{limit}" if self._held_out else None,
             held_out_overlap=left_out,

@@ -172,6 +172,10 @@ class World:
             torch.distributed.all_reduce(bits := bits.to(self.device))
         return bits.cpu().view(torch.float64).sum(0).tolist()
 
+    def each(self, value: float) -> list[float]:
+        """Every rank's value, in the order of the ranks."""
+        return self.sum(*(value if r == self.process_rank else 0 for r in range(self.world_size)))
+
     def barrier(self) -> None:
         self.sum(0)
 
@@ -219,7 +223,7 @@ class World:
                 yield
         except UserError as error:
             failure = error
-        failed = self.sum(*(failure is not None and r == self.process_rank for r in range(self.world_size)))
+        failed = self.each(failure is not None)
         if any(failed):
             source = failed.index(1)
             message = self.broadcast_json(str(failure), source)

@@ -1,12 +1,14 @@
 """An estimate of one rank's GPU memory in training.
 
-`prep plan` reports it, and `train` chooses its activation checkpointing, tiling and offloading by it.
+`prep plan` reports it, and `train` chooses by it what to recompute, tile, offload and keep gathered.
 It counts what PyTorch allocates. The driver's context and the allocator's slack come on top.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from loftshard.format.layout import LayerSpec, round_up
@@ -15,13 +17,13 @@ from loftshard.hf.layer.activations import PartActivations, Shapes, layer_activa
 from loftshard.hf.text_config import TextConfig
 from loftshard.kernels.limits import LARGEST_DEQUANTIZED_BYTES
 
-# Gathered layers that the host has released and the GPU has yet to run take at most this, or one layer.
-RELEASED_LIMIT_BYTES = 2**28
 # Enough that dequantizing an MLP's matrices again for each tile costs little.
 TILE_TOKENS = 8192
 # PyTorch rounds pinned memory up to a power of two, so an offloaded activation is stored in pieces of that size.
 PINNED_CHUNK_BYTES = 2**24
 _MOST_HEAD_GROUPS = 8
+# The estimate has been 12% too low, and what only gains speed must not be why a run is out of memory.
+ESTIMATE_MARGIN = 0.15
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ class ModelShape:
     hidden_size: int
     vocab_size: int
     key_value_heads: int
-    largest_ordinary: int  # elements of the largest such parameter
+    tables: tuple[int, ...]  # elements of each matrix outside the layers: the embeddings and the head
     layer_inputs: int  # values for each token that are made for all layers before the first
+    experts_per_token: int
 
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
@@ -54,17 +57,23 @@ class ModelShape:
             }
             parts.append(layer_activations(layer, own, mixers, text))
         elements = sum(map(math.prod, ordinary.values()))
-        sizes = (
-            text.hidden_size,
-            text.vocab_size,
-            text.key_value_heads,
-            max(map(math.prod, ordinary.values())),
-        )
-        return cls(layers, tuple(parts), elements, *sizes, len(layers) * text.layer_input_size)
+        inside = tuple(f"{layer.name}." for layer in layers)
+        tables = tuple(math.prod(s) for name, s in ordinary.items() if s[1:] and not name.startswith(inside))
+        sizes = (text.hidden_size, text.vocab_size, text.key_value_heads, tables)
+        inputs = len(layers) * text.layer_input_size
+        return cls(layers, tuple(parts), elements, *sizes, inputs, text.experts_per_token)
 
     @classmethod
     def stored_in(cls, manifest: Manifest, model: Any) -> "ModelShape":
         return cls.of(manifest.layers, {p.name: p.shape for p in manifest.ordinary_parameters}, model)
+
+
+class Kept(NamedTuple):
+    """What stays whole on every rank, beside the small parameters."""
+
+    layers: int = 0  # so many, with their adapters; `kept_layers` says which
+    tables: bool = False
+    adapter: bool = False  # of every layer
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,17 @@ class Workload:
     scores: int = 0  # for each token of a layer, if attention keeps its whole score matrix
     full_logits: bool = False
     dropout: bool = False  # which keeps a copy of the stored adapter
+    trained_tables: int = 0  # elements of those, which are whole
+    shard_size: int | None = None  # the ranks that share the frozen weights, if not all
+    kept: Kept = Kept()  # noqa: RUF009
+
+    @property
+    def frozen_ranks(self) -> int:
+        return self.shard_size or self.world_size
+
+    @property
+    def gathers_frozen(self) -> bool:
+        return self.frozen_ranks > 1 or self.offload
 
 
 class Savings(NamedTuple):
@@ -121,16 +141,35 @@ def head_groups(key_value_heads: int) -> int:
     return max(count for count in range(1, _MOST_HEAD_GROUPS + 1) if key_value_heads % count == 0)
 
 
+def reduce_bucket_elements(layers: Sequence[LayerSpec]) -> int:
+    """The gradients that ZeRO-3 reduces at once: a few layers', since each call costs host time, or one large one."""
+    lora = max(layer.lora_elements for layer in layers)
+    return max(min(4 * lora, 2**26), lora, 2**16)
+
+
+@cache
+def kept_layers(count: int, total: int) -> frozenset[int]:
+    """They are spread evenly, so that a gather has the time of the kept layers before it too."""
+    return frozenset(sorted(range(total), key=lambda index: f"{index:016b}"[::-1])[:count])
+
+
+def streamed_bytes(shape: ModelShape, work: Workload) -> tuple[list[int], list[int]]:
+    """What is gathered for each forward and each backward, by layer: of the frozen weights, and of the adapter."""
+    kept = kept_layers(work.kept.layers, len(shape.layers))
+    layers = [layer for index, layer in enumerate(shape.layers) if index not in kept]
+    adapter = [layer.lora_elements * work.value_bytes * (1 + work.dropout) for layer in layers]
+    return (
+        [layer.packed_bytes for layer in layers] if work.gathers_frozen else [],
+        adapter if work.world_size > 1 and not work.kept.adapter else [],
+    )
+
+
 def footprint(
     shape: ModelShape, work: Workload, recomputed: int, tiled: bool = False, offloaded: int = 0
 ) -> Footprint:
     """The last three arguments are a `Savings`."""
     width, layers, tiled = work.value_bytes, shape.layers, tiled and work.tokens > TILE_TOKENS
-    layer_bytes = [layer.packed_bytes + layer.lora_elements * width for layer in layers]
-    stored = sum(layer_bytes) + 2 * shape.ordinary_elements
-    if work.dropout:
-        stored += width * sum(layer.lora_elements for layer in layers)
-    weights = (work.trained_elements * width if work.offload else stored) // work.world_size
+    weights = _weight_bytes(shape, work)
     # A float32 master and two moments, and the summed gradient.
     optimizer = work.trained_elements * (12 + (4 if work.accumulates else width)) // work.world_size
 
@@ -141,15 +180,13 @@ def footprint(
     activations = resident * inputs + sum(kept[recomputed:]) + 3 * inputs
     activations += shape.layer_inputs * work.tokens * width
 
-    # The peak is in the head, in a layer's backward, or in the optimizer step, when no activation is left.
-    # An all-gather holds `copies` of a parameter.
-    copies = 0 if work.world_size == 1 and not work.offload else 1 if work.world_size == 1 else 2
+    # The peak is in the embeddings, in the head, in a layer's backward, or in the optimizer step.
+    streams_tables = work.gathers_frozen and not work.kept.tables and work.trained_tables < sum(shape.tables)
+    embeddings = streams_tables * 2 * sum({*shape.tables}) - activations
     logits = 4 * min(work.tokens * shape.vocab_size, 2**27)  # two chunks of them, in bf16
     if work.full_logits:  # as computed, and then in float32: themselves, their softmax and their gradient
         logits = (width + 12) * work.tokens * shape.vocab_size
-    head = max(
-        copies * 2 * shape.vocab_size * shape.hidden_size + logits, copies * 2 * shape.largest_ordinary
-    )
+    head = streams_tables * 2 * shape.vocab_size * shape.hidden_size + logits
     dense = max(
         sum(m.weight_count for m in layer.matrices if m.quantized and not m.experts) for layer in layers
     )
@@ -158,15 +195,50 @@ def footprint(
     stacks = (width * m.weight_count for layer in layers for m in layer.matrices if m.quantized and m.experts)
     dequantized += max((size for size in stacks if size <= LARGEST_DEQUANTIZED_BYTES), default=0)
     dequantized *= work.dequantizes
-    gathered = 2 * copies * max(layer_bytes)
-    if work.world_size > 1:
-        gathered += max(min(RELEASED_LIMIT_BYTES, sum(layer_bytes)), *layer_bytes)
     backward = max(kept) * (2 if recomputed else 1)
     if tiled:
         backward = width * max(_tiled_backward(i, shape, work, i < recomputed) for i in range(len(layers)))
-    layer = gathered + dequantized + backward + 2 * width * work.largest_trained
+    layer = dequantized + backward + 2 * width * work.largest_trained
     update = 8 * work.largest_trained // work.world_size - activations
-    return Footprint(weights, optimizer, activations, max(head + gathered // 2, layer, update))
+    if work.world_size > 1:  # A bucket of gradients is reordered in a copy, unless it has only one.
+        bucket, lora = reduce_bucket_elements(layers), max(each.lora_elements for each in layers)
+        optimizer += width * bucket * (1 + (bucket >= 2 * lora))
+    return Footprint(weights, optimizer, activations, max(embeddings, head, layer, update))
+
+
+def _weight_bytes(shape: ModelShape, work: Workload) -> int:
+    """This rank's partitions, what it keeps whole, and the two buffers through which the other layers pass."""
+    width, tables = work.value_bytes, 2 * sum(shape.tables)
+    packed, ordinary = sum(layer.packed_bytes for layer in shape.layers), 2 * shape.ordinary_elements
+    adapter = width * sum(layer.lora_elements for layer in shape.layers) * (1 + work.dropout)
+    if work.offload:
+        total = work.trained_elements * width // work.world_size
+    else:
+        total = (packed + ordinary) // work.frozen_ranks + adapter // work.world_size
+    frozen, trained = streamed_bytes(shape, work)
+    if work.gathers_frozen:
+        whole_tables = tables if work.kept.tables else width * work.trained_tables
+        total += packed - sum(frozen) + ordinary - tables + whole_tables
+    if work.world_size > 1:
+        total += adapter - sum(trained)
+    return total + sum(max(sizes[turn::2], default=0) for sizes in (frozen, trained) for turn in (0, 1))
+
+
+def ways_to_keep(shape: ModelShape, work: Workload) -> list[Kept]:
+    """From nothing to all. The tables come first, since little hides their gathers.
+
+    If the frozen weights stay within groups of ranks, only the adapter crosses the slow link, so it comes next.
+    """
+    apart = work.frozen_ranks < work.world_size
+    return [Kept(), Kept(0, True), *(Kept(n, True, apart) for n in range(not apart, len(shape.layers) + 1))]
+
+
+def most_that_can_be_kept(shape: ModelShape, work: Workload, savings: Savings, memory_bytes: int) -> Kept:
+    def total(kept: Kept) -> int:
+        return footprint(shape, replace(work, kept=kept), *savings).total
+
+    room, ways = usable_bytes(memory_bytes) - ESTIMATE_MARGIN * total(Kept()), ways_to_keep(shape, work)
+    return ways[bisect_left(ways[1:], True, key=lambda kept: total(kept) > room)]
 
 
 def offloaded_bytes(shape: ModelShape, work: Workload, offloaded: int) -> int:

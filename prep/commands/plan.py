@@ -14,11 +14,11 @@ from prep.settings import PlanSettings
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
     name, shown = choose_model(settings.model)
     note(f"Model: {shown}")
-    plan = predict(_read_shape(name, settings), settings, settings.gpu_memory, settings.ram)
+    plan = predict(read_shape(name, settings), settings, settings.gpu_memory, settings.ram)
     return json.dumps(plan, indent=1) if as_json else _as_text(plan, settings)
 
 
-def _read_shape(name: str, settings: PlanSettings) -> ModelShape:
+def read_shape(name: str, settings: PlanSettings) -> ModelShape:
     from loftshard.hf.hub import locate
     from loftshard.hf.source import SourceModel
     from loftshard.quantize.plan import wanted_rank
@@ -64,6 +64,8 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
             f"{'train ' + way['flags']:<35}{size_text(way['gpu_bytes_all_recomputed']):<14}"
             f"{size_text(way['gpu_bytes_none_recomputed']):<14}{size_text(way['ram_bytes_per_rank']):<12}{verdict}"
         )
+    if whole := plan["step_in_one_pass"]:
+        lines += ["", f"A whole step in one pass, for a slow link: {_verdict(whole, plan['layers'])}"]
     fewest = plan["fewest_gpus"]
     lines += [
         "",
@@ -88,5 +90,6 @@ def _verdict(way: dict[str, Any], layers: int) -> str:
     more = ["tiled"] * way["tiled"] + [f"offloading {way['offloaded_layers']}"] * bool(
         way["offloaded_layers"]
     )
+    more += [f"keeping {way['kept_gathered_layers']} gathered"] * bool(way["kept_gathered_layers"])
     size = f": {size_text(way['gpu_bytes'])}" if more else ""
     return ", ".join([f"yes, recomputing {way['recomputed_layers']} of {layers} layers", *more]) + size

@@ -49,9 +49,8 @@ def gathered_bits(world, shards):
         model.layers[0].module.register_forward_pre_hook(
             lambda m, _: seen.append(m.packed.data.view(torch.int16).clone())
         )
-        for _ in range(3):  # ZeRO-3 prefetches from the third pass on
-            with torch.no_grad():
-                engine.deepspeed(filler())
+        with engine.evaluating() as forward:
+            forward(filler())
     return seen
 
 
@@ -61,5 +60,5 @@ def test_every_16_bit_pattern_survives_pack_reshard_load_and_gather(tmp_path):
     assert len(bits.unique()) == 2**16
     shards = reshard(reshard(tmp_path / "loftq", 2, tmp_path / "two"), 3, tmp_path / "three")
     for seen in run_ranks(3, gathered_bits, shards):
-        assert len(seen) == 6
+        assert len(seen) == 2
         assert all(torch.equal(gathered, bits) for gathered in seen)

@@ -17,7 +17,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import column
 from tests.support.shards import make_shards, reshard
 
-STEPS = 4  # ZeRO-3 prefetches from the third
+STEPS = 4
 CLIP = 0.5  # below the gradients' norm, so that clipping takes part
 VARIANTS = {
     "plain": {},
@@ -83,25 +83,22 @@ def watch_inputs(world, **settings):
 
 
 def watch_memory(world, **settings):
-    """The layers whose gathered data is still alive when the head runs; and whether the frozen bytes last."""
+    """The layers that are whole when the head runs, the buffers that they use, and whether the frozen bytes last."""
     trainer = runs.trainer(world, **settings)
     partitions = trainer.partitions
     trainer.optimizer.engine_for(0)  # so that its hooks run before ours
-    gathered, alive = {}, []
+    layers, buffers, alive = [layer.module for layer in partitions.model.layers], set(), []
 
     def remember(module, _):
-        gathered[module] = [StorageWeakRef(p.untyped_storage()) for p in (module.packed, module.lora)]
+        buffers.update(StorageWeakRef(p.untyped_storage()) for p in (module.packed, module.lora))
 
     def count(*_):
-        layers = [layer.module for layer in partitions.model.layers]
-        alive.append(
-            [i for i, layer in enumerate(layers) if not all(ref.expired() for ref in gathered[layer])]
-        )
+        alive.append([i for i, layer in enumerate(layers) if layer.packed.numel() or layer.lora.numel()])
 
-    for layer in partitions.model.layers:
-        layer.module.register_forward_pre_hook(remember)
+    for layer in layers:
+        layer.register_forward_pre_hook(remember)
     partitions.model.causal_lm.lm_head.register_forward_hook(count)
-    for _ in range(3):
+    for _ in range(2):
         trainer.step()
     frozen = {
         name: torch.equal(partitions.value(name).to(stored.dtype).view(torch.int16), stored.view(torch.int16))
@@ -109,7 +106,7 @@ def watch_memory(world, **settings):
         if not name.endswith(".lora")
     }
     trainer.close()
-    return {"alive": alive, "frozen": frozen}
+    return {"alive": alive, "buffers": [each.expired() for each in buffers], "frozen": frozen}
 
 
 def train_on(job, world_size):
@@ -182,11 +179,10 @@ def test_masters_start_from_the_stored_float32_and_not_from_bf16(job, ranks):
 
 
 @pytest.mark.parametrize(("world_size", "recompute"), [(2, "none"), (2, "all"), (3, "none")])
-def test_no_gathered_layer_outlives_its_forward(trained_on, world_size, recompute):
+def test_layers_pass_through_two_buffers_that_end_with_the_engine(trained_on, world_size, recompute):
     for result in trained_on(world_size)[1]:
-        alive = result[f"watched {recompute}"]["alive"]
-        assert len(alive) >= 3
-        assert all(set(layers) <= {3} for layers in alive), "only the last layer is in the prefetch window"
+        assert {tuple(layers) for layers in result[f"watched {recompute}"]["alive"]} == {(3,)}
+        assert result[f"watched {recompute}"]["buffers"] == [True] * 4  # two each for `packed` and `lora`
 
 
 def test_nothing_keeps_an_offloaded_input_on_the_device(ranks):

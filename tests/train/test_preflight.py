@@ -58,7 +58,8 @@ def refusal(tmp_path, monkeypatch):
         ("shards", "--epochs 1e308", "at most"),
         ("shards", "--keep-gathered some", "--keep-gathered"),
         ("shards", "--keep-gathered 3", "2 layers"),
-        ("full/shards", "--keep-gathered 1", "frozen"),
+        ("shards", "--world-size 4 --shard-size 3", "must divide the 4"),
+        ("full/shards", "--world-size 2 --shard-size 1", "frozen"),
         ("shards", "--world-size 1000", "on one machine"),
         ("shards", "--switch-every 5", "--optimizer badam"),
         ("shards", "--optimizer badam --layers-per-block 3", "2 layers"),
@@ -142,7 +143,7 @@ def test_a_usual_deepspeed_config_is_merged(tmp_path):
     assert merged({"zero_optimization": {"reduce_bucket_size": 7}}, extra) == {
         "zero_optimization": {**zero, "reduce_bucket_size": 7}
     }
-    assert len(notes) == 1 and "--max-grad-norm" in notes[0]
+    assert len(notes) == 2 and "--max-grad-norm" in notes[0] and "--keep-gathered" in notes[1]
 
 
 @pytest.mark.parametrize(

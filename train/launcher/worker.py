@@ -72,7 +72,7 @@ def _ending_on_failure(world: World) -> Iterator[None]:
 
 def _run(job: Job[JobSettings], world: World, stop: StopRequest) -> Any:
     """The imports are late and in this order, so that the weights load while the slow ones run."""
-    from train.zero.init import COLLECTIVE_TIMEOUT, choose_device, join_world, leave_world
+    from train.zero.init import choose_device, collective_timeout, join_world, leave_world
     from train.zero.loading import ShardLoader
 
     settings = job.settings.ranks
@@ -84,8 +84,7 @@ def _run(job: Job[JobSettings], world: World, stop: StopRequest) -> Any:
     )
     with notifying_peers(world, store):
         data = job.tokenize()  # before the process group, in which a wait for a large file would time out
-    # The watchdog names the rank, so it must come before the collectives' own timeout.
-    world = join_world(world, store, max(2 * timeout, COLLECTIVE_TIMEOUT))
+    world = join_world(world, store, collective_timeout(settings.timeout))
     with world.sync_errors():
         pass  # This meets `notifying_peers` on a rank whose inputs were bad.
     result = _COMMANDS[job.command][1](job, world, data, loader, stop)

@@ -15,13 +15,13 @@ from train.zero.engine import BlockOptimizer
 
 
 def print_opening(
-    job: TrainJob, info: RunInfo, optimizer: BlockOptimizer, batches: Batches, passes: int
+    job: TrainJob, info: RunInfo, optimizer: BlockOptimizer, batches: Batches, passes: int, enlarged: bool
 ) -> None:
-    """`passes` is the number of micro-batches in a step."""
+    """`passes` is the number of micro-batches in a step. They are `enlarged` if the link is slow."""
     partitions, plan, sampler = optimizer.partitions, optimizer.plan, batches.sampler
     manifest, settings, held_out = partitions.folder.manifest, job.settings, job.settings.held_out
     trainable = sum(map(partitions.elements, {*plan.names}))
-    in_16_bits = gathered_bytes(manifest)[1] * passes
+    in_16_bits = gathered_bytes(manifest, passes=passes)[1]
     tiled = ", with tiling" if info.tiled else ""
     offloaded = (
         f"The inputs of {info.offloaded_layers} wait in host memory. " if info.offloaded_layers else ""
@@ -36,6 +36,16 @@ def print_opening(
         f"{kept}{gathers} {size_text(info.gathered_bytes_per_step)} of layer weights, "
         f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
     )
+    if partitions.shard_size < info.world_size:
+        note(
+            f"The frozen weights are partitioned over each {partitions.shard_size} neighbouring rank(s). "
+            "Only the adapter's traffic crosses between those groups."
+        )
+    if enlarged:
+        note(
+            f"Gathering is slow beside this GPU, so a micro-batch has up to {info.micro_batch_size} sequences, "
+            f"and a step {passes} of those."
+        )
     note(partitions.model.paths.text())
     if job.run and job.run is not job.out:
         note(f"Starting from the weights of {job.run} at its step {job.run.step_number(job.step)}.")

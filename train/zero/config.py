@@ -8,6 +8,7 @@ from typing import Any
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.format.manifest import Manifest
+from loftshard.model.memory_estimate import reduce_bucket_elements
 
 _CORRUPTS = "would corrupt the packed bytes, which must only ever be copied"
 _OFFLOAD = "is not supported: pass --offload to keep the frozen shards in host memory"
@@ -91,7 +92,6 @@ def zero_config(
     accumulates: bool = False,
 ) -> dict[str, Any]:
     layer = max(layer.packed_bytes // 2 + layer.lora_elements for layer in manifest.layers)
-    lora = max(layer.lora_elements for layer in manifest.layers)
     vectors = [parameter.elements for parameter in manifest.ordinary_parameters if len(parameter.shape) == 1]
     return {
         # The loop scales the loss and marks each step's last micro-batch itself.
@@ -103,12 +103,12 @@ def zero_config(
         "timers": {"throughput": {"enabled": False}},  # It adds two host syncs to a step.
         "zero_optimization": {
             "stage": 3,
-            # One layer is prefetched, and nothing is kept from forward for backward.
+            # For a program's own engine: one layer is prefetched, and nothing is kept from forward for backward.
             "stage3_prefetch_bucket_size": layer,
             "stage3_max_live_parameters": 2 * layer + sum(vectors),
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": max(vectors, default=0),
-            "reduce_bucket_size": max(4 * lora, 2**16),
+            "reduce_bucket_size": reduce_bucket_elements(manifest.layers),
             # The optimizer casts one sub-group's gradients to float32 at a time, and each costs host time.
             "sub_group_size": 2**26,
         },
@@ -126,11 +126,13 @@ def for_shared_accelerator(config: dict[str, Any], largest_gradient: int) -> dic
     return merged(config, {"zero_optimization": {**safe, "stage3_prefetch_bucket_size": 0}})
 
 
-def gathered_bytes(manifest: Manifest, kept: Container[str] = ()) -> tuple[int, int]:
-    """Bytes of the layers that a micro-batch all-gathers, forward and backward; and of plain ZeRO-3 at 16 bits."""
-    lora = sum(layer.lora_elements for layer in manifest.layers)
-    packed = sum(layer.packed_bytes for layer in manifest.layers if layer.packed_name not in kept)
-    return 2 * (packed + 2 * lora), 4 * (sum(matrix.weight_count for matrix in manifest.matrices) + lora)
+def gathered_bytes(manifest: Manifest, kept: Container[str] = (), passes: int = 1) -> tuple[int, int]:
+    """The most bytes of the layers that a step all-gathers; and the same for plain ZeRO-3 at 16 bits."""
+    layers, times = manifest.layers, 2 * passes
+    packed = times * sum(layer.packed_bytes for layer in layers if layer.packed_name not in kept)
+    adapter = sum(2 * layer.lora_elements * (1 if layer.lora_name in kept else times) for layer in layers)
+    values = sum(m.weight_count for m in manifest.matrices) + sum(layer.lora_elements for layer in layers)
+    return packed + adapter, times * 2 * values
 
 
 def refuse_unsafe(config: dict[str, Any], where: str) -> None:
@@ -166,6 +168,11 @@ def read_user_config(path: Path) -> UserConfig:
         f"{path}: `{key}` is not used. `train` takes it from {_FLAGS[key]}."
         for key in config
         if key in _FLAGS
+    ]
+    notes += [
+        f"{path}: `stage3_{name}` is not used. `train` gathers layers on its own schedule: see --keep-gathered."
+        for name in _SHORT_NAMES
+        if f"stage3_{name}" in zero
     ]
     return UserConfig(path, {key: value for key, value in config.items() if key not in _FLAGS}, tuple(notes))
 

@@ -7,7 +7,7 @@ import atexit
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,11 +16,11 @@ from torch import Tensor
 from loftshard.base.errors import UserError
 from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch
-from loftshard.model.memory_estimate import RELEASED_LIMIT_BYTES
 from train.optim import BlockPlan
 from train.zero import patches
-from train.zero.init import accelerator, import_deepspeed
+from train.zero.init import import_deepspeed
 from train.zero.partitions import Partitions
+from train.zero.schedule import GatherSchedule
 
 deepspeed = import_deepspeed()
 patches.skip_compiler_import()
@@ -56,7 +56,7 @@ class WeightDecay:
 
 
 class Engine:
-    """Trains the parameters in `names`. With none, it only runs forward."""
+    """Trains the parameters in `names`. With none, it only runs forward, and has no need of DeepSpeed."""
 
     def __init__(
         self,
@@ -73,18 +73,16 @@ class Engine:
             by_scale.setdefault((lr_scales or {}).get(name, 1.0), []).append(partitions.parameters[name])
         groups = [{"params": each, "lr_scale": scale} for scale, each in by_scale.items()]
         self._adam = torch.optim.AdamW(groups, lr=0.0, weight_decay=0.0, fused=True) if names else None
-        with patches.flattening_on_device():
-            self.deepspeed = deepspeed.initialize(
-                model=partitions.model, optimizer=self._adam, config=config
-            )[0]
-        patches.trim_host_work(self.deepspeed)
-        if not partitions.gathers:
+        self.deepspeed: Any = None
+        if names:
+            patches.trim_host_work()
+            with patches.flattening_on_device():
+                self.deepspeed, *_ = deepspeed.initialize(
+                    model=partitions.model, optimizer=self._adam, config=config
+                )
             patches.stop_fetching(self.deepspeed)
-        if partitions.world.world_size > 1:
-            patches.count_gathers(self.deepspeed, partitions.count_gathered)
-        if partitions.world.device.type != "cpu" and partitions.gathers:
-            patches.limit_released_memory(self.deepspeed, RELEASED_LIMIT_BYTES)
-        partitions.restore_masters()
+            partitions.restore_masters()
+        self._schedule = GatherSchedule(partitions.model, partitions.link, partitions.kept)
         self._decay = decay.of(partitions, names) if decay else None
 
     def forward_backward(
@@ -99,9 +97,8 @@ class Engine:
         Returns the terms of its log-probabilities, among them the unscaled `loss`.
         """
         self.deepspeed.set_gradient_accumulation_boundary(ends_step)
-        terms = terms_of(self.deepspeed(batch), batch)
-        # Between micro-batches the host does wait, or it would all-gather ever further ahead of the GPU.
-        with patches.reducing_in_the_background(self.deepspeed.optimizer) if ends_step else nullcontext():
+        with self._schedule.passes(), patches.reducing_in_the_background(self.deepspeed.optimizer):
+            terms = terms_of(self.deepspeed(batch), batch)
             self.deepspeed.backward(terms["loss"] * loss_scale, scale_wrt_gas=False)
         return {name: term.detach() for name, term in terms.items()}
 
@@ -124,10 +121,7 @@ class Engine:
 
         with patches.using_grad_norm(optimizer, global_norm):
             self.deepspeed.step()
-        if self.partitions.world.device.type != "cpu":
-            # ZeRO-3 all-gathers on its own stream, which would read the partitions during the update.
-            updated = accelerator().current_stream().record_event()
-            optimizer._get_param_coordinator().wait_for_external_allgather_dependencies([updated])
+        self._schedule.refresh()
         return math.sqrt(sums[0]), sums[1:]
 
     @contextmanager
@@ -137,12 +131,10 @@ class Engine:
         training = model.training
         model.eval()
         try:
-            with torch.no_grad():
-                yield self.deepspeed
+            with torch.no_grad(), self._schedule.passes():
+                yield model
         finally:
             model.train(training)
-            if self.partitions.gathers:
-                self._release()
 
     def moment(self, name: str, kind: str) -> Tensor:
         """This rank's partition of one of Adam's `MOMENTS`. It is a view, and may be written to."""
@@ -158,14 +150,11 @@ class Engine:
     def close(self) -> None:
         """Free the fp32 master weights, moments and gradients. The model is then ready for another engine."""
         self.partitions.keep_masters()
-        self._release()
-        self.deepspeed.destroy()
-        patches.remove_backward_functions(self.partitions.model)
-        del self.deepspeed, self._adam, self._decay
-        gc.collect()
-
-    def _release(self) -> None:
-        self.deepspeed.optimizer.empty_partition_cache()
+        self._schedule.close()
+        if self.deepspeed:
+            self.deepspeed.destroy()
+            del self.deepspeed, self._adam, self._decay
+            gc.collect()
 
 
 def check_config(config: dict[str, Any], where: str) -> None:

@@ -21,6 +21,11 @@ from train.zero.patches import skip_shm_op
 COLLECTIVE_TIMEOUT = timedelta(hours=1)
 
 
+def collective_timeout(watchdog_seconds: float) -> timedelta:
+    """The watchdog names the rank, so it must come before the collectives' own timeout."""
+    return max(timedelta(seconds=2 * watchdog_seconds), COLLECTIVE_TIMEOUT)
+
+
 def import_deepspeed() -> Any:
     """Import DeepSpeed with its logging off, which would go to stdout, and with no need for a C++ compiler."""
     if "deepspeed" not in sys.modules:

@@ -1,7 +1,11 @@
-"""Hand what a rank has read from the shards to ZeRO-3 as its partitions, with no full tensor and no collective."""
+"""Hand what a rank has read from the shards to ZeRO-3 as its partitions, with no full tensor and no collective.
+
+Trained parameters stay partitioned over all ranks. `shard_over` can then move the frozen ones to smaller groups.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,14 +13,15 @@ from torch import Tensor, nn
 
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
+from loftshard.format.layout import partition_range, partition_size
 from loftshard.format.reader import ModelFolder
 from loftshard.model.build import assemble, assign, keep_lora_init
 from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.run.adapter import rows_name
 from train.zero.config import refuse_unsafe
 from train.zero.init import accelerator, import_deepspeed
+from train.zero.link import Link, Ranks
 from train.zero.loading import SMALLEST_OFFLOADED_ELEMENTS
-from train.zero.patches import keep_gathered
 
 deepspeed = import_deepspeed()
 
@@ -39,7 +44,9 @@ class Partitions:
         self._offload = offload and world.device.type != "cpu"
         self.token_rows: dict[str, list[int]] = {}  # by table, the ids whose rows are trained
         self._mapped = mapped
-        self.gathered_bytes = 0  # all-gathered so far, counted whole
+        self.link = Link(world.device)
+        self.shard_size = world.world_size  # the ranks over which the frozen parameters are partitioned
+        self.kept: set[nn.Parameter] = set()  # whole for as long as an engine runs
         # Host copies in fp32 of trained bf16 parameters, for as long as no engine has their master weights.
         self._exact: dict[str, Tensor] = {}
         # Entering `Init` would allocate, cast and broadcast each parameter. It is only asked to
@@ -52,7 +59,7 @@ class Partitions:
         keep_lora_init(
             model, lambda name: self._adopt(name, self.parameters[name].ds_tensor.detach().cpu().clone())
         )
-        # As a leaf, a layer is all-gathered in one call, whichever MoE experts this rank's tokens reach.
+        # A leaf is gathered and reduced whole, whichever MoE experts this rank's tokens reach.
         for layer in model.layers:
             deepspeed.utils.set_z3_leaf_module(layer.module, True)
 
@@ -68,6 +75,7 @@ class Partitions:
         parameter.ds_tensor, parameter.ds_status = partition, internals.ZeroParamStatus.NOT_AVAILABLE
         parameter.ds_shape, parameter.ds_numel = shape, shape.numel()
         parameter.ds_numel_aligned = len(partition) * self.world.world_size
+        parameter.partitioned_over = Ranks(self.world.world_size, self.world.process_rank)
         return parameter
 
     def _placed(self, partition: Tensor, training: bool) -> Tensor:
@@ -113,22 +121,41 @@ class Partitions:
         with world.sync_errors():
             self.model.hold_token_rows(table, ids, self.parameters[name])
 
-    @property
-    def gathers(self) -> bool:
-        """On one rank, unless it is offloaded, a partition is the parameter itself."""
-        return self.world.world_size > 1 or self._offload or bool(self._mapped)
+    def shard_over(self, size: int, timeout: timedelta) -> None:
+        """Partition the frozen parameters over each `size` neighbouring ranks. Every rank calls this, with no engine.
+
+        Each crosses between the groups once, here, so that a rank never needs another's shard file.
+        """
+        if size == self.shard_size:
+            return
+        group = torch.distributed.new_subgroups(size, timeout=timeout)[0] if size > 1 else None
+        self.shard_size, ranks = size, Ranks(size, self.world.process_rank % size, group)
+        for name, parameter in self.parameters.items():
+            if name not in self.model.options.trained:
+                held = partition_range(parameter.ds_numel, ranks.index, size)
+                own = parameter.new_zeros(partition_size(parameter.ds_numel, size))
+                own[: len(held)] = self._gathered(parameter).flatten()[held.start : held.stop]
+                parameter.ds_tensor.data = self._placed(own, training=False)
+                parameter.partitioned_over = ranks
+
+    def _gathered(self, parameter: Any) -> Tensor:
+        flat, link = parameter.ds_tensor.data, self.link
+        if link.needs_transfer(flat, parameter.partitioned_over):
+            transfer = link.transfer(flat, parameter.partitioned_over)
+            link.wait(*link.start([transfer]))
+            flat = transfer.whole
+        return flat[: parameter.ds_numel].view(parameter.ds_shape)
 
     def elements(self, name: str) -> int:
         """Of a whole parameter."""
         return int(self.parameters[name].ds_numel)
 
-    def count_gathered(self, size_bytes: int) -> None:
-        self.gathered_bytes += size_bytes
-
     def keep_gathered(self, names: Iterable[str]) -> None:
-        """These frozen parameters stay whole from their first use until an evaluation. No engine may be running."""
-        for name in names:
-            keep_gathered(self.parameters[name])
+        """Later engines hold these whole, and gather those that they train once for each update."""
+        self.kept = {self.parameters[name] for name in names}
+        for layer in self.model.layers:
+            if hasattr(layer.module, "lora_start") and layer.module.lora in self.kept:
+                self.kept.add(layer.module.get_parameter("lora_start"))
 
     def train_only(self, names: Iterable[str]) -> None:
         """Freeze all but these. No engine may be running."""

@@ -13,55 +13,35 @@ import pytest
 
 DEEPSPEED = Path(importlib.util.find_spec("deepspeed").origin).parent
 PATCHES = Path(__file__).parents[3] / "train" / "zero" / "patches.py"
-OFFLOAD, PARAMETERS = "runtime/zero/parameter_offload", "runtime/zero/partition_parameters"
-COORDINATOR, STAGE3 = "runtime/zero/partitioned_param_coordinator", "runtime/zero/stage3"
+OFFLOAD, STAGE3 = "runtime/zero/parameter_offload", "runtime/zero/stage3"
 
 # File, function ("" for any), and an expression that the function must evaluate for a patch to take effect.
 READ = [
     ("comm/torch", "__init__", "build_shm_op()"),
     ("utils/nvtx", "wrapped_fn", "enable_nvtx"),
-    *((file, "", "print_rank_0") for file in (OFFLOAD, PARAMETERS, COORDINATOR, STAGE3)),
-    (PARAMETERS, "", "see_memory_usage"),
-    (PARAMETERS, "", "debug_param2name_id_shape_device"),
-    (OFFLOAD, "", "iter_params"),
-    (COORDINATOR, "_fetch_sub_module_impl", "iter_params"),
-    (COORDINATOR, "release_sub_module", "iter_params"),
-    (COORDINATOR, "release_and_reset_all", "iter_params(module, recurse=True)"),
-    (OFFLOAD, "", "module.pre_bwd_fn.apply"),
-    (OFFLOAD, "", "module.post_bwd_fn.apply"),
+    (STAGE3, "", "print_rank_0"),
     (STAGE3, "", "defragment"),
-    ("runtime/engine", "", "self.module.modules()"),
     (STAGE3, "step", "self._get_norm_groups()"),
     (STAGE3, "step", "self._partition_all_parameters()"),
     (STAGE3, "_post_step", "self.persistent_parameters"),
     (STAGE3, "independent_gradient_partition_epilogue", "self.reduce_and_partition_stream.synchronize()"),
     (STAGE3, "", "get_accelerator().current_stream()"),
     (STAGE3, "", "get_accelerator().stream"),
-    (OFFLOAD, "post_sub_module_forward_function", "param_coordinator.release_sub_module"),
-    (COORDINATOR, "release_sub_module", "param.is_external_param"),
-    (COORDINATOR, "_fetch_sub_module_impl", "param.ds_status"),
-    (COORDINATOR, "_fetch_sub_module_impl", "self.__all_gather_params"),
 ]
 # File, and an attribute that it must set, because we look for it and carry on if it is absent.
 WRITTEN = [
     (OFFLOAD, "module.pre_bwd_fn"),
     (OFFLOAD, "module.post_bwd_fn"),
     (OFFLOAD, "module.ds_id"),
-    (PARAMETERS, "module._external_params"),
     (STAGE3, "p._z3_optimizer"),
-    (STAGE3, "self.parameter_offload"),
 ]
 # File, a function that we replace or call, and the parameters that we assume.
 SIGNATURES = [
-    (COORDINATOR, "iter_params", ["module", "recurse"]),
     ("runtime/zero/utils", "defragment", ["tensors"]),
     (STAGE3, "_get_norm_groups", ["self"]),
     (OFFLOAD, "_remove_module_hooks", ["self"]),
-    (COORDINATOR, "release_sub_module", ["self", "submodule", "forward"]),
-    (COORDINATOR, "__all_gather_params", ["self", "params", "forward"]),
     (STAGE3, "_partition_all_parameters", ["self"]),
     (STAGE3, "__reduce_and_partition_ipg_grads", ["self", "communication_data_type"]),
-    (COORDINATOR, "wait_for_external_allgather_dependencies", ["self", "events"]),
     ("accelerator/cuda_accelerator", "current_stream", ["self", "device_index"]),
     ("accelerator/cuda_accelerator", "stream", ["self", "stream"]),
     ("accelerator/cuda_accelerator", "device_count", ["self"]),
@@ -105,11 +85,10 @@ def test_deepspeed_keeps_the_signatures_that_we_assume(file, function, parameter
 def test_every_patch_is_listed_here():
     nodes = list(ast.walk(ast.parse(PATCHES.read_text())))
     assigned = {n.attr for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
-    assigned = {name.removeprefix("_PartitionedParameterCoordinator") for name in assigned}
     replaced = {
         n.args[1].value for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "_replaced"
     }
     listed = {expression.removesuffix("()").rpartition(".")[2] for *_, expression in READ}
     listed |= {function for _, function, _ in SIGNATURES}
-    of_torch = {"compile", "data", "__signature__"}
+    of_torch = {"compile", "data", "_parameters"}
     assert assigned | replaced <= listed | of_torch
