@@ -6,8 +6,12 @@ A contender is a shape of tests/support/random_shards.py, followed by any of the
 
     a stack     ours (the default), unsloth, peft, peft-zero3, peft-zero3-default
     cases       ROWSxLENGTH:RECOMPUTE[:examplesLENGTH][:dpo][:profile]; by default 2x2048:all,2x2048:none:profile
-    options     a setting of `train` (compute=fp8, offload=true), bits=3, lora_rank=16, timed_steps=8,
-                config.num_hidden_layers=4, or an environment variable in capitals
+    options     a setting of `train` (compute=fp8, offload=true), bits=3, lora_rank=16, expert_rank=16, timed_steps=8,
+                warm_up_steps=3, gpu_gib=24, config.num_hidden_layers=4, or an environment variable in capitals
+
+Several GPUs: ranks=8,link=330 times rank 0 of eight, over a simulated link of that many GB/s (see many_ranks.py).
+ROWS and the speeds are each rank's, and micro_batch_size=null lets `train` choose. ranks=1 is the baseline, on weights
+that are drawn alike. Under `torchrun --nproc-per-node 8 -m benchmarks.step`, the same contenders run on real GPUs.
 
 It needs one 80 GB GPU and, for the peers, `pip install unsloth bitsandbytes liger-kernel`. Weights are drawn on the
 GPU. Each contender has a process of its own. They compile side by side, on a few layers each, and then take turns.
@@ -23,14 +27,17 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.environment import environment
 from benchmarks.step.cases import STACKS, Contender
 from benchmarks.step.turns import SPAWN, Worker, take_turns
+from loftshard.base.distributed import World, world_from_environment
 
 
 def _line(contender: Contender, row: dict[str, Any]) -> str:
@@ -72,6 +79,30 @@ def run(contenders: Sequence[Contender], options: argparse.Namespace, work: Path
         raise SystemExit(f"Some contenders failed. {options.out} has their errors.")
 
 
+def run_as_rank(contenders: Sequence[Contender], out: Path, work: Path, world: World) -> None:
+    """Under torchrun, one contender after the other. Those for a single rank are left out."""
+    from benchmarks.step.ours import measure
+    from train.zero.init import join_world, leave_world
+
+    os.environ["LOFTSHARD_CACHE"] = str(work / "tokens")
+    world, rows = join_world(world), dict[tuple[int, str], dict[str, Any]]()
+
+    def record(index: int, row: dict[str, Any]) -> None:
+        contender = contenders[index]
+        who = {"shape": contender.shape, "stack": contender.stack, "options": contender.options}
+        rows.setdefault((index, row["case"]), who).update(row)
+        if world.is_main:
+            print(_line(contender, row), flush=True)
+            out.write_text(json.dumps(environment() | {"steps": list(rows.values())}, indent=1) + "\n")
+
+    for index, contender in enumerate(contenders):
+        if contender.stack == "ours" and contender.options.get("ranks") != 1:
+            referee: Any = SimpleNamespace(wait_for_turn=world.barrier, report=partial(record, index))
+            with chdir(tempfile.mkdtemp(dir=work)):
+                measure(contender, referee, world)
+    leave_world(world)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -89,7 +120,10 @@ def main() -> None:
         parser.error(str(error))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the workers are ended
     with tempfile.TemporaryDirectory(prefix="loftshard-step-") as work, ExitStack() as stack:
-        run(contenders, options, Path(work), stack)
+        if (world := world_from_environment()) and world.world_size > 1:
+            run_as_rank(contenders, options.out.resolve(), Path(work), world)
+        else:
+            run(contenders, options, Path(work), stack)
 
 
 if __name__ == "__main__":

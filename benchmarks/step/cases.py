@@ -76,7 +76,11 @@ class Contender:
 
     @property
     def steps(self) -> int:
-        return WARM_UP_STEPS + self.options.get("timed_steps", 8)
+        return self.warm_up_steps + self.options.get("timed_steps", 8)
+
+    @property
+    def warm_up_steps(self) -> int:
+        return self.options.get("warm_up_steps", WARM_UP_STEPS)
 
 
 class Referee(Protocol):
@@ -110,9 +114,15 @@ def shallow_sizes(config: Any) -> dict[str, int]:
     return {"num_hidden_layers": depth}
 
 
-def summary(case: Case, tokens_per_second: Sequence[float], peak_bytes: int, loss: float) -> dict[str, Any]:
+def summary(
+    case: Case,
+    tokens_per_second: Sequence[float],
+    peak_bytes: int,
+    loss: float,
+    warm_up_steps: int = WARM_UP_STEPS,
+) -> dict[str, Any]:
     """`tokens_per_second` has one value for each step, the warm-up included."""
-    timed = tokens_per_second[WARM_UP_STEPS:]
+    timed = tokens_per_second[warm_up_steps:]
     return {
         "case": case.name,
         "tokens_per_second": round(statistics.median(timed)),

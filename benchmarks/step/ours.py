@@ -2,6 +2,7 @@
 
 import cProfile
 import gc
+import math
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,6 +10,7 @@ from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
+from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -16,6 +18,7 @@ from transformers import AutoConfig
 
 from benchmarks.random_data import write_data
 from benchmarks.step.cases import Case, Contender, Referee, shallow_sizes, summary
+from benchmarks.step.many_ranks import DrawnShare, SimulatedWorld, join_simulated, redraw_routers
 from loftshard.base.distributed import World
 from loftshard.base.options import options_of, with_values
 from loftshard.model.memory_estimate import ModelShape
@@ -37,11 +40,14 @@ from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world
 from train.zero.loading import ShardLoader
+from train.zero.speeds import Speeds
 
+_CONTEXT_BYTES = 2**30  # of a GPU, which the driver and NCCL take
 _PROFILED_STEPS = 2
 _LISTED = 40
 # A kernel belongs to the first kind that has a word in its name.
 _KINDS = {
+    "collectives": ("_ring", "nccl"),
     "attention": ("flash", "sdpa", "fmha", "cudnn", "attention_"),
     "products": ("nvjet", "gemm", "cutlass", "cublas"),
     "linear attention": ("delta_rule_", "_short_convolution", "_gated_norm", "chunk_"),
@@ -62,39 +68,60 @@ _KINDS = {
 }
 
 
-def measure(contender: Contender, referee: Referee) -> None:
-    world = join_world(World())
-    config = AutoConfig.for_model(**contender.config)
-    _warm_up(contender, world, shallow_sizes(config))
+def measure(contender: Contender, referee: Referee, world: World | None = None) -> None:
+    """On one rank, simulated if the contender names more; or on this rank of a real `world`."""
+    ranks, link = contender.options.get("ranks", 1), contender.options.get("link", 330)
+    world = world or (join_simulated(ranks, 1e9 * link) if ranks > 1 else join_world(World()))
+    _warm_up(contender, world, shallow_sizes(AutoConfig.for_model(**contender.config)))
     left_over = torch.cuda.memory_allocated() if world.device.type == "cuda" else 0
     shard = _shard(contender, world, {})
     shard.before_loading = referee.wait_for_turn
-    samplers = {case: _sampler(contender, shard, case) for case in contender.cases}
-    planned = {case: _planned_bytes(contender, shard, case) for case in contender.cases}
+    shape = ModelShape.stored_in(shard.manifest, shard.meta_model)
     trainer = _trainer(contender, shard, world)
     packed, unpacked = gathered_bytes(shard.manifest)
     for case in contender.cases:
-        _switch(trainer, case, samplers[case], contender.steps)
+        _switch(trainer, contender, shard, case)
         _run(trainer, 1)  # The first step of all also sets up the optimizer.
+        if isinstance(world, SimulatedWorld):
+            redraw_routers(trainer)
         _forget_peak()
         steps = _run(trainer, contender.steps)
-        speeds = [step.tokens_per_second for step in steps]
+        assert math.isfinite(steps[-1].grad_norm), "A step with no finite gradient skips its update."
+        speeds = [step.tokens_per_second / world.world_size for step in steps]
         referee.report(
-            summary(case, speeds, steps[-1].peak_memory_bytes, steps[-1].loss)
+            summary(case, speeds, steps[-1].peak_memory_bytes, steps[-1].loss, contender.warm_up_steps)
             | {
                 "lora_rank": contender.lora_rank,
-                "planned_bytes": planned[case],
+                "expert_rank": contender.options.get("expert_rank", contender.lora_rank),
+                "planned_bytes": _planned_bytes(trainer, contender, shape, case),
                 "recomputed_layers": sum(layer.recompute for layer in trainer.model.layers),
                 "left_over_bytes": left_over,  # by the warm-up; the peak includes them
                 "gathered_bytes": packed,
                 "gathered_bytes_at_16_bits": unpacked,
                 "paths": trainer.model.paths.text(),
             }
+            | (_of_many_ranks(trainer, steps[-1]) if world.world_size > 1 else {})
         )
     for case in contender.cases:  # Last, because the profiler leaves launches slower.
         if case.profile:
-            _switch(trainer, case, samplers[case], contender.steps)
+            _switch(trainer, contender, shard, case)
             referee.report({"case": case.name, **_profile(trainer)})
+    discard(trainer)
+
+
+def _of_many_ranks(trainer: Trainer, step: StepMetrics) -> dict[str, Any]:
+    info, speeds = trainer.info, Speeds.measure(trainer.partitions)
+    return {
+        "ranks": info.world_size,
+        "simulated": isinstance(trainer.world, SimulatedWorld),
+        "shard_size": trainer.partitions.shard_size,
+        "passes": len(trainer.batches.sampler.step(0).micro_batches),
+        "tiled": info.tiled,
+        "offloaded_layers": info.offloaded_layers,
+        "kept_gathered_layers": info.kept_gathered_layers,
+        "gathered_bytes_in_a_step": step.gathered_bytes,
+        "bus_gb_per_second": round(speeds.adapter * (1 - 1 / info.world_size) / 1e9, 1),
+    }
 
 
 def _warm_up(contender: Contender, world: World, sizes: dict[str, int]) -> None:
@@ -102,7 +129,7 @@ def _warm_up(contender: Contender, world: World, sizes: dict[str, int]) -> None:
     shard = _shard(contender, world, sizes, "shallow")
     trainer = _trainer(contender, shard, world)
     for case in contender.cases:
-        _switch(trainer, case, _sampler(contender, shard, case), 2)
+        _switch(trainer, contender, shard, case, 2)
         _run(trainer, 2)
     discard(trainer)
     del trainer
@@ -119,21 +146,26 @@ def discard(trainer: Trainer) -> None:
 
 
 def _shard(contender: Contender, world: World, sizes: dict[str, int], name: str = "whole") -> DrawnShard:
-    shape, bits = contender.config | sizes, contender.options.get("bits", 4)
-    return DrawnShard(Path(name).resolve(), shape, bits, contender.lora_rank, world.device)
+    options = contender.options
+    details = Path(name).resolve(), contender.config | sizes, options.get("bits", 4), contender.lora_rank
+    if world.world_size == 1 and "ranks" not in options:
+        return DrawnShard(*details, world.device, options.get("expert_rank"))
+    share = DrawnShare(*details, world.device, options.get("expert_rank"))
+    share.world = world
+    return share
 
 
-def _job(contender: Contender, shard: DrawnShard, case: Case) -> TrainJob:
-    path = Path(f"data-{case.length}-{case.example_length}-{case.dpo}.jsonl").resolve()
+def _job(contender: Contender, shard: DrawnShard, case: Case, world: World) -> TrainJob:
+    path = Path(f"data-{case.rows}-{case.length}-{case.example_length}-{case.dpo}.jsonl").resolve()
     names = {spec.name for spec in options_of(TrainSettings)}
     given = {key: value for key, value in contender.options.items() if key in names}
     rows, objective = (case.rows // 2, "dpo") if case.dpo else (case.rows, "sft")
     values = {
         "shards": shard.path,
-        "data": write_data(path, case.length, case.example_length, case.dpo),
+        "data": write_data(path, case.length, case.example_length, case.dpo, rows * world.world_size),
         "seq_len": case.length,
         "objective": objective,
-        "batch_size": rows,
+        "batch_size": rows * world.world_size,
         "micro_batch_size": rows,
         "recompute": case.recompute,
         "steps": 1000,
@@ -145,41 +177,60 @@ def _job(contender: Contender, shard: DrawnShard, case: Case) -> TrainJob:
 def _trainer(contender: Contender, shard: DrawnShard, world: World) -> Trainer:
     """The model is loaded once, and each case brings its own batches and activation checkpointing."""
     chooses = next((case for case in contender.cases if case.recompute == "auto"), contender.cases[0])
-    job = _job(contender, shard, chooses)
-    return Trainer(job, world, job.tokenize()[0], loader=cast(ShardLoader, shard))
+    job = _job(contender, shard, chooses, world)
+    with ExitStack() as stack:
+        if world.device.type == "cuda":
+            usable = _gpu_bytes(contender, world) - _CONTEXT_BYTES
+            share = usable / torch.cuda.mem_get_info()[1] if "gpu_gib" in contender.options else 1.0
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
+            if "gpu_gib" in contender.options:
+                stack.enter_context(patch("train.recompute._memory_for_this_rank", lambda _: usable))
+        return Trainer(job, world, job.tokenize()[0], loader=cast(ShardLoader, shard))
 
 
-def _sampler(contender: Contender, shard: DrawnShard, case: Case) -> Sampler:
-    job = _job(contender, shard, case)
+def _gpu_bytes(contender: Contender, world: World) -> int:
+    present = torch.cuda.mem_get_info()[1] if world.device.type == "cuda" else 2**40
+    return int(contender.options.get("gpu_gib", present / 2**30) * 2**30)
+
+
+def _rows_in_a_pass(trainer: Trainer, job: TrainJob) -> int:
+    return job.settings.ranks.micro_batch_size or trainer.info.micro_batch_size
+
+
+def _switch(trainer: Trainer, contender: Contender, shard: DrawnShard, case: Case, steps: int = 0) -> None:
+    """Under DPO, this also makes the reference pass over the first `steps` steps, by default the contender's."""
+    world = trainer.world
+    job = _job(contender, shard, case, world)
     sampler = Sampler(
         job.tokenize()[0], seq_len=case.length, batch_size=job.settings.batch_size,
-        micro_batch_size=job.settings.batch_size, packing=True, seed=0, process_rank=0, world_size=1,
+        micro_batch_size=_rows_in_a_pass(trainer, job), packing=True, seed=0, process_rank=world.process_rank,
+        world_size=world.world_size,
     )  # fmt: skip
-    assert case.example_length or sampler.step(0).token_count == case.rows * case.length
-    return sampler
-
-
-def _switch(trainer: Trainer, case: Case, sampler: Sampler, steps: int) -> None:
-    """Under DPO, this also makes the reference pass over the first `steps` steps."""
+    assert case.example_length or sampler.step(0).token_count == case.rows * case.length * world.world_size
     counts = {"all": len(trainer.model.layers), "none": 0, "auto": trainer.info.recomputed_layers}
     trainer.model.recompute_first(counts[case.recompute], trainer.info.offloaded_layers)
-    trainer.batches = batches = Batches(DPO() if case.dpo else SFT(), sampler, steps)
-    trainer.settings = with_values(
-        trainer.settings, objective=batches.objective.name, beta=None
-    )  # for the log
+    trainer.batches = batches = Batches(DPO() if case.dpo else SFT(), sampler, steps or contender.steps)
+    # For the log.
+    trainer.settings = with_values(trainer.settings, objective=batches.objective.name, beta=None)
     if unscored := unscored_steps(batches):
         with trainer.optimizer.engine_for(0).evaluating() as forward:
             for step in unscored:
                 score_step(forward, trainer.partitions, batches, step)
 
 
-def _planned_bytes(contender: Contender, shard: DrawnShard, case: Case) -> int | None:
-    """What `prep plan` predicts."""
-    shape = ModelShape.stored_in(shard.manifest, shard.meta_model)
-    settings = PlanSettings(seq_len=case.length, batch_size=case.rows, micro_batch_size=case.rows)
+def _planned_bytes(trainer: Trainer, contender: Contender, shape: ModelShape, case: Case) -> int | None:
+    """What `prep plan` predicts: with its own choices, or with nothing kept gathered."""
+    world, passes = trainer.world, len(trainer.batches.sampler.step(0).micro_batches)
+    settings = PlanSettings(
+        gpus=world.world_size, shard_size=trainer.partitions.shard_size, seq_len=case.length,
+        batch_size=case.rows * world.world_size, micro_batch_size=-(-case.rows // passes),
+    )  # fmt: skip
     flags = "--offload" if contender.options.get("offload") else ""
-    (way,) = (way for way in predict(shape, settings, 2**40)["training"] if way["flags"] == flags)
-    return way.get(f"gpu_bytes_{case.recompute}_recomputed")
+    ways = predict(shape, settings, _gpu_bytes(contender, world) - _CONTEXT_BYTES)["training"]
+    (way,) = (way for way in ways if way["flags"] == flags)
+    if case.recompute == "auto":
+        return way["gpu_bytes"]
+    return None if trainer.info.kept_gathered_layers else way[f"gpu_bytes_{case.recompute}_recomputed"]
 
 
 def _forget_peak() -> None:

@@ -185,9 +185,15 @@ class DrawnShard(ModelFolder):
     """A shard folder with no weights on disk. It is also its own `ShardLoader`, which draws them on `device`."""
 
     def __init__(
-        self, folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, device: torch.device
+        self,
+        folder: Path,
+        shape: dict[str, Any],
+        bits: int,
+        lora_rank: int,
+        device: torch.device,
+        expert_rank: int | None = None,
     ) -> None:
-        manifest, self.meta_model = _write_description(folder, shape, bits, lora_rank, 1)
+        manifest, self.meta_model = _write_description(folder, shape, bits, lora_rank, 1, expert_rank)
         absent = FileSpec(rank_file_name(0, 1), WEIGHTS, 0, "")
         write_manifest(folder, replace(manifest, files=(*manifest.files, absent)))
         super().__init__(folder)
@@ -204,7 +210,12 @@ class DrawnShard(ModelFolder):
 
 
 def _write_description(
-    folder: Path, shape: dict[str, Any], bits: int, lora_rank: int, world_size: int
+    folder: Path,
+    shape: dict[str, Any],
+    bits: int,
+    lora_rank: int,
+    world_size: int,
+    expert_rank: int | None = None,
 ) -> tuple[Manifest, Any]:
     """Write the config and the tokenizer. Returns a manifest with no rank files or checksums, and the meta model."""
     from loftshard.hf.structure import read_structure
@@ -223,7 +234,7 @@ def _write_description(
                 m.columns,
                 bits,
                 codebook,
-                m.lora_rank(lora_rank),
+                m.lora_rank(expert_rank if expert_rank and m.experts else lora_rank),
                 1.0,
                 m.experts,
                 m.transposed,
