@@ -36,6 +36,8 @@ def predict(
         sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers) + 2 * shape.ordinary_elements
     )
 
+    tower = 2 * shape.tower_elements
+
     def ram_without_activations(work: Workload) -> int:
         # Pinned host memory comes in powers of two, which wastes a third on average.
         return _PROCESS_BYTES + (stored * 4 // 3 // work.frozen_ranks if work.offload else 0)
@@ -81,14 +83,16 @@ def predict(
         "parameters": sum(weights) + shape.ordinary_elements,
         "layers": len(layers),
         "disk_bytes": {
-            "source": 2 * (sum(weights) + shape.ordinary_elements),
-            "stage_one": stored,
-            "shards": stored,
+            "source": 2 * (sum(weights) + shape.ordinary_elements) + tower,
+            "stage_one": stored + tower,
+            "shards": stored + tower,
         },
         "stage_one": _stage_one(shape, max(weights)),
         "usable_gpu_bytes": usable_bytes(memory_bytes),
         "training": ways,
         "step_in_one_pass": way("", replace(whole, accumulates=True)) if enlarges else None,
+        "vision_tower_bytes": tower,
+        "with_images": way("", replace(workloads[""], images=True)) if tower else None,
         "fits": any(way["fits"] for way in ways),
         "fewest_gpus": fewest if fewest <= _MOST_GPUS else None,
     }

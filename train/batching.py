@@ -128,6 +128,7 @@ class Batching:
     scale: int = 1  # of the default pass
     shares_up_to: int = 0  # the longest sequence that may share a prefix
     tree_tokens: int = 0  # that a pass of prefix trees may compute, before `scale`
+    read_ahead: Callable[[Sequence[MicroBatch]], None] | None = None  # where there are images
 
     @classmethod
     def choose(
@@ -138,6 +139,8 @@ class Batching:
         plain = cls(
             settings, partitions.world, settings.dataset.packing and _packing_is_safe(partitions, row_len)
         )
+        if images := partitions.model.images:
+            plain = replace(plain, read_ahead=images.vision.expect)
         if not settings.dataset.share_prefixes:
             return plain
         sharing = replace(plain, shares_up_to=sys.maxsize)
@@ -212,6 +215,7 @@ class Batching:
             shuffle=shuffle,
             shares_up_to=self.shares_up_to,
             tree_tokens=self.passes(data, size, self.scale).tokens,
+            read_ahead=self.read_ahead,
         )
 
 

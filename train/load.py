@@ -20,7 +20,10 @@ from loftshard.base.console import note, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
 from loftshard.base.options import options_of, plain_values
+from loftshard.data.settings import RecordSettings
+from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.export.settings import ORIGINAL
 from loftshard.format.manifest import Manifest
 from loftshard.format.reader import ModelFolder
@@ -55,6 +58,9 @@ class LoadRequest:
     original: WeightsSettings | None = None  # those of --base original, to load W + ΔW and only run forward
     as_started: bool = False  # gives the model as `run` started, until `load_adapter` is called
     data: Sequence[TokenizedData] = ()  # to check against the model, without waiting for the weights
+    image_records: RecordSettings | None = (
+        None  # how data with images is read. With them, the vision tower is loaded.
+    )
     shared: Mapping[str, Any] = field(default_factory=dict)  # by flag, more that all ranks must agree on
 
     @classmethod
@@ -62,7 +68,12 @@ class LoadRequest:
         """To run forward on a job's data."""
         zero = ZeroOptions(job.settings.ranks.offload, user=job.deepspeed_config)
         shared = job.shared_values()
-        return cls(job.folder, job.settings.model, zero, run=job.run, step=job.step, data=data, shared=shared)
+        request = cls(
+            job.folder, job.settings.model, zero, run=job.run, step=job.step, data=data, shared=shared
+        )
+        return replace(
+            request, image_records=job.dataset if any(each.counts.images for each in data) else None
+        )
 
 
 @dataclass(frozen=True)
@@ -145,6 +156,9 @@ def _checked_model(
         model, trainable = _build(request, world.device, in_adapter)
         for tokenized in request.data:
             _check_data(tokenized, model, world)
+        if request.image_records:
+            tokenizer = load_tokenizer(request.folder.path, request.model.trust_remote_code)
+            model.load_tower(request.folder, Encoder(tokenizer, request.image_records, lambda _: None))
         config = _zero_config(request.folder.manifest, request.zero, world, model.options)
     if world.is_main:
         if request.zero.offload and world.device.type == "cpu":

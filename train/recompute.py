@@ -287,8 +287,9 @@ def _workload(settings: JobSettings, partitions: Partitions, passes: Passes) -> 
         dequantizes=paths.dequantizes,
         scores=TextConfig.of(model.config).attention_heads * passes.longest if eager else 0,
         full_logits=paths.head.reason is not None,
+        images=model.images is not None,
     )
-    return shape, work
+    return replace(shape, tower_elements=model.images.vision.tower.elements if model.images else 0), work
 
 
 def _host_memory(world: World) -> int:

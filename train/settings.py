@@ -530,6 +530,13 @@ class GenerateSettings(Settings):
         group=Group.GENERATION,
         metavar="TEXT",
     )
+    image: tuple[str, ...] = option(
+        (),
+        "An image that --prompt asks about. Repeat the flag for several. They stand at each `<image>` in the prompt, "
+        "or else before it.",
+        group=Group.GENERATION,
+        metavar="FILE",
+    )
     input: str | None = option(
         None,
         "Prompts to answer, instead of --prompt: a text file with one on each line, or a data file or dataset, which "
@@ -546,6 +553,8 @@ class GenerateSettings(Settings):
         super().__post_init__()
         if self.prompt is not None and self.input is not None:
             raise UserError("--prompt and --input both say what to answer. Give one of them.")
+        if self.image and not self.prompt:
+            raise UserError("--image needs a --prompt. The records of --input name their own images.")
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ def untrained_token_rows(
     if world.is_main:
         tokenizer = load_tokenizer(partitions.folder.path, model.options.trust_remote_code)
         used = {*labels, *among_inputs({*added, *tokenizer.added_tokens_decoder})}
+        if model.images:  # Features take the place of this token's row.
+            used.discard(model.images.vision.processor.token_id)
         # An instruction-tuned model tells its roles apart by rows that differ only a little.
         read = untrained_rows(sketch, sorted(used), _NEAR if written else _SAME)
         rows.setdefault(embedding, set()).update(read, added & used)

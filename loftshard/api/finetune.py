@@ -1,7 +1,9 @@
 """The commands as functions, for a script or a notebook: a fine-tune, and the run that it gives."""
 
+import base64
 import gc
 import hashlib
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -89,23 +91,25 @@ class TrainedRun:
     def generate(self, prompt: str | Messages | Sequence[str | Messages], **options: Any) -> str | list[str]:
         """The answer to a text or a chat, or a list of answers to a list of those.
 
+        `image` is a path or a Pillow image, or a list of them, that every prompt asks about.
         The model stays loaded until the options change or other work starts.
         """
         from loftshard.data.prompts import PromptColumns, unanswered
         from train.generate.answers import collect_prompts
 
         is_one = isinstance(prompt, str) or any(isinstance(each, Mapping) for each in prompt)
+        given = options.pop("image", None) or []
+        images = [_image_source(each) for each in (given if isinstance(given, list | tuple) else [given])]
         values = table_values(GenerateSettings, self._values(options), "generate")
         for name in values.keys() & {"input", "output"}:
             raise UserError(f"`generate` takes prompts and returns their answers. Leave `{name}` out.")
         with explain_os_errors():
             settings = from_values(GenerateSettings, values)
             columns = PromptColumns(settings.records, lambda _: None)
-            prompts = []
+            columns.folder, prompts = Path.cwd(), []
             for number, each in enumerate([prompt] if is_one else prompt, 1):
-                record = columns.record(
-                    f"prompt {number}", {"prompt" if isinstance(each, str) else "messages": each}
-                )
+                cells = {"prompt" if isinstance(each, str) else "messages": each, "images": images or None}
+                record = columns.record(f"prompt {number}", cells)
                 prompts += collect_prompts([record], unanswered, f"Prompt {number}", "a prompt")
             weights = Run(self.path).find_weights(settings.weights.step)
             generator = _generator(settings, weights and (weights, weights.stat().st_mtime_ns))
@@ -159,7 +163,7 @@ def _files(data: Data | None) -> list[str] | None:
     if items and all(isinstance(item, str | os.PathLike) for item in items):
         return [os.fspath(item) for item in items] if not isinstance(data, Mapping) else _refuse(data)
     try:
-        content = "".join(json.dumps(dict(record)) + "\n" for record in items).encode()
+        content = "".join(json.dumps(dict(record), default=_data_url) + "\n" for record in items).encode()
     except (TypeError, ValueError):
         return _refuse(data)
     folder = cache_folder() / "records"
@@ -167,6 +171,21 @@ def _files(data: Data | None) -> list[str] | None:
     with atomic_file(path := folder / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl") as temporary:
         temporary.write_bytes(content)
     return [str(path)]
+
+
+def _image_source(image: Any) -> str:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else _data_url(image)
+
+
+def _data_url(image: Any) -> str:
+    """Of a Pillow image, as a dataset's image column gives them."""
+    if not hasattr(image, "getexif"):
+        raise TypeError(f"{type(image).__name__} is no image")
+    file = io.BytesIO()
+    (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(
+        file, "PNG", exif=image.getexif()
+    )
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _refuse(data: object) -> list[str]:

@@ -56,12 +56,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")[:300] or type(error).__name__
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+def import_extra(module: str, extra: str, purpose: str, package: str = "") -> ModuleType:
     """Import an optional dependency, or say what to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise UserError(
             f"{purpose} needs {package}, which is not installed. Run `pip install {package}`, "
             f"or `pip install '.[{extra}]'` in loftshard's folder."

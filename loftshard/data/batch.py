@@ -3,17 +3,29 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from loftshard.data.prefix_tree import PrefixTree, build_tree
+from loftshard.data.images.image import Image, PlacedImage
+from loftshard.data.prefix_tree import PrefixTree, build_tree, keys_of
+from loftshard.data.record import images_in
 
 # A sequence's token ids, and whether each is a label.
 Example = tuple[np.ndarray, np.ndarray]
 
 # Padding is known by its place and never by its id, so any id serves and EOS stays a label.
 _PAD_ID = 0
+
+
+class BatchImage(NamedTuple):
+    """An image among a batch's flattened tokens. Those from `end` to `reach` follow it in some sequence."""
+
+    start: int
+    end: int
+    reach: int
+    image: Image
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class MicroBatch:
     tree: PrefixTree | None = None
     # Where a shared token is a label of several sequences: one of each distinct label, and each label's among those.
     repeats: tuple[torch.Tensor, torch.Tensor] | None = None
+    images: Sequence[BatchImage] = ()  # in the order of their tokens
 
     def distinct(self, by_label: torch.Tensor) -> torch.Tensor:
         """Values on the host, without those of the repeated labels."""
@@ -81,7 +94,17 @@ def collate(
         targets=torch.from_numpy(ids[labels]),
         examples=list(examples),
         side_labels=list(side_labels),
+        images=images_of_segments(list(map(images_in, segments)), cu_seqlens.tolist()),
     )
+
+
+def images_of_segments(images: Sequence[Sequence[PlacedImage]], bounds: Sequence[int]) -> list[BatchImage]:
+    """Each segment's images. `bounds` has the segments' starts, and then their total."""
+    return [
+        BatchImage(bounds[index] + start, bounds[index] + end, bounds[index + 1], image)
+        for index, own in enumerate(images)
+        for start, end, image in own
+    ]
 
 
 def collate_tree(
@@ -91,7 +114,7 @@ def collate_tree(
     longest: int = sys.maxsize,
 ) -> MicroBatch:
     """The labels that `collate` gives, in the same order, with shared prefixes once. See `build_tree`."""
-    tree, by_sequence = build_tree([ids for ids, _ in sequences], longest)
+    tree, by_sequence = build_tree(list(map(keys_of, sequences)), longest)
     places, ids = np.concatenate(by_sequence), np.empty(tree.bounds[-1], dtype=np.int64)
     ids[places] = np.concatenate([each for each, _ in sequences])
     labels = np.flatnonzero(np.concatenate([each for _, each in sequences]) & (tree.depths[places] > 0))
@@ -99,6 +122,13 @@ def collate_tree(
     own, last = places[labels], np.full(len(ids), -1)
     last[own] = np.arange(len(own))
     distinct, among = last[last >= 0], np.cumsum(last >= 0)[own] - 1
+    images = {
+        int(at[start]): BatchImage(
+            int(at[start]), int(at[end - 1]) + 1, int(tree.lasts[at[end - 1]]) + 1, image
+        )
+        for sequence, at in zip(sequences, by_sequence, strict=True)
+        for start, end, image in images_in(sequence)
+    }
     return MicroBatch(
         input_ids=torch.from_numpy(ids)[None],
         position_ids=torch.from_numpy(tree.depths)[None],
@@ -109,6 +139,7 @@ def collate_tree(
         side_labels=list(side_labels),
         tree=tree if (tree.parents >= 0).any() else None,
         repeats=(torch.from_numpy(distinct), torch.from_numpy(among)) if len(distinct) < len(own) else None,
+        images=[images[start] for start in sorted(images)],
     )
 
 

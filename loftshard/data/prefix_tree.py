@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from loftshard.data.record import images_in
 from loftshard.data.tokenize.pieces import shared_length
 
 # A fork costs the kernels a part of a tile, which a BOS or a turn's header would not repay.
@@ -68,9 +69,19 @@ class PrefixTree:
         return self._tables[key]
 
 
+def keys_of(sequence: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """What sequences are compared by: their ids, but for an image's tokens, which have its digest."""
+    if not (images := images_in(sequence)):
+        return sequence[0]
+    keys = sequence[0].astype(np.int64)
+    for start, end, image in images:
+        keys[start:end] = 1 << 62 | int(image.digest[:15], 16)
+    return keys
+
+
 def tree_order(sequences: Sequence[np.ndarray], longest: int) -> list[int]:
     """An order in which each sequence shares the most with the one before it. Those over `longest` come last."""
-    keys = [(len(ids) > longest, ids.astype(">u4").tobytes()) for ids in sequences]
+    keys = [(len(ids) > longest, ids.astype(">u8").tobytes()) for ids in sequences]
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 

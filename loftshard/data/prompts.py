@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import Chat, Pair, Preference, Record, Text
+from loftshard.data.images.image import digest_of
+from loftshard.data.record import IMAGES, Chat, Message, Pair, Preference, Record, Text, content_parts
 from loftshard.data.schema.columns import Columns
 from loftshard.data.schema.layouts import CHATS, PAIRS, TEXT, Layout, listed
 from loftshard.data.settings import RecordSettings
@@ -30,11 +32,22 @@ class Prompt:
 
     def as_json(self) -> dict[str, Any]:
         if isinstance(self.record, Chat):
-            return {"prompt": [dict(message) for message in self.record.messages]}
+            return {"prompt": list(map(_as_json, self.record.messages))}
         return {
             **({"system": self.record.system} if self.record.system else {}),
             "prompt": self.record.prompt,
         }
+
+
+def _as_json(message: Message) -> dict[str, Any]:
+    """An image is a part that has its path or, if the record held it, its hash."""
+    if IMAGES not in message:
+        return dict(message)
+    images, parts = iter(message[IMAGES]), content_parts(message)
+    for part in (part for part in parts if part["type"] == "image"):
+        source = (image := next(images)).source
+        part |= {"path": str(source)} if isinstance(source, Path) else {"sha256": digest_of(image.read())}
+    return {key: value for key, value in message.items() if key != IMAGES} | {"content": parts}
 
 
 def with_reference(record: Record) -> Prompt | None:

@@ -55,6 +55,7 @@ def holds_pairs(source: str | Path, settings: RecordSettings, expected: bool = F
 
 def _records(source: DataSource, settings: RecordSettings, columns: Columns) -> Iterator[Record]:
     if source.kind == "file":
+        columns.folder = Path(source.location).absolute().parent
         rows = file_rows(Path(source.location), source.location, settings, columns)
     else:
         rows = dataset_rows(source.location, source.split, source.revision, settings, columns)

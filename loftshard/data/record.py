@@ -1,8 +1,10 @@
 """What a data file holds, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from loftshard.data.images.image import Image, PlacedImage
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,6 +18,8 @@ UNLEARNED = "unlearned"
 # Files and templates have these names for an answer's reasoning. A record holds it under the first.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 REASONING = REASONING_KEYS[0]
+# A message's key for its images, and what its text has in the place of each: one of Unicode's noncharacters.
+IMAGES, IMAGE_MARK = "images", "\ufdd0"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,13 @@ class Pair:
     where: str = field(default="the prompt", compare=False)
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
+    def as_chat(self) -> "Chat":
+        turns = [("system", self.system)] if self.system.strip() else []
+        turns += [("user", self.prompt), ("assistant", self.completion)]
+        messages = tuple({"role": role, "content": text} for role, text in turns)
+        learned = (len(turns) - 1,) if self.completion.strip() else ()
+        return Chat(messages, learned, (), self.where, self.template_arguments)
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -45,6 +56,10 @@ class Chat:
     tools: tuple[Any, ...] = ()
     where: str = field(default="the chat", compare=False)
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[Image]:
+        return [image for message in self.messages for image in message.get(IMAGES, ())]
 
 
 @dataclass(frozen=True)
@@ -79,3 +94,50 @@ class Tokens(NamedTuple):
 
     ids: "np.ndarray"
     supervised: "np.ndarray"
+
+
+class ImageTokens(Tokens):
+    """A sequence with images. Its ids do not say which they are, so whatever is made from it must keep these."""
+
+    images: tuple[PlacedImage, ...]
+
+
+class ImagePrompt(list[int]):
+    """A prompt's ids, with its images. It equals only one with the same images."""
+
+    def __init__(self, ids: Iterable[int], images: tuple[PlacedImage, ...]) -> None:
+        super().__init__(ids)
+        self.images = images
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.images == images_in(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def sequence_of(ids: "np.ndarray", supervised: "np.ndarray", images: Iterable[PlacedImage]) -> Tokens:
+    if not (images := tuple(images)):
+        return Tokens(ids, supervised)
+    sequence = ImageTokens(ids, supervised)
+    sequence.images = images
+    return sequence
+
+
+def images_in(sequence: object) -> tuple[PlacedImage, ...]:
+    """Of a sequence or a prompt."""
+    return sequence.images if isinstance(sequence, ImageTokens | ImagePrompt) else ()
+
+
+def record_images(record: Record) -> list[Image]:
+    if isinstance(record, Preference):
+        return record_images(record.chosen) + record_images(record.rejected)
+    return record.images if isinstance(record, Chat) else []
+
+
+def content_parts(message: Message) -> list[dict[str, Any]]:
+    """The text of a message with images, in the parts that chat templates take."""
+    parts: list[dict[str, Any]] = []
+    for text in message["content"].split(IMAGE_MARK):
+        parts += [{"type": "text", "text": text}] * bool(text) + [{"type": "image"}]
+    return parts[:-1]

@@ -3,6 +3,7 @@
 import ast
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from loftshard.base.errors import UserError
@@ -19,6 +20,7 @@ class Schema(Protocol):
 
     report: Callable[[str], None]
     chat_column: str  # under which a bare list of messages becomes a row
+    folder: Path | None  # Images' paths are relative to it. Whoever opens a local source sets it.
 
     def recognises(self, names: Iterable[str]) -> bool: ...
 

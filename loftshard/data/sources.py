@@ -63,6 +63,7 @@ class WeightedData(TokenizedData):
         for name in _BY_EXAMPLE:
             setattr(self, name, getattr(data, name)[self._chosen])
         sums = {"tokens": int(self.lengths.sum()), "supervised_tokens": int(self.label_counts.sum())}
+        sums["images"] = -(-data.counts.images * count // max(len(data), 1))  # about
         self.counts = replace(data.counts, examples=count, pairs=data.counts.pairs and count, **sums)
 
     def example(self, index: int) -> Encoded:

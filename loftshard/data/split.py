@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from loftshard.base.errors import UserError
+from loftshard.data.images.image import Image, digest_of
 from loftshard.data.locate import locate_data
 from loftshard.data.read import read_records
-from loftshard.data.record import Chat, Pair, Preference, Record
+from loftshard.data.record import IMAGES, Chat, Pair, Preference, Record
 from loftshard.data.settings import RecordSettings
 
 _ANSWERS_TO_A_PROMPT = 16  # Sampled answers and ranked pairs seldom come in larger groups.
@@ -85,6 +86,10 @@ class Unseen:
             [sorted(locate_data(name).identity() for name in side) for side in sides],
             _ANSWERS_TO_A_PROMPT,
         ]
+
+    @property
+    def sources(self) -> Sequence[str]:
+        return (*self.trained, *self.held_out)
 
     def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
         for record in records:
@@ -171,16 +176,15 @@ def _hash(text: str, seed: int) -> int:
     return int.from_bytes(digest[:7], "big")
 
 
-def _prompt(record: Record) -> list[str]:
+def _prompt(record: Record) -> list[Any]:
     """What stands before the first answer, which is the same whether it is written as columns or as a chat."""
     if isinstance(record, Preference):
         return _prompt(record.chosen)
     if isinstance(record, Pair):
         return [record.system, record.prompt]
     messages = record.messages if isinstance(record, Chat) else ()
-    return [
-        each["content"] for each in itertools.takewhile(lambda each: each["role"] != "assistant", messages)
-    ]
+    asked = itertools.takewhile(lambda each: each["role"] != "assistant", messages)
+    return [(each["content"], each.get(IMAGES)) for each in asked]
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -188,7 +192,9 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield from filter(None, [value.strip()])
         return
-    if is_dataclass(value):
+    if isinstance(value, Image):
+        value = [digest_of(value.read())]
+    elif is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value) if field.compare]
     elif isinstance(value, Mapping):
         value = [value[key] for key in sorted(value, key=str)]

@@ -1,6 +1,7 @@
 """Decode with transformers' own `generate` and cache, for any model on any device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from loftshard.data.batch import images_of_segments
+from loftshard.data.record import images_in
 from loftshard.decode.request import Completion
 from loftshard.decode.sampling import Sampling, sample
 from loftshard.hf.layer.rope import fixed_rope_length
 from loftshard.hf.text_config import TextConfig
+from loftshard.hf.vision.inputs import showing
 from loftshard.model.causal_lm import QuantizedCausalLM
 
 _SORTED_BATCHES = (
@@ -75,7 +79,13 @@ def _generate(
         return torch.tensor([each.done for each in batch], device=device)
 
     steps = min(max(each.limit for each in batch), most or 2**62)
-    with sdpa_kernel(_BACKENDS):
+    placed = [
+        [image.moved(width - len(each.request.prompt)) for image in images_in(each.request.prompt)]
+        for each in batch
+    ]
+    images = images_of_segments(placed, range(0, ids.numel() + 1, width))
+    seen = model.see(ids.cpu(), images) if images else None
+    with sdpa_kernel(_BACKENDS), showing(model.causal_lm, seen, then_steps=True) if seen else nullcontext():
         model.causal_lm.generate(
             ids,
             attention_mask=(torch.arange(width, device=device) >= width - lengths[:, None]).long(),
@@ -84,6 +94,7 @@ def _generate(
             ),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([have_ended]),
+            **seen.token_types if seen else {},
         )
 
 

@@ -26,8 +26,7 @@ from loftshard.format.safetensors_io import TensorFile
 from loftshard.format.writer import write_tensors
 from loftshard.hf.hub import Location
 from loftshard.hf.source import SourceModel
-from loftshard.quantize.calibration.layerwise import LayerwiseModel
-from loftshard.quantize.calibration.samples import calibration_windows
+from loftshard.quantize.calibration.samples import Samples, calibration_windows
 from loftshard.quantize.grid import Grid, GridMatrix
 from loftshard.quantize.serving import quantize_on_grids
 from loftshard.quantize.settings import SYNTHETIC, LoftqSettings
@@ -40,7 +39,7 @@ class LowBitModel:
     def __init__(self, model: TrainedModel, settings: ExportSettings, grids: Mapping[str, Grid]) -> None:
         self._model, self._settings, self._grids = model, settings, grids
         self._source = _TrainedSource(model, settings.trust_remote_code)
-        self._data, self._tokens = _calibration(self._source, settings, model.run)
+        self._reading, self._samples = _calibration(self._source, settings, model.run)
         self.size_bytes = sum(grid.size_bytes(model.matrices[name]) for name, grid in grids.items())
         self.kl: float | None = None  # from the unquantized model, per token
 
@@ -50,7 +49,7 @@ class LowBitModel:
         with TemporaryDirectory(prefix=".", dir=parent) as folder:
             self._folder = Path(folder)
             with joined_world() as world:
-                note(f"Quantizing on {world.device.type}, calibrated on {self._data}.")
+                note(f"Quantizing on {world.device.type}, calibrated on {self._reading.calibration}.")
                 try:
                     self.kl = self._quantize(world.device)
                 except torch.OutOfMemoryError as error:
@@ -69,22 +68,21 @@ class LowBitModel:
         """For the model card."""
         data = "the data that was given" if self._settings.calibration else "the training data"
         return (
-            f"The matrices were quantized from full precision by GPTQ, calibrated on {self._tokens[0].numel():,} "
-            f"tokens of {'synthetic text' if self._data == SYNTHETIC else data}. {self._result()}"
+            f"The matrices were quantized from full precision by GPTQ, calibrated on {self._samples.tokens:,} "
+            f"tokens of {'synthetic text' if self._reading.calibration == SYNTHETIC else data}. {self._result()}"
         )
 
     def _result(self) -> str:
         return (
-            f"KL divergence from the unquantized model: {self.kl:.3g} per token, on {self._tokens[1].numel():,} "
+            f"KL divergence from the unquantized model: {self.kl:.3g} per token, on {self._samples.probes.numel():,} "
             "tokens held out from calibration, with the embeddings and head unquantized."
         )
 
     def _quantize(self, device: torch.device) -> float:
-        ids = torch.cat(self._tokens)
-        layerwise = LayerwiseModel(self._source, ids, device, self._settings.trust_remote_code)
+        calibration = self._samples.open(self._source, self._reading, device, error_propagation=True)
         layers = self._model.manifest.layers
         return quantize_on_grids(
-            layerwise, layers, self._source.read_layer, self._grids, self._tokens, self._save
+            calibration, layers, self._source.read_layer, self._grids, self._samples.probes, self._save
         )
 
     def _save(self, spec: MatrixSpec, matrix: GridMatrix) -> None:
@@ -103,6 +101,11 @@ class _TrainedSource(SourceModel):
         self._model = model
 
     @cached_property
+    def weight_files(self) -> list[Path]:
+        """Only the towers are read from files."""
+        return [carried.path] if (carried := self._model.shards.carried()) else []
+
+    @cached_property
     def checkpoint(self) -> Any:
         return self
 
@@ -119,8 +122,8 @@ class _TrainedSource(SourceModel):
 
 def _calibration(
     source: SourceModel, settings: ExportSettings, run: Run | None
-) -> tuple[str, tuple[Tensor, Tensor]]:
-    """The data's name; and the windows to calibrate on and to measure on, encoded as the run encoded its own."""
+) -> tuple[LoftqSettings, Samples]:
+    """The data's name and how it is read; and its samples, encoded as the run encoded its own."""
     streams = [] if settings.calibration else _training_records(run)
     data = settings.calibration or ", ".join(name for name, _ in streams) or SYNTHETIC
     plain = LoftqSettings(
@@ -134,10 +137,9 @@ def _calibration(
         mapped = replace(plain, **{name: getattr(run.record.dataset, name) for name in names})
     if settings.calibration and mapped != plain:
         with suppress(UserError):  # Another file need not have the run's columns.
-            return data, calibration_windows(source, mapped)
-    return data, calibration_windows(
-        source, plain if settings.calibration else mapped, [each for _, each in streams]
-    )
+            return mapped, calibration_windows(source, mapped)
+    reading = plain if settings.calibration else mapped
+    return reading, calibration_windows(source, reading, [each for _, each in streams])
 
 
 def _training_records(run: Run | None) -> list[tuple[str, Iterator[Record]]]:

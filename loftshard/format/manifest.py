@@ -23,7 +23,7 @@ ADDED_TOKENS, SOURCE_VOCAB_SIZE = "added_tokens", "source_vocab_size"  # in `set
 # A file's role.
 WEIGHTS = "weights"
 MODEL = "model"  # config, tokenizer, processor and buffers
-CARRIED = "carried"  # the source's tensors that training does not use, which only exports read
+CARRIED = "carried"  # the source's tensors outside the language model, for exports and for images
 REPORT = "report"  # stays in stage one
 
 # The fields that format version 1 stores for each record. Never edit these: `model_id` hashes the matrices,

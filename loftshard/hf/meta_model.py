@@ -113,21 +113,7 @@ def build_meta_model(
     """
     if "attn_implementation" in details and "text_config" in config.sub_configs:  # A tower may not take it.
         details["attn_implementation"] = dict.fromkeys(("", "text_config"), details["attn_implementation"])
-    try:
-        with (
-            _without_zero3_init(),
-            init_empty_weights(include_buffers=False),
-            _StacksOnMeta(),
-            towers_optional(config),
-        ):
-            model = auto_class(config).from_config(
-                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
-            )
-    except Exception as error:
-        raise UserError(
-            f"transformers {__version__} cannot build the model type {config.model_type!r} from its config "
-            f"({type(error).__name__}: {error}). Check config.json, or upgrade transformers."
-        ) from error
+    model = build_with_towers(config, dtype, trust_remote_code, **details)
     model.tie_weights()  # moving a parameter to meta copies it, which unties it
     for module in model.modules():
         adopt_dense_experts(module, TextConfig.of(config).experts_per_token)
@@ -138,6 +124,25 @@ def build_meta_model(
     model.required_buffers = []  # parameters that became buffers, which a checkpoint must still hold
     _constants_to_buffers(model)
     return model.requires_grad_(False).eval()
+
+
+def build_with_towers(config: Any, dtype: torch.dtype, trust_remote_code: bool, **details: Any) -> Any:
+    """The stock model, with its parameters on the meta device."""
+    try:
+        with (
+            _without_zero3_init(),
+            init_empty_weights(include_buffers=False),
+            _StacksOnMeta(),
+            towers_optional(config),
+        ):
+            return auto_class(config).from_config(
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **details
+            )
+    except Exception as error:
+        raise UserError(
+            f"transformers {__version__} cannot build the model type {config.model_type!r} from its config "
+            f"({type(error).__name__}: {error}). Check config.json, or upgrade transformers."
+        ) from error
 
 
 class _StacksOnMeta(TorchFunctionMode):

@@ -64,9 +64,9 @@ def remove_towers(model: Any) -> None:
     if failure:
         raise UserError(
             f"The model type {model.config.model_type!r} is multimodal, and does not run on text alone ({failure}). "
-            "loftshard tunes a multimodal model's language model, on text."
+            "loftshard tunes a multimodal model's language model, which must also run without its towers."
         )
-    for parent, name in list(_unused(model, set(calls), _language_model(model))):
+    for parent, name in list(_unused(model, set(calls), language_model(model))):
         # A bare parameter, such as the embedding of an image's line break, has its stub too.
         if isinstance(getattr(parent, name), nn.Parameter):
             delattr(parent, name)
@@ -84,10 +84,10 @@ def model_body(model: Any) -> nn.Module:
     """
     if is_multimodal(model.config) and not _holds(model.base_model, model.get_output_embeddings()):
         return model.base_model
-    return _language_model(model)
+    return language_model(model)
 
 
-def _language_model(model: Any) -> nn.Module:
+def language_model(model: Any) -> nn.Module:
     """transformers' `get_decoder`, which in some families stops at a model that still has its head."""
     decoder = model.get_decoder()
     inner = [child for child in decoder.children() if isinstance(child, PreTrainedModel)]

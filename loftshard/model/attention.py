@@ -21,6 +21,7 @@ from loftshard.hf.layer.attention import sdpa_attention_forward, sdpa_mask
 from loftshard.kernels.attention import AttentionKernel, Gradients
 from loftshard.kernels.attention.autograd import attention, forward_with_sinks
 from loftshard.kernels.attention.blockwise import BlockwiseAttention
+from loftshard.kernels.attention.both_ways import BothWays, later_pairs
 from loftshard.kernels.attention.head_groups import ByHeadGroups
 from loftshard.kernels.attention.operators import (
     USUAL_WIDTHS,
@@ -67,6 +68,7 @@ class Segments:
     plain: bool = False  # whether attention and the mixers are to keep to plain PyTorch, as a reference
     past: Past | None = None  # only in decoding, which has no backward
     tree: PrefixTree | None = None  # With one, a token sees its ancestors too.
+    two_way: "TwoWayRuns | None" = None  # only in a batch with images, of some models
 
     @classmethod
     def of(cls, cu_seqlens: Tensor, device: torch.device, tree: PrefixTree | None = None) -> Self:
@@ -100,6 +102,24 @@ class Segments:
         if window := self.binding_window:
             return firsts.maximum(token - (window - 1)), lasts.minimum(token + (window - 1))
         return firsts, lasts
+
+
+@dataclass(frozen=True)
+class TwoWayRuns:
+    """Runs of tokens that also see the later ones of their run, in the layers that have one of `windows`."""
+
+    windows: frozenset[int | None]
+    queries: Tensor
+    keys: Tensor
+    segments: Segments  # of those
+
+    @classmethod
+    def of(
+        cls, runs: Sequence[tuple[int, int]], windows: frozenset[int | None], device: torch.device
+    ) -> Self | None:
+        queries, bounds = later_pairs(runs)
+        queries = queries.to(device, non_blocking=True)
+        return cls(windows, queries, queries + 1, Segments.of(bounds, device)) if len(queries) else None
 
 
 @dataclass(frozen=True)
@@ -178,6 +198,16 @@ def _choose_kernel(
 ) -> AttentionKernel | None:
     """The one dispatch, for the stock layer and the fused one. None stands for PyTorch's SDPA."""
     kernel = _kernel_for_heads(qkv, rows, segments, scale, softcap, has_sinks)
+    if (runs := segments.two_way) and segments.window in runs.windows:
+        # SDPA gives no logsumexp. With no rows, the runs are never taken for whole ones.
+        inner = replace(runs.segments, plain=True) if segments.plain else runs.segments
+        later = _kernel_for_heads(qkv, 0, inner, scale, softcap, False)
+        kernel = BothWays(
+            kernel or BlockwiseAttention(segments.lengths, None, scale, softcap),
+            later or BlockwiseAttention(inner.lengths, None, scale, softcap),
+            runs.queries,
+            runs.keys,
+        )
     if kernel and segments.by_head_groups and (groups := head_groups(qkv[1].shape[1])) > 1:
         return ByHeadGroups(kernel, groups)
     return kernel

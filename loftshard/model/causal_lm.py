@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,18 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from loftshard.base.errors import UserError
-from loftshard.data.batch import MicroBatch, take_rows
+from loftshard.data.batch import BatchImage, MicroBatch, take_rows
+from loftshard.data.tokenize.encode import Encoder
+from loftshard.format.reader import ModelFolder
 from loftshard.hf.layer.activations import PartActivations
 from loftshard.hf.layer.attention import attention_implementation
 from loftshard.hf.layer.mixers import find_mixers
 from loftshard.hf.layer.rope import rotate_examples_apart
 from loftshard.hf.towers import model_body
+from loftshard.hf.vision.inputs import ImageInputs
 from loftshard.model.activations.offload import ActivationOffload
 from loftshard.model.activations.tiling import tile_stock_modules
 from loftshard.model.attention import SEGMENTED, Segments, segmented
 from loftshard.model.compute import ComputePaths, ModelOptions
 from loftshard.model.fused.recipe import Call
 from loftshard.model.head import Head, Observer, show_logits
+from loftshard.model.images import ModelImages
 from loftshard.model.layer import QuantizedLayer
 from loftshard.model.memory_estimate import TILE_TOKENS
 from loftshard.model.token_rows import TokenRows, add_to_embedding, embedding_scale
@@ -53,6 +57,7 @@ class QuantizedCausalLM(nn.Module):
         self._body = (model_body(causal_lm),)  # in a tuple, or it would be registered a second time
         self.token_rows: dict[str, TokenRows] = {}  # by the name of their table
         self.takes_positions = "position_ids" in inspect.signature(causal_lm.forward).parameters
+        self.images: ModelImages | None = None  # the vision tower, if the data has images. It is no module.
 
     @property
     def config(self) -> Any:
@@ -110,6 +115,10 @@ class QuantizedCausalLM(nn.Module):
                 head.rows = (rows,)
         self.token_rows[table].hold(ids, deltas, embedding.num_embeddings, options.device)
 
+    def load_tower(self, folder: ModelFolder, encoder: Encoder) -> None:
+        """From here on, batches may have images. `encoder` is the one that they are tokenized with."""
+        self.images = self.images or ModelImages(self.causal_lm, self.calls, folder, self.options, encoder)
+
     def fuses(self, index: int, part: PartActivations) -> bool:
         """`Workload.fuses`, for the paths that this model takes."""
         if not part.experts:
@@ -155,19 +164,29 @@ class QuantizedCausalLM(nn.Module):
         positions, targets = (
             self._on_device(batch.distinct(each)) for each in (batch.label_positions, batch.targets)
         )
-        rows = self.outputs(inputs, segments).flatten(0, 1)
+        rows = self.outputs(inputs, segments, seen=self.see(batch.input_ids, batch.images)).flatten(0, 1)
         rows = take_rows(rows, positions) if batch.tree else rows.index_select(0, positions)
         return rows if states_only else batch.for_each_label(self.logprobs(rows, targets, observe=observe))
 
+    def see(self, ids: Tensor, images: Sequence[BatchImage]) -> ImageInputs | None:
+        """Run the tower on a batch's images, if it has any. `ids` are on the host."""
+        assert self.images or not images, "the model was loaded for data with no images"
+        return self.images.vision.inputs(ids, images) if self.images and images else None
+
     def outputs(
-        self, inputs: dict[str, Tensor], segments: Segments | None, as_logits: bool = False
+        self,
+        inputs: dict[str, Tensor],
+        segments: Segments | None,
+        as_logits: bool = False,
+        seen: ImageInputs | None = None,
     ) -> Tensor:
         """The final states [rows, length, width]; or the logits, if asked for or if the head cannot be chunked."""
         module = self._body[0] if self._chunks_head(as_logits) else self.causal_lm
         inputs = {name: self._on_device(tensor) for name, tensor in inputs.items()}
         if segments and (tile_tokens := self.layers[0].tile_tokens) and sum(segments.lengths) > tile_tokens:
             segments = replace(segments, by_head_groups=True)
-        with segmented(segments):
+        shown = self.images.shown(seen, segments) if self.images and seen else nullcontext(segments)
+        with shown as segments, segmented(segments):
             return module(**inputs, use_cache=False)[0]
 
     def logprobs(

@@ -22,6 +22,7 @@ TILE_TOKENS = 8192
 # PyTorch rounds pinned memory up to a power of two, so an offloaded activation is stored in pieces of that size.
 PINNED_CHUNK_BYTES = 2**24
 _MOST_HEAD_GROUPS = 8
+_TOWER_SCRATCH = 2  # times its weights. Worked out for eight images in Gemma 3's tower, and not measured.
 # The estimate has been 12% too low, and what only gains speed must not be why a run is out of memory.
 ESTIMATE_MARGIN = 0.15
 
@@ -37,6 +38,7 @@ class ModelShape:
     tables: tuple[int, ...]  # elements of each matrix outside the layers: the embeddings and the head
     layer_inputs: int  # values for each token that are made for all layers before the first
     experts_per_token: int
+    tower_elements: int = 0  # of the vision tower and its projector, where they have been counted
 
     @classmethod
     def of(cls, layers: tuple[LayerSpec, ...], ordinary: Shapes, model: Any) -> "ModelShape":
@@ -92,6 +94,7 @@ class Workload:
     scores: int = 0  # for each token of a layer, if attention keeps its whole score matrix
     full_logits: bool = False
     dropout: bool = False  # which keeps a copy of the stored adapter
+    images: bool = False  # whether each rank holds the vision tower
     trained_tables: int = 0  # elements of those, which are whole
     shard_size: int | None = None  # the ranks that share the frozen weights, if not all
     kept: Kept = Kept()  # noqa: RUF009
@@ -203,6 +206,9 @@ def footprint(
     if work.world_size > 1:  # A bucket of gradients is reordered in a copy, unless it has only one.
         bucket, lora = reduce_bucket_elements(layers), max(each.lora_elements for each in layers)
         optimizer += width * bucket * (1 + (bucket >= 2 * lora))
+    if work.images:  # The tower runs before the layers keep anything.
+        weights += width * shape.tower_elements
+        embeddings = max(embeddings, _TOWER_SCRATCH * width * shape.tower_elements - activations)
     return Footprint(weights, optimizer, activations, max(embeddings, head, layer, update))
 
 

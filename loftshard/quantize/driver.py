@@ -38,7 +38,7 @@ from loftshard.format.safetensors_io import TensorEntry
 from loftshard.format.writer import describe_file, describe_parameter, write_carried, write_tensors
 from loftshard.hf.hub import locate, model_files_in
 from loftshard.hf.source import SourceModel
-from loftshard.quantize.calibration.samples import PROBE_TOKENS, calibration_windows
+from loftshard.quantize.calibration.samples import PROBE_TOKENS, Samples, calibration_windows
 from loftshard.quantize.fingerprint import FINGERPRINT, Inputs, plain_difference, recorded_settings
 from loftshard.quantize.layers import QuantizeJob, quantize_layers
 from loftshard.quantize.mixed_precision import allocate_bits, measure_sensitivities
@@ -74,14 +74,15 @@ def quantize_model(
     mixed = mixed_precision_matrices(source.structure, settings)
     quantizes = any(spec.quantized for layer in layers for spec in layer.matrices)
     calibrated = quantizes and settings.calibration != NO_CALIBRATION
-    tokens = []  # the windows to calibrate on, and those to measure sensitivity on
+    samples = None
     if calibrated or mixed:
-        tokens = world.from_main(lambda: list(calibration_windows(source, settings, streams)))
+        samples = Samples.received(world.from_main(lambda: calibration_windows(source, settings, streams)))
     if not location.has_tokenizer and world.is_main:
-        also = " Calibration uses random tokens alone." if tokens else ""
+        also = " Calibration uses random tokens alone." if samples else ""
         warn(f"{location.name} has no tokenizer, and `train` needs one to read text.{also}")
     if world.is_main and not (out / MANIFEST_NAME).exists():  # early, before the weights are downloaded
         _check_space(source, layers, settings, bool(mixed), carried=[])
+    tokens = samples.identity() if samples else []
     hashes = world.from_main(lambda: earlier.check_inputs(Inputs(source, tokens), layers, world.device.type))
     if hashes is None:
         return
@@ -93,7 +94,7 @@ def quantize_model(
 
     if calibrated and (reason := triton_failure(world.device)):
         warn(f"GPTQ runs in PyTorch, which is slower, because Triton cannot be used: {reason}")
-    job = QuantizeJob(source, settings, world, tokens[0] if calibrated else None)
+    job = QuantizeJob(source, settings, world, samples if calibrated else None)
     model_files: list[FileSpec] = []
     with ExitStack() as stack:
 
@@ -105,7 +106,7 @@ def quantize_model(
             return str(work)
 
         state = ResumeState(Path(world.from_main(open_work_folder)))
-        sensitivities = _sensitivities(job, layers, state, tokens[1]) if mixed else {}
+        sensitivities = _sensitivities(job, layers, state, samples.probes) if mixed and samples else {}
         if mixed:
             specs = (spec for layer in layers for spec in layer.matrices if spec.name in mixed)
             widths = allocate_bits({spec: sensitivities[spec.name] for spec in specs}, settings.bits)

@@ -67,13 +67,13 @@ def plain_difference(old: Manifest, settings: LoftqSettings, layers: Sequence[La
 class Inputs:
     """Hashes of all that a job reads. Making them reads every weight once, which also finds a NaN early."""
 
-    def __init__(self, source: SourceModel, tokens: list[Tensor]) -> None:
+    def __init__(self, source: SourceModel, tokens: list[Any]) -> None:
         checkpoint, location, weights = source.checkpoint, source.location, _weight_digests(source)
         self._document: dict[str, Any] = {
             "method": METHOD_VERSION,
             "weights": [own for own, _ in weights.values()],
             "files": {name: file_sha256(location.folder / name) for name in location.model_files},
-            "tokens": [ids.tolist() for ids in tokens],
+            "tokens": tokens,
         }
         if checkpoint.carried:
             self._document["carried"] = {

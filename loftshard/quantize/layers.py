@@ -15,6 +15,7 @@ from loftshard.format.layout import LayerSpec, MatrixSpec
 from loftshard.hf.source import SourceModel
 from loftshard.quantize.calibration.activations import Calibration, Statistics
 from loftshard.quantize.calibration.layerwise import LayerwiseModel, Weights
+from loftshard.quantize.calibration.samples import Samples
 from loftshard.quantize.prefetch import Prefetcher
 from loftshard.quantize.resume import ResumeState
 from loftshard.quantize.settings import LoftqSettings
@@ -36,7 +37,7 @@ class QuantizeJob:
     source: SourceModel
     settings: LoftqSettings
     world: World
-    windows: Tensor | None  # calibration tokens [windows, length]; None for plain LoftQ
+    samples: Samples | None  # to calibrate on; None for plain LoftQ
     error_propagation: bool = False  # whether each matrix makes up for the error before it: see `Calibration`
 
     @property
@@ -67,8 +68,8 @@ def quantize_layers(job: QuantizeJob, layers: Sequence[LayerSpec], state: Resume
         note(f"Resuming: {len(finished)} of {len(layers)} layers are already done.")
     mine = [i for i in range(len(layers)) if i not in finished and (job.error_propagation or world.owns(i))]
     calibration = None
-    if job.windows is not None and mine:
-        calibration = Calibration(job.open_model(job.windows), job.windows, job.error_propagation)
+    if job.samples and mine:
+        calibration = job.samples.open(job.source, job.settings, world.device, job.error_propagation)
     # Activations are not saved: running the finished layers again gives them back exactly.
     visited = range(mine[-1] + 1) if calibration else mine
     with Prefetcher(world.device) as prefetcher:

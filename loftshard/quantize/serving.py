@@ -12,7 +12,6 @@ from loftshard.format.matrix import as_in_model
 from loftshard.quantize.calibration.activations import Calibration, Statistics
 from loftshard.quantize.calibration.layerwise import (
     CalibrationBatch,
-    LayerwiseModel,
     Weights,
     hidden_of,
     with_hidden,
@@ -25,20 +24,19 @@ _LOGIT_TOKENS = 256  # whose logits are held at once
 
 @torch.no_grad()
 def quantize_on_grids(
-    model: LayerwiseModel,
+    calibration: Calibration,
     layers: Sequence[LayerSpec],
     read_layer: Callable[[int], Weights],
     grids: Mapping[str, Grid],
-    tokens: tuple[Tensor, Tensor],
+    probes: Tensor,
     save: Callable[[MatrixSpec, GridMatrix], None],
 ) -> float:
-    """Quantize and `save` the matrices that `grids` names, one layer at a time, with error propagation.
+    """Quantize and `save` the matrices that `grids` names, one layer at a time.
 
-    `tokens` are the windows to calibrate on, and others to measure on. Returns the KL divergence per token
-    from the unquantized model on those.
+    Returns the KL divergence per token from the unquantized model, on the windows `probes`.
     """
-    calibration = Calibration(model, tokens[0], error_propagation=True)
-    held_out = [(CalibrationBatch(ids), CalibrationBatch(ids)) for ids in tokens[1].to(model.device).split(1)]
+    model = calibration.model
+    held_out = [(CalibrationBatch(ids), CalibrationBatch(ids)) for ids in probes.to(model.device).split(1)]
     with Progress("Quantizing", len(layers), "layer", leave=True) as progress:
         for index, layer in progress.track(enumerate(layers)):
             originals = read_layer(index)
@@ -56,7 +54,7 @@ def quantize_on_grids(
                     batch.output = model.run(index, weights, model.call(index, batch))
             del originals, full, quantized, weights
     head = model.head()
-    return sum(_divergence(head, *pair) for pair in held_out) / tokens[1].numel()
+    return sum(_divergence(head, *pair) for pair in held_out) / probes.numel()
 
 
 def _on(grids: Mapping[str, Grid], layer: LayerSpec) -> LayerSpec:

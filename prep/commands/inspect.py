@@ -64,7 +64,7 @@ def _as_text(facts: dict[str, Any]) -> str:
     if facts["source"]["quantization"]:
         rows["Source"] += f", published in {facts['source']['quantization']}"
     if facts["carried_bytes"]:
-        rows["Carried"] = f"{size_text(facts['carried_bytes'])} of tensors that only exports use"
+        rows["Carried"] = f"{size_text(facts['carried_bytes'])} of other tensors, such as a vision tower"
     return printable("\n".join(f"{title:<17}{text}" for title, text in rows.items()))
 
 

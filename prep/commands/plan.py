@@ -1,6 +1,7 @@
 """`prep plan`: predict disk, RAM and GPU memory from a model's config alone, and say what fits."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from loftshard.base.console import note, size_text
@@ -21,6 +22,7 @@ def run_plan(settings: PlanSettings, as_json: bool) -> str:
 def read_shape(name: str, settings: PlanSettings) -> ModelShape:
     from loftshard.hf.hub import locate
     from loftshard.hf.source import SourceModel
+    from loftshard.hf.vision.tower import vision_elements
     from loftshard.quantize.plan import wanted_rank
 
     source = SourceModel(
@@ -41,7 +43,8 @@ def read_shape(name: str, settings: PlanSettings) -> ModelShape:
         layers.append(lay_out(site.name, matrices))
     ordinary = [*source.structure.outer, *(name for site in sites for name in site.ordinary)]
     shapes = {name: tuple(source.meta_model.get_parameter(name).shape) for name in ordinary}
-    return ModelShape.of(tuple(layers), shapes, source.meta_model)
+    tower = vision_elements(source.meta_model, source.config, settings.trust_remote_code)
+    return replace(ModelShape.of(tuple(layers), shapes, source.meta_model), tower_elements=tower)
 
 
 def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
@@ -66,6 +69,13 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
         )
     if whole := plan["step_in_one_pass"]:
         lines += ["", f"A whole step in one pass, for a slow link: {_verdict(whole, plan['layers'])}"]
+    if seeing := plan["with_images"]:
+        tower, peak = size_text(plan["vision_tower_bytes"]), size_text(seeing["gpu_bytes"])
+        lines += [
+            "",
+            f"With images, each GPU also holds the vision tower, of {tower}. Plain `train` then takes {peak}.",
+            f"Fits with images: {_verdict(seeing, plan['layers'])}",
+        ]
     fewest = plan["fewest_gpus"]
     lines += [
         "",

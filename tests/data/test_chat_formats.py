@@ -188,16 +188,22 @@ def test_reasoning_in_think_tags_moves_to_the_templates_own_place():
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"messages": [user(), bot()], "images": ["a.png"]}, "`images` holds an image"),
+        (
+            {"messages": [user(), bot()], "images": [b"x"]},
+            "holds an image, but this model has no vision tower",
+        ),
         ({"text": "A dog", "audio_filepath": "a.wav"}, "`audio_filepath` holds audio"),
         ({"question": "a", "answer": "b", "image_1": "a.png"}, "`image_1` holds an image"),
         ([user([]), bot()], "the user's content is null"),
         ([user(), bot(["a", "b"], loss=[True])], "1 marks for 2 parts"),
-        ({"text": "A dog", "Image": {"bytes": "x"}}, "`Image` holds an image"),
+        ({"text": "A dog", "Image": {"bytes": "x"}}, "holds an image beside plain text"),
         ({"prompt": "a", "completion": "b", "audios": ["a.wav"]}, "`audios` holds audio"),
         ({"messages": [user(videos=["a.mp4"]), bot()]}, "`videos` holds a video"),
         ([user([{"type": "input_audio", "input_audio": {}}]), bot()], "holds audio"),
-        ([user([{"type": "image_url", "value": "a.png", "text": "alt"}]), bot()], "holds an image"),
+        (
+            [user([{"type": "image_url", "value": "a.png", "text": "alt"}]), bot()],
+            "the image a.png is a file",
+        ),
         ([user([{"type": "file", "file": "a.pdf"}]), bot()], "has the type `file`"),
         ([user(None), bot()], "line 7, message 1: the user's content is null"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference data"),

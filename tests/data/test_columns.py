@@ -87,7 +87,7 @@ def test_a_tool_calls_arguments_become_an_object():
         ([USER, {"role": "narrator", "content": "a"}], "message 2: unknown role `narrator`"),
         ([USER, {"role": "assistant", "txt": "a"}], "message 2: a message needs `role` and `content`"),
         (["Hi"], "message 1: a message needs"),
-        ([{"role": "user", "content": [{"type": "image"}]}], "holds an image"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "1 placeholder.* but 0 image"),
         ([USER, {**ASSISTANT, "weight": 0.5}], "`weight` is 0.5"),
         (USER, "must be a list"),
         ("Hi there", "not valid JSON"),

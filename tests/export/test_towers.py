@@ -100,6 +100,11 @@ def test_training_holds_no_tower_and_generates_as_the_export_does(prepared):
     plan = json.loads(run_plan(PlanSettings(model=str(source), rank=4), as_json=True))
     stored = sum(2 * p.elements if p.dtype == "BF16" else 4 * p.elements for p in shards.manifest.parameters)
     assert plan["layers"] == 2 and plan["disk_bytes"]["shards"] >= stored
+    tower = sum(
+        2 * each.numel() for key, each in load_file(source / "model.safetensors").items() if in_tower(key)
+    )
+    assert plan["vision_tower_bytes"] == tower
+    assert plan["with_images"]["gpu_bytes"] - plan["training"][0]["gpu_bytes"] >= tower
 
 
 def test_a_mixers_rates_stay_float32_in_bf16_training_and_may_not_be_missing(tmp_path):

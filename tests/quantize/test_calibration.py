@@ -29,7 +29,7 @@ def no_gradients():
 def opened(folder, family):
     source = SourceModel(locate(str(save_tiny_model(folder, family))))
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return QuantizeJob(source, LoftqSettings(rank=4), World(), IDS), stock
+    return QuantizeJob(source, LoftqSettings(rank=4), World(), None), stock
 
 
 def measured_hessians(job, error_propagation):

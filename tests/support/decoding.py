@@ -22,9 +22,9 @@ def prompts(*lengths):
     return [torch.randint(4, VOCAB_SIZE - 1, (length,), generator=generator).tolist() for length in lengths]
 
 
-def stock_of(folder, lora_factor=1):
+def stock_of(folder, lora_factor=1, source=None):
     """Holding Q + sBA, with A and B each multiplied by `lora_factor`."""
-    model = stock_model(folder.path)
+    model = stock_model(folder.path, source)
     for name, buffer in folder.buffers().items():
         attrgetter(name)(model).copy_(buffer)
     for layer in folder.manifest.layers:

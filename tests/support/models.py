@@ -205,6 +205,13 @@ MULTIMODAL = {
         {},
     ),
 }
+_WITH_DEEPSTACK = {
+    "qwen3_vl": (
+        {**_LLAMA_LIKE, "head_dim": 20, "rope_parameters": _MROPE},
+        {**_QWEN_VIT, "depth": 2, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16},
+        {},
+    )
+}
 
 
 def auto_model(config):
@@ -227,11 +234,12 @@ def tiny_tokenizer():
     )
 
 
-def tiny_model(family="llama", seed=0, dtype=torch.bfloat16, **overrides):
+def tiny_model(family="llama", seed=0, dtype=torch.bfloat16, vision=(), wrapper=(), **overrides):
     """Biases and norms are random too, so that a test notices one that is dropped."""
     special = {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    if family in MULTIMODAL:
-        text, vision, own = deepcopy(MULTIMODAL[family])
+    if family in MULTIMODAL | _WITH_DEEPSTACK:
+        text, tower, own = deepcopy((MULTIMODAL | _WITH_DEEPSTACK)[family])
+        vision, own = tower | dict(vision), own | dict(wrapper)
         if "out_hidden_size" in vision:
             vision["out_hidden_size"] = (text | overrides)["hidden_size"]
         values = {

@@ -3,20 +3,22 @@
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from loftshard.data.settings import DataSettings
 from loftshard.data.tokenize.cache import tokenize
 from loftshard.format.matrix import as_in_model, dequantize, view_lora, view_matrix
 from loftshard.format.reader import ModelFolder
+from tests.support.models import auto_model, load_stock
 from train.data.sampler import Sampler
 
 
-def stock_model(shards):
-    """In float32, holding the dequantized Q. Nothing in it is trainable."""
+def stock_model(shards, source=None):
+    """In float32, holding the dequantized Q, and the towers of `source`. Nothing in it is trainable."""
     folder = ModelFolder(shards)
     config = AutoConfig.from_pretrained(shards)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    details = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = load_stock(source, **details) if source else auto_model(config).from_config(config, **details)
     model.requires_grad_(False).eval()
     for spec in folder.manifest.ordinary_parameters:
         model.get_parameter(spec.name).copy_(folder.read(spec.name))
@@ -29,7 +31,7 @@ def stock_model(shards):
     return model
 
 
-def peft_model(shards, weights_file=None):
+def peft_model(shards, weights_file=None, source=None):
     """With the shards' init, or with the adapter and the whole tables of a run's file."""
     folder, saved = ModelFolder(shards), load_file(weights_file) if weights_file else {}
     matrices = [matrix for matrix in folder.manifest.matrices if matrix.lora_rank]
@@ -40,7 +42,7 @@ def peft_model(shards, weights_file=None):
         target_modules=[matrix.label for matrix in matrices],
         fan_in_fan_out=first.transposed,
     )
-    model = get_peft_model(stock_model(shards), config).get_base_model()
+    model = get_peft_model(stock_model(shards, source), config).get_base_model()
     with torch.no_grad():
         for layer in folder.manifest.layers:
             lora = saved[layer.lora_name] if saved else folder.read(layer.lora_name)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loftshard.data.prefix_tree import shared_lengths, tree_order
+from loftshard.data.prefix_tree import keys_of, shared_lengths, tree_order
 from loftshard.data.record import Tokens
 from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.store import TokenizedData
@@ -54,7 +54,7 @@ class Branches:
     def __init__(self, data: TokenizedData, examples: Iterable[int], longest: int) -> None:
         units = [unit for example in examples for unit in _units(data, int(example))]
         owners = [index for index, unit in enumerate(units) for _ in unit.sequences]
-        sequences = [each.ids for unit in units for each in unit.sequences]
+        sequences = [keys_of(each) for unit in units for each in unit.sequences]
         by_unit: dict[int, list[np.ndarray]] = {}
         for index in tree_order(sequences, longest):
             by_unit.setdefault(owners[index], []).append(sequences[index])

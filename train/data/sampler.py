@@ -1,6 +1,6 @@
 """A rank's micro-batches for each step: in rows or, where that is quicker, as prefix trees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class Sampler(Order):
 
     A chat whose sequences do not fit one row still counts as one. They all go in its step, over several passes.
     Sequences of up to `shares_up_to` tokens may share prefixes, in passes that compute up to `tree_tokens`.
+    `read_ahead` is shown the micro-batches of each step that is asked for, and of the step after it.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Sampler(Order):
         micro_batch_tokens: int | None = None,
         shares_up_to: int = 0,
         tree_tokens: int | None = None,
+        read_ahead: Callable[[Sequence[MicroBatch]], None] | None = None,
     ) -> None:
         if min(batch_size, micro_batch_size) < 1 or not 0 <= process_rank < world_size:
             raise ValueError("Batch sizes must be positive, and process_rank below world_size.")
@@ -63,6 +65,7 @@ class Sampler(Order):
         self._world_size = world_size
         self.shares_up_to = shares_up_to
         self.tree_tokens = tree_tokens or micro_batch_size * self._row_len
+        self._read_ahead = read_ahead
         self._prepared: dict[int, Step] = {}
 
     def prepare(self, index: int) -> None:
@@ -72,6 +75,12 @@ class Sampler(Order):
     def step(self, index: int) -> Step:
         if step := self._prepared.pop(index, None):
             return step
+        step = self._made(index)
+        if self._read_ahead:
+            self._read_ahead(step.micro_batches + self._made(index + 1).micro_batches)
+        return step
+
+    def _made(self, index: int) -> Step:
         planned = self.rows(index)
         examples, passes = np.concatenate(planned), self._passes(planned)
         own = slice(self._process_rank, None, self._world_size)

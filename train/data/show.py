@@ -13,6 +13,7 @@ import numpy as np
 
 from loftshard.base.console import note, printable
 from loftshard.base.errors import UserError
+from loftshard.data.record import Tokens, images_in
 from loftshard.data.settings import USUAL_SEQ_LEN, DataSettings
 from loftshard.data.sources import JoinedData, training_sources
 from loftshard.data.tokenize.encode import Encoder
@@ -66,7 +67,7 @@ def show_data(
     for title, sequences in zip(titles, (first.sequences, first.rejected), strict=False):
         several = f" in {len(sequences):,} sequences" if sequences[1:] else ""
         click.echo(f"\nThe {title}{several}, with its supervised tokens between {_OPEN} and {_CLOSE}:\n")
-        shown = [_marked(*each, tokenizer) for each in sequences[:_SHOWN_SEQUENCES]]
+        shown = [_shown(each, tokenizer) for each in sequences[:_SHOWN_SEQUENCES]]
         click.echo("\n\n".join(shown + ["..."] * (len(sequences) > len(shown))))
 
 
@@ -100,6 +101,7 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     return {
         "examples": counts.examples,
         **({"pairs": counts.pairs} if settings.reads_pairs else {}),
+        **({"images": counts.images} if counts.images else {}),
         "tokens": counts.tokens,
         "supervised_tokens": counts.supervised_tokens,
         "truncated": counts.truncated,
@@ -115,12 +117,20 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     }
 
 
-def _marked(ids: np.ndarray, supervised: np.ndarray, tokenizer: Any) -> str:
+def _shown(sequence: Tokens, tokenizer: Any) -> str:
+    pieces, done = [], 0
+    for start, end, _ in images_in(sequence):
+        pieces += [_marked(*sequence, done, start, tokenizer), f"<an image of {end - start:,} tokens>"]
+        done = end
+    return "".join([*pieces, _marked(*sequence, done, len(sequence.ids), tokenizer)])
+
+
+def _marked(ids: np.ndarray, supervised: np.ndarray, first: int, last: int, tokenizer: Any) -> str:
     def decoded(start: int, end: int) -> str:
         text = tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
         return text.rstrip("\ufffd") if end < len(ids) else text
 
-    pieces, edges = [], [0, *(np.flatnonzero(np.diff(supervised)) + 1).tolist(), len(ids)]
+    pieces, edges = [], [first, *(np.flatnonzero(np.diff(supervised[first:last])) + first + 1).tolist(), last]
     for start, end in itertools.pairwise(edges):
         # With a few tokens before it, or a run would lose SentencePiece's leading space, or half a character.
         before, is_label = max(start - 8, 0), supervised[start]

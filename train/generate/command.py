@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
@@ -11,6 +12,7 @@ from loftshard.data.answers import Answer
 from loftshard.data.prompts import Prompt, PromptColumns, unanswered
 from loftshard.data.read import read_as
 from loftshard.data.record import REASONING, Chat, Message, Pair
+from loftshard.data.schema.images import with_images
 from train.generate.answers import collect_prompts, warn_of_cut_answers
 from train.generate.generator import LONGEST_ANSWER, Generator
 from train.generate.output import check_output, writing_rows
@@ -26,11 +28,19 @@ def generate(settings: GenerateSettings) -> None:
     elif not settings.prompt:
         converse(Generator(settings), settings.system)
     elif settings.answers.output:
-        _answer_into_file(settings, [Prompt(Pair(settings.prompt, ""))])
+        _answer_into_file(settings, [_typed_prompt(settings.prompt, settings.image)])
     else:
         generator = Generator(settings)
-        prompt = Prompt(Pair(settings.prompt, "")).with_system(settings.system)
+        prompt = _typed_prompt(settings.prompt, settings.image).with_system(settings.system)
         _stream(generator, generator.encode(prompt))
+
+
+def _typed_prompt(text: str, images: tuple[str, ...]) -> Prompt:
+    if not images:
+        return Prompt(Pair(text, ""))
+    chat = with_images(Chat((_said("user", text),), (), where="--image"), images, Path.cwd())
+    assert isinstance(chat, Chat)
+    return Prompt(chat)
 
 
 def _stream(generator: Generator, prompt: list[int], turn: int = 0) -> Answer:

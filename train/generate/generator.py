@@ -11,7 +11,7 @@ from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.answers import Answer, AnswerReader
 from loftshard.data.prompts import Prompt
-from loftshard.data.record import Pair
+from loftshard.data.record import Pair, images_in
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import listed_ids, load_tokenizer
 from loftshard.decode.decoder import Decoder
@@ -20,6 +20,7 @@ from loftshard.decode.sampling import Sampling
 from loftshard.format.hub import open_folder
 from loftshard.hf.meta_model import load_config
 from loftshard.hf.text_config import TextConfig
+from loftshard.model.causal_lm import QuantizedCausalLM
 from loftshard.run.folder import Run
 from train.generate.printer import Printer
 from train.load import load_whole, open_weights
@@ -53,9 +54,8 @@ class Generator:
         )
         weights = open_weights(self.folder, self.run, self.settings.weights, self.settings.model)
         try:
-            decoder = Decoder(
-                load_whole(self.settings.model, weights, device), self.settings.answers.batch_size
-            )
+            self._model: QuantizedCausalLM = load_whole(self.settings.model, weights, device)
+            decoder = Decoder(self._model, self.settings.answers.batch_size)
             decoder.prepare(self._sampling)
         except torch.OutOfMemoryError as error:
             raise UserError(
@@ -125,7 +125,10 @@ class Generator:
 
     def _answers(self, requests: Sequence[Request]) -> Iterator[tuple[int, Answer]]:
         try:
-            for each in self.decoder.decode(requests, self._sampling):
+            decoder = self.decoder
+            if any(images_in(each.prompt) for each in requests):
+                self._model.load_tower(self.folder, self.encoder)
+            for each in decoder.decode(requests, self._sampling):
                 yield each.index, self.reader.read(each.request.prompt, each.tokens)
         except torch.OutOfMemoryError as error:
             raise UserError(

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from loftshard.data.record import REASONING, UNLEARNED, Message, Span
+from loftshard.data.record import IMAGE_MARK, IMAGES, REASONING, UNLEARNED, Message, Span
 
 # What an anchor stands in, beside REASONING and UNLEARNED. ASIDE is the text of a turn that also makes calls.
 CONTENT, ASIDE, CALL = "content", "aside", "call"
@@ -78,13 +78,15 @@ class Anchored:
 
     def _fed(self, message: Message) -> Message:
         result, text = dict(message), message["content"]
+        if IMAGES in message:  # After an image, an anchor would be one more part of the content.
+            text = text[: len(text.replace(IMAGE_MARK, " ").rstrip())]
         if text and not text.isspace():
             # Equal messages stay equal: templates find the last question by comparing each with it.
             if (key := message["role"] + text) in self._repeats:
                 self.numbers[-1].append(self._repeats[key])
             else:
                 self._repeats[key] = self._new(CONTENT)
-            result["content"] = self._ended(text, self._repeats[key])
+            result["content"] = self._ended(text, self._repeats[key]) + message["content"][len(text) :]
         if message.get("tool_call_id") in self._ids:
             result["tool_call_id"] = self._ids[message["tool_call_id"]]
         return result

@@ -14,7 +14,16 @@ from typing import Any
 
 from loftshard.data.chat.anchors import anchor
 from loftshard.data.chat.render import Renderer, TemplateRefusalError
-from loftshard.data.record import CALLS_AS_TYPED, REASONING, REASONING_KEYS, UNLEARNED, Chat, Message
+from loftshard.data.record import (
+    CALLS_AS_TYPED,
+    IMAGES,
+    REASONING,
+    REASONING_KEYS,
+    UNLEARNED,
+    Chat,
+    Message,
+    content_parts,
+)
 from loftshard.data.schema.tools import call_id
 
 QUESTION, ANSWER, THOUGHT, NAME, VALUE, REPLY, SYSTEM = map(anchor, range(7))
@@ -67,11 +76,15 @@ class _Form:
 class Dialect:
     """One template, for chats that have tools or for those that have none."""
 
-    def __init__(self, render: Renderer, has_tools: bool) -> None:
+    def __init__(self, render: Renderer, has_tools: bool, has_images: bool = False) -> None:
         self._render = render
         self._tools = [_TOOL] if has_tools else []
         self._form = _Form()
         self._find_form()
+        if has_images:  # TRL and vLLM then give every prompt as parts, which a template may space otherwise.
+            plain, self._form = self._form, replace(self._form, parts=self._form.parts | {"system", "user"})
+            if not _shows(self.trial(said("system", SYSTEM), ASKED, ANSWERED), [SYSTEM, QUESTION]):
+                self._form = plain
 
     def render(
         self, chats: Sequence[Sequence[Message]], tools: Sequence[Any], prompt: bool = False
@@ -233,7 +246,9 @@ def _messages(messages: Sequence[Message], form: _Form) -> list[Message]:
         if len(message) == 2 and not (form.parts or form.empty_reasoning):
             result.append(message)
             continue
-        formed = {key: value for key, value in message.items() if key not in (CALLS_AS_TYPED, UNLEARNED)}
+        formed = {
+            key: value for key, value in message.items() if key not in (CALLS_AS_TYPED, UNLEARNED, IMAGES)
+        }
         if "tool_calls" in message:
             formed["tool_calls"] = []
             for call in message["tool_calls"]:
@@ -246,8 +261,8 @@ def _messages(messages: Sequence[Message], form: _Form) -> list[Message]:
             formed["tool_call_id"], name = calls[message["tool_call_id"]]
             if form.named_replies:
                 formed.setdefault("name", name)
-        text = [{"type": "text", "text": message["content"]}]
-        if message["role"] in form.parts:
+        text = content_parts(message) if IMAGES in message else [{"type": "text", "text": message["content"]}]
+        if message["role"] in form.parts or IMAGES in message:
             formed["content"] = text
         if (reasoning := message.get(REASONING)) and form.reasoning_part:
             formed["content"] = [{"type": "thinking", "thinking": formed.pop(REASONING)}, *text]

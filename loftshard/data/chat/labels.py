@@ -86,10 +86,11 @@ class ChatTemplate:
         has_tools: bool,
         stops: Collection[str],
         strict: bool = True,
+        has_images: bool = False,
     ) -> None:
         """Unless it is `strict`, it takes a chat of which the template leaves out a part."""
         self._strict = strict
-        self._dialect = dialect = Dialect(Renderer(tokenizer, source, arguments), has_tools)
+        self._dialect = dialect = Dialect(Renderer(tokenizer, source, arguments), has_tools, has_images)
         printed = source + dialect.trial(ASKED, ANSWERED)
         added = (each for each in tokenizer.get_added_vocab() if each.strip())
         self.tokens = {*stops, *(each for each in added if each in printed)}  # the template's own

@@ -15,10 +15,15 @@ DEFAULT, TOOL_USE = "default", "tool_use"
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 
-def templates_in_force(tokenizer: Any, settings: RecordSettings) -> dict[str, str]:
-    """By name: the one given, else the tokenizer's, else those of a multimodal model's processor."""
+def templates_in_force(tokenizer: Any, settings: RecordSettings, images: bool = False) -> dict[str, str]:
+    """By name: the one given, else the tokenizer's, else those of a multimodal model's processor.
+
+    A chat with `images` is served through the processor, so for that one the processor's come first.
+    """
     if settings.chat_template is not None:
         found = given_template(settings)
+    elif images:
+        found = processor_template(Path(tokenizer.name_or_path)) or tokenizer.chat_template
     else:
         found = tokenizer.chat_template or processor_template(Path(tokenizer.name_or_path))
     return {name: text for name, text in _by_name(found).items() if text}

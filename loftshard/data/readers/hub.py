@@ -40,6 +40,7 @@ def dataset_rows(
     location: str, split: str, revision: str | None, settings: RecordSettings, columns: Schema
 ) -> Iterator[Row]:
     datasets = import_extra("datasets", "datasets", f"Reading the data set {location}")
+    columns.folder = None if revision else Path(location).absolute()
     with _explained(location, from_hub=revision is not None):
         if any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json")):
             rows = datasets.load_from_disk(location)
@@ -56,6 +57,7 @@ def dataset_rows(
             # And they unpack Parquet with no limit on its size.
             if all(suffix_of(file) in FORMATS for file in files):
                 for file in files:
+                    columns.folder = None if revision else Path(file).parent
                     yield from file_rows(_fetched(datasets, file), file, settings, columns)
                 return
             rows = builder.as_streaming_dataset(split)

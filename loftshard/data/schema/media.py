@@ -1,11 +1,12 @@
-"""Recognise images, audio and video in a record. Trained as text, it would teach answers about what is not there."""
+"""Recognise images, audio and video in a record. Left out, they would have a model answer about what is not there."""
 
 from typing import Any
 
 from loftshard.base.errors import UserError
 
-_KINDS = {"image": "an image", "img": "an image", "audio": "audio", "video": "a video"}
-_STARTS = ("", "decoded_", "input_", "question_", "source_")
+IMAGE = "an image"
+_KINDS = {"image": IMAGE, "img": IMAGE, "audio": "audio", "video": "a video"}
+_STARTS = ("", "decoded_", "input_", "question_", "source_", "chosen_", "rejected_")
 _ENDINGS = (
     *("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_filepath", "_filename", "_list"),
     *("_bytes", "_base64", "_b64", "0", "1", "_0", "_1"),  # Of numbered columns, the first is enough.
@@ -28,6 +29,6 @@ def holds_any(value: Any) -> bool:
 
 def refusal(where: str, holder: str, name: str) -> UserError:
     return UserError(
-        f"{where}: {holder} holds {kind_of(name)}, and only text can be trained on. Remove the records that have "
-        f"images, audio or video; or, if the text stands without them, remove {holder}."
+        f"{where}: {holder} holds {kind_of(name)}, and only text and images can be trained on. Remove the records "
+        f"that have audio or video; or, if the text stands without them, remove {holder}."
     )

@@ -6,9 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import CALLS_AS_TYPED, REASONING, REASONING_KEYS, UNLEARNED, Span
+from loftshard.data.record import (
+    CALLS_AS_TYPED,
+    IMAGE_MARK,
+    IMAGES,
+    REASONING,
+    REASONING_KEYS,
+    UNLEARNED,
+    Span,
+)
 from loftshard.data.schema import marks, media
 from loftshard.data.schema.cells import cell_list, cell_text, is_missing
+from loftshard.data.schema.images import listed_images, mark_places, source_in
 from loftshard.data.schema.tools import typed_calls, wrapped_call
 
 _CALLERS = ("function_call", "tool_call")
@@ -45,8 +54,14 @@ class _Text:
     def __init__(self, text: str = "") -> None:
         self.text = text
         self.unlearned: list[Span] = []
+        self.images: list[Any] = []  # the source of each, or None where the row's column has it
+
+    def add_image(self, source: Any) -> None:
+        self.text = (self.text if self.images else self.text.replace(IMAGE_MARK, "")) + IMAGE_MARK
+        self.images.append(source)
 
     def add(self, text: str, is_learned: bool) -> None:
+        text = text.replace(IMAGE_MARK, "") if self.images else text
         if not is_learned:
             self.unlearned.append((len(self.text), len(self.text) + len(text)))
         self.text += text
@@ -157,9 +172,10 @@ def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
         raise UserError(f"{where}: unknown role `{given}`. Use system, user, assistant or tool.")
     if value in (None, []) and role == "user":
         raise UserError(f"{where}: the user's content is null. Add the text, or remove the record.")
-    for key in fields:
-        if key in media.COLUMNS and media.holds_any(fields[key]):
-            raise media.refusal(where, f"`{key}`", key)
+    beside = {key: fields.pop(key) for key in list(fields) if key in media.COLUMNS}
+    held = {key: key for key in beside if media.holds_any(beside[key])}
+    for key in (key for key in held if media.kind_of(key) != media.IMAGE):
+        raise media.refusal(where, f"`{key}`", key)
     content, reasoning = _Text(), _Text(_take_reasoning(fields, where))
     calls = list(cell_list(fields.pop("tool_calls", None), "tool_calls", where))
     if function := fields.pop("function_call", None):  # OpenAI's older form, which no template reads
@@ -181,6 +197,12 @@ def _turn(fields: dict[str, Any], speaker: str, where: str) -> Turn:
         if typed:
             fields[CALLS_AS_TYPED], content, calls = whole, _Text(other), [*calls, *typed]
     message = {"role": role, "content": content.text, **fields}
+    if content.images:
+        message[IMAGES] = content.images
+    if held:  # Ollama's form
+        listed = listed_images(beside, held, where)
+        mark_places([message], len(listed), where)
+        message[IMAGES] = [source_in(each) or "" for each in listed]
     if calls:
         message["tool_calls"] = [wrapped_call(call, where) for call in calls]
         allowed &= all([marks.take_mark(call, where) for call in message["tool_calls"]])  # noqa: C419 - all are taken
@@ -226,7 +248,12 @@ def _read_parts(
     for part in parts:
         kind = str(part.pop("type", "reasoning" if part.get("thought") is True else "text")).lower()
         held = next((key for key in part if key in media.COLUMNS and media.holds_any(part[key])), kind)
-        if media.kind_of(held):
+        if media.kind_of(held) == media.IMAGE and media.kind_of(kind) in (None, media.IMAGE):
+            content.add_image(source_in(part.get(held) or part))
+            if kind not in _TEXT_PARTS or "text" not in part:
+                continue
+        elif media.kind_of(held):
+            held = held if media.kind_of(held) != media.IMAGE else kind
             raise media.refusal(where, f"the part `{held}`", held)
         is_learned = marks.take_mark(part, where)
         text = next((part[key] for key in (*_TEXT_KEYS, kind, "summary") if key in part), None)
@@ -262,6 +289,10 @@ def _joined_text(value: Any, key: str, where: str) -> str:
         return cell_text(value, key, where)
     text = _Text()
     _read_parts(_parts(value), text, text, [], where)
+    if text.images:
+        raise UserError(
+            f"{where}: `{key}` holds an image inside a text. Make it a part of the message's content."
+        )
     if text.unlearned:
         raise UserError(
             f"{where}: a part inside `{key}` is marked. Mark a part of the message's content instead."

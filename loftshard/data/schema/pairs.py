@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import Chat, Pair, Preference, Record, Text, Unlearned
+from loftshard.data.record import IMAGES, Chat, Pair, Preference, Record, Text, Unlearned
 from loftshard.data.schema.cells import cell_list, cell_object, cell_text, is_missing
 from loftshard.data.schema.columns import Columns
 from loftshard.data.schema.layouts import (
@@ -222,7 +222,8 @@ def _after_shared_turns(chosen: Chat, rejected: Chat, where: str) -> Preference:
 
 def _said(message: Mapping[str, Any]) -> tuple[Any, ...]:
     """Without ids and other metadata, which may differ between two copies of a prompt."""
-    return message["role"], message["content"], [call["function"] for call in message.get("tool_calls", ())]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message["content"], message.get(IMAGES), calls
 
 
 def _answer(record: Pair | Text) -> str:

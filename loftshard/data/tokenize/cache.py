@@ -12,7 +12,7 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -27,13 +27,23 @@ from loftshard.base.options import options_of
 from loftshard.data.chat.source import given_template
 from loftshard.data.locate import DataSource, locate_data
 from loftshard.data.read import read_records
-from loftshard.data.record import REASONING, Chat, Pair, Preference, Record, Segments, Text, Unlearned
+from loftshard.data.record import (
+    REASONING,
+    Chat,
+    Pair,
+    Preference,
+    Record,
+    Segments,
+    Text,
+    Unlearned,
+    record_images,
+)
 from loftshard.data.settings import NO_TEMPLATE, DataSettings, RecordSettings
 from loftshard.data.split import Split, Unseen
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import ENCODER_VERSION, Encoded, Encoder
 from loftshard.data.tokenize.store import TokenizedData, open_store, write_counts, write_examples
-from loftshard.data.tokenize.tokenizer import load_tokenizer
+from loftshard.data.tokenize.tokenizer import load_tokenizer, takes_images
 from loftshard.data.tokenize.truncate import has_identical_sides, truncated
 from loftshard.format.safetensors_io import file_sha256
 from loftshard.hf.hub import has_vocabulary, model_files_in
@@ -41,6 +51,7 @@ from loftshard.hf.hub import has_vocabulary, model_files_in
 _SOURCE_MARK = "\0"
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = 250_000
+_IMAGE_BYTES_PER_CHARACTER = 256  # so that a batch holds about 64 MB of images
 _UNUSED_SECONDS = 30 * 24 * 3600
 # An entry, or the work folder of one. The cache's folder is the user's choice, and may hold other things.
 _ENTRY = re.compile(r"\.?([0-9a-f]{32})(\.partial)?")
@@ -56,6 +67,7 @@ class TokenCache:
     def __init__(self, tokenizer_folder: Path, settings: DataSettings) -> None:
         self._tokenizer_folder, self._settings = tokenizer_folder, settings
         self._folder, self._is_prepared = cache_folder() / "tokens", False
+        self._stamps: dict[str, str] = {}
 
     def examples(
         self, source: str, seq_len: int | None, split: Split | Unseen | None = None, held_out: bool = False
@@ -64,6 +76,9 @@ class TokenCache:
         located = locate_data(str(source))
         identity = located.identity()
         key = [self._key, identity, *([split.identity, held_out] if split else [])]
+        # An entry under that key is of data that names no image file, so such data is not read again.
+        if takes_images(self._tokenizer_folder) and not os.path.isdir(self._entry_folder(key)):
+            key += self._image_files(split.sources if split else [str(source)])
 
         def read(report: Callable[[str], None]) -> Iterator[Record]:
             records = read_records(located, self._settings, report)
@@ -85,7 +100,7 @@ class TokenCache:
         return data
 
     def _entry(self, key: list[Any], build: Callable[[Path], None]) -> TokenizedData:
-        folder = self._folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+        folder = self._entry_folder(key)
         if (data := open_store(folder)) is None:
             self._prepare()
             with lock(folder.with_suffix(".lock")):
@@ -99,6 +114,28 @@ class TokenCache:
             raise OSError("what was written cannot be read back")
         mark_used(folder)
         return data
+
+    def _entry_folder(self, key: list[Any]) -> Path:
+        return self._folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+
+    def _image_files(self, sources: Sequence[str]) -> list[str]:
+        """For each source that names image files, a hash that changes whenever one of those may have."""
+        for name in sources:
+            if name not in self._stamps:
+                located, digest = locate_data(name), hashlib.sha256()
+                quiet = (
+                    ()
+                    if located.kind == "hub"
+                    else read_records(located, self._settings, lambda _: None, to_learn=False)
+                )
+                found = False
+                for stamp in filter(
+                    None, (image.stamp() for record in quiet for image in record_images(record))
+                ):
+                    digest.update(json.dumps(stamp).encode())
+                    found = True
+                self._stamps[name] = digest.hexdigest() if found else ""
+        return [self._stamps[name] for name in sources if self._stamps[name]]
 
     def _prepare(self) -> None:
         if not self._is_prepared:
@@ -174,7 +211,8 @@ def _fit(folder: Path, whole: TokenizedData, seq_len: int) -> None:
         folder, (cut for each in examples for cut in truncated(each, seq_len, whole.opening, tally))
     )
     kept = {
-        name: written[name] for name in ("examples", "pairs", "tokens", "supervised_tokens", "split_chats")
+        name: written[name]
+        for name in ("examples", "pairs", "tokens", "supervised_tokens", "images", "split_chats")
     }
     write_counts(folder, replace(whole.counts, **tally, **kept), whole.notes, whole.opening)
 
@@ -223,7 +261,9 @@ def _characters(record: Record) -> int:
     if isinstance(record, Segments):
         return sum(len(text) for text, _ in record.segments)
     messages = record.messages if isinstance(record, Chat) else ()
-    return sum(len(each["content"]) + len(each.get(REASONING) or "") for each in messages)
+    held = sum(len(each.source) for each in record_images(record) if isinstance(each.source, bytes))
+    text = sum(len(each["content"]) + len(each.get(REASONING) or "") for each in messages)
+    return text + held // _IMAGE_BYTES_PER_CHARACTER
 
 
 def mark_used(entry: Path) -> None:

@@ -13,6 +13,7 @@ class Counts:
     pairs: int = 0  # the examples that are preference pairs: all or none
     tokens: int = 0
     supervised_tokens: int = 0
+    images: int = 0  # the different ones of each example
     split: int = 0  # long texts that became several examples, with nothing lost
     split_chats: int = 0  # the examples with a sequence for each answer, or for each run of answers
     truncated: int = 0
@@ -54,6 +55,8 @@ class Counts:
             f"{self.truncated:,} truncated{cut}",
             f"{self.dropped:,} dropped" + (f" ({self.drop_reasons()})" if self.dropped else ""),
         ]
+        if self.images:
+            parts.append(_counted(self.images, "image"))
         if self.split:
             parts.append(f"{_counted(self.split, 'long text')} split over several examples")
         if self.split_chats:

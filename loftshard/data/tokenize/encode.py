@@ -6,20 +6,34 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from loftshard.base.console import note
 from loftshard.base.errors import UserError
-from loftshard.data.chat.labels import THINKING_ARGUMENTS, ChatTemplate
+from loftshard.data.chat.labels import THINKING_ARGUMENTS, ChatTemplate, Labelled
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.chat.source import DEFAULT, TOOL_USE, templates_in_force
-from loftshard.data.record import Chat, Pair, Preference, Record, Segments, Text, Tokens
+from loftshard.data.images.processor import ImageProcessor
+from loftshard.data.images.tokens import ChatImages
+from loftshard.data.record import (
+    Chat,
+    ImagePrompt,
+    Pair,
+    Preference,
+    Record,
+    Segments,
+    Text,
+    Tokens,
+    images_in,
+    sequence_of,
+)
 from loftshard.data.schema.cells import check_unicode
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.pieces import Pieces, Speller, shared_length
-from loftshard.data.tokenize.tokenizer import listed_ids, media_placeholders, stored_config
+from loftshard.data.tokenize.tokenizer import listed_ids, media_placeholders, stored_config, takes_images
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
 ENCODER_VERSION = 9
@@ -56,7 +70,8 @@ class Encoder:
         self._reported: set[str] = set()
         self._tokenizer, self._ids = tokenizer, Speller(tokenizer)
         self._sources = templates_in_force(tokenizer, settings)
-        self._arguments = settings.template_arguments
+        self._settings, self._arguments = settings, settings.template_arguments
+        self._processor: ImageProcessor | None = None
         self._templates = functools.lru_cache(maxsize=64)(self._make_template)
         self._added = {index: token for token, index in tokenizer.get_added_vocab().items() if token.strip()}
         self._placeholders = {
@@ -80,7 +95,7 @@ class Encoder:
                 texts[index] = record
             elif isinstance(record, Pair) and record.prompt.strip() and record.completion.strip():
                 if self._uses_template(record):
-                    chats[index] = _as_chat(record)
+                    chats[index] = record.as_chat()
                 else:
                     pairs[index] = record
             elif isinstance(record, Chat) and record.learned:
@@ -105,9 +120,24 @@ class Encoder:
             check_unicode(text, record.where)
             if not self._uses_template(record):
                 return self._opened(self._ids([text])[0]) or [self._eos]
-            chat = _as_chat(record)
+            chat = record.as_chat()
             record = replace(chat, messages=chat.messages[:-1], learned=())
-        return self._ids([self.chat_prompt(record)])[0]
+        (images,), text = self._images([record]), self.chat_prompt(record)
+        if not images:
+            return self._ids([text])[0]
+        images.check(text)
+        (ids,) = self._ids([images.expanded(Labelled(text, [])).text])
+        return ImagePrompt(ids, images.placed(np.array(ids)))
+
+    def image_processor(self, where: str = "The data") -> ImageProcessor:
+        folder = Path(self._tokenizer.name_or_path)
+        if not (self._processor or (self._tokenizer.name_or_path and takes_images(folder))):
+            raise UserError(
+                f"{where} holds an image, but this model has no vision tower. Prepare a model that has one, or "
+                "remove the records that have images."
+            )
+        self._processor = self._processor or ImageProcessor(folder, self._tokenizer)
+        return self._processor
 
     @property
     def has_template(self) -> bool:
@@ -142,7 +172,7 @@ class Encoder:
         for has_tools in (False, True) if self._sources else ():
             # It may insist on tools, or refuse them.
             with suppress(TemplateRefusalError), _naming("A trial chat"):
-                endings = self._templates(has_tools, "{}").chat.endings
+                endings = self._templates(has_tools, "{}", False).chat.endings
                 stops += [endings.answer.stop, endings.call.stop]
         return stops
 
@@ -156,24 +186,26 @@ class Encoder:
                 "Give one with `--chat-template FILE`, or prepare the model's instruction-tuned version."
             )
         arguments = chat.template_arguments
-        return self._templates(bool(chat.tools), json.dumps(arguments, default=str) if arguments else "{}")
+        own = json.dumps(arguments, default=str) if arguments else "{}"
+        return self._templates(bool(chat.tools), own, bool(chat.images))
 
-    def _make_template(self, has_tools: bool, own_arguments: str) -> _Template:
-        name = TOOL_USE if has_tools and TOOL_USE in self._sources else DEFAULT  # as transformers chooses
-        if name not in self._sources:
+    def _make_template(self, has_tools: bool, own_arguments: str, has_images: bool) -> _Template:
+        sources = templates_in_force(self._tokenizer, self._settings, True) if has_images else self._sources
+        name = TOOL_USE if has_tools and TOOL_USE in sources else DEFAULT  # as transformers chooses
+        if name not in sources:
             raise TemplateRefusalError(
-                f"the tokenizer has the chat templates {', '.join(self._sources)}, but no default. "
+                f"the tokenizer has the chat templates {', '.join(sources)}, but no default. "
                 "Give one with --chat-template FILE."
             )
         arguments = self._arguments | json.loads(own_arguments)
         for each, value in arguments.items():
             drops_reasoning = each in THINKING_ARGUMENTS and value is False
-            if not (drops_reasoning or any(each in text for text in self._sources.values())):
+            if not (drops_reasoning or any(each in text for text in sources.values())):
                 self._report_once(
                     f"Warning: the chat template has no argument `{each}`, so that changes nothing."
                 )
         chat = ChatTemplate(
-            self._tokenizer, self._sources[name], arguments, has_tools, self._own_stops, self._strict
+            self._tokenizer, sources[name], arguments, has_tools, self._own_stops, self._strict, has_images
         )
         if not self._stop_token(stop := chat.endings.answer.stop):
             self._report_once(
@@ -216,11 +248,14 @@ class Encoder:
         return bool(self._sources) and not pair.prompt.startswith(self._markers)
 
     def _check_no_placeholder(self, encoded: Encoded, where: str) -> None:
-        for ids, _ in encoded.sequences:
-            for held in ids[np.isin(ids, list(self._placeholders))].tolist():
+        for sequence in encoded.sequences:
+            is_held = np.isin(sequence.ids, list(self._placeholders))
+            for start, end, _ in images_in(sequence):
+                is_held[start:end] = False
+            for held in sequence.ids[is_held].tolist():
                 raise UserError(
-                    f"{where}: {self._added[held]!r} stands for {self._placeholders[held]} in this model, and only "
-                    "text can be trained on. Remove the record, or that token."
+                    f"{where}: {self._added[held]!r} stands for {self._placeholders[held]} in this model, and the "
+                    "record has none for it. Remove the record, or that token."
                 )
 
     def _opened(self, ids: list[int]) -> list[int]:
@@ -272,7 +307,7 @@ class Encoder:
 
     def _chats(self, chats: list[Chat]) -> list[Encoded]:
         pieces, encoded, texts = Pieces(self._ids), [], []
-        for chat in chats:
+        for chat, images in zip(chats, self._images(chats), strict=True):
             with _naming(chat.where):
                 template = self._template_for(chat)
                 labelled, omitted = template.chat.label(
@@ -282,12 +317,25 @@ class Encoder:
             encoded.append(
                 Encoded(omitted_messages=omitted, quotes_special=any(map(template.special.search, fed)))
             )
+            if images:
+                images.check(self.chat_text(chat))
+                labelled = list(map(images.expanded, labelled))
             for each in labelled:
                 check_unicode(each.text, chat.where)
-                texts.append((encoded[-1], each, pieces.add(each, template.boundaries)))
-        for record, each, starts in texts:
-            record.sequences += pieces.sequences(each, starts)
+                texts.append((encoded[-1], each, pieces.add(each, template.boundaries), images))
+        for record, each, starts, images in texts:
+            sequences = pieces.sequences(each, starts)
+            record.sequences += (
+                [sequence_of(*s, images.placed(s.ids)) for s in sequences] if images else sequences
+            )
         return encoded
+
+    def _images(self, chats: list[Chat]) -> list[ChatImages | None]:
+        if not (pictured := [chat for chat in chats if chat.images]):
+            return [None] * len(chats)
+        processor = self.image_processor(f"{pictured[0].where}: the record")
+        known = processor.expanded(image for chat in pictured for image in chat.images)
+        return [ChatImages(chat, processor, known) if chat.images else None for chat in chats]
 
 
 @contextmanager
@@ -313,10 +361,3 @@ def _paired(chosen: Encoded, rejected: Encoded) -> Encoded:
 
 def _plain_prompt(pair: Pair) -> str:
     return f"{pair.system}\n\n{pair.prompt}" if pair.system.strip() else pair.prompt
-
-
-def _as_chat(pair: Pair) -> Chat:
-    turns = [("system", pair.system)] if pair.system.strip() else []
-    turns += [("user", pair.prompt), ("assistant", pair.completion)]
-    messages = tuple({"role": role, "content": text} for role, text in turns)
-    return Chat(messages, (len(turns) - 1,), (), pair.where, pair.template_arguments)

@@ -7,6 +7,8 @@ index.bin    two uint32 per example: the tokens and the labels in all its sequen
 layout.bin   four uint32 per example: its words, its sequences, the --seq-len that it needs, and 1 for plain text
 counts.json  the counts, the reader's notes, what the tokenizer opens a text with, and one checksum over all of it
 
+loftshard/data/images/store.py has the files for images.
+
 The fingerprint by which a run knows its data covers the first two files. Stored runs depend on their bytes.
 """
 
@@ -25,7 +27,8 @@ from typing import IO, Any
 import numpy as np
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import Tokens
+from loftshard.data.images.store import INDEX_NAME, KEYS_NAME, LINES_NAME, ImageWriter, StoredImages
+from loftshard.data.record import Tokens, images_in, sequence_of
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.pieces import shared_length
@@ -45,6 +48,7 @@ def write_examples(folder: Path, examples: Iterable[Encoded]) -> Counter[str]:
         tokens, index, layout = (
             files.enter_context(_private(folder / f"{name}.bin")) for name in ("tokens", "index", "layout")
         )
+        images: ImageWriter | None = None
         for example in examples:
             words, sequences = _words(example.sequences), example.sequences + example.rejected
             lengths = [len(ids) for ids, _ in sequences]
@@ -57,6 +61,9 @@ def write_examples(folder: Path, examples: Iterable[Encoded]) -> Counter[str]:
                     max(sum(lengths[:middle]), sum(lengths[middle:])),
                 )
                 tally["pairs"] += 1
+            if any(map(images_in, sequences)):
+                images = images or ImageWriter(lambda name: files.enter_context(_private(folder / name)))
+                tally["images"] += images.write(tally["examples"], sequences)
             tokens.write(words.tobytes())
             index.write(np.array([sum(lengths), labels], dtype=_WORD).tobytes())
             layout.write(
@@ -109,17 +116,23 @@ def open_store(folder: Path) -> "TokenizedData | None":
 
 def _fingerprint(folder: Path) -> str:
     digests = file_sha256(folder / "tokens.bin") + file_sha256(folder / "index.bin")
+    digests += _digest_if_there(folder / KEYS_NAME)
     return hashlib.sha256(digests.encode()).hexdigest()
 
 
 def _checksum(folder: Path, fingerprint: str, stored: dict[str, Any]) -> str:
+    images = _digest_if_there(folder / LINES_NAME) + _digest_if_there(folder / INDEX_NAME)
     return hashlib.sha256(
-        f"{fingerprint}{file_sha256(folder / 'layout.bin')}{json.dumps(stored)}".encode()
+        f"{fingerprint}{file_sha256(folder / 'layout.bin')}{images}{json.dumps(stored)}".encode()
     ).hexdigest()
 
 
+def _digest_if_there(path: Path) -> str:
+    return file_sha256(path) if path.exists() else ""
+
+
 class TokenizedData:
-    """Examples by index. `fingerprint` hashes the tokens and labels, and nothing about the source file.
+    """Examples by index. `fingerprint` hashes the tokens, labels and images, and nothing about the source file.
 
     Tokens are read with `pread` and not mapped: mapped pages would count as the process's memory until it held the
     whole file. The file stays open, so a run outlives the deletion of its cache. But of very many sources, only so
@@ -142,6 +155,7 @@ class TokenizedData:
         self.needed_lengths: np.ndarray = layout[:, 2]  # the least --seq-len that leaves it whole
         self.is_text: np.ndarray = layout[:, 3] > 0  # plain text, which a shorter length only splits
         self._edges = np.concatenate([[0], np.cumsum(layout[:, 0], dtype=np.int64)])
+        self._images = StoredImages(folder) if counts.images else None
         self._path, self._descriptor = folder.absolute() / "tokens.bin", None
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if most == resource.RLIM_INFINITY or len(_HELD_OPEN) < most // 4:
@@ -162,7 +176,11 @@ class TokenizedData:
             if self.counts.pairs
             else [words, words[:0]]
         )
-        return Encoded(_sequences(sides[0]), _sequences(sides[1]), bool(self.is_text[index]))
+        chosen, rejected = _sequences(sides[0]), _sequences(sides[1])
+        if self._images and (images := self._images.of(index)):
+            both = [sequence_of(*each, own) for each, own in zip(chosen + rejected, images, strict=True)]
+            chosen, rejected = both[: len(chosen)], both[len(chosen) :]
+        return Encoded(chosen, rejected, bool(self.is_text[index]))
 
     def sequences(self, index: int) -> list[Tokens]:
         """All that the model reads of an example. Of a preference pair, the chosen side comes first."""

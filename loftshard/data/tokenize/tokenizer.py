@@ -164,6 +164,16 @@ def stored_config(tokenizer: Any, name: str) -> dict[str, Any]:
     return _stored(Path(tokenizer.name_or_path) / name) if tokenizer.name_or_path else {}
 
 
+def takes_images(folder: Path) -> bool:
+    """Whether the model's config has a vision tower, or a token for an image."""
+    config = _stored(folder / "config.json")
+    return any(
+        config[key] is not None
+        for key in config
+        if re.fullmatch(r"vision_config|image_token_(id|index)", key)
+    )
+
+
 def media_placeholders(tokenizer: Any) -> dict[int, str]:
     """The ids in whose place a multimodal model expects an image, audio or a video, each with which of those."""
     stated = stored_config(tokenizer, "config.json").items()

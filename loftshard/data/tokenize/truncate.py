@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from loftshard.data.record import Tokens
+from loftshard.data.record import Tokens, images_in, sequence_of
 from loftshard.data.tokenize.encode import Encoded
 
 
@@ -42,9 +42,15 @@ def has_identical_sides(pair: Encoded) -> bool:
 
 def _cut(sequences: Sequence[Tokens], room: int) -> list[Tokens]:
     kept = []
-    for ids, supervised in sequences:
-        if supervised[:room].any():
-            kept.append(Tokens(ids[:room], supervised[:room]))
+    for sequence in sequences:
+        (ids, supervised), images = sequence, images_in(sequence)
+        end = next(
+            (each.start for each in images if each.start < room < each.end), room
+        )  # An image stays whole.
+        if supervised[:end].any():
+            kept.append(
+                sequence_of(ids[:end], supervised[:end], (each for each in images if each.end <= end))
+            )
             room -= len(kept[-1].ids)
     return kept
 

@@ -34,12 +34,19 @@ class Calibration:
     matrices before it, and must wait until those are quantized.
     """
 
-    def __init__(self, model: LayerwiseModel, windows: Tensor, error_propagation: bool) -> None:
+    def __init__(
+        self,
+        model: LayerwiseModel,
+        windows: Tensor,
+        error_propagation: bool,
+        with_images: Sequence[CalibrationBatch] = (),
+    ) -> None:
         self.model = model
         tokens_per_batch = 1024 if model.device.type == "cpu" else 4096
         batches = windows.to(model.device).split(max(1, tokens_per_batch // windows.shape[1]))
-        self._full = [CalibrationBatch(ids) for ids in batches]
-        self._quantized = [CalibrationBatch(ids) for ids in batches] if error_propagation else []
+        self._full = [*map(CalibrationBatch, batches), *with_images]
+        twins = [CalibrationBatch(each.ids, images=each.images) for each in self._full]
+        self._quantized = twins if error_propagation else []
 
     def advance(self, index: int, full: Weights, quantized: Weights) -> None:
         """Run every batch through the layer, and record nothing."""

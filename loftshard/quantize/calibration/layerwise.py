@@ -6,7 +6,7 @@ known result, and the call is caught on its way in.
 """
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from loftshard.hf.dry_run import replaced_forward
 from loftshard.hf.layer.moe import activate
 from loftshard.hf.meta_model import build_meta_model
 from loftshard.hf.source import SourceModel
+from loftshard.hf.vision.inputs import ImageInputs, showing
 
 Weights = Mapping[str, Tensor]  # by the parameter's name in the model
 
@@ -30,6 +31,7 @@ class CalibrationBatch:
     output: Any = None  # what the last layer returned
     # What layers leave for later ones, such as shared keys and values.
     shared: dict[str, Any] = field(default_factory=dict)
+    images: ImageInputs | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class LayerCall:
 
 class Interrupt(Exception):
     """Raised from a hook, it ends a layer's run early."""
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
 def hidden_of(output: Any) -> Tensor:
@@ -58,7 +64,7 @@ class LayerwiseModel:
     ) -> None:
         """`ids` are all the tokens that will be run: only their embeddings are kept."""
         self.device = device
-        self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        self.dtype = compute_dtype(device)
         self._source = source
         self._model = build_meta_model(source.config, self.dtype, trust_remote_code)
         self._layers = [self._model.get_submodule(site.name) for site in source.structure.layers]
@@ -91,8 +97,15 @@ class LayerwiseModel:
             caught.append(LayerCall(args, kwargs))
             raise Interrupt
 
-        with self._skipping(batch.output), replaced_forward(self._layers[index], catch), suppress(Interrupt):
-            self._model(input_ids=batch.ids, use_cache=False)
+        with (
+            self._skipping(batch.output),
+            replaced_forward(self._layers[index], catch),
+            showing(self._model, batch.images) if batch.images else nullcontext(),
+            suppress(Interrupt),
+        ):
+            self._model(
+                input_ids=batch.ids, use_cache=False, **batch.images.token_types if batch.images else {}
+            )
         return caught[0]
 
     def run(self, index: int, weights: Weights, call: LayerCall) -> Any:

@@ -5,7 +5,7 @@ import json
 import random
 from collections.abc import Iterable, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +15,14 @@ from loftshard.base.errors import UserError
 from loftshard.data.chat.labels import UnservableError
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.read import holds_pairs, read_records
-from loftshard.data.record import Chat, Record
+from loftshard.data.record import Chat, Record, Tokens, images_in, record_images
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from loftshard.hf.source import SourceModel
+from loftshard.quantize.calibration.activations import Calibration
+from loftshard.quantize.calibration.images import ImageRecord, image_batches, without_images
+from loftshard.quantize.calibration.layerwise import LayerwiseModel
 from loftshard.quantize.settings import NO_CALIBRATION, SYNTHETIC, LoftqSettings
 
 _POOL_RECORDS, _POOL_CHARACTERS = 50_000, 50_000_000  # how much of a data file is read to draw from
@@ -29,22 +32,50 @@ _ZIPF_OFFSET = 200
 PROBE_TOKENS = 2048  # to measure sensitivity on, for mixed precision
 
 
+class Samples(NamedTuple):
+    windows: Tensor  # token ids [windows, length] to calibrate on
+    probes: Tensor  # a few more, to measure sensitivity on
+    with_images: Sequence[ImageRecord] = ()  # to calibrate on too
+
+    @classmethod
+    def received(cls, parts: Sequence[Any]) -> "Samples":
+        """From another process, as JSON."""
+        return cls(parts[0], parts[1], [ImageRecord(*each) for each in parts[2]])
+
+    @property
+    def tokens(self) -> int:
+        return self.windows.numel() + sum(len(each.ids) for each in self.with_images)
+
+    def identity(self) -> list[Any]:
+        images = [(each.ids, [own.image.digest for own in each.images]) for each in self.with_images]
+        return [self.windows.tolist(), self.probes.tolist(), *images]
+
+    def open(
+        self, source: SourceModel, settings: LoftqSettings, device: torch.device, error_propagation: bool
+    ) -> Calibration:
+        """Its model can also run the probes."""
+        batches = []
+        if self.with_images:
+            encoder = Encoder(_tokenizer(source, settings), settings, lambda _: None)
+            batches = image_batches(source, encoder, self.with_images, device)
+        ids = torch.cat(
+            [each.flatten().cpu() for each in (self.windows, self.probes, *(b.ids for b in batches))]
+        )
+        model = LayerwiseModel(source, ids, device, settings.trust_remote_code)
+        return Calibration(model, self.windows, error_propagation, batches)
+
+
 def calibration_windows(
     source: SourceModel, settings: LoftqSettings, streams: Sequence[Iterable[Record]] = ()
-) -> tuple[Tensor, Tensor]:
-    """Token ids [windows, length] to calibrate on, and a few more windows to measure sensitivity on.
-
-    `streams` are records that the caller reads, in the place of the data that `settings` names.
-    """
+) -> Samples:
+    """`streams` are records that the caller reads, in the place of the data that `settings` names."""
     vocabulary, width = source.meta_model.get_input_embeddings().weight.shape
     budget = settings.calibration_tokens or min(max(16 * width, 8192), 65536)
     positions = source.structure.text.max_positions or 2048
     length = min(max(512, min(budget // 32, 2048)), positions, max(budget, 2))
     count, probes = -(-budget // length), -(-min(PROBE_TOKENS, budget) // length)
 
-    tokenizer = source.added.tokenizer if source.added else None
-    if tokenizer is None and source.location.has_tokenizer:
-        tokenizer = load_tokenizer(source.location.folder, settings.trust_remote_code)
+    tokenizer, with_images = _tokenizer(source, settings), list[ImageRecord]()
     opening = Encoder(tokenizer, settings).opening[: length - 1] if tokenizer else []
     wanted = (count + probes) * (length - len(opening))
     ids: list[int] = []
@@ -57,10 +88,13 @@ def calibration_windows(
         if not streams:
             as_pairs = holds_pairs(settings.calibration, settings)
             streams = [read_records(settings.calibration, settings, as_pairs=as_pairs, to_learn=False)]
-        ids = _from_data(tokenizer, settings, streams, wanted, length)
+        ids, with_images = _from_data(tokenizer, settings, streams, wanted, length, budget // 2)
+        count = max(count - sum(len(each.ids) for each in with_images) // length, 1)
+        ids = ids[: (wanted := (count + probes) * (length - len(opening)))]
         if len(ids) < count * (length - len(opening)):
+            found = len(ids) + sum(len(each.ids) for each in with_images)
             note(
-                f"{settings.calibration} has only {len(ids):,} tokens: synthetic ones fill it up to {budget:,}."
+                f"{settings.calibration} has only {found:,} tokens: synthetic ones fill it up to {budget:,}."
             )
     ids += _synthetic(tokenizer, vocabulary, wanted - len(ids), settings.seed)
     windows = torch.tensor(ids).view(count + probes, -1)
@@ -70,44 +104,73 @@ def calibration_windows(
             f"The tokenizer gives the token {windows.max()}, but the model has only {vocabulary} embeddings. "
             "Use the tokenizer that belongs to this model."
         )
-    return windows[:count], windows[count:]
+    return Samples(windows[:count], windows[count:], with_images)
+
+
+def _tokenizer(source: SourceModel, settings: LoftqSettings) -> Any:
+    if source.added:
+        return source.added.tokenizer
+    return (
+        load_tokenizer(source.location.folder, settings.trust_remote_code)
+        if source.location.has_tokenizer
+        else None
+    )
 
 
 def _from_data(
-    tokenizer: Any, settings: LoftqSettings, streams: Sequence[Iterable[Record]], wanted: int, length: int
-) -> list[int]:
-    """Records in a seeded random order, encoded as training encodes them."""
+    tokenizer: Any,
+    settings: LoftqSettings,
+    streams: Sequence[Iterable[Record]],
+    wanted: int,
+    length: int,
+    image_tokens: int,
+) -> tuple[list[int], list[ImageRecord]]:
+    """Records in a seeded random order, encoded as training encodes them.
+
+    Those with images are kept apart, until they have `image_tokens`. Later ones give only their text: an image has
+    far more tokens than its question and answer, which would otherwise hardly count.
+    """
     pool, characters = [], 0
     # From each in turn, or a large one would fill the pool before the next is reached.
     for record in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*streams))):
         pool.append(record)
         characters += len(repr(record))
+        characters += (
+            sum(len(each.source) for each in record_images(record) if isinstance(each.source, bytes)) // 8
+        )
         if len(pool) == _POOL_RECORDS or characters > _POOL_CHARACTERS:
             break
     random.Random(settings.seed).shuffle(pool)
     encoder, ids = Encoder(tokenizer, settings, strict=False), []
     surplus: list[int] = []  # The tails of long records wait, so that one of them cannot fill every window.
+    with_images: list[ImageRecord] = []
     for record in pool:
-        encoded = _tokens(encoder, record)
+        if record_images(record) and image_tokens > 0:
+            for sequence in filter(images_in, _sequences(encoder, record)[:1]):
+                with_images.append(ImageRecord.of(sequence))
+                image_tokens -= len(with_images[-1].ids)
+            continue
+        sequences = _sequences(encoder, without_images(record) if record_images(record) else record)
+        encoded = [token for each in sequences for token in each.ids.tolist()]
         ids += encoded[:length]
         surplus += encoded[length : length + wanted - len(surplus)]
         if len(ids) >= wanted:
             break
-    if not ids:
+    if not (ids or with_images):
         raise UserError(
             f"The calibration data {settings.calibration} is empty: no record has text to learn. "
             "Give a file with examples, or use --calibration synthetic."
         )
-    return (ids + surplus)[:wanted]
+    return (ids + surplus)[:wanted], with_images
 
 
-def _tokens(encoder: Encoder, record: Record) -> list[int]:
+def _sequences(encoder: Encoder, record: Record) -> list[Tokens]:
     """A chat's last sequence has all its turns."""
     try:
         encoded = encoder.encode(record)
     except UnservableError:
         return []
-    return [token for ids, _ in encoded.sequences[-1:] + encoded.rejected[-1:] for token in ids.tolist()]
+    return encoded.sequences[-1:] + encoded.rejected[-1:]
 
 
 def _synthetic(tokenizer: Any, vocabulary: int, wanted: int, seed: int) -> list[int]:

@@ -5,13 +5,16 @@ import shutil
 import signal
 from pathlib import Path
 
+import PIL.Image
 import pytest
 from safetensors.torch import load_file
 
+import loftshard
 from loftshard.format.manifest import read_manifest
 from loftshard.run.logs import read_log
 from tests.support.commands import wait_for_steps
 from tests.support.forked import forked
+from tests.support.images import CHATS, save_vision_model, write_records
 from tests.support.models import save_tiny_model
 from tests.support.runs import write_pairs
 
@@ -124,6 +127,21 @@ def test_the_packaged_jobs_follow_each_other(tmp_path):
     for name, file in (("chat", "model"), ("dpo", "adapter_model")):
         command(tmp_path, f"train --config {PIPELINES}/{name}.toml --steps 2")
         assert (tmp_path / "exports" / name / f"{file}.safetensors").is_file()
+
+
+def test_the_packaged_job_for_images_gives_a_run_that_sees_them(tmp_path, monkeypatch):
+    source = tmp_path / "HuggingFaceTB" / "SmolVLM-256M-Instruct"
+    save_vision_model(source, "idefics3", hidden_size=128, num_key_value_heads=4)
+    write_records(tmp_path / "images.jsonl", CHATS)
+    command(tmp_path, f"train --config {PIPELINES}/images.toml --steps 2 --gpus 1")
+    assert (tmp_path / "exports/images/model.safetensors").is_file()
+    monkeypatch.chdir(tmp_path)
+    run, path = loftshard.open_run("runs/images"), "0.png"
+    answers = [
+        run.generate("What?", image=each, max_new_tokens=8) for each in (path, PIL.Image.open(path), None)
+    ]
+    assert answers[0] == answers[1] != answers[2]
+    assert run.evaluate(generate=True, max_new_tokens=2, gpus=1)["prompts"] == 1
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from loftshard.export.stream import Advance
 from loftshard.export.weights import TrainedModel
 from loftshard.format.reader import ModelFolder
 from loftshard.hf.meta_model import load_config
+from loftshard.hf.towers import tower_paths
 from loftshard.quantize.grid import IQ4_NL, Q4_0, Q8_0, GridMatrix
 
 _GRIDS = {grid.name: grid for grid in (Q8_0, IQ4_NL, Q4_0)}
@@ -46,6 +47,10 @@ ollama run my-model
 """
 _NOT_FOR_OLLAMA = (
     "Do not give this file to Ollama: its chat template has no equal among Go templates. Use llama.cpp."
+)
+_NO_TOWER = (
+    "This file holds the language model alone. For images, also give llama.cpp the source model's own `--mmproj` "
+    "file: training has not changed the tower."
 )
 
 
@@ -70,6 +75,7 @@ class GgufFormat(ExportFormat):
             *self._hyperparameters.warnings,
             *self._prompting.warnings,
             *([] if self._modelfile else [_NOT_FOR_OLLAMA]),
+            *([_NO_TOWER] if tower_paths(model.skeleton) else []),
             *unquantized_warnings(self._plan.reasons),
         ]
         if self._plan.on_grid:
