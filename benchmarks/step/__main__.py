@@ -13,6 +13,9 @@ Several GPUs: ranks=8,link=330 times rank 0 of eight, over a simulated link of t
 ROWS and the speeds are each rank's, and micro_batch_size=null lets `train` choose. ranks=1 is the baseline, on weights
 that are drawn alike. Under `torchrun --nproc-per-node 8 -m benchmarks.step`, the same contenders run on real GPUs.
 
+Shared prefixes: prefixes=agent+dpo+chat+nothing times those kinds of data with sharing and without (see prefixes.py).
+For a peer, prompt=3000 leaves so many tokens of each row unlabelled.
+
 It needs one 80 GB GPU and, for the peers, `pip install unsloth bitsandbytes liger-kernel`. Weights are drawn on the
 GPU. Each contender has a process of its own. They compile side by side, on a few layers each, and then take turns.
 During a turn the others are suspended, except that the peers go on compiling while ours is timed.
