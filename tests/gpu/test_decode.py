@@ -101,7 +101,7 @@ def test_a_group_shares_its_prefill_and_the_adapter_changes_under_the_graphs(loa
     monkeypatch.setattr(
         decoder.passes,
         "forward",
-        lambda examples, past: prefilled.extend(examples) or forward(examples, past),
+        lambda examples, *past, **more: prefilled.extend(examples) or forward(examples, *past, **more),
     )
     first = completed(decoder, requests, sampling)
     assert prefilled == prompts(4, 6) and first[0].tokens != first[1].tokens

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ pytest.importorskip("triton")
 
 from loftshard.data.batch import collate
 from loftshard.format.reader import ModelFolder
-from loftshard.kernels.linear import triton_path
+from loftshard.kernels.linear import projection, triton_path
 from loftshard.kernels.linear.lora import TritonLoraGemms
 from loftshard.kernels.linear.projection import Projection
 from loftshard.model.build import assemble_whole
@@ -38,6 +39,7 @@ GEMMA4 = {
 SMALL_GEMMA4 = {
     **GEMMA4,
     "attention_k_eq_v": False,
+    "global_head_dim": 16,  # Gemma 4 does not scale its scores, so wider heads magnify rounding in any layer.
     "hidden_size_per_layer_input": 24,
     "vocab_size_per_layer_input": 260,
     "num_hidden_layers": 5,
@@ -150,7 +152,9 @@ def test_the_layers_of_a_multimodal_model_are_fused_in_training_too(
 def test_some_matrices_fold_lora_in_and_backward_can_be_repeated(
     tmp_path, monkeypatch, device, dtype, wider_outputs
 ):
-    """In a large model, each matrix starts to fold at its own token count."""
+    """In a large model, each matrix starts to fold at its own token count. Hopper's own GEMM never does."""
+    monkeypatch.setattr("loftshard.kernels.hopper.serves", lambda *_: False)
+    monkeypatch.setattr(projection, "_shared_projection", cache(Projection))
     monkeypatch.setattr(triton_path, "CROSSOVER_TOKENS", 0)
     monkeypatch.setattr(
         Projection, "_folds", lambda self, _: (self.spec.rows > self.spec.columns) == wider_outputs

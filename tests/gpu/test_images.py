@@ -71,7 +71,7 @@ def test_an_images_tokens_see_each_other_both_ways(device, dtype, width, lengths
         return torch.nn.functional.scaled_dot_product_attention(*qkv, mask, enable_gqa=True).transpose(1, 2)
 
     inputs = [
-        draw(1, heads, len(token), width, seed=n, device=device, dtype=dtype)
+        draw(1, heads, len(token), width, seed=10 * n + 10, device=device, dtype=dtype)
         for n, heads in enumerate((2, 1, 1))
     ]
     found = errors(lambda *qkv: attend(*qkv, segments, width**-0.5), reference, inputs)

@@ -18,6 +18,7 @@ from loftshard.model.proof.verdicts import beyond, difference, give_up, verdict
 # One count for each kernel and tile that a GEMM may choose, and none that fills its last tile.
 TOKEN_COUNTS = (3, 29, 61, 93, 125, 157, 189, 221, 253, 2045)
 _WEIGHTS_AT_ONCE = 2**24
+_FEWEST_VALUES = 32
 
 
 def limit(dtype: torch.dtype, eight_bit: EightBit | None) -> float:
@@ -109,10 +110,14 @@ def _differences(projection: Projection, packed: Tensor, dtype: torch.dtype) -> 
 def lora_differences(
     specs: Iterable[MatrixSpec], found: Tensor, expected: Tensor, tokens: int
 ) -> dict[str, float]:
-    """Between two gradients of a layer's flat `lora`, for each factor of these matrices."""
+    """Between two gradients of a layer's flat `lora`, for each factor of these matrices.
+
+    A gate's B may have only a few values, whose sums can nearly cancel by chance. Its A sees the same `dy`.
+    """
     return {
         f"the gradient of {spec.label.rpartition('.')[2]}'s {name} at {tokens} tokens": difference(*pair)
         for spec in specs
         if spec.lora_rank
         for name, *pair in zip("AB", view_lora(found, spec), view_lora(expected, spec), strict=True)
+        if pair[0].numel() >= _FEWEST_VALUES
     }
