@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
 
+from loftshard.data.settings import DataSettings
 from loftshard.model.memory_estimate import (
     Kept,
     ModelShape,
@@ -14,6 +15,7 @@ from loftshard.model.memory_estimate import (
     footprint,
     most_that_can_be_kept,
     offloaded_bytes,
+    sampling_bytes,
     split_batch,
     usable_bytes,
     usable_host_bytes,
@@ -30,7 +32,8 @@ def predict(
     shape: ModelShape, settings: PlanSettings, memory_bytes: int, ram_bytes: int | None = None
 ) -> dict[str, Any]:
     """What `prep plan --json` prints, for GPUs of `memory_bytes` each, and with `ram_bytes` for each."""
-    layers = shape.layers
+    layers, reading = shape.layers, OBJECTIVES[settings.objective]().reading(DataSettings())
+    settings = replace(settings, batch_size=settings.batch_size * reading.group_size)
     weights = [sum(matrix.weight_count for matrix in layer.matrices) for layer in layers]
     stored = (
         sum(layer.packed_bytes + 4 * layer.lora_elements for layer in layers) + 2 * shape.ordinary_elements
@@ -52,6 +55,7 @@ def predict(
         keeps = work.world_size > 1 and not work.offload
         kept = most_that_can_be_kept(shape, work, chosen, memory_bytes) if keeps else Kept()
         ram = ram_without_activations(work) + offloaded_bytes(shape, work, chosen.offloaded)
+        samples_whole = not work.gathers_frozen or sampling_bytes(shape, work) <= usable_bytes(memory_bytes)
         return {
             "flags": flags,
             "fits": fitting is not None and (ram_bytes is None or ram <= ram_bytes),
@@ -64,6 +68,7 @@ def predict(
             "gpu_bytes_all_recomputed": footprint(shape, work, len(layers)).total,
             "gpu_bytes_none_recomputed": footprint(shape, work, 0).total,
             "ram_bytes_per_rank": ram,
+            **({"samples_with_whole_model": samples_whole} if reading.reads_tasks else {}),
         }
 
     workloads = _workloads(shape, settings, settings.gpus)

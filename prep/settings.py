@@ -82,7 +82,8 @@ class PlanSettings(Settings):
     )
     objective: str = option(
         SFT.name,
-        "As in `train`. A sequence of preference pairs holds twice --seq-len tokens.",
+        "As in `train`. A sequence of preference pairs holds twice --seq-len tokens. "
+        "Under GRPO, --batch-size counts prompts with 8 completions each.",
         group=Group.BATCHES,
         choices=tuple(OBJECTIVES),
     )

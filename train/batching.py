@@ -14,7 +14,7 @@ from torch import Tensor
 from loftshard.base.console import note
 from loftshard.base.distributed import World
 from loftshard.base.float64 import in_float64
-from loftshard.data.batch import MicroBatch
+from loftshard.data.batch import MicroBatch, Step
 from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.format.layout import round_up
@@ -49,6 +49,13 @@ class Batches:
     def __post_init__(self) -> None:
         # The objective's scores of each example under the model as the run starts. `train/reference.py` fills them in.
         self.reference = np.full((len(self.sampler.data), self.objective.reference_width), np.nan, np.float32)
+
+    def step(self, index: int, engine: Engine) -> Step:
+        """Every rank calls this. `engine` has the weights as they are before that step."""
+        return self.sampler.step(index)
+
+    def prepare(self, index: int) -> None:
+        self.sampler.prepare(index)
 
     def terms(self, logprobs: Tensor, batch: MicroBatch) -> dict[str, Tensor]:
         return self.objective.terms(logprobs, batch, self.reference[batch.examples])
@@ -141,7 +148,7 @@ class Batching:
         )
         if images := partitions.model.images:
             plain = replace(plain, read_ahead=images.vision.expect)
-        if not settings.dataset.share_prefixes:
+        if not settings.dataset.share_prefixes or (data.counts.prompts and not size):  # That only samples.
             return plain
         sharing = replace(plain, shares_up_to=sys.maxsize)
         sampler = sharing.sampler(data, size, seed=0) if size else sharing.in_order(data)

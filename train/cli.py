@@ -87,7 +87,7 @@ def data(files: tuple[str, ...], as_json: bool, **values: Any) -> None:
 @click_options(EvalSettings)
 @_JSON
 def evaluate(as_json: bool, **values: Any) -> None:
-    """Compute loss, perplexity and token accuracy on a data file, or DPO's rewards on pairs.
+    """Compute loss, perplexity and token accuracy on a data file, or the rewards of DPO or GRPO.
 
     With --generate, also answer each prompt and match the answers with the references.
     """

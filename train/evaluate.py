@@ -21,14 +21,17 @@ from train.job import EvalJob
 from train.load import LoadRequest, load_partitioned
 from train.recompute import shard_for_evaluation
 from train.reference import compute_reference
+from train.rollouts.batches import Rollouts, batches_for
 from train.zero.engine import Engine
 from train.zero.loading import ShardLoader
 
 
 def evaluate(
-    engine: Engine, batches: Batches, interrupted: Callable[[], bool] = lambda: False
+    engine: Engine, batches: Batches, interrupted: Callable[[], bool] = lambda: False, steps_taken: int = 0
 ) -> Evaluation | None:
     """None if any rank was interrupted."""
+    if isinstance(batches, Rollouts):
+        return batches.evaluate(engine, interrupted, steps_taken)
     world, objective, steps = engine.partitions.world, batches.objective, batches.steps
     totals: dict[str, float] = defaultdict(float)
     terms = 0
@@ -76,11 +79,13 @@ def run_evaluation(
     compares = objective.reference_width > 0
     original = settings.weights if settings.weights.base == ORIGINAL else None
     request = replace(LoadRequest.of(job, [data]), original=original, as_started=compares)
+    with world.sync_errors():
+        batches_of = batches_for(job, [data])
     loaded = load_partitioned(request, world, loader)
     batching = Batching.choose(settings, loaded.partitions, data)
     batching = batching.widened(batching.in_order(data))
     sampler = batching.in_order(data)
-    batches = Batches(objective, sampler, sampler.steps_per_epoch)
+    batches = batches_of(sampler, sampler.steps_per_epoch)
     loaded.partitions.model.set_tiling(True)  # With no backward, it costs next to nothing.
     if not original:
         passes = batching.passes(data, BatchSize.usual(settings, data, sys.maxsize))
@@ -88,7 +93,8 @@ def run_evaluation(
     if compares:
         compute_reference(loaded.partitions, loaded.zero_config, [batches])
         loaded.load_adapter()
-    evaluation = evaluate(Engine(loaded.partitions, loaded.zero_config), batches)
+    taken = world.broadcast_json(job.run.step_number(job.step) if job.run and world.is_main else 0)
+    evaluation = evaluate(Engine(loaded.partitions, loaded.zero_config), batches, steps_taken=taken)
     assert evaluation is not None
     if not math.isfinite(evaluation.loss):
         remedy = "The run has diverged: train it again with a lower --lr" if job.run else "Try --compute fp32"

@@ -39,7 +39,17 @@ _MOST_RANKS = 128  # more than any machine has GPUs
 _MOST_CPU_RANKS = 4
 # Beside the options that are fixed for a run: ranks that differ in one would compute different things, or hang.
 _SHARED_OPTIONS = (
-    *("objective", "steps", "epochs", "micro_batch_size", "lr", "schedule", "warmup_steps", "weight_decay"),
+    *(
+        "objective",
+        "reward",
+        "steps",
+        "epochs",
+        "micro_batch_size",
+        "lr",
+        "schedule",
+        "warmup_steps",
+        "weight_decay",
+    ),
     *("max_grad_norm", "eval_every", "eval_sequences", "save_every", "resume", "patience", "shard_size"),
 )
 
@@ -105,6 +115,7 @@ class Job(ABC, Generic[Settings_co]):
             self._check_shard_size(
                 self.settings.ranks.shard_size, world.world_size if world else self.world_size
             )
+        self.settings.objective.check()
         reader = world or World()
         for sources in self.sources():
             for name in sources.names:

@@ -90,6 +90,7 @@ class Pipeline:
             raise UserError(
                 f"--model prepares shards in a folder, and --shards is {shards}. Give one of them."
             )
+        settings.objective.check()
         for name in (*(split_weight(each)[0] for each in settings.data), *settings.held_out.eval_data):
             locate_data(name)
         if out and is_main_process():

@@ -76,6 +76,12 @@ def peak_memory_bytes(world: World) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def spare_memory_bytes(world: World) -> int:
+    """What this rank could allocate now."""
+    held = 0 if world.device.type == "cpu" else int(accelerator().memory_allocated())
+    return _memory_for_this_rank(world) - held
+
+
 def spend_memory(
     settings: TrainSettings,
     partitions: Partitions,

@@ -33,6 +33,7 @@ def layered_training(typed: Mapping[str, Any]) -> tuple[dict[str, Any], RunFolde
     out = RunFolder(path) if path else None
     if out and output.resume and out.record:
         out.check_unchanged(values)
+        out.record.objective.check_reused(values, str(out), is_binding=out.has_work())
         values = _layered(_carried_over(out.record, values, out), values)
     if first := values.get("init_from"):
         values = Run(user_path(str(first))).with_shards(values)
@@ -104,6 +105,7 @@ def resolve_evaluation(typed: Mapping[str, Any]) -> EvalJob:
         preferred = type(record.objective) if record else SFT
         values["objective"] = suited_objective(names[0], from_values(DataSettings, values), preferred).name
     if record and values["objective"] == record.objective.name:
+        record.objective.check_reused(values, str(run), is_binding=False)
         values = plain_values(record.objective) | values
     settings = from_values(EvalSettings, values)
     if run:
@@ -140,5 +142,7 @@ def suited_objective(
 
     pairs = bool(settings.chosen_column or settings.rejected_column)
     pairs = pairs or holds_pairs(source, settings, preferred.records is RecordKind.PAIRS)
+    if preferred.records is RecordKind.PROMPTS and not pairs:  # Any other record has a prompt.
+        return preferred
     kind = RecordKind.PAIRS if pairs else RecordKind.ANSWERS
     return next(each for each in (preferred, *OBJECTIVES.values()) if each.records is kind)

@@ -302,7 +302,8 @@ class HeldOutSettings(Settings):
     )
     patience: int | None = option(
         None,
-        "Stop early once this many evaluations in a row have not lowered the best held-out loss.",
+        "Stop early once this many evaluations in a row have not lowered the best held-out loss, or under GRPO "
+        "raised the best reward.",
         group=Group.EVALUATION,
         minimum=1,
         metavar="EVALS",
@@ -412,6 +413,7 @@ class TrainSettings(JobSettings):
         None,
         "Global batch size: sequences per optimizer step, over all GPUs. A packed sequence counts as one. "
         "Under DPO it holds twice --seq-len tokens, of whole pairs; with --no-packing, this counts pairs. "
+        "Under GRPO it counts prompts. "
         "Default: 8, packed to 1,024 tokens or --seq-len. A small data set gets smaller steps, so that it gets enough.",
         group=Group.BATCHES,
         minimum=1,

@@ -19,16 +19,19 @@ from loftshard.base.distributed import World
 from loftshard.data.batch import Step
 from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.objectives.rewards import RewardError
 from loftshard.run.logs import StepMetrics
 from loftshard.run.record import RUN_FORMAT_VERSIONS, RunInfo
-from train.batching import Batches, Batching, BatchSize, Passes, summed
+from train.batching import Batching, BatchSize, Passes, summed
+from train.data.sampler import Sampler
 from train.evaluate import evaluate
 from train.job import TrainJob
 from train.load import LoadRequest, PartitionedModel, load_partitioned
 from train.optim import Schedule
 from train.recompute import Spending, peak_memory_bytes, slowdown, spend_memory
 from train.reference import keep_reference
-from train.run.messages import print_closing, print_opening
+from train.rollouts.batches import batches_for
+from train.run.messages import print_closing, print_opening, saved_after_failure
 from train.run.writer import RunWriter
 from train.settings import TrainSettings
 from train.untrained_tokens import row_lr_scales, untrained_token_rows
@@ -66,6 +69,8 @@ class Trainer:
             size = BatchSize(began.batch_size, began.packed_len)
         passes = Passes.of(settings, world, data, size)
         request = LoadRequest.of(job, [data] if eval_data is None else [data, eval_data])
+        with world.sync_errors():
+            batches_of = batches_for(job, request.data, settings.seed)
         zero = replace(
             request.zero, accumulates=passes.accumulates, max_grad_norm=settings.optimizer.max_grad_norm
         )
@@ -89,8 +94,10 @@ class Trainer:
         if spending.scale > 1:
             batching = replace(batching, scale=spending.scale)
             sampler = batching.sampler(data, size, settings.seed)
-        self.batches = Batches(settings.objective, sampler, self.schedule.total_steps)
-        self._held_out = None if eval_data is None else _held_out_batches(settings, batching, eval_data)
+        self.batches = batches_of(sampler, self.schedule.total_steps)
+        self._held_out = None
+        if eval_data is not None:
+            self._held_out = batches_of(*_held_out_steps(settings, batching, eval_data), held_out=True)
 
         count = len(sampler.step(0).micro_batches)
         self.info = self._describe(size, passes_at(spending.scale).rows, count, batching.packing, spending)
@@ -104,13 +111,13 @@ class Trainer:
 
     def step(self, batch: Step | None = None, interrupted: Callable[[], bool] = lambda: False) -> StepMetrics:
         """Take the next optimizer step, on the sampler's batch unless one is given."""
-        index, world = self.global_step, self.world
+        index, world, objective = self.global_step, self.world, self.batches.objective
+        gathered_before, engine = self.partitions.link.gathered_bytes, self.optimizer.engine_for(index)
+        batch, lr = batch or self.batches.step(index, engine), self.schedule.lr(index)
         self.global_step += 1
-        gathered_before = self.partitions.link.gathered_bytes
-        batch, lr = batch or self.batches.sampler.step(index), self.schedule.lr(index)
         if self.settings.trainable.lora_dropout:
             torch.manual_seed(hash((self.settings.seed, index, world.process_rank)) % 2**63)
-        engine, normalizer = self.optimizer.engine_for(index), self.batches.objective.normalizer(batch)
+        normalizer = objective.normalizer(batch)
         # ZeRO-3 averages the gradients over the ranks, and we want the mean over all their terms.
         scale, last = world.world_size / normalizer, len(batch.micro_batches) - 1
         # With one GPU to a rank, autograd's own thread gains nothing, and costs a short step 10%.
@@ -119,7 +126,7 @@ class Trainer:
                 engine.forward_backward(micro_batch, self.batches.terms, scale, ends_step=i == last)
                 for i, micro_batch in enumerate(batch.micro_batches)
             ]
-        self.batches.sampler.prepare(index + 1)
+        self.batches.prepare(index + 1)
         # The step's one host sync: the loss and any rank's request to stop travel with the gradient norm.
         own = summed(sums)
         grad_norm, (stops, *totals) = engine.update(lr, interrupted(), *own.values())
@@ -130,11 +137,14 @@ class Trainer:
         speed = batch.token_count / (self._timed_from - began)
         gathered = self.partitions.link.gathered_bytes - gathered_before
         loss, peak = means.pop("loss"), peak_memory_bytes(world)
-        return StepMetrics(self.global_step, loss, lr, grad_norm, speed, peak, gathered, details=means)
+        details = objective.logged(means, batch)
+        return StepMetrics(
+            self.global_step, loss, lr, grad_norm, speed, peak, gathered, batch.sample, details=details
+        )
 
     def train(self, interrupted: Callable[[], bool] = lambda: False) -> Path | None:
         """Train until the run is done or a rank is `interrupted`, and save. Returns its folder if it is done."""
-        total = self.schedule.total_steps
+        total, failure = self.schedule.total_steps, None
         with ExitStack() as stack:
             run = RunWriter(self.job, self.info, self.optimizer, stack)
             # Before a checkpoint is loaded, while the model is as the run starts.
@@ -142,8 +152,17 @@ class Trainer:
             if not keep_reference(self.partitions, self._zero_config, data_sets, run.folder, interrupted):
                 return None
             self.global_step = run.begin()
-            self._loop(run, interrupted)
+            try:
+                self._loop(run, interrupted)
+            except RewardError as error:  # Every rank has it, between two steps.
+                failure = error
+                if self.global_step:
+                    self._check_last_update(run)
+                    run.save_checkpoint(self.global_step)
             run.finish(self.global_step)
+        if failure:
+            self.world.barrier()  # A rank that ended now would end rank 0 while it writes.
+            raise RewardError(f"{failure} {saved_after_failure(run, self.global_step)}") from failure
         if self.world.is_main:
             print_closing(run, self.global_step, total, self._is_done(run))
         return run.folder.path if self._is_done(run) else None
@@ -160,7 +179,7 @@ class Trainer:
         while not (self._is_done(run) or self._stopping):
             metrics = self.step(interrupted=interrupted)
             step = metrics.step
-            if not (math.isfinite(metrics.loss) and math.isfinite(metrics.grad_norm)):
+            if not all(map(math.isfinite, (metrics.loss, metrics.grad_norm, *metrics.details.values()))):
                 finding = f"The loss or its gradient is not finite at step {step} (loss {metrics.loss:.4g})"
                 run.fail_diverged(finding, step - 1)
             run.logger.step(metrics)
@@ -189,7 +208,7 @@ class Trainer:
             return
         engine = self.optimizer.engine_for(max(step - 1, 0))
         with self.model.without_eight_bit():
-            evaluation = evaluate(engine, self._held_out, interrupted)
+            evaluation = evaluate(engine, self._held_out, interrupted, step)
         if evaluation:
             if not math.isfinite(evaluation.loss):
                 run.fail_diverged(f"The held-out loss is not finite after step {step}", step)
@@ -202,8 +221,8 @@ class Trainer:
         index = self.global_step - 1
         batch = self.batches.sampler.step(index).micro_batches[0]
         with self.optimizer.engine_for(index).evaluating() as forward:
-            (loss,) = self.world.sum(self.batches.terms(forward(batch), batch)["loss"])
-        if not math.isfinite(loss):
+            (total,) = self.world.sum(forward(batch).sum())
+        if not math.isfinite(total):
             run.fail_diverged(f"The loss is not finite after step {self.global_step}", self.global_step)
 
     def _describe(
@@ -277,9 +296,8 @@ def _optimizer(
     )
 
 
-def _held_out_batches(settings: TrainSettings, batching: Batching, data: TokenizedData) -> Batches:
-    objective, limit = settings.objective, settings.held_out.eval_sequences
-    if limit:
-        return Batches(objective, batching.sample(data, limit), 1, held_out=True)
+def _held_out_steps(settings: TrainSettings, batching: Batching, data: TokenizedData) -> tuple[Sampler, int]:
+    if limit := settings.held_out.eval_sequences:
+        return batching.sample(data, limit), 1
     sampler = batching.in_order(data)
-    return Batches(objective, sampler, sampler.steps_per_epoch, held_out=True)
+    return sampler, sampler.steps_per_epoch

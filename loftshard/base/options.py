@@ -39,6 +39,7 @@ class Group(enum.Enum):
     BATCHES = "Batch size and training length"
     OPTIMIZER = "Optimizer"
     BADAM = "BAdam (with --optimizer badam)"
+    GRPO = "Reinforcement learning (with --objective grpo)"
     TRAINABLE = "Trainable parameters"
     PERFORMANCE = "Memory and speed"
     EVALUATION = "Evaluation"
@@ -182,12 +183,9 @@ def trust_remote_code_option() -> Any:
 
 
 def options_of(settings_class: type) -> list[Option]:
-    """Its own and those of its parts. Parts that declare the same name share one flag."""
-    found: dict[str, Option] = {}
-    for field in dataclasses.fields(settings_class):
-        for spec in _field_options(field):
-            found.setdefault(spec.name, spec)
-    return list(found.values())
+    """Its own and those of its parts. Parts that declare the same name share one flag, as the last declares it."""
+    fields = dataclasses.fields(settings_class)
+    return list({spec.name: spec for field in fields for spec in _field_options(field)}.values())
 
 
 @functools.cache
@@ -215,14 +213,19 @@ def from_values(settings_class: type[AnySettings], values: Mapping[str, Any]) ->
         if "part" in field.metadata:
             own = {field.name: from_values(field.metadata["part"], own)}
         elif "table" in field.metadata:
-            own = {field.name: _chosen(specs[0], field.metadata["table"], own)}
+            others = (each for each in dataclasses.fields(settings_class) if each is not field)
+            shared = {spec.name for each in others for spec in _field_options(each)}
+            own = {field.name: _chosen(specs[0], field.metadata["table"], own, shared)}
         arguments |= own
     return settings_class(**arguments)
 
 
-def _chosen(selector: Option, table: Mapping[str, type[Settings]], values: Mapping[str, Any]) -> Settings:
+def _chosen(
+    selector: Option, table: Mapping[str, type[Settings]], values: Mapping[str, Any], shared: set[str]
+) -> Settings:
+    """`shared` are the options that other parts take too."""
     chosen = table[selector.checked(values.get(selector.name, selector.default))]
-    taken = {spec.name for spec in options_of(chosen)}
+    taken = shared | {spec.name for spec in options_of(chosen)}
     for name, other in table.items():
         for spec in options_of(other):
             if spec.name in values.keys() - taken:

@@ -70,6 +70,17 @@ class AnswerReader:
             text, stopped = text.partition(self.stop_text)[0], True
         return self.parted(text, stopped, self.opens_thought(prompt))
 
+    def as_written(self, written: Sequence[int]) -> str:
+        """With its reasoning and its marks, but without its stop and special tokens."""
+        text = self.spell(written[:-1] if written and written[-1] in self.stop_ids else written)
+        return self._special.sub("", text.partition(self.stop_text)[0] if self.stop_text else text)
+
+    def spells_stop(self, written: Sequence[int]) -> bool:
+        """Whether it has just spelled out an end of turn that is no token."""
+        return bool(self.stop_text) and self.stop_text in self.spell(
+            written[-len(self.stop_text.encode()) - 1 :]
+        )
+
     def reference(self, text: str) -> str:
         """A reference's answer. Data that has been through a chat template spells out the template's marks."""
         return self.parted(self._stop.split(text)[0], True).text

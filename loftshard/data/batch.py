@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,14 @@ class BatchImage(NamedTuple):
     image: Image
 
 
+class Sampled(NamedTuple):
+    """Of labels that the model wrote itself. The tensors have a float32 for each."""
+
+    temperature: float
+    advantages: torch.Tensor
+    logprobs: torch.Tensor  # as the sampler found them
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     input_ids: torch.Tensor  # [B, L] int64, padded on the right to the longest row
@@ -43,6 +51,7 @@ class MicroBatch:
     # Where a shared token is a label of several sequences: one of each distinct label, and each label's among those.
     repeats: tuple[torch.Tensor, torch.Tensor] | None = None
     images: Sequence[BatchImage] = ()  # in the order of their tokens
+    sampled: Sampled | None = None
 
     def distinct(self, by_label: torch.Tensor) -> torch.Tensor:
         """Values on the host, without those of the repeated labels."""
@@ -68,6 +77,9 @@ class Step:
     label_count: int
     token_count: int
     example_count: int = 0
+    # Where the model wrote the step's labels: figures about them, and an example, for the logs.
+    details: dict[str, float] = field(default_factory=dict)
+    sample: dict[str, Any] | None = None
 
 
 def collate(

@@ -1,18 +1,22 @@
 """Records as prompts to answer: with the reference answer if they have one, or from a file that has none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.images.image import digest_of
-from loftshard.data.record import IMAGES, Chat, Message, Pair, Preference, Record, Text, content_parts
+from loftshard.data.record import IMAGES, Chat, Message, Pair, Preference, Record, Task, Text, content_parts
+from loftshard.data.schema import marks
+from loftshard.data.schema.cells import cell_text, is_missing
 from loftshard.data.schema.columns import Columns
-from loftshard.data.schema.layouts import CHATS, PAIRS, TEXT, Layout, listed
+from loftshard.data.schema.layouts import CHATS, PAIRS, TEXT, Layout, listed, plain_name
 from loftshard.data.settings import RecordSettings
 
 _NO_ANSWER = "\0"  # a column that no file has
+# A task's reference is the first of these that it has.
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reference", "completion", "response", "output")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ def _as_json(message: Message) -> dict[str, Any]:
 
 def with_reference(record: Record) -> Prompt | None:
     """The record's last answer in words, and all that stands before it. Of a preference pair, the chosen one."""
+    if isinstance(record, Task):
+        return Prompt(record.prompt, record.reference) if record.reference else None
     if isinstance(record, Preference):
         return with_reference(record.chosen)
     if isinstance(record, Pair) and record.prompt.strip() and record.completion.strip():
@@ -105,3 +111,49 @@ class PromptColumns(Columns):
         if layout.prompt:
             layout, cells = replace(layout, completion=_NO_ANSWER), {**cells, _NO_ANSWER: ""}
         return super()._record(layout, where, cells)
+
+
+class TaskColumns(PromptColumns):
+    """A prompt, and every other column as it is. No column drops a row: a `label` is for the rewards."""
+
+    def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
+        super().__init__(settings, report)
+        self._answer_column = settings.completion_column
+
+    def useful(self, names: Sequence[str], where: str) -> list[str]:
+        super().useful(names, where)  # It refuses a table with no prompts.
+        return list(names)
+
+    def record(self, where: str, cells: Mapping[str, Any]) -> Record:
+        unmarked = {name: cell for name, cell in cells.items() if plain_name(name) not in marks.RECORD_KEYS}
+        record = super().record(where, unmarked)
+        if not (prompt := unanswered(record)):
+            return Text("", where)
+        reference = self._reference(where, cells)
+        if isinstance(record, Chat) and isinstance(prompt.record, Chat):
+            closing = record.messages[len(prompt.record.messages) :]
+            if closing[1:] and not closing[-1]["content"]:  # The last is the empty one of `_record`.
+                raise UserError(
+                    f"{where}: the prompt ends in a message of the assistant's, and a completion starts a new one. "
+                    "Remove that message."
+                )
+            reference = reference or (closing[-1]["content"] if closing else "")
+        columns = {name: cell for name, cell in cells.items() if name != "prompt"}
+        return Task(prompt.record, reference if reference.strip() else None, columns)
+
+    def _reference(self, where: str, cells: Mapping[str, Any]) -> str:
+        """A column that is not named, and holds no text, is only for the user's rewards."""
+        spelled = {plain_name(name): name for name in cells}
+        if wanted := self._answer_column:
+            if plain_name(wanted) not in spelled:
+                raise UserError(
+                    f"{where}: expected `{wanted}`, but the columns are {listed(cells)}. Check --completion-column."
+                )
+            return cell_text(cells[spelled[plain_name(wanted)]], wanted, where)
+        for name in filter(None, map(spelled.get, ANSWER_COLUMNS)):
+            if not (is_missing(cells[name]) or isinstance(cells[name], list | Mapping | bytes)):
+                return cell_text(cells[name], name, where)
+        return ""
+
+    def _report_unused(self, *_: Any, **__: Any) -> None:
+        """The rewards get them all."""

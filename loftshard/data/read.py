@@ -6,6 +6,7 @@ from pathlib import Path
 from loftshard.base.console import note
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.data.locate import DataSource, locate_data
+from loftshard.data.prompts import TaskColumns
 from loftshard.data.readers.files import file_rows
 from loftshard.data.readers.hub import dataset_rows
 from loftshard.data.record import Record
@@ -29,6 +30,8 @@ def read_records(
     `as_pairs` overrides the settings on whether the rows are preference pairs. Unless they are read `to_learn`
     from, as for calibration, a doubt about which answers are meant is no reason to refuse them.
     """
+    if settings.reads_tasks:
+        return read_as(source, settings, TaskColumns(settings, report))
     as_pairs = settings.reads_pairs if as_pairs is None else as_pairs
     return read_as(source, settings, (PairColumns if as_pairs else Columns)(settings, report, to_learn))
 

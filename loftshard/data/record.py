@@ -1,7 +1,7 @@
 """What a data file holds, whatever its format."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loftshard.data.images.image import Image, PlacedImage
@@ -86,7 +86,29 @@ class Preference:
     where: str = field(default="the pair", compare=False)
 
 
-Record = Text | Pair | Chat | Segments | Preference | Unlearned
+@dataclass(frozen=True)
+class Task:
+    """A prompt for the model to answer, and what a reward may judge that by."""
+
+    prompt: Pair | Chat  # A pair's completion is empty, and a chat ends where the answer would start.
+    reference: str | None  # the record's own answer
+    columns: Mapping[str, Any]  # as the file has them
+
+    @property
+    def where(self) -> str:
+        return self.prompt.where
+
+    @property
+    def answered(self) -> Pair | Chat:
+        """With its reference, as SFT would read it."""
+        prompt, text = self.prompt, self.reference or ""
+        if isinstance(prompt, Pair):
+            return replace(prompt, completion=text)
+        messages = (*prompt.messages, {"role": "assistant", "content": text})
+        return replace(prompt, messages=messages, learned=(len(prompt.messages),))
+
+
+Record = Text | Pair | Chat | Segments | Preference | Task | Unlearned
 
 
 class Tokens(NamedTuple):

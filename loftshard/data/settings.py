@@ -144,6 +144,11 @@ class RecordSettings(Settings):
         return bool(self.chosen_column or self.rejected_column)
 
     @property
+    def reads_tasks(self) -> bool:
+        """Whether each row is a prompt, with all its other columns."""
+        return False
+
+    @property
     def maps_columns(self) -> bool:
         answers = (self.completion_column, self.chosen_column, self.rejected_column)
         return any((self.text_column, self.prompt_column, self.messages_column, *answers))
@@ -157,6 +162,7 @@ class RecordKind(enum.Enum):
 
     ANSWERS = "plain text, or an answer to each prompt"
     PAIRS = "a chosen and a rejected answer to each prompt"
+    PROMPTS = "prompts, and any columns that the rewards need"
 
     @property
     def sequences(self) -> int:
@@ -192,8 +198,14 @@ class DataSettings(RecordSettings):
         group=Group.DATA,
     )
     trust_remote_code: bool = trust_remote_code_option()
-    kind: RecordKind = RecordKind.ANSWERS  # It is no option: the objective sets it.
+    kind: RecordKind = RecordKind.ANSWERS  # It is no option, nor are the next two: the objective sets them.
+    group_size: int = 1  # the completions that are sampled for each prompt
+    completion_tokens: int = 0  # the most in one of those
 
     @property
     def reads_pairs(self) -> bool:
         return self.kind is RecordKind.PAIRS
+
+    @property
+    def reads_tasks(self) -> bool:
+        return self.kind is RecordKind.PROMPTS

@@ -1,6 +1,7 @@
 """A job's data: one source or several, or one side of their --eval-split."""
 
 import hashlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -18,8 +19,10 @@ from loftshard.data.settings import SAMPLE_PATH, USUAL_SEQ_LEN, DataSettings, Re
 from loftshard.data.split import Split, Taken, Unseen
 from loftshard.data.tokenize.cache import TokenCache
 from loftshard.data.tokenize.counts import Counts
-from loftshard.data.tokenize.encode import Encoded
+from loftshard.data.tokenize.encode import Encoded, Encoder
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.data.tokenize.tasks import TokenizedTasks
+from loftshard.data.tokenize.tokenizer import load_tokenizer
 
 _BY_EXAMPLE = ("lengths", "label_counts", "sequence_counts", "needed_lengths", "is_text")
 
@@ -57,8 +60,8 @@ class WeightedData(TokenizedData):
 
     def __init__(self, data: TokenizedData, weight: float, seed: int) -> None:
         self._data, self.notes = data, data.notes
-        count = min(len(data), 1) and max(round(weight * len(data)), 1)
-        self._chosen = np.sort(np.resize(np.random.RandomState(seed).permutation(len(data)), count))
+        self._chosen = _chosen(len(data), weight, seed)
+        count = len(self._chosen)
         self.fingerprint = hashlib.sha256(f"{data.fingerprint} {count} {seed}".encode()).hexdigest()
         for name in _BY_EXAMPLE:
             setattr(self, name, getattr(data, name)[self._chosen])
@@ -71,6 +74,11 @@ class WeightedData(TokenizedData):
 
     def _scan(self) -> Iterator[Tokens]:
         return self._data._scan()
+
+
+def _chosen(total: int, weight: float, seed: int) -> np.ndarray:
+    count = min(total, 1) and max(round(weight * total), 1)
+    return np.sort(np.resize(np.random.RandomState(seed).permutation(total), count))
 
 
 def _total(parts: list[Counts]) -> Counts:
@@ -98,6 +106,8 @@ class Sources:
 
     def tokenize(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
         """With no --seq-len, no chat or pair is cut. `counts.seq_len` has the length that was chosen."""
+        if settings.reads_tasks:
+            return self._some_tasks(tokenizer_folder, settings)
         cache = TokenCache(tokenizer_folder, settings)
         if not (seq_len := settings.seq_len):
             limit = _most_positions(tokenizer_folder, settings.trust_remote_code)
@@ -106,7 +116,27 @@ class Sources:
 
     def whole(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedData:
         """The examples before any is cut or split, to choose a length by. `tokenize` then finds them cached."""
+        if settings.reads_tasks:
+            return self._tasks(tokenizer_folder, settings)
         return self._examples(TokenCache(tokenizer_folder, settings), None)
+
+    def _tasks(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedTasks:
+        notes, trust = list[str](), settings.trust_remote_code
+        parts = zip(
+            map(list, self.records(settings, notes.append)), self.weights or itertools.repeat(1), strict=False
+        )
+        records = [part[index] for part, weight in parts for index in _chosen(len(part), weight, self.seed)]
+        encoder = Encoder(load_tokenizer(tokenizer_folder, trust), settings, notes.append)
+        return TokenizedTasks(records, encoder, settings, _most_positions(tokenizer_folder, trust), notes)
+
+    def _some_tasks(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedTasks:
+        if len(data := self._tasks(tokenizer_folder, settings)):
+            return data
+        counts, side = data.counts, " to hold out" * self.held_out
+        remedy = "Raise --seq-len" if counts.dropped_long_prompt else "Check that it is the file you meant"
+        raise UserError(
+            f"{', '.join(self.names)} has no usable prompt{side} ({counts.drop_reasons() or 'no records'}). {remedy}."
+        )
 
     def _needed_length(self, whole: TokenizedData, limit: int) -> int:
         needed = whole.needed_lengths[~whole.is_text]

@@ -18,7 +18,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.images.image import Image, digest_of
 from loftshard.data.locate import locate_data
 from loftshard.data.read import read_records
-from loftshard.data.record import IMAGES, Chat, Pair, Preference, Record
+from loftshard.data.record import IMAGES, Chat, Pair, Preference, Record, Task
 from loftshard.data.settings import RecordSettings
 
 _ANSWERS_TO_A_PROMPT = 16  # Sampled answers and ranked pairs seldom come in larger groups.
@@ -166,6 +166,10 @@ def _all_hashes(sources: Sequence[str], settings: RecordSettings, seed: int = 0)
 
 def _hashes(record: Record, seed: int = 0) -> tuple[int, int] | None:
     """Of its prompt and of all of it. A record with no text is dropped, and must not take a held-out place."""
+    if (
+        isinstance(record, Task) and record.reference
+    ):  # so that SFT and GRPO hold out the same records of a file
+        record = record.answered
     if not (whole := "\0".join(_texts(record))):
         return None
     return _hash("\0".join(_texts(_prompt(record))) or whole, seed), _hash(whole, seed)
@@ -178,6 +182,8 @@ def _hash(text: str, seed: int) -> int:
 
 def _prompt(record: Record) -> list[Any]:
     """What stands before the first answer, which is the same whether it is written as columns or as a chat."""
+    if isinstance(record, Task):
+        return _prompt(record.prompt)
     if isinstance(record, Preference):
         return _prompt(record.chosen)
     if isinstance(record, Pair):

@@ -4,8 +4,9 @@
     for completion in decoder.decode([Request(prompt, 512, seed, stop_ids) for seed in range(8)], Sampling(1.0)):
         ...
 
-The model's parameters must be whole while a call lasts, and its forward pass must make no collective calls. Between
-calls they may change in place, at no cost, or move, at the cost of new CUDA graphs. The cache exists only in a call.
+On the fast path, the model's parameters must be whole while a call lasts, and its forward pass must make no collective
+calls. Between calls they may change in place, at no cost, or move, at the cost of new CUDA graphs. The cache exists
+only in a call.
 """
 
 import warnings
@@ -38,11 +39,18 @@ _CACHE_SHARE, _PREFILL_BYTES = (
 
 class Decoder:
     def __init__(
-        self, model: QuantizedCausalLM, batch_size: int | None = None, memory_bytes: int | None = None
+        self,
+        model: QuantizedCausalLM,
+        batch_size: int | None = None,
+        memory_bytes: int | None = None,
+        why_stock: str | None = None,
     ) -> None:
-        """`batch_size` rows run at once, if their cache fits in `memory_bytes`: by default, most of what is free."""
+        """`batch_size` rows run at once, if their cache fits in `memory_bytes`: by default, most of what is free.
+
+        `why_stock` is a reason of the caller's to decode with transformers' own code.
+        """
         self._model, self._batch_size, self._memory_bytes = model, batch_size, memory_bytes
-        self._reason = _why_not_fast(model)
+        self._reason = why_stock or _why_not_fast(model)
         self.passes: Passes | None = None
 
     @property

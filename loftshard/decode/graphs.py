@@ -21,6 +21,8 @@ class Graphs:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.failure: str | None = None if self._stream else "no GPU"  # why functions run eagerly
         self.captures = 0
+        # It keeps the pool through a `clear`. Abandoned pools would pile up, since no capture can free them.
+        self._first: Any = None
 
     def clear(self) -> None:
         """Call this when a tensor that they use has moved."""
@@ -65,7 +67,7 @@ class Graphs:
             torch.cuda.set_sync_debug_mode("error")
             function()
         torch.cuda.current_stream(self._device).synchronize()
-        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each, _ in self._graphs.values()), None)
+        graph, pool = torch.cuda.CUDAGraph(), self._first and self._first.pool()
         with ExitStack() as undo:
             if gc.isenabled():  # It could free another graph, which CUDA forbids during a capture.
                 gc.disable()
@@ -74,4 +76,5 @@ class Graphs:
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             undo.callback(graph.capture_end)
             function()
+        self._first = self._first or graph
         return graph

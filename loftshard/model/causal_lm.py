@@ -166,7 +166,10 @@ class QuantizedCausalLM(nn.Module):
         )
         rows = self.outputs(inputs, segments, seen=self.see(batch.input_ids, batch.images)).flatten(0, 1)
         rows = take_rows(rows, positions) if batch.tree else rows.index_select(0, positions)
-        return rows if states_only else batch.for_each_label(self.logprobs(rows, targets, observe=observe))
+        if states_only:
+            return rows
+        temperature = batch.sampled.temperature if batch.sampled else 1.0
+        return batch.for_each_label(self.logprobs(rows, targets, observe=observe, temperature=temperature))
 
     def see(self, ids: Tensor, images: Sequence[BatchImage]) -> ImageInputs | None:
         """Run the tower on a batch's images, if it has any. `ids` are on the host."""
@@ -190,11 +193,17 @@ class QuantizedCausalLM(nn.Module):
             return module(**inputs, use_cache=False)[0]
 
     def logprobs(
-        self, rows: Tensor, targets: Tensor, as_logits: bool = False, observe: Observer | None = None
+        self,
+        rows: Tensor,
+        targets: Tensor,
+        as_logits: bool = False,
+        observe: Observer | None = None,
+        temperature: float = 1.0,
     ) -> Tensor:
         """The log-probability of each target, from its row of `outputs` with the same `as_logits`."""
         if self._chunks_head(as_logits):
-            return self.causal_lm.get_output_embeddings().logprobs(rows, targets, observe)
+            return self.causal_lm.get_output_embeddings().logprobs(rows, targets, observe, temperature)
+        rows = rows if temperature == 1 else rows.float() / temperature
         if observe:
             show_logits(observe, rows, targets)
         return -nn.functional.cross_entropy(rows.float(), targets, reduction="none")

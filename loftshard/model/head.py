@@ -46,6 +46,10 @@ class LogitTransform:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """This, and then a division by the temperature."""
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+
 
 @dataclass(frozen=True)
 class _RowLogits:
@@ -204,17 +208,24 @@ class Head(nn.Module):
             logits.index_add_(-1, rows.ids, rows.logits(hidden))
         return logits
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, observe: Observer | None = None) -> Tensor:
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, observe: Observer | None = None, temperature: float = 1.0
+    ) -> Tensor:
         """The float32 log-probability of each of `targets` [tokens], from `hidden` [tokens, width]."""
         if not self.rows:
-            return self._logprobs(hidden, targets, observe, None)
+            return self._logprobs(hidden, targets, observe, None, temperature)
         added = self.rows[0].logits(hidden)
         rows = _RowLogits(self.rows[0].ids, added, torch.empty_like(added))
-        logprobs = self._logprobs(hidden, targets, observe, rows)
+        logprobs = self._logprobs(hidden, targets, observe, rows, temperature)
         return logprobs + _FrozenHeadLogprobs.apply(added, torch.zeros_like(logprobs), rows.gradient)
 
     def _logprobs(
-        self, hidden: Tensor, targets: Tensor, observe: Observer | None, rows: _RowLogits | None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        observe: Observer | None,
+        rows: _RowLogits | None,
+        temperature: float,
     ) -> Tensor:
         assert self.transform is not None
         # `self.weight` would gather the weight here, and keep it for the whole pass.
@@ -225,8 +236,9 @@ class Head(nn.Module):
             torch.is_grad_enabled() and wish
             for wish in (hidden.requires_grad, "weight" in trained, "bias" in trained)
         ]
+        transform = self.transform.at(temperature)
         compute = partial(
-            _losses_and_gradients, targets=targets, transform=self.transform, observe=observe, rows=rows
+            _losses_and_gradients, targets=targets, transform=transform, observe=observe, rows=rows
         )
         if trained:
             return self(hidden, lambda inputs: _TrainedHeadLogprobs.apply(compute, wanted, *inputs))

@@ -21,6 +21,8 @@ from loftshard.kernels.limits import LARGEST_DEQUANTIZED_BYTES
 TILE_TOKENS = 8192
 # PyTorch rounds pinned memory up to a power of two, so an offloaded activation is stored in pieces of that size.
 PINNED_CHUNK_BYTES = 2**24
+# The least that sampling needs beside the whole packed model, for a prefill and the cache of a few rows.
+DECODING_BYTES = 4 * 2**30
 _MOST_HEAD_GROUPS = 8
 _TOWER_SCRATCH = 2  # times its weights. Worked out for eight images in Gemma 3's tower, and not measured.
 # The estimate has been 12% too low, and what only gains speed must not be why a run is out of memory.
@@ -245,6 +247,12 @@ def most_that_can_be_kept(shape: ModelShape, work: Workload, savings: Savings, m
 
     room, ways = usable_bytes(memory_bytes) - ESTIMATE_MARGIN * total(Kept()), ways_to_keep(shape, work)
     return ways[bisect_left(ways[1:], True, key=lambda kept: total(kept) > room)]
+
+
+def sampling_bytes(shape: ModelShape, work: Workload) -> int:
+    """What a rank needs to sample between two steps, with every weight gathered."""
+    whole = footprint(shape, replace(work, kept=ways_to_keep(shape, work)[-1]), 0)
+    return whole.weights + whole.optimizer + DECODING_BYTES
 
 
 def offloaded_bytes(shape: ModelShape, work: Workload, offloaded: int) -> int:

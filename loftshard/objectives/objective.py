@@ -1,9 +1,9 @@
 """What the commands, the training step and evaluation need from an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from loftshard.base.errors import UserError
 from loftshard.base.options import Settings
@@ -32,6 +32,23 @@ class Objective(Settings, ABC):
     # How many `scores` of each example the loss needs from the model as the run starts.
     reference_width: ClassVar[int] = 0
     card_remark: ClassVar[str] = ""  # a sentence for an export's model card
+    # The logged figure that is charted and tells the best step; what a better step has done to it; and what to try.
+    headline: ClassVar[str] = "loss"
+    improved: ClassVar[str] = "lowered"
+    if_no_better: ClassVar[str] = (
+        "Check the labels with `train data`, and train again with a lower --lr or more data."
+    )
+
+    @property
+    def flags_to_repeat(self) -> str:
+        """What must follow `--resume`, because it is never taken from the run's record."""
+        return ""
+
+    def check(self) -> None:
+        """Refuse what a job could not run with, before any rank starts."""
+
+    def check_reused(self, given: Mapping[str, Any], run: str, is_binding: bool) -> None:
+        """Of a run's stored objective, whose options a command is about to take, but for those that are `given`."""
 
     def reading(self, settings: DataSettings) -> DataSettings:
         """The data's settings, for this objective's kind of record."""
@@ -65,12 +82,31 @@ class Objective(Settings, ABC):
         """bool, on the host: those of `batch.targets` that the model should write. Perplexity is theirs."""
         return batch.targets.new_ones(len(batch.targets)).bool()
 
+    def logged(self, means: Mapping[str, float], step: "Step") -> dict[str, float]:
+        """What a step logs beside its loss, from its other terms over `normalizer`."""
+        return dict(means)
+
     def description(self, examples_per_step: float) -> str:
         """A line for the start of a run, or nothing."""
         return ""
 
     def metrics_text(self, means: Mapping[str, float]) -> str:
         """What the console shows of the other terms, to follow the loss."""
+        return ""
+
+    def evaluation_text(self, step: int, evaluation: Mapping[str, float]) -> str:
+        """What the console shows of an evaluation in training."""
+        return (
+            "Held-out loss after {} steps: {loss:.4f} (perplexity {perplexity:.3f}, token accuracy "
+            "{token_accuracy:.1%}){}"
+        ).format(step, self.metrics_text(evaluation), **evaluation)
+
+    def score_text(self, held_out_loss: float) -> str:
+        """The `headline` of an evaluation with this loss."""
+        return f"{held_out_loss:.4f}"
+
+    def why_nothing_was_learned(self, steps: Sequence[Mapping[str, float]]) -> str:
+        """A warning, if these rows of the log show that."""
         return ""
 
     def result_text(self, evaluation: Mapping[str, float]) -> str:

@@ -13,7 +13,7 @@ from loftshard.base.errors import FormatError, UserError
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.format.hub import HUB_PREFIX
 from loftshard.format.safetensors_io import TensorFile
-from loftshard.run.logs import EVAL_NAME, METRICS_NAME, best_step, read_log
+from loftshard.run.logs import EVAL_NAME, METRICS_NAME, SAMPLES_NAME, best_step, read_log
 from loftshard.run.record import CHAT_TEMPLATE_NAME, SETTINGS_NAME, RunRecord, read_record
 from loftshard.run.settings import StepChoice
 
@@ -21,7 +21,7 @@ ADAPTER_NAME = "adapter.safetensors"
 START_NAME = "start.safetensors"
 _OWN_FILES = (
     *(SETTINGS_NAME, CHAT_TEMPLATE_NAME, METRICS_NAME, EVAL_NAME, "*.safetensors", "*.id", "answers-*.jsonl"),
-    *("checkpoints", "tensorboard", "wandb"),
+    *(SAMPLES_NAME, "checkpoints", "tensorboard", "wandb"),
 )
 
 AnyRecordSettings = TypeVar("AnyRecordSettings", bound=RecordSettings)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 METRICS_NAME, EVAL_NAME = "metrics.jsonl", "eval.jsonl"
+SAMPLES_NAME = "completions.jsonl"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,8 @@ class _Row:
     def row(self) -> dict[str, Any]:
         row = asdict(self)
         details = row.pop("details")
-        return row | details
+        row.pop("sample", None)
+        return {name: value for name, value in row.items() if value is not None} | details
 
 
 @dataclass(frozen=True)
@@ -32,23 +34,24 @@ class StepMetrics(_Row):
     tokens_per_second: float
     peak_memory_bytes: int
     gathered_bytes: int  # the size of all that the step all-gathered
+    sample: dict[str, Any] | None = None  # of what the model wrote in the step. It has a log of its own.
 
 
 @dataclass(frozen=True)
 class Evaluation(_Row):
-    loss: float  # the objective's mean
+    loss: float  # the objective's mean; under GRPO, minus the mean reward
     perplexity: float
     tokens: int  # supervised; under DPO, this, the perplexity and the accuracy are the chosen answers'
-    token_accuracy: float  # the share of them that the model finds likeliest
+    token_accuracy: float | None  # the share of them that the model finds likeliest, unless it wrote them
 
 
-def read_log(path: Path) -> dict[int, dict[str, Any]]:
-    """The rows by step. Each has a `loss`. A line that a kill or a full disk cut short is left out."""
+def read_log(path: Path, figure: str | None = "loss") -> dict[int, dict[str, Any]]:
+    """The rows by step. Each has that figure. A line that a kill or a full disk cut short is left out."""
     rows = {}
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
             row = json.loads(line)
-            rows[int(row["step"])] = row | {"loss": float(row["loss"])}
+            rows[int(row["step"])] = row | {figure: float(row[figure])} if figure else row
     return rows
 
 

@@ -11,6 +11,11 @@ from loftshard.quantize.settings import choose_model
 from prep.predict import predict
 from prep.settings import PlanSettings
 
+_SAMPLING = {
+    True: "Sampling: each GPU holds the whole packed model, and decodes on its own.",
+    False: "Sampling: the packed model does not fit one GPU, so each layer is gathered for each token. That is slow.",
+}
+
 
 def run_plan(settings: PlanSettings, as_json: bool) -> str:
     name, shown = choose_model(settings.model)
@@ -67,6 +72,8 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
             f"{'train ' + way['flags']:<35}{size_text(way['gpu_bytes_all_recomputed']):<14}"
             f"{size_text(way['gpu_bytes_none_recomputed']):<14}{size_text(way['ram_bytes_per_rank']):<12}{verdict}"
         )
+    for way in [way for way in plan["training"] if way["fits"] and "samples_with_whole_model" in way][:1]:
+        lines += ["", _SAMPLING[way["samples_with_whole_model"]]]
     if whole := plan["step_in_one_pass"]:
         lines += ["", f"A whole step in one pass, for a slow link: {_verdict(whole, plan['layers'])}"]
     if seeing := plan["with_images"]:

@@ -70,6 +70,12 @@ def test_a_row_of_preference_pairs_costs_what_two_sequences_do(tmp_path):
     assert pairs == plan(*common, "--batch-size", 8, "--micro-batch-size", 2) != plan(*common)
 
 
+def test_under_grpo_it_says_whether_a_gpu_samples_with_the_whole_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-70b"]))  # about 40 GiB, packed
+    for memory, words in (("80GiB", "decodes on its own"), ("40GiB", "gathered for each token")):
+        assert words in plan(tmp_path, "--objective", "grpo", "--gpus", 8, "--gpu-memory", memory)
+
+
 def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-8b"]))
 

@@ -52,19 +52,20 @@ def factors(model, shards, run):
             yield from zip(own, view_lora(adapter[layer.lora_name], matrix), strict=True)
 
 
-def train_stock(kind, shards, rows, out, start=None, **options):
-    """`kind` is SFT, DPO or KTO, and `start` a run whose adapter to start from. Returns the model and its log."""
+def train_stock(kind, shards, rows, out, start=None, given=None, **options):
+    """`kind` is SFT, DPO, KTO or GRPO, and `start` a run whose adapter to start from. Returns the model and its log.
+
+    `given` are the trainer's own arguments.
+    """
     import trl
     from datasets import Dataset
 
     model = peft_model(shards)
     for own, stored in factors(model, shards, start) if start else ():
         own.data.copy_(stored)
-    given = {} if kind == "SFT" else {"ref_model": copy.deepcopy(model)}
+    given = {"ref_model": copy.deepcopy(model)} if kind in ("DPO", "KTO") else given or {}
     values = OPTIONS | {"use_cpu": True, "gradient_checkpointing": False} | options
-    # TRL's head is a Triton kernel, which needs a GPU.
-    head = mock.patch("trl.trainer.utils._ChunkedLogProbFunction", SimpleNamespace(apply=_plain_head))
-    with head, mock.patch.dict(os.environ, NO_TELEMETRY):
+    with with_plain_head(), mock.patch.dict(os.environ, NO_TELEMETRY):
         trainer = getattr(trl, f"{kind}Trainer")(
             model,
             args=getattr(trl, f"{kind}Config")(out, **values),
@@ -76,8 +77,13 @@ def train_stock(kind, shards, rows, out, start=None, **options):
     return model, [row for row in trainer.state.log_history if "loss" in row]
 
 
-def _plain_head(hidden, weight, bias, labels, *_):
-    logits = torch.nn.functional.linear(hidden, weight, bias)
+def with_plain_head():
+    """TRL's head is a Triton kernel, which needs a GPU."""
+    return mock.patch("trl.trainer.utils._ChunkedLogProbFunction", SimpleNamespace(apply=_plain_head))
+
+
+def _plain_head(hidden, weight, bias, labels, temperature, *_):
+    logits = torch.nn.functional.linear(hidden, weight, bias) / temperature
     every = logits.log_softmax(-1)
     return (
         every.gather(1, labels[:, None])[:, 0],

@@ -17,6 +17,7 @@ class Order:
 
     `seq_len` is the length that rows are packed to. A longer example has a row to itself.
     A preference pair is one example, so it is never parted. A row of pairs holds twice `seq_len` tokens.
+    A prompt to sample completions of is a row, whatever its length.
     """
 
     def __init__(
@@ -31,14 +32,14 @@ class Order:
     ) -> None:
         self.data = data
         self._batch_size = batch_size
-        self._packing = packing
+        self._packing, self._fills_rows = packing, packing and not data.counts.prompts
         self._seed = seed
         self._shuffle = shuffle
         self._row_len = data.counts.sequences_per_example * seq_len
         self._sizes = np.minimum(data.lengths, self._row_len)
         self._plan = (
             plan_rows(self._sizes, self._row_len)
-            if packing
+            if self._fills_rows
             else RowPlan(self._sizes, np.arange(len(data) + 1))
         )
         self._current: tuple[int, np.ndarray, np.ndarray] | None = None
@@ -69,7 +70,7 @@ class Order:
             arrange = random.permutation if self._shuffle else np.arange
             order = arrange(self.rows_per_epoch)
             examples = np.arange(len(self.data))
-            if self._packing:
+            if self._fills_rows:
                 drawn = arrange(len(self.data))
                 drawn = drawn[np.argsort(self._sizes[drawn], kind="stable")]
                 examples[np.argsort(self._plan.slot_lengths, kind="stable")] = drawn

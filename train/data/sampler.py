@@ -100,6 +100,23 @@ class Sampler(Order):
             example_count=len(examples),
         )
 
+    def all_of(self, data: TokenizedData) -> Step:
+        """One step of other data, within the same limits on a pass."""
+        return Sampler(
+            data,
+            seq_len=self._row_len // data.counts.sequences_per_example,
+            batch_size=len(data),
+            micro_batch_size=self._micro_batch_size,
+            packing=self._packing,
+            seed=0,
+            process_rank=self._process_rank,
+            world_size=self._world_size,
+            shuffle=False,
+            micro_batch_tokens=self._micro_batch_tokens,
+            shares_up_to=self.shares_up_to,
+            tree_tokens=self.tree_tokens,
+        ).step(0)
+
     def forecast(self, budgets: Sequence[int]) -> list[Forecast]:
         """For each of these values of `tree_tokens`."""
         forecasts = [Forecast() for _ in budgets]

@@ -14,10 +14,12 @@ import numpy as np
 from loftshard.base.console import note, printable
 from loftshard.base.errors import UserError
 from loftshard.data.record import Tokens, images_in
+from loftshard.data.schema.layouts import listed
 from loftshard.data.settings import USUAL_SEQ_LEN, DataSettings
 from loftshard.data.sources import JoinedData, training_sources
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.store import TokenizedData
+from loftshard.data.tokenize.tasks import TokenizedTasks
 from loftshard.data.tokenize.tokenizer import load_tokenizer
 from train.data.order import USUAL_ROWS, Order
 from train.data.packing import plan_rows
@@ -33,6 +35,9 @@ def show_data(
 ) -> None:
     sources = [sources] if isinstance(sources, str) else sources
     data = training_sources(sources, (), None, 0, settings)[0].tokenize(tokenizer_folder, settings)
+    if isinstance(data, TokenizedTasks):
+        _show_tasks(data, tokenizer_folder, settings, as_json)
+        return
     parts = data.parts if isinstance(data, JoinedData) else ()
     for message in data.notes:
         note(message)
@@ -71,6 +76,30 @@ def show_data(
         click.echo("\n\n".join(shown + ["..."] * (len(sequences) > len(shown))))
 
 
+def _show_tasks(data: TokenizedTasks, tokenizer_folder: Path, settings: DataSettings, as_json: bool) -> None:
+    counts, lengths = data.counts, _percentiles(data.prompt_lengths)
+    if as_json:
+        sizes = {"examples": counts.examples, "records": counts.records, "dropped": counts.dropped}
+        click.echo(json.dumps(sizes | {"lengths": lengths, "columns": data.columns}))
+        return
+    tokenizer, reference = (
+        load_tokenizer(tokenizer_folder, settings.trust_remote_code),
+        data.tasks[0].reference,
+    )
+    click.echo(
+        printable(f"{data.description('Data')}\nColumns for the rewards: {listed(data.columns) or 'none'}")
+    )
+    first = tokenizer.decode(data.prompts[0].tolist(), clean_up_tokenization_spaces=False)
+    click.echo(f"\nThe first prompt:\n\n{_shortened(first)}")
+    if reference:
+        click.echo(f"\nIts answer, for --reward exact:\n\n{_shortened(reference)}")
+
+
+def _percentiles(lengths: np.ndarray) -> dict[str, int]:
+    found = np.percentile(lengths, list(_PERCENTILES.values()), method="nearest")
+    return dict(zip(_PERCENTILES, map(int, found), strict=True))
+
+
 def _packed_len(data: TokenizedData, settings: DataSettings) -> int:
     return settings.seq_len or min(USUAL_SEQ_LEN, data.counts.seq_len)
 
@@ -95,7 +124,6 @@ def _prefix_saving(data: TokenizedData, settings: DataSettings) -> float:
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     counts = data.counts
-    lengths = np.percentile(data.lengths, list(_PERCENTILES.values()), method="nearest")
     sizes = np.minimum(data.lengths, row_len := _row_len(data, settings))
     sequences = plan_rows(sizes, row_len).rows if settings.packing else len(data)
     return {
@@ -110,7 +138,7 @@ def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
         "split": counts.split,
         "split_chats": counts.split_chats,
         "omitted_messages": counts.omitted_messages,
-        "lengths": dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
+        "lengths": _percentiles(data.lengths),
         "sequences": sequences,
         "packing_waste": 1 - int(sizes.sum()) / (sequences * row_len) if settings.packing else None,
         "shared_prefix_saving": _prefix_saving(data, settings),

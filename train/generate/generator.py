@@ -41,7 +41,7 @@ class Generator:
         self.encoder = Encoder(self.tokenizer, run.as_trained(settings.records) if run else settings.records)
         config = TextConfig.of(load_config(self.folder.path, settings.model.trust_remote_code))
         self.max_positions = config.max_positions or 2**62
-        self.reader = AnswerReader(self.tokenizer, self.encoder, _own_stop_ids(self.folder.path, config))
+        self.reader = AnswerReader(self.tokenizer, self.encoder, own_stop_ids(self.folder.path, config))
         self._sampling = Sampling(settings.sampling.temperature, settings.sampling.top_p)
 
     @cached_property
@@ -109,11 +109,7 @@ class Generator:
             """With no stop token: at a spelled end of turn, or in a loop."""
             if show:
                 show(written)
-            if reader.stop_text and reader.stop_text in reader.spell(
-                written[-len(reader.stop_text.encode()) - 1 :]
-            ):
-                return True
-            return (
+            return reader.spells_stop(written) or (
                 not limit
                 and len(written) >= expected
                 and len(written) % _SHORTEST_LOOP == 0
@@ -144,7 +140,7 @@ def _loops(ids: list[int]) -> bool:
     return any(half[period:] == half[:-period] for period in periods)
 
 
-def _own_stop_ids(folder: Path, config: TextConfig) -> list[int]:
+def own_stop_ids(folder: Path, config: TextConfig) -> list[int]:
     """Those at which the source model stops, and so its export."""
     path = folder / "generation_config.json"
     if path.is_file():

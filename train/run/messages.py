@@ -4,7 +4,7 @@ import math
 
 from loftshard.base.console import note, quoted, size_text, warn
 from loftshard.format.layout import round_up
-from loftshard.run.logs import evaluations_since_best
+from loftshard.run.logs import METRICS_NAME, evaluations_since_best, read_log
 from loftshard.run.record import RunInfo
 from train.batching import Batches
 from train.job import TrainJob
@@ -68,7 +68,7 @@ def print_opening(
             f"--data has every record of --eval-data, so {info.held_out_taken:,} of them are held out, not trained on."
         )
     # A tiny data set's default is small on purpose.
-    if info.batch_size and (settings.batch_size or steps > 100):
+    if info.batch_size and not data.counts.prompts and (settings.batch_size or steps > 100):
         _warn_of_idle_ranks(info.batch_size, info.world_size)
     # The first evaluation of trained weights is a best, and the last step ends the run anyway.
     if held_out.patience and (held_out.patience + 1) * held_out.eval_every >= info.total_steps:
@@ -85,33 +85,44 @@ def print_opening(
 
 def print_closing(run: RunWriter, done: int, total: int, has_ended: bool) -> None:
     """After `done` of the `total` steps: why the run has ended or stopped, its best step, and the next command."""
-    losses = run.held_out_losses
+    losses, objective = run.held_out_losses, run.settings.objective
+    figure, score = f"held-out {objective.headline}", objective.score_text
     out = quoted(run.folder.path)
     best = run.folder.best_checkpoint()
     verdict = ""
     if best in losses and best != done:
-        last = f", against {losses[done]:.4f} at the last" if done in losses else ""
-        verdict = f"The best step is {best}, with a held-out loss of {losses[best]:.4f}{last}. "
+        last = f", against {score(losses[done])} at the last" if done in losses else ""
+        verdict = f"The best step is {best}, with a {figure} of {score(losses[best])}{last}. "
     if not has_ended:
-        note(
-            f"Stopped and saved after step {done} of {total}. {verdict}Continue with: train --resume --out {out}"
-        )
+        note(f"Stopped and saved after step {done} of {total}. {verdict}Continue with: {_resuming(run)}")
         return
     if done < total:
         note(
             f"Stopped early, after step {done} of {total}: {evaluations_since_best(losses)} evaluation(s) in a "
-            "row have not lowered the held-out loss. To go on, use --resume with a higher --patience."
+            f"row have not {objective.improved} the {figure}. To go on, use --resume with a higher --patience."
         )
+    if reason := objective.why_nothing_was_learned(list(read_log(run.folder.path / METRICS_NAME).values())):
+        warn(reason)
+        return
     if best in losses and losses[best] >= losses.get(0, math.inf):
         warn(
-            f"No step has lowered the held-out loss of {losses[0]:.4f} that the run started with, so it has not "
-            "improved the model. Check the labels with `train data`, and train again with a lower --lr or more data."
+            f"No step has {objective.improved} the {figure} of {score(losses[0])} that the run started with, so it has "
+            f"not improved the model. {objective.if_no_better}"
         )
         return
     note(
         f"Done. {verdict}Next: train export --run {out} --out DIR\n"
         "Add --format peft for a small adapter, or gguf or compressed-tensors for a 4-bit model."
     )
+
+
+def saved_after_failure(run: RunWriter, done: int) -> str:
+    saved = f"The run is saved after step {done}" if done else "No step was taken"
+    return f"{saved}. Mend that, and continue with: {_resuming(run)}"
+
+
+def _resuming(run: RunWriter) -> str:
+    return f"train --resume --out {quoted(run.folder.path)}{run.settings.objective.flags_to_repeat}"
 
 
 def _warn_of_idle_ranks(batch_size: int, world_size: int) -> None:

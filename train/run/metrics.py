@@ -10,7 +10,7 @@ from typing import Any
 
 from loftshard.base.chart import Series, svg_chart
 from loftshard.base.console import Progress, note
-from loftshard.run.logs import EVAL_NAME, METRICS_NAME, Evaluation, StepMetrics, read_log
+from loftshard.run.logs import EVAL_NAME, METRICS_NAME, SAMPLES_NAME, Evaluation, StepMetrics, read_log
 from train.run.folder import RunFolder
 from train.run.trackers import TrackedRun, Tracker
 from train.settings import TrainSettings
@@ -34,10 +34,12 @@ class RunLogger(NullLogger):
     def __init__(
         self, run: RunFolder, start: int, total: int, settings: TrainSettings, stack: ExitStack
     ) -> None:
-        self._run, self._metrics_text = run, settings.objective.metrics_text
-        self._losses = {
-            name: self._truncate(name, start if start else -1) for name in (METRICS_NAME, EVAL_NAME)
+        self._run, self._objective, headline = run, settings.objective, settings.objective.headline
+        self._charted = {
+            name: {step: row[headline] for step, row in self._truncate(name, start, headline).items()}
+            for name in (METRICS_NAME, EVAL_NAME)
         }
+        self._truncate(SAMPLES_NAME, start, None)
         tracked = TrackedRun(run, start, settings)
         self._trackers = [stack.enter_context(Tracker(name, tracked)) for name in settings.output.trackers]
         self._progress = stack.enter_context(Progress("Training", total, "step", initial=start, leave=True))
@@ -48,51 +50,54 @@ class RunLogger(NullLogger):
 
     def step(self, metrics: StepMetrics) -> None:
         self._log(METRICS_NAME, "train", metrics.row())
-        loss = f"loss {metrics.loss:.4f}{self._metrics_text(metrics.details)}"
+        if metrics.sample:
+            self._append(SAMPLES_NAME, {"step": metrics.step, **metrics.sample})
+        loss = f"loss {metrics.loss:.4f}{self._objective.metrics_text(metrics.details)}"
         self._progress.update(detail=f"{loss}, {metrics.tokens_per_second:,.0f} tokens/s")
 
     def evaluation(self, step: int, evaluation: Evaluation) -> None:
         self._log(EVAL_NAME, "eval", {"step": step, **evaluation.row()})
-        note(
-            f"Held-out loss after {step} steps: {evaluation.loss:.4f} (perplexity {evaluation.perplexity:.3f}, "
-            f"token accuracy {evaluation.token_accuracy:.1%}){self._metrics_text(evaluation.details)}"
-        )
+        note(self._objective.evaluation_text(step, evaluation.row()))
 
     def flush(self) -> None:
         """Called before each checkpoint, so that no checkpoint is ever ahead of the log."""
-        for name, losses in self._losses.items():
-            if losses:
+        for name, figures in self._charted.items():
+            if figures:
                 with (self._run.path / name).open("a") as file:
                     os.fsync(file.fileno())
-        self._run.write_text("loss.svg", loss_chart(self._losses[METRICS_NAME], self._losses[EVAL_NAME]))
+        training, held_out = self._charted.values()
+        self._run.write_text("loss.svg", loss_chart(training, held_out, self._objective.headline))
 
-    def _log(self, name: str, section: str, row: dict[str, Any]) -> None:
+    def _append(self, name: str, row: dict[str, Any]) -> None:
         with (self._run.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
-        self._losses[name][row["step"]] = row["loss"]
+
+    def _log(self, name: str, section: str, row: dict[str, Any]) -> None:
+        self._append(name, row)
+        self._charted[name][row["step"]] = row[self._objective.headline]
         for tracker in self._trackers:
             tracker.log(row["step"], {f"{section}/{key}": row[key] for key in row if key != "step"})
 
-    def _truncate(self, name: str, last_step: int) -> dict[int, float]:
+    def _truncate(self, name: str, start: int, figure: str | None) -> dict[int, dict[str, Any]]:
         path = self._run.path / name
         if not path.exists():
             return {}
-        rows = {step: row for step, row in read_log(path).items() if step <= last_step}
+        rows = {step: row for step, row in read_log(path, figure).items() if start and step <= start}
         self._run.write_text(name, "".join(json.dumps(row) + "\n" for row in rows.values()))
-        return {step: row["loss"] for step, row in rows.items()}
+        return rows
 
 
 _MOST_POINTS = 600
 
 
-def loss_chart(training: Mapping[int, float], held_out: Mapping[int, float]) -> str:
-    """Both map a step to its loss. A long run's steps are averaged in groups."""
+def loss_chart(training: Mapping[int, float], held_out: Mapping[int, float], figure: str = "loss") -> str:
+    """Both map a step to that figure. A long run's steps are averaged in groups."""
     series = [
         Series(label, colour, points)
         for label, colour, losses in (("training", "#1f6fb2", training), ("held out", "#d9730d", held_out))
         if (points := _thinned(losses))
     ]
-    return svg_chart(series, "Step", "Loss", x_max=max([0, *training, *held_out]))
+    return svg_chart(series, "Step", figure.capitalize(), x_max=max([0, *training, *held_out]))
 
 
 def _thinned(losses: Mapping[int, float]) -> list[tuple[float, float]]:

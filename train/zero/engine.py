@@ -7,7 +7,7 @@ import atexit
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -135,6 +135,14 @@ class Engine:
                 yield model
         finally:
             model.train(training)
+
+    def all_gathered(self) -> AbstractContextManager[None]:
+        """Hold the whole model, which takes `streamed_bytes` more, and make no collective call in a forward pass."""
+        return self._schedule.all_gathered()
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self._schedule.streamed_bytes
 
     def moment(self, name: str, kind: str) -> Tensor:
         """This rank's partition of one of Adam's `MOMENTS`. It is a view, and may be written to."""

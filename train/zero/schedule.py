@@ -49,12 +49,12 @@ class GatherSchedule:
         self._streamed = _streamed_modules(model, moved.difference(kept))
         self._held: list[_Streamed] = []  # in use, or on their way
         self._awaiting_backward: _Streamed | None = None  # the last layer whose output needs a gradient
-        self._running = False
+        self._running = self._paused = False
         _share_buffers([each for each in self._streamed if each.is_layer], link.device)
         for each, following in zip_longest(self._streamed, self._streamed[1:]):
             self._hook(each, following)
 
-        streamed = {p for each in self._streamed for p in each.parameters.values()}
+        streamed = set(self._streamed_parameters())
         whole = {p: self._new_place(p) for p in self._parameters if p in moved and p not in streamed}
         for parameter in self._parameters:
             if parameter not in streamed:
@@ -78,6 +78,27 @@ class GatherSchedule:
             for each in list(self._held):
                 self._release(each)
 
+    @property
+    def streamed_bytes(self) -> int:
+        """What `all_gathered` takes."""
+        return sum(p.ds_numel * p.element_size() for p in self._streamed_parameters())
+
+    @contextmanager
+    def all_gathered(self) -> Iterator[None]:
+        """Between passes: make every parameter whole. Each rank may then run forward on its own, with no gradients."""
+        places = list(map(self._new_place, self._streamed_parameters()))
+        self._link.start(transfer for _, transfer, _ in places)
+        self._link.wait_for_all()
+        self._paused, self._arrivals = True, {}
+        for parameter, _, view in places:
+            parameter.data = view
+        try:
+            yield
+        finally:
+            self._paused = False
+            for parameter, _, _ in places:
+                parameter.data = self._empty[parameter.dtype]
+
     def refresh(self) -> None:
         """After an update, gather the trained parameters that are whole. The next forward overlaps that."""
         if self._trained:
@@ -94,11 +115,18 @@ class GatherSchedule:
             parameter.data = self._empty[parameter.dtype]
         self._streamed, self._trained = [], {}
 
+    def _streamed_parameters(self) -> list[Any]:
+        """A tied table is there once."""
+        return list(dict.fromkeys(p for each in self._streamed for p in each.parameters.values()))
+
     def _hook(self, each: _Streamed, following: _Streamed | None) -> None:
         def before(*_: Any) -> None:
-            self._enter(each, following or self._awaiting_backward)
+            if not self._paused:
+                self._enter(each, following or self._awaiting_backward)
 
         def after(_: nn.Module, __: Any, output: Any) -> Any:
+            if self._paused:
+                return None
             return self._gather_for_backward(each, output) if each.is_layer else self._release(each)
 
         module = each.module

@@ -11,6 +11,7 @@ class Counts:
     records: int = 0
     examples: int = 0
     pairs: int = 0  # the examples that are preference pairs: all or none
+    prompts: int = 0  # those that are prompts to sample completions of: all or none
     tokens: int = 0
     supervised_tokens: int = 0
     images: int = 0  # the different ones of each example

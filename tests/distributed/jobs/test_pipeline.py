@@ -124,8 +124,11 @@ def test_the_packaged_jobs_follow_each_other(tmp_path):
     write_pairs(tmp_path / "train.jsonl", count=20)
     pairs = ({"prompt": f"{n}?", "chosen": "yes", "rejected": "no"} for n in range(20))
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    for name, file in (("chat", "model"), ("dpo", "adapter_model")):
-        command(tmp_path, f"train --config {PIPELINES}/{name}.toml --steps 2")
+    problems = ({"question": f"{n}?", "answer": n} for n in range(20))
+    (tmp_path / "problems.jsonl").write_text("".join(json.dumps(each) + "\n" for each in problems))
+    for name, file in (("chat", "model"), ("dpo", "adapter_model"), ("grpo", "adapter_model")):
+        short = "--max-new-tokens 2" * (name == "grpo")
+        command(tmp_path, f"train --config {PIPELINES}/{name}.toml --steps 2 {short}")
         assert (tmp_path / "exports" / name / f"{file}.safetensors").is_file()
 
 

@@ -11,13 +11,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, redirect_stderr, suppress
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from tests.support import runs, trl_reference
+from tests.support import rewards, runs, trl_reference
 from tests.support.commands import free_port
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
@@ -34,6 +34,8 @@ OFFLOAD = {"offload": True, "recompute": "all", "micro_batch_size": 1, "keep_gat
 LONG_CONTEXT = {"recompute": "all", "tiling": "on", "offload_activations": "all", "keep_gathered": "none"}
 # Each run on several ranks, and the run on one rank that it must match.
 REFERENCES = {"adamw": "adamw", "offload": "adamw", "badam": "badam", "long-context": "adamw"}
+GRPO = {"objective": "grpo", "reward": rewards.named("digits"), "max_new_tokens": 12, "temperature": 0.3}
+GRPO |= {"steps": 12, "batch_size": 4, "lr": 5e-3, "schedule": "constant"}
 SECONDS = 170
 
 
@@ -94,6 +96,12 @@ def train_each(world, folder):
     if size > 1:
         with patch("loftshard.model.causal_lm.TILE_TOKENS", 384):
             train("long-context", **LONG_CONTEXT)
+    if size < 4:  # On two ranks, the weights are gathered anew for each step's samples.
+        with (folder / f"grpo-{size}-{world.process_rank}.log").open("w") as log, redirect_stderr(log):
+            train("grpo", **GRPO, keep_gathered="none", eval_split=0.02)
+    if size == 2:
+        with patch("train.rollouts.policy.fits_whole", lambda _: False):
+            train("grpo-streamed", **GRPO | {"steps": 2, "max_new_tokens": 3}, keep_gathered="none")
     return world.backend
 
 
@@ -179,6 +187,20 @@ def test_dpo_starts_at_ln_2_and_trains_as_on_one_rank(trained):
     for run in ("dpo-1", "dpo-2", "dpo-4", "second-stage-1"):
         first, *_, last = column(read_metrics(trained[0] / run), "loss")
         assert first == pytest.approx(math.log(2), abs=1e-5) and last != first, run
+
+
+@pytest.mark.parametrize("name", ["grpo-1", "grpo-2", "grpo-streamed-2"])
+def test_grpo_samples_from_the_weights_that_it_trains_and_learns(trained, name):
+    """A CUDA graph that read old weights would widen the gap."""
+    run, job = trained[0] / name, trained[1][int(name[-1])]
+    assert (run / "adapter.safetensors").exists(), job.exception()
+    gaps = column(read_metrics(run), "logprob_gap")
+    print(name, "gaps", gaps, "rewards", column(read_metrics(run), "reward"))
+    assert 0 < max(gaps) < 0.1
+    if "streamed" not in name:
+        assert "Decoding: CUDA graphs." in (said := (trained[0] / f"{name}-0.log").read_text()), said
+        before, after = column(read_metrics(run, "eval.jsonl"), "reward")
+        assert before < 0.3 and after > 0.7
 
 
 def test_moe_trains_as_a_command_on_two_machines_and_on_four_ranks(trained):

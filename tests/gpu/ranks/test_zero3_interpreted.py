@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from tests.support import reference, runs
+from tests.support import reference, rewards, runs
 from tests.support.interpreter import mend_interpreter
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
@@ -38,6 +38,7 @@ MODELS = {
 }
 SETTINGS = {"steps": 2, "batch_size": 2, "seq_len": 16}
 BADAM = {"optimizer": "badam", "switch_every": 1, "block_order": "ascending"}
+GRPO = {"objective": "grpo", "reward": rewards.named("token_sum"), "generations": 2, "max_new_tokens": 3}
 # The model, the settings, and whether the fused layer serves them.
 VARIANTS = {
     "LoRA folded in": ("dense", {"recompute": "1"}, True),
@@ -50,6 +51,7 @@ VARIANTS = {
     "experts": ("experts", {"recompute": "1"}, True),
     "the gated delta rule": ("hybrid", {"recompute": "1"}, True),
     "the same in a stock layer": ("full hybrid", BADAM, False),
+    "the fast decoder's samples": ("unknown", GRPO | {"temperature": 0.8}, True),
 }
 
 
@@ -102,7 +104,9 @@ def test_every_variant_follows_the_pytorch_path_and_stock_peft(device, tmp_path)
     for name, (*_, fuses) in VARIANTS.items():
         assert (ours[name][1], plain[name][1]) == (fuses, False), name
         for key in ("loss", "grad_norm"):
-            assert column(ours[name][0], key) == pytest.approx(column(plain[name][0], key), rel=1e-4), name
+            # GRPO's loss is 0 where a group's completions are equally long.
+            expected = pytest.approx(column(plain[name][0], key), rel=1e-4, abs=1e-6)
+            assert column(ours[name][0], key) == expected, name
 
     shards, metrics = tmp_path / "dense" / "shards", ours["LoRA folded in"][0]
     steps = reference.examples_by_step(shards, data, **SETTINGS)
