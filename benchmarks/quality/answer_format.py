@@ -31,7 +31,7 @@ def has_format(completions: list[str], cut_short: list[bool], **_: Any) -> list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prep-flags", default="--bits 4 --rank 16")
     parser.add_argument("--train-flags", default="--steps 60 --lr 1e-4 --max-new-tokens 48 --eval-every 20")
     parser.add_argument("--held-out", type=int, default=64, help="prompts")
