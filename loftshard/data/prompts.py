@@ -7,10 +7,22 @@ from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.images.image import digest_of
-from loftshard.data.record import IMAGES, Chat, Message, Pair, Preference, Record, Task, Text, content_parts
+from loftshard.data.record import (
+    IMAGES,
+    Chat,
+    Message,
+    Pair,
+    Preference,
+    Record,
+    Task,
+    Text,
+    content_parts,
+    record_images,
+)
 from loftshard.data.schema import marks
 from loftshard.data.schema.cells import cell_text, is_missing
 from loftshard.data.schema.columns import Columns
+from loftshard.data.schema.images import without_embedded
 from loftshard.data.schema.layouts import CHATS, PAIRS, TEXT, Layout, listed, plain_name
 from loftshard.data.settings import RecordSettings
 
@@ -50,7 +62,11 @@ def _as_json(message: Message) -> dict[str, Any]:
     images, parts = iter(message[IMAGES]), content_parts(message)
     for part in (part for part in parts if part["type"] == "image"):
         source = (image := next(images)).source
-        part |= {"path": str(source)} if isinstance(source, Path) else {"sha256": digest_of(image.read())}
+        part |= (
+            {"path": str(source)}
+            if isinstance(source, Path)
+            else {"sha256": image.digest or digest_of(image.read())}
+        )
     return {key: value for key, value in message.items() if key != IMAGES} | {"content": parts}
 
 
@@ -139,6 +155,7 @@ class TaskColumns(PromptColumns):
                 )
             reference = reference or (closing[-1]["content"] if closing else "")
         columns = {name: cell for name, cell in cells.items() if name != "prompt"}
+        columns = without_embedded(columns) if record_images(record) else columns
         return Task(prompt.record, reference if reference.strip() else None, columns)
 
     def _reference(self, where: str, cells: Mapping[str, Any]) -> str:

@@ -154,6 +154,8 @@ def images_in(sequence: object) -> tuple[PlacedImage, ...]:
 def record_images(record: Record) -> list[Image]:
     if isinstance(record, Preference):
         return record_images(record.chosen) + record_images(record.rejected)
+    if isinstance(record, Task):
+        return record_images(record.prompt)
     return record.images if isinstance(record, Chat) else []
 
 

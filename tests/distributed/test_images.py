@@ -1,13 +1,16 @@
 """Training on images with real ranks, beside stock transformers and PEFT on one chat at a time."""
 
+import base64
 import math
 
 import pytest
 import torch
 
+from loftshard.data.record import images_in
 from loftshard.data.settings import DataSettings, RecordKind
+from loftshard.data.sources import Sources
 from loftshard.data.tokenize.cache import tokenize
-from tests.support import reference, runs
+from tests.support import reference, rewards, runs
 from tests.support.images import CHATS, make_vision_shards, said, stock_logprobs, write_records
 from tests.support.ranks import run_ranks
 from tests.support.runs import column
@@ -38,6 +41,15 @@ def on_ranks(world, folder):
     if world.world_size > 1:
         pairs = {"data": str(folder / "dpo.jsonl"), "objective": "dpo", "steps": 2, "out": folder / "dpo"}
         found["dpo"] = runs.train(world, **common, **pairs)
+        sampling = {
+            "objective": "grpo",
+            "reward": rewards.named("token_sum"),
+            "generations": 3,
+            "max_new_tokens": 4,
+        }
+        tasks = {"data": str(folder / "grpo.jsonl"), "steps": 2, "batch_size": 3, "out": folder / "grpo"}
+        shards = {"shards": folder / FAMILIES[0] / "shards", "seq_len": None}
+        found["grpo"] = runs.train(world, **shards, **sampling, **tasks)
     return found
 
 
@@ -47,6 +59,10 @@ def trained(tmp_path_factory):
     for family in FAMILIES:
         make_vision_shards(folder / family, family, world_size=2)
     write_records(folder / "sft.jsonl", CHATS), write_records(folder / "dpo.jsonl", PAIRS)
+    url = "data:image/png;base64," + base64.b64encode((folder / "1.png").read_bytes()).decode()
+    write_records(
+        folder / "grpo.jsonl", [{"prompt": "What?", "image": each} for each in ("0.png", url, None)]
+    )
     return folder, run_ranks(2, on_ranks, folder)[0] | run_ranks(1, on_ranks, folder)[0]
 
 
@@ -90,3 +106,19 @@ def test_preferences_are_scored_with_their_images(trained):
     first, second = column(found["dpo"], "loss")
     assert found["dpo"][0]["logp_chosen"] == pytest.approx(torch.stack(sums).mean().item(), rel=1e-5)
     assert first == pytest.approx(math.log(2), rel=1e-5) and second < first
+
+
+def test_completions_are_sampled_and_trained_with_their_images(trained):
+    (folder, found), shards = trained, trained[0] / FAMILIES[0] / "shards"
+    assert all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in found["grpo"])
+    (sample, _), settings = (
+        runs.read_metrics(folder / "grpo", "completions.jsonl"),
+        DataSettings(kind=RecordKind.PROMPTS),
+    )
+    assert len(sample["completions"]) == 3
+    data = Sources([str(folder / "grpo.jsonl")]).tokenize(shards, settings)
+    for index in (0, 1):
+        ((_, _, image),) = images_in(data.prompt(index))
+        assert images_in(data.sequences(index)[0])[0].image.read() == (folder / f"{index}.png").read_bytes()
+        assert not isinstance(image.source, bytes) and data.tasks[index].prompt.images == [image]
+    assert [task.columns["image"] for task in data.tasks] == ["0.png", None, None]

@@ -102,7 +102,7 @@ class Sampler(Order):
 
     def all_of(self, data: TokenizedData) -> Step:
         """One step of other data, within the same limits on a pass."""
-        return Sampler(
+        step = Sampler(
             data,
             seq_len=self._row_len // data.counts.sequences_per_example,
             batch_size=len(data),
@@ -116,6 +116,9 @@ class Sampler(Order):
             shares_up_to=self.shares_up_to,
             tree_tokens=self.tree_tokens,
         ).step(0)
+        if self._read_ahead:
+            self._read_ahead(step.micro_batches)
+        return step
 
     def forecast(self, budgets: Sequence[int]) -> list[Forecast]:
         """For each of these values of `tree_tokens`."""

@@ -89,8 +89,7 @@ def _show_tasks(data: TokenizedTasks, tokenizer_folder: Path, settings: DataSett
     click.echo(
         printable(f"{data.description('Data')}\nColumns for the rewards: {listed(data.columns) or 'none'}")
     )
-    first = tokenizer.decode(data.prompts[0].tolist(), clean_up_tokenization_spaces=False)
-    click.echo(f"\nThe first prompt:\n\n{_shortened(first)}")
+    click.echo(f"\nThe first prompt:\n\n{_shown(data.completed(0, np.empty(0, np.int64)), tokenizer)}")
     if reference:
         click.echo(f"\nIts answer, for --reward exact:\n\n{_shortened(reference)}")
 

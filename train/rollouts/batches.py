@@ -21,7 +21,7 @@ from loftshard.data.record import Tokens
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.store import TokenizedData
-from loftshard.data.tokenize.tasks import TokenizedTasks, completed
+from loftshard.data.tokenize.tasks import TokenizedTasks
 from loftshard.objectives.grpo import GRPO
 from loftshard.objectives.rewards import RewardError
 from loftshard.run.logs import Evaluation
@@ -116,7 +116,7 @@ class Rollouts(Batches):
             [rollouts[index] for index in np.flatnonzero(advantages)],
             advantages[advantages != 0],
         )
-        data = _Completions([completed(self._data.prompts[e.example], np.array(e.tokens)) for e in kept])
+        data = _Completions([self._data.completed(e.example, np.array(e.tokens)) for e in kept])
 
         def weighed(batch: MicroBatch) -> MicroBatch:
             weights = np.repeat(advantages[batch.examples], data.label_counts[batch.examples])

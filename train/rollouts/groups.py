@@ -15,7 +15,7 @@ from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
 from loftshard.data.answers import AnswerReader
 from loftshard.data.match import is_match
-from loftshard.data.prompts import ANSWER_COLUMNS
+from loftshard.data.prompts import ANSWER_COLUMNS, Prompt
 from loftshard.data.record import Chat, Task
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tasks import TokenizedTasks
@@ -82,7 +82,7 @@ class GroupSampler:
         """`size` completions of each example. Each one's draws depend only on `seed`, its example and its number."""
         world, reader, began = engine.partitions.world, self.reader, time.perf_counter()
         wanted = _own([(example, number) for example in examples for number in range(size)], world)
-        prompts = {example: data.prompts[example].tolist() for example, _ in wanted}
+        prompts = {example: data.prompt(example) for example, _ in wanted}
         requests = [
             Request(
                 prompts[example],
@@ -152,8 +152,7 @@ class GroupSampler:
 
 def shown_prompt(task: Task) -> Any:
     """Text, or a chat's messages."""
-    prompt = task.prompt
-    return [dict(message) for message in prompt.messages] if isinstance(prompt, Chat) else prompt.prompt
+    return Prompt(task.prompt).as_json()["prompt"]
 
 
 def _own(items: list[Any], world: World) -> list[Any]:

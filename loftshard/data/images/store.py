@@ -9,14 +9,17 @@ embedded.bin     the bytes of images that their records held. An image that is a
 import json
 import os
 import struct
+import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from loftshard.base.cache import cache_folder
 from loftshard.data.images.image import Image, PlacedImage
 from loftshard.data.record import Tokens, images_in
 
@@ -50,6 +53,27 @@ class ImageWriter:
         if isinstance(image.source, Path):
             return str(image.source)
         return self._embedded.tell(), self._embedded.write(image.read())
+
+
+class Spool:
+    """Keeps the bytes of images in a file with no name, for records that are held in memory."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+
+    def kept(self, image: Image) -> Image:
+        if not isinstance(image.source, bytes):
+            return image
+        if self._file is None:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115 - It lives as long as its images.
+            weakref.finalize(self, self._file.close)
+        offset, size = self._file.tell(), self._file.write(image.source)
+        self._file.flush()
+        return replace(image, source=partial(self._read, self._file.fileno(), offset, size))
+
+    def _read(self, descriptor: int, offset: int, size: int) -> bytes:
+        return os.pread(descriptor, size, offset)
 
 
 class StoredImages:

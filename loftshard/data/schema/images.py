@@ -25,6 +25,7 @@ _MAIN_COLUMNS = ("decoded_image", "images", "image")
 _ORIGIN_COLUMN = re.compile(r"image_(url|path|file|filepath|filename)s?")
 _UNREAD_COLUMN = re.compile(r"(chosen|rejected)_.*|.*\d")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_DATA_URL = re.compile(r"data:[^\s,]*,", re.IGNORECASE)
 # The starts of PNG, JPEG, GIF, WebP and BMP in Base64, with too much after them for a path.
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR|Qk)[A-Za-z0-9+/=\s]{40,}")
 
@@ -85,6 +86,15 @@ def with_images(record: Record, listed: Sequence[Any], folder: Path | None) -> R
     return replace(chat, messages=tuple(messages))
 
 
+def without_embedded(cell: Any) -> Any:
+    """A cell with None in the place of each image that it holds itself. Paths stay."""
+    if isinstance(cell, Mapping):
+        return {key: without_embedded(value) for key, value in cell.items()}
+    if isinstance(cell, list):
+        return list(map(without_embedded, cell))
+    return None if isinstance(cell, bytes) or (isinstance(cell, str) and _is_base64(cell)) else cell
+
+
 def has_bare_placeholder(record: Record) -> bool:
     """Whether a prompt with no image has `PLACEHOLDER`. In data that is all text, that is only text."""
     if isinstance(record, Preference):
@@ -119,12 +129,16 @@ def mark_places(messages: list[dict[str, Any]], count: int, where: str) -> None:
         first.update({"content": IMAGE_MARK * count + text, IMAGES: [None] * count})
 
 
+def _is_base64(text: str) -> bool:
+    return bool(_DATA_URL.match(text) or _BASE64.fullmatch(text))
+
+
 def _located(source: Any, folder: Path | None, where: str) -> Path | bytes:
     if isinstance(source, bytes):
         return source
     if not (isinstance(source, str) and media.holds_any(source)):
         raise UserError(f"{where}: one of the images is neither a path, a `data:` URL nor bytes. Mend it.")
-    if source[:5].lower() == "data:" or _BASE64.fullmatch(source):
+    if _is_base64(source):
         try:
             return base64.b64decode("".join(source.rpartition(",")[2].split()), validate=True)
         except ValueError:

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import Record, Task, Tokens, images_in
+from loftshard.data.images.image import PlacedImage
+from loftshard.data.images.store import Spool
+from loftshard.data.record import IMAGES, Chat, ImagePrompt, Record, Task, Tokens, images_in, sequence_of
 from loftshard.data.settings import DataSettings
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded, Encoder
@@ -33,18 +35,18 @@ class TokenizedTasks(TokenizedData):
     ) -> None:
         self.tasks: list[Task] = []
         self.prompts: list[np.ndarray] = []
+        self.images: list[tuple[PlacedImage, ...]] = []  # of each prompt
         self.notes, self.opening, self._group_size = notes, encoder.opening, settings.group_size
-        limit, counts = min(settings.seq_len or positions, positions), Counts()
+        limit, counts, spool = min(settings.seq_len or positions, positions), Counts(), Spool()
         for task in records:
             counts = replace(counts, records=counts.records + 1)
             if not isinstance(task, Task):
                 counts = replace(counts, dropped_empty=counts.dropped_empty + 1)
-            elif images_in(ids := encoder.encode_prompt(task.prompt)):
-                raise UserError(
-                    f"{task.where}: GRPO takes no images. Remove the record, or use --objective sft."
+            elif len(ids := encoder.encode_prompt(task.prompt)) < limit:
+                self.images.append(
+                    images := tuple(e._replace(image=spool.kept(e.image)) for e in images_in(ids))
                 )
-            elif len(ids) < limit:
-                self.tasks.append(task)
+                self.tasks.append(_holding(task, images) if images else task)
                 self.prompts.append(np.array(ids, dtype=np.int32))
             elif settings.seq_len:
                 counts = replace(counts, dropped_long_prompt=counts.dropped_long_prompt + 1)
@@ -68,25 +70,37 @@ class TokenizedTasks(TokenizedData):
             seq_len=limit if settings.seq_len else longest,
             examples=len(self),
             prompts=len(self),
+            images=sum(map(len, self.images)),
             split_chats=len(self),
             tokens=int(self.lengths.sum()),
             supervised_tokens=int(self.label_counts.sum()),
             longest_record=longest,
         )
         digest = hashlib.sha256()
-        for task, prompt in zip(self.tasks, self.prompts, strict=True):
+        for task, prompt, images in zip(self.tasks, self.prompts, self.images, strict=True):
             digest.update(json.dumps([prompt.tolist(), task.reference, task.columns], default=str).encode())
+            digest.update("".join(each.image.digest for each in images).encode())
         self.fingerprint = digest.hexdigest()
 
     def description(self, title: str) -> str:
         counts, answered = self.counts, sum(task.reference is not None for task in self.tasks)
         dropped = f"; {counts.dropped:,} dropped ({counts.drop_reasons()})" if counts.dropped else ""
         summary = f"{len(self):,} prompt(s) of up to {self.prompt_lengths.max():,} tokens, {answered:,} with an answer"
+        summary += f", {counts.images:,} image(s)" if counts.images else ""
         return "\n".join([f"{title}: {summary}{dropped}.", *self.notes])
 
     def example(self, index: int) -> Encoded:
-        prompt, room = self.prompts[index], self.rooms[index]
-        return Encoded([completed(prompt, np.full(room, n % _STAND_INS)) for n in range(self._group_size)])
+        completions = (np.full(self.rooms[index], n % _STAND_INS) for n in range(self._group_size))
+        return Encoded([self.completed(index, each) for each in completions])
+
+    def prompt(self, index: int) -> list[int]:
+        """For the decoder."""
+        ids, images = self.prompts[index].tolist(), self.images[index]
+        return ImagePrompt(ids, images) if images else ids
+
+    def completed(self, index: int, completion: np.ndarray) -> Tokens:
+        ids = np.concatenate([self.prompts[index], completion], dtype=np.int64)
+        return sequence_of(ids, np.arange(len(ids)) >= len(self.prompts[index]), self.images[index])
 
     def _scan(self) -> Iterator[Tokens]:
         for start in range(0, len(self), 1024):
@@ -94,6 +108,12 @@ class TokenizedTasks(TokenizedData):
             yield Tokens(ids, np.zeros(len(ids), bool))
 
 
-def completed(prompt: np.ndarray, completion: np.ndarray) -> Tokens:
-    ids = np.concatenate([prompt, completion], dtype=np.int64)
-    return Tokens(ids, np.arange(len(ids)) >= len(prompt))
+def _holding(task: Task, images: Sequence[PlacedImage]) -> Task:
+    """With these images in the place of its own, whose bytes may be in memory."""
+    assert isinstance(task.prompt, Chat)
+    kept = (each.image for each in images)
+    messages = [
+        {**each, IMAGES: tuple(next(kept) for _ in each[IMAGES])} if IMAGES in each else each
+        for each in task.prompt.messages
+    ]
+    return replace(task, prompt=replace(task.prompt, messages=tuple(messages)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from loftshard.data.batch import BatchImage
 from loftshard.data.images.image import Image, digest_of
 from loftshard.data.images.probe import open_vision
-from loftshard.data.record import IMAGE_MARK, IMAGES, Chat, Preference, Record, Tokens, images_in
+from loftshard.data.record import IMAGE_MARK, IMAGES, Chat, Preference, Record, Task, Tokens, images_in
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.hf.source import SourceModel
 from loftshard.quantize.calibration.layerwise import CalibrationBatch, compute_dtype
@@ -46,6 +46,8 @@ class ImageRecord(NamedTuple):
 def without_images(record: Record) -> Record:
     if isinstance(record, Preference):
         return without_images(record.chosen)
+    if isinstance(record, Task):
+        return replace(record, prompt=cast(Chat, without_images(record.prompt)))
     assert isinstance(record, Chat)
     messages = (
         {

@@ -16,7 +16,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.chat.labels import UnservableError
 from loftshard.data.chat.render import TemplateRefusalError
 from loftshard.data.read import holds_pairs, read_records
-from loftshard.data.record import Chat, Record, Task, Tokens, images_in, record_images
+from loftshard.data.record import Chat, Record, Task, Tokens, images_in, record_images, sequence_of
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import load_tokenizer
@@ -169,7 +169,7 @@ def _sequences(encoder: Encoder, record: Record) -> list[Tokens]:
     """A chat's last sequence has all its turns."""
     if isinstance(record, Task) and not record.reference:
         ids = encoder.encode_prompt(record.prompt)
-        return [Tokens(np.array(ids), np.zeros(len(ids), bool))]
+        return [sequence_of(np.array(ids), np.zeros(len(ids), bool), images_in(ids))]
     try:
         encoded = encoder.encode(record.answered if isinstance(record, Task) else record)
     except UnservableError:
