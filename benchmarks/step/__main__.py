@@ -56,6 +56,7 @@ def _line(contender: Contender, row: dict[str, Any]) -> str:
 
 def run(contenders: Sequence[Contender], options: argparse.Namespace, work: Path, stack: ExitStack) -> None:
     os.environ["LOFTSHARD_CACHE"] = str(work / "tokens")
+    os.environ["OMP_NUM_THREADS"] = "1"  # Many contenders' threads would spin for each other, for minutes.
     log = options.out.with_suffix(".log")
     workers = [Worker(contender, work, log, stack) for contender in contenders]
     with ProcessPoolExecutor(1, SPAWN) as pool:  # so that this process holds no memory on the GPU

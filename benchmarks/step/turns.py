@@ -39,7 +39,7 @@ def _work(contender: Contender, work: Path, log: Path, pipe: Connection) -> None
             os.dup2(file.fileno(), stream.fileno())
     os.setpgrp()  # so that its compilers are suspended and ended with it
     os.chdir(tempfile.mkdtemp(dir=work))  # for the runs and caches that a stack leaves behind
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="2")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     os.environ.update({key: str(value) for key, value in contender.options.items() if key.isupper()})
     try:
         if "prefixes" in contender.options:

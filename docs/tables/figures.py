@@ -6,6 +6,7 @@ A results file that already has `columns` and `rows` needs no function.
 
 import json
 from collections.abc import Callable, Iterator
+from itertools import product
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -44,8 +45,6 @@ _SHAPES = {
     "olmo2-7b": "OLMo-2-7B",
     "gemma3-4b": "Gemma-3-4B",
     "gemma4-e4b": "Gemma-4-E4B",
-    "gemma4-12b": "Gemma-4-12B",
-    "phi4-14b": "Phi-4",
     "qwen3.5-9b": "Qwen3.5-9B",
     "glm4.7-flash-12": "GLM-4.7-Flash, 12 layers",
     "gpt-oss-20b": "gpt-oss-20b",
@@ -69,7 +68,7 @@ def _label(run: Any) -> str:
 
 @table
 def step() -> Rows:
-    runs = _read("step-families-h100.json")["steps"]
+    runs = _read("step-h200.json")["steps"]
     peers = {(run["shape"], run["case"]): run for run in runs if run["stack"] == "Unsloth"}
     ours = [run for run in runs if run["stack"] == "ours"]
     yield ["Model", "Recomputed", "Tokens/s", "Peak memory", "Unsloth's tokens/s", "Its peak memory", "Ratio"]
@@ -85,6 +84,8 @@ def step_headline() -> Rows:
     for label, recomputed, speed, peak, *_, ratio in step():
         if label in _HEADLINE and recomputed == "all":
             yield [label, speed, peak, ratio or "not measured"]
+    *_, (label, size, _, _, speed, peak, share) = many_ranks()
+    yield [f"{label}, each of 8 simulated GPUs, {size} tokens", f"{speed}, {share} of one GPU's", peak, ""]
 
 
 @table
@@ -95,9 +96,71 @@ def step_peft() -> Rows:
         "PEFT + bitsandbytes + ZeRO-3, tuned": "Under ZeRO-3, with Liger and the adapters kept gathered",
     }
     yield ["PEFT + bitsandbytes", "Tokens/s", "Peak memory"]
-    for run in _read("step-h100.json")["steps"]:
-        if run["stack"] in labels and run["case"] == "2x2048, recompute all":
-            yield [labels[run["stack"]], *_cells(run)]
+    for run in _read("peft-h100.json")["steps"]:
+        yield [labels[run["stack"]], *_cells(run)]
+
+
+@table
+def gemm() -> Rows:
+    cases: dict[tuple[str, str], dict[int, str]] = {}
+    for run in _read("gemm-h200.json")["gemms"]:
+        case = f"{run['rows']}×{run['columns']}", "input gradient" if run["backward"] else "forward"
+        cases.setdefault(case, {})[run["tokens"]] = f"{run['cublas_us'] / run['ours_us']:.2f}"
+    yield ["Matrix", "Direction", *(f"{tokens:,}" for tokens in next(iter(cases.values())))]
+    for case, ratios in cases.items():
+        yield [*case, *ratios.values()]
+
+
+@table
+def prefixes() -> Rows:
+    labels = {
+        "agent": "16 examples of 3,000 shared tokens and 500 of their own",
+        "dpo": "4 pairs with a prompt of 1,500 tokens and answers of 250",
+        "chat": "A chat of ten answers, whose template drops earlier reasoning",
+        "nothing": "8 texts of 1,024 tokens that share nothing",
+    }
+    runs = {(run["shape"], run["case"]): run for run in _read("prefixes-h200.json")["steps"]}
+    yield [
+        "Model",
+        "A step",
+        "Examples/s, not shared",
+        "Shared",
+        "Ratio",
+        "Peak memory, not shared",
+        "Shared",
+    ]
+    for shape, kind in product(_SHAPES, labels):
+        if (shape, f"{kind}, shared") in runs:
+            both = runs[shape, f"{kind}, not shared"], runs[shape, f"{kind}, shared"]
+            speeds, peaks = (
+                (f"{run['examples_per_second']:.1f}" for run in both),
+                (_cells(run)[1] for run in both),
+            )
+            yield [_SHAPES[shape], labels[kind], *speeds, f"{both[1]['gain']:.2f}×", *peaks]
+
+
+@table
+def many_ranks() -> Rows:
+    runs = _read("ranks-h200.json")["steps"]
+    alone = {run["case"]: run["tokens_per_second"] for run in runs if run["options"]["ranks"] == 1}
+    yield [
+        "Model",
+        "Each rank's tokens",
+        "Recomputed",
+        "Kept gathered",
+        "Tokens/s per GPU",
+        "Peak memory",
+        "Of one rank's speed",
+    ]
+    for run in sorted(
+        (run for run in runs if run.get("simulated")), key=lambda run: run["tokens_per_second"]
+    ):
+        layers = (f"{run[key]} layers" for key in ("recomputed_layers", "kept_gathered_layers"))
+        size, share = (
+            run["case"].split(",")[0].replace("x", "×"),
+            run["tokens_per_second"] / alone[run["case"]],
+        )
+        yield [_SHAPES[run["shape"]], size, *layers, *_cells(run), f"{share:.2f}"]
 
 
 @table

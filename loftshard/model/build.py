@@ -165,6 +165,10 @@ def _gemm_path(folder: ModelFolder, options: ModelOptions) -> ComputePath:
         return ComputePath("PyTorch", reason)
     if not all(triton_reads(matrix, device) for matrix in quantized):
         return ComputePath("PyTorch", f"the Triton kernels need a block size of {BLOCK_SIZE}")
+    if options.eight_bit == "int8" and any(
+        hopper.multiplies_integers(m, device, options.dtype) for m in quantized
+    ):
+        return ComputePath("INT8 for Hopper")
     fused = {not options.eight_bit and hopper.serves(matrix, device, options.dtype) for matrix in quantized}
     if True not in fused:
         return ComputePath("Triton", why_set_aside("hopper"))

@@ -56,7 +56,7 @@ class LayerPath(ComputePath):
 @dataclass(frozen=True)
 class ComputePaths:
     layers: tuple[LayerPath, ...]
-    gemm: ComputePath  # FUSED_GEMM, "Triton", both or "PyTorch"
+    gemm: ComputePath  # FUSED_GEMM, "Triton", both, "INT8 for Hopper" or "PyTorch"
     attention: (
         ComputePath  # "FlashAttention", "Triton", "PyTorch SDPA", "PyTorch in blocks", or transformers' own
     )

@@ -94,32 +94,19 @@ def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_pat
     assert "--ram must be a size" in plan(tmp_path, "--ram", "plenty")
 
 
-def recorded_runs():
+def recorded_runs(name):
     """Each measured step: its shape, the flags for `prep plan`, the way to train, what was recomputed, and its peak."""
-    for path in sorted(RESULTS.glob("step*.json")):
-        for row in json.loads(path.read_text()).get("steps", ()):
-            options = row.get("options", {})
-            if (
-                row["stack"] != "ours"
-                or "planned_bytes" not in row
-                or any("config." in key for key in options)
-            ):
-                continue
-            size, recompute, *_ = row["case"].split(", ")
-            (rows, length), rank = size.split("x"), row["lora_rank"]
+    for row in json.loads((RESULTS / name).read_text())["steps"]:
+        size, recompute, *_ = row["case"].split(", ")
+        if row["stack"] == "ours" and (recompute.endswith("all") or not row["recomputed_layers"]):
+            (rows, length), rank, options = size.split("x"), row["lora_rank"], row.get("options", {})
             flags = f"--bits {options.get('bits', 4)} --rank {rank} --batch-size {rows} --seq-len {length}"
             flags += f" --expert-rank {row.get('expert_rank', rank)}"
-            way = "--offload" if options.get("offload") else ""
-            if recompute.endswith("all") or not row["recomputed_layers"]:
-                yield (
-                    row["shape"],
-                    flags,
-                    way,
-                    "all" if row["recomputed_layers"] else "none",
-                    row["peak_memory_bytes"],
-                )
-    peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
-    yield "llama-8b", "--bits 16 --rank 0 --batch-size 1 --seq-len 512", "--optimizer badam", "none", peak
+            way, recomputed = (
+                "--offload" if options.get("offload") else "",
+                "all" if row["recomputed_layers"] else "none",
+            )
+            yield row["shape"], flags, way, recomputed, row["peak_memory_bytes"]
 
 
 def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
@@ -130,15 +117,17 @@ def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
         return {way["flags"]: way for way in plan(tmp_path, *flags.split(), "--json")["training"]}
 
+    def ratio(shape, flags, way, recomputed, measured):
+        return ways(shape, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
+
+    peak = json.loads((RESULTS / "badam-h100.json").read_text())["ours"]["peak_gib"] * 2**30
+    badam = "llama-8b", "--bits 16 --rank 0 --batch-size 1 --seq-len 512", "--optimizer badam", "none", peak
     families = set()
-    for shape, flags, way, recomputed, measured in recorded_runs():
-        families.add(family := SHAPES[shape]["model_type"])
-        ratio = ways(shape, flags)[way][f"gpu_bytes_{recomputed}_recomputed"] / measured
+    for run in (*recorded_runs("peaks-dequantized-h100.json"), badam):
+        families.add(family := SHAPES[run[0]]["model_type"])
         # An estimate that is too low ends in a run that does not fit.
-        assert 0.98 <= ratio <= (1.11 if family.startswith("qwen3_5") else 1.045), (
-            shape,
-            flags,
-            way,
-            recomputed,
-        )
+        assert 0.98 <= ratio(*run) <= (1.11 if family.startswith("qwen3_5") else 1.045), run
     assert families >= {"llama", "gpt_oss", "qwen3_moe", "qwen3_5_text"}
+    # The plan does not know the kind of GPU, so it leaves room for matrices that Hopper never dequantizes.
+    for run in recorded_runs("step-h200.json"):
+        assert 1 <= ratio(*run) <= 1.15, run

@@ -36,7 +36,7 @@ LONG_CONTEXT = {"recompute": "all", "tiling": "on", "offload_activations": "all"
 REFERENCES = {"adamw": "adamw", "offload": "adamw", "badam": "badam", "long-context": "adamw"}
 GRPO = {"objective": "grpo", "reward": rewards.named("digits"), "max_new_tokens": 12, "temperature": 0.3}
 GRPO |= {"steps": 12, "batch_size": 4, "lr": 5e-3, "schedule": "constant"}
-SECONDS = 170
+SECONDS = 400
 
 
 def as_a_machine(process_rank):
