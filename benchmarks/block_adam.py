@@ -31,7 +31,7 @@ CONTENDERS = {"ours": 1, "badam package": 1, "ours, two ranks on the card": 2}
 
 
 def ours(shape: dict[str, Any], work: Path) -> dict[str, Any]:
-    from train.recompute import peak_memory_bytes
+    from train.memory.room import peak_memory_bytes
     from train.resolve import resolve_training
     from train.trainer import Trainer
     from train.zero.init import join_world

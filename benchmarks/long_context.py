@@ -36,7 +36,7 @@ from loftshard.model.memory_estimate import TILE_TOKENS, ModelShape, Savings, Wo
 from prep.predict import predict
 from prep.settings import PlanSettings
 from tests.support.random_shards import SHAPES, DrawnShard
-from train.recompute import peak_memory_bytes
+from train.memory.room import peak_memory_bytes
 from train.resolve import resolve_training
 from train.trainer import Trainer
 from train.zero.init import join_world
@@ -72,7 +72,7 @@ def measure(world: World, work: Path, shape: dict[str, Any], case: str) -> dict[
         **given,
     }
     job = replace(resolve_training(values), folder=shard)
-    with patch("train.recompute._memory_for_this_rank", lambda _: memory - _CONTEXT_BYTES):
+    with patch("train.memory.room._memory_for_this_rank", lambda _: memory - _CONTEXT_BYTES):
         trainer = Trainer(job, world, job.tokenize()[0], loader=cast(ShardLoader, shard))
     savings = Savings(trainer.info.recomputed_layers, trainer.info.tiled, trainer.info.offloaded_layers)
     trainer.step(one_row(min(2 * TILE_TOKENS, length), min(examples, 2 * TILE_TOKENS)))

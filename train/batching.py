@@ -1,11 +1,9 @@
-"""How a job's data is batched: the size of a step and of a pass, and whether packing and sharing prefixes are safe."""
+"""Make a job's samplers, with packing and shared prefixes where those are safe, and join them to its objective."""
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,24 +13,19 @@ from loftshard.base.console import note
 from loftshard.base.distributed import World
 from loftshard.base.float64 import in_float64
 from loftshard.data.batch import MicroBatch, Step
-from loftshard.data.settings import USUAL_SEQ_LEN
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.format.layout import round_up
 from loftshard.hf.layer.rope import fixed_rope_length
-from loftshard.hf.text_config import TextConfig
-from loftshard.model.isolation import probe_isolation, probe_sharing
-from loftshard.model.memory_estimate import TILE_TOKENS, default_micro_batch_size, split_batch
-from loftshard.model.proof.trees import prove_trees, why_not_shared
+from loftshard.model.memory_estimate import TILE_TOKENS
 from loftshard.objectives.objective import Objective
 from train.data.order import USUAL_ROWS
 from train.data.sampler import Sampler
-from train.settings import JobSettings, TrainSettings
-from train.zero.config import zero_config
+from train.data.sizes import BatchSize, Passes
+from train.probes import packing_is_safe, sharing_is_exact
+from train.settings import JobSettings
 from train.zero.engine import Engine
 from train.zero.partitions import Partitions
 
-# In an epoch. Packing gives way to reach the first, and the number of rows to reach the second.
-_ENOUGH_STEPS, _FEWEST_STEPS = 100, 32
 # A pass of prefix trees may be so many times the usual size, if each step up saves a tenth of the time.
 _WIDENINGS, _WORTH_WIDENING = (1, 2, 4), 0.9
 
@@ -69,59 +62,6 @@ def summed(micro_batches: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     }
 
 
-@dataclass(frozen=True)
-class BatchSize:
-    """A step's rows are packed to `packed_len` tokens or, of pairs, twice that. A longer example is a row."""
-
-    rows: int
-    packed_len: int
-
-    @classmethod
-    def usual(cls, settings: JobSettings, data: TokenizedData, rows: int) -> "BatchSize":
-        return cls(rows, settings.dataset.seq_len or min(USUAL_SEQ_LEN, data.counts.seq_len))
-
-    @classmethod
-    def for_training(cls, settings: TrainSettings, data: TokenizedData) -> "BatchSize":
-        """The default depends on the data alone. A small data set is packed less, and a tiny one gets fewer rows."""
-        usual = cls.usual(settings, data, settings.batch_size or USUAL_ROWS)
-        if settings.batch_size:
-            return usual
-        sides = data.counts.sequences_per_example
-        tokens = int(np.minimum(data.lengths, sides * usual.packed_len).sum()) // sides
-        rows = next(rows for rows in (USUAL_ROWS, 4, 2, 1) if len(data) >= rows * _FEWEST_STEPS or rows == 1)
-        return cls(rows, min(max(tokens // (rows * _ENOUGH_STEPS), 1), usual.packed_len))
-
-
-@dataclass(frozen=True)
-class Passes:
-    """The limits on a rank's forward passes over a data set."""
-
-    rows: int
-    tokens: int  # with padding
-    longest: int  # of one sequence
-    accumulates: bool  # whether a step may take several
-
-    @classmethod
-    def of(
-        cls, settings: JobSettings, world: World, data: TokenizedData, size: BatchSize, scale: int = 1
-    ) -> "Passes":
-        """The default pass is `scale` times as large as usual, within a rank's share of the step."""
-        sides, longest = (
-            data.counts.sequences_per_example,
-            max(size.packed_len, int(data.needed_lengths.max())),
-        )
-        row_len, widest, given = sides * size.packed_len, sides * longest, settings.ranks.micro_batch_size
-        # Each pass dequantizes the whole model, so even on CPU short rows share one.
-        on_cpu = BatchSize.usual(settings, data, 1).packed_len // size.packed_len or 1
-        rows = given or scale * (on_cpu if world.device.type == "cpu" else default_micro_batch_size(row_len))
-        tokens = rows * widest if given else max(rows * row_len, widest)
-        if data.counts.split_chats:  # Such a row may become several.
-            return cls(rows, tokens, longest, True)
-        rows, _ = split_batch(size.rows, rows, world.world_size)
-        tokens = min(tokens, rows * widest)
-        return cls(rows, tokens, longest, tokens // widest * world.world_size < size.rows)
-
-
 def _without_backward(tokens: int) -> float:
     """A pass no larger than a tile needs no more memory than a tiled one."""
     return 1 if tokens <= TILE_TOKENS else math.inf
@@ -144,7 +84,7 @@ class Batching:
         """For steps of that `size`, or else `in_order`. Every rank calls this. No engine may be running."""
         row_len = settings.objective.row_len(BatchSize.usual(settings, data, 1).packed_len)
         plain = cls(
-            settings, partitions.world, settings.dataset.packing and _packing_is_safe(partitions, row_len)
+            settings, partitions.world, settings.dataset.packing and packing_is_safe(partitions, row_len)
         )
         if images := partitions.model.images:
             plain = replace(plain, read_ahead=images.vision.expect)
@@ -154,7 +94,7 @@ class Batching:
         sampler = sharing.sampler(data, size, seed=0) if size else sharing.in_order(data)
         (forecast,) = sampler.forecast(sharing._budgets(sampler)[-1:])
         # A chat in several sequences may be too rare for the survey, and still be most of the tokens.
-        if not (forecast.largest_tree or data.counts.split_chats) or not _sharing_is_exact(partitions):
+        if not (forecast.largest_tree or data.counts.split_chats) or not sharing_is_exact(partitions):
             return plain
         limit = fixed_rope_length(partitions.model.causal_lm)
         if limit and limit < data.needed_lengths.max() and partitions.world.is_main:
@@ -224,43 +164,3 @@ class Batching:
             tree_tokens=self.passes(data, size, self.scale).tokens,
             read_ahead=self.read_ahead,
         )
-
-
-def _unless(world: World, reason: str | None, what: str) -> bool:
-    """True if no rank has a reason against. Else the user is told that this is off, and why."""
-    against = world.sum(reason is not None)[0] > 0
-    if against and world.is_main:
-        note(f"{what}: {reason or 'another rank found so'}.")
-    return not against
-
-
-@contextmanager
-def _final_states(partitions: Partitions) -> Iterator[Callable[[MicroBatch], Tensor]]:
-    bf16 = partitions.model.options.dtype is torch.bfloat16
-    config = zero_config(partitions.folder.manifest, bf16=bf16)
-    with closing(Engine(partitions, config)) as engine, engine.evaluating() as forward:
-        yield partial(forward, states_only=True)
-
-
-def _packing_is_safe(partitions: Partitions, row_len: int) -> bool:
-    """Run the model once, to see that nothing leaks from one packed example into the next."""
-    model = partitions.model
-    with _final_states(partitions) as states:
-        reason = probe_isolation(states, model.causal_lm.get_input_embeddings().num_embeddings)
-    chunk = TextConfig.of(model.config).attention_chunk_size
-    if chunk and chunk < row_len:
-        reason = f"it attends within chunks of {chunk:,} tokens, which it counts from the start of a row"
-    what = "Sequence packing is off, because this model does not keep packed examples apart"
-    return _unless(partitions.world, model.leak or reason, what)
-
-
-def _sharing_is_exact(partitions: Partitions) -> bool:
-    """The kernels check themselves, and then the model runs once on a tree."""
-    model, world, what = partitions.model, partitions.world, "Prefixes are not shared"
-    with world.sync_errors():
-        reason = why_not_shared(model) or prove_trees(model, partitions.folder)
-    if not _unless(world, reason, what):
-        return False
-    with _final_states(partitions) as states:
-        reason = probe_sharing(states, model.causal_lm.get_input_embeddings().num_embeddings)
-    return _unless(world, reason, what)

@@ -16,10 +16,11 @@ from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.export.settings import ORIGINAL
 from loftshard.run.logs import Evaluation
-from train.batching import Batches, Batching, BatchSize, summed
+from train.batching import Batches, Batching, summed
+from train.data.sizes import BatchSize
 from train.job import EvalJob
 from train.load import LoadRequest, load_partitioned
-from train.recompute import shard_for_evaluation
+from train.memory.spending import shard_for_evaluation
 from train.reference import compute_reference
 from train.rollouts.batches import Rollouts, batches_for
 from train.zero.engine import Engine

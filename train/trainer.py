@@ -22,13 +22,15 @@ from loftshard.data.tokenize.store import TokenizedData
 from loftshard.objectives.rewards import RewardError
 from loftshard.run.logs import StepMetrics
 from loftshard.run.record import RUN_FORMAT_VERSIONS, RunInfo
-from train.batching import Batching, BatchSize, Passes, summed
+from train.batching import Batching, summed
 from train.data.sampler import Sampler
+from train.data.sizes import BatchSize, Passes
 from train.evaluate import evaluate
 from train.job import TrainJob
 from train.load import LoadRequest, PartitionedModel, load_partitioned
+from train.memory.room import peak_memory_bytes
+from train.memory.spending import Spending, slowdown, spend_memory
 from train.optim import Schedule
-from train.recompute import Spending, peak_memory_bytes, slowdown, spend_memory
 from train.reference import keep_reference
 from train.rollouts.batches import batches_for
 from train.run.messages import print_closing, print_opening, saved_after_failure

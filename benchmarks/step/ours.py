@@ -31,6 +31,7 @@ from tests.support.random_shards import DrawnShard
 from train.batching import Batches
 from train.data.sampler import Sampler
 from train.job import TrainJob
+from train.memory.speeds import Speeds
 from train.reference import score_step, unscored_steps
 from train.resolve import resolve_training
 from train.run.folder import RunFolder
@@ -40,7 +41,6 @@ from train.trainer import Trainer
 from train.zero.config import gathered_bytes
 from train.zero.init import join_world
 from train.zero.loading import ShardLoader
-from train.zero.speeds import Speeds
 
 _CONTEXT_BYTES = 2**30  # of a GPU, which the driver and NCCL take
 _PROFILED_STEPS = 2
@@ -184,7 +184,7 @@ def _trainer(contender: Contender, shard: DrawnShard, world: World) -> Trainer:
             share = usable / torch.cuda.mem_get_info()[1] if "gpu_gib" in contender.options else 1.0
             torch.cuda.set_per_process_memory_fraction(min(share, 1.0))
             if "gpu_gib" in contender.options:
-                stack.enter_context(patch("train.recompute._memory_for_this_rank", lambda _: usable))
+                stack.enter_context(patch("train.memory.room._memory_for_this_rank", lambda _: usable))
         return Trainer(job, world, job.tokenize()[0], loader=cast(ShardLoader, shard))
 
 

@@ -12,7 +12,7 @@ from tests.support import reference, runs
 from tests.support.ranks import run_ranks
 from tests.support.runs import column, read_metrics
 from tests.support.shards import make_shards
-from train.batching import BatchSize
+from train.data.sizes import BatchSize
 from train.resolve import resolve_evaluation, resolve_training
 
 DEFAULTS = {"seq_len": None, "batch_size": None}

@@ -76,14 +76,14 @@ def as_late_as_allowed():
 
 
 def watch(world, name, **settings):
-    from train.zero.speeds import Speeds
+    from train.memory.speeds import Speeds
 
     if name == "two machines":
         world = replace(world, local_rank=world.process_rank % 2, local_world_size=2)
     with ExitStack() as stack:
         if name == "slow link":
             measure = lambda partitions, _: replace(Speeds.measure(partitions), frozen=1e3)  # noqa: E731
-            stack.enter_context(patch("train.recompute._measured", measure))
+            stack.enter_context(patch("train.memory.spending._measured", measure))
         trainer = runs.trainer(world, **settings, **VARIANTS[name])
     steps = [trainer.step()]
     with Traffic() as traffic:

@@ -15,7 +15,7 @@ from loftshard.decode.decoder import Decoder
 from loftshard.decode.request import Completion, Request
 from loftshard.decode.sampling import Sampling
 from loftshard.model.memory_estimate import DECODING_BYTES
-from train.recompute import spare_memory_bytes
+from train.memory.room import spare_memory_bytes
 from train.zero.engine import Engine
 
 _STREAMED = "the packed model does not fit one device, so each layer is gathered for each token"

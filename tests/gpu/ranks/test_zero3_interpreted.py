@@ -59,12 +59,12 @@ def train_variants(world, folder, data, kernels):
     from loftshard.kernels.linear import projection, triton_path
     from loftshard.model.fused.layer import FusedLayer
     from loftshard.model.proof import gemms, layers, verdicts
-    from train import batching
+    from train import probes
 
     if kernels:
         mend_interpreter()
         # The probe is a third of the interpreter's time. A leak would show as a loss unlike the PyTorch path's.
-        batching.probe_isolation = lambda *_: None
+        probes.probe_isolation = lambda *_: None
     else:
         del os.environ["TRITON_INTERPRET"]
     found, crossover = {}, triton_path.CROSSOVER_TOKENS

@@ -5,24 +5,14 @@ to make the passes larger, up to a whole step: each layer is gathered once for a
 """
 
 import math
-import resource
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple, Self
-
-import psutil
-import torch
 
 from loftshard.base.console import size_text, warn
 from loftshard.base.distributed import World
 from loftshard.base.errors import UserError
 from loftshard.data.batch import Step
 from loftshard.data.settings import USUAL_SEQ_LEN
-from loftshard.hf.layer.attention import attention_implementation
-from loftshard.hf.text_config import TextConfig
 from loftshard.model.memory_estimate import (
     ESTIMATE_MARGIN,
     Kept,
@@ -35,31 +25,19 @@ from loftshard.model.memory_estimate import (
     most_that_can_be_kept,
     offloaded_bytes,
     usable_bytes,
-    usable_host_bytes,
     ways_to_keep,
     ways_to_save,
 )
-from train.batching import Passes
+from train.data.sizes import Passes
+from train.memory.room import Room
+from train.memory.speeds import Speeds
+from train.memory.workload import forward_workload, training_workload
 from train.optim import BlockPlan, trains_full_weights
 from train.settings import JobSettings, RankSettings, TrainSettings, count_layers
-from train.zero.init import accelerator, collective_timeout
+from train.zero.init import collective_timeout
 from train.zero.partitions import Partitions
-from train.zero.speeds import Speeds
 
 _WORTH_A_CHANGE = 1.05  # The usual choice stands, unless it takes this much longer than the best.
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-
-class Room(NamedTuple):
-    """The memory that a rank can use."""
-
-    device_bytes: int
-    host_bytes: int  # that it may pin
-    on_gpu: bool = True
-
-    @classmethod
-    def of(cls, world: World) -> Self:
-        return cls(_memory_for_this_rank(world), _host_memory(world), world.device.type != "cpu")
 
 
 @dataclass(frozen=True)
@@ -67,19 +45,6 @@ class Spending:
     scale: int  # of the default pass
     savings: Savings
     kept: Kept
-
-
-def peak_memory_bytes(world: World) -> int:
-    """Peak allocated GPU memory or, on CPU, the peak resident set size."""
-    if world.device.type != "cpu":
-        return int(accelerator().max_memory_allocated())
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def spare_memory_bytes(world: World) -> int:
-    """What this rank could allocate now."""
-    held = 0 if world.device.type == "cpu" else int(accelerator().memory_allocated())
-    return _memory_for_this_rank(world) - held
 
 
 def spend_memory(
@@ -121,7 +86,7 @@ def spend_memory(
 
 def shard_for_evaluation(settings: JobSettings, partitions: Partitions, passes: Passes) -> None:
     """What --shard-size comes to with no backward. Every rank calls this."""
-    shape, work = _workload(settings, partitions, passes)
+    shape, work = forward_workload(settings, partitions, passes)
     savings = Savings(len(shape.layers), tiled=True)
     _shard_frozen_weights(settings.ranks, partitions, shape, work, savings, Room.of(partitions.world))
 
@@ -256,74 +221,3 @@ def _shard_frozen_weights(
         sizes = {*world.each(size if fits and pinned <= room.host_bytes and in_order and not full else 0)}
         size = size if sizes == {size} else world.world_size
     partitions.shard_over(size, collective_timeout(settings.timeout))
-
-
-def training_workload(
-    settings: TrainSettings, partitions: Partitions, plan: BlockPlan, passes: Passes
-) -> tuple[ModelShape, Workload]:
-    shape, work = _workload(settings, partitions, passes)
-    sizes = {name: partitions.elements(name) for name in plan.names}
-    trained = max(sum(sizes[name] for name in block) for block in plan.blocks)
-    tables = {p.name for p in partitions.folder.manifest.ordinary_parameters if p.elements in shape.tables}
-    return shape, replace(
-        work,
-        # Weight decay's anchors add 4 bytes to the 14 of a trained value.
-        trained_elements=trained * 18 // 14 if settings.optimizer.weight_decay else trained,
-        largest_trained=max(sizes.values()),
-        trained_tables=max(sum(sizes[name] for name in tables.intersection(block)) for block in plan.blocks),
-        dropout=settings.trainable.lora_dropout > 0,
-    )
-
-
-def _workload(settings: JobSettings, partitions: Partitions, passes: Passes) -> tuple[ModelShape, Workload]:
-    """With nothing trained."""
-    model, manifest, world = partitions.model, partitions.folder.manifest, partitions.world
-    shape, paths = ModelShape.stored_in(manifest, model.causal_lm), model.paths
-    eager = attention_implementation(model.config) == "eager"
-    work = Workload(
-        world.world_size,
-        passes.tokens,
-        trained_elements=0,
-        largest_trained=0,
-        offload=settings.ranks.offload and world.device.type != "cpu",
-        accumulates=passes.accumulates,
-        value_bytes=model.options.dtype.itemsize,
-        fuses=model.fuses,
-        compiles=paths.compiles,
-        dequantizes=paths.dequantizes,
-        scores=TextConfig.of(model.config).attention_heads * passes.longest if eager else 0,
-        full_logits=paths.head.reason is not None,
-        images=model.images is not None,
-    )
-    return replace(shape, tower_elements=model.images.vision.tower.elements if model.images else 0), work
-
-
-def _host_memory(world: World) -> int:
-    """What this rank may pin. A container or a Slurm job is killed at its cgroup's limit, however much is free."""
-    free = psutil.virtual_memory().available // world.ranks_per_host
-    used = psutil.Process().memory_info().rss
-    return usable_host_bytes(
-        min([free, *(limit // world.ranks_per_host - used for limit in _cgroup_limits())])
-    )
-
-
-def _cgroup_limits() -> list[int]:
-    """The memory limits of this process's cgroup and of those above it, in either version of cgroups."""
-    limits = []
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controller, path = line.split(":", 2)
-        for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
-            name = "memory.limit_in_bytes" if controller else "memory.max"
-            with suppress(OSError, ValueError):  # No such file, or "max".
-                limits.append(int((_CGROUPS / controller / group / name).read_text()))
-    return limits
-
-
-def _memory_for_this_rank(world: World) -> int:
-    if world.device.type == "cpu":
-        # The host's memory is shared with everything else, and running out of it ends in an OOM kill.
-        return psutil.virtual_memory().available // (2 * world.ranks_per_device)
-    hardware = accelerator()
-    # Without pynvml, DeepSpeed's figure for a CUDA device leaves out what other processes hold.
-    free = torch.cuda.mem_get_info()[0] if world.device.type == "cuda" else hardware.available_memory()
-    return int(free // world.ranks_per_device + hardware.memory_reserved())

@@ -21,10 +21,10 @@ from loftshard.model.memory_estimate import (
 from prep.commands.plan import read_shape
 from prep.settings import PlanSettings
 from tests.support.random_shards import SHAPES
-from train import recompute
-from train.recompute import Room, choose_savings, fastest, leaner_choices
+from train.memory.room import Room
+from train.memory.speeds import Speeds
+from train.memory.spending import choose_savings, fastest, leaner_choices
 from train.settings import TrainSettings
-from train.zero.speeds import Speeds
 
 LAYERS, GIB = 8, 2**30
 
@@ -97,8 +97,8 @@ def test_a_rank_pins_no_more_than_its_share_of_the_cgroups_limit(tmp_path, monke
     (tmp_path / "own").write_text("0::/job/step\n")
     (tmp_path / "job" / "step").mkdir(parents=True)
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
-    monkeypatch.setattr(recompute, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(recompute, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("train.memory.room._CGROUPS", tmp_path)
+    monkeypatch.setattr("train.memory.room._OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**40))
     world = World(ranks_per_host=2)
     assert Room.of(world).host_bytes == int(0.85 * 2**39)
