@@ -3,6 +3,7 @@
 import io
 import json
 import resource
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -11,11 +12,12 @@ from loftshard.base.errors import UserError
 from loftshard.base.options import from_values
 from loftshard.data.answers import AnswerReader
 from loftshard.run.logs import Evaluation
+from loftshard.run.record import RunInputs
 from tests.support.shards import make_shards
 from tests.train.test_generate import TEMPLATE, generate, stock_answer
 from train.cli import main
 from train.generate.command import generate as generate_with
-from train.generate.output import writing_rows
+from train.generate.output import check_output, writing_rows
 from train.settings import GenerateSettings
 
 PROMPTS = ["Why?", "What is the capital of France?", "How?", "é", "Add 12 and 30."]
@@ -154,6 +156,7 @@ def test_answers_replace_only_answers(shards, chat, tmp_path):
         shards / "manifest.json",
         data / "new.jsonl",
         run / "eval.jsonl",
+        run / "completions.jsonl",
         run / "adapter.safetensors",
     ]
     for path in (*refused, run / "linked.jsonl", run / "folder" / "absent"):
@@ -165,6 +168,14 @@ def test_answers_replace_only_answers(shards, chat, tmp_path):
         said = generate(*chat, "--prompt", prompt, "--output", tmp_path / "answers.jsonl")
         assert refusal in said if refusal else not said
         assert [row["prompt"] for row in rows_of((tmp_path / "answers.jsonl").read_text())] == ["a"]
+
+
+def test_answers_stay_out_of_a_folder_that_was_trained_on_with_a_weight(tmp_path):
+    run = SimpleNamespace(
+        path=tmp_path / "run", record=SimpleNamespace(inputs=RunInputs(data=(f"{tmp_path}@2",)))
+    )
+    with pytest.raises(UserError, match="a part of"):
+        check_output(tmp_path / "new.jsonl", [], [], run, tmp_path / "shards")
 
 
 def test_other_answers_to_the_same_prompts_are_kept(tmp_path):

@@ -19,12 +19,13 @@ from loftshard.base.atomic import refuse_links
 from loftshard.base.console import note
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.overwriting import check_file, needed_input
+from loftshard.data.locate import split_weight
 from loftshard.data.prompts import Prompt
 from loftshard.run.folder import Run
-from loftshard.run.logs import EVAL_NAME, METRICS_NAME
+from loftshard.run.logs import EVAL_NAME, METRICS_NAME, SAMPLES_NAME
 from loftshard.run.record import CHAT_TEMPLATE_NAME, SETTINGS_NAME
 
-_RUNS_OWN = (EVAL_NAME, METRICS_NAME, SETTINGS_NAME, CHAT_TEMPLATE_NAME)
+_RUNS_OWN = (EVAL_NAME, METRICS_NAME, SAMPLES_NAME, SETTINGS_NAME, CHAT_TEMPLATE_NAME)
 _KEYS = {"system", "prompt", "reference", "reasoning", "answer", "finish_reason", "match"}
 
 
@@ -45,7 +46,7 @@ def check_output(
     ):
         raise needed_input(path, "a file of the run", "--output")
     trained_on = (*run.record.inputs.data, *run.record.inputs.eval_data) if run and run.record else ()
-    names = map(os.path.expanduser, (*inputs, *trained_on))
+    names = map(os.path.expanduser, (*inputs, *(split_weight(each)[0] for each in trained_on)))
     data = [Path(name if os.path.exists(name) else name.partition(":")[0]) for name in names]
     for folder in data:
         if folder.is_dir() and target.is_relative_to(
