@@ -15,6 +15,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.batch import MicroBatch
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.export.settings import ORIGINAL
+from loftshard.objectives.rewards import TrainerState
 from loftshard.run.logs import Evaluation
 from train.batching import Batches, Batching, summed
 from train.data.sizes import BatchSize
@@ -28,11 +29,11 @@ from train.zero.loading import ShardLoader
 
 
 def evaluate(
-    engine: Engine, batches: Batches, interrupted: Callable[[], bool] = lambda: False, steps_taken: int = 0
+    engine: Engine, batches: Batches, state: TrainerState, interrupted: Callable[[], bool] = lambda: False
 ) -> Evaluation | None:
     """None if any rank was interrupted."""
     if isinstance(batches, Rollouts):
-        return batches.evaluate(engine, interrupted, steps_taken)
+        return batches.evaluate(engine, interrupted, state)
     world, objective, steps = engine.partitions.world, batches.objective, batches.steps
     totals: dict[str, float] = defaultdict(float)
     terms = 0
@@ -94,11 +95,17 @@ def run_evaluation(
     if compares:
         compute_reference(loaded.partitions, loaded.zero_config, [batches])
         loaded.load_adapter()
-    taken = world.broadcast_json(job.run.step_number(job.step) if job.run and world.is_main else 0)
-    evaluation = evaluate(Engine(loaded.partitions, loaded.zero_config), batches, steps_taken=taken)
+    state = TrainerState(*world.broadcast_json(world.is_main and _state_of(job)))
+    evaluation = evaluate(Engine(loaded.partitions, loaded.zero_config), batches, state)
     assert evaluation is not None
     if not math.isfinite(evaluation.loss):
         remedy = "The run has diverged: train it again with a lower --lr" if job.run else "Try --compute fp32"
         data_name = ", ".join(settings.data) or "the held-out data"
         raise UserError(f"The loss on {data_name} is not finite ({evaluation.loss}). {remedy}.")
     return evaluation
+
+
+def _state_of(job: EvalJob) -> TrainerState:
+    """As in the run's own evaluation of that step."""
+    taken, record = (job.run.step_number(job.step), job.run.record) if job.run else (0, None)
+    return TrainerState(taken, record.info.total_steps if record else max(taken, 1))

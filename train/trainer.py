@@ -19,7 +19,7 @@ from loftshard.base.distributed import World
 from loftshard.data.batch import Step
 from loftshard.data.tokenize.encode import ENCODER_VERSION
 from loftshard.data.tokenize.store import TokenizedData
-from loftshard.objectives.rewards import RewardError
+from loftshard.objectives.rewards import RewardError, TrainerState
 from loftshard.run.logs import StepMetrics
 from loftshard.run.record import RUN_FORMAT_VERSIONS, RunInfo
 from train.batching import Batching, summed
@@ -210,7 +210,9 @@ class Trainer:
             return
         engine = self.optimizer.engine_for(max(step - 1, 0))
         with self.model.without_eight_bit():
-            evaluation = evaluate(engine, self._held_out, interrupted, step)
+            evaluation = evaluate(
+                engine, self._held_out, TrainerState(step, self.schedule.total_steps), interrupted
+            )
         if evaluation:
             if not math.isfinite(evaluation.loss):
                 run.fail_diverged(f"The held-out loss is not finite after step {step}", step)

@@ -78,8 +78,8 @@ class GRPO(Objective):
 
     @property
     def flags_to_repeat(self) -> str:
-        runs_code = any(each.path for each in self.rewards)
-        return "".join(f" --reward {shlex.quote(text)}" for text in self.reward) if runs_code else ""
+        flags = "".join(f" --reward {shlex.quote(each.as_flag)}" for each in self.rewards)
+        return flags if any(each.origin for each in self.rewards) else ""
 
     def reading(self, settings: DataSettings) -> DataSettings:
         return replace(
@@ -93,14 +93,13 @@ class GRPO(Objective):
                 "--reward FILE.py:FUNCTION."
             )
         for each in self.rewards:
-            if each.path and not each.path.is_file():
-                raise UserError(f"The reward file {each.path} does not exist. Check the path in --reward.")
+            each.check()
 
     def check_reused(self, given: Mapping[str, Any], run: str, is_binding: bool) -> None:
         if "reward" not in given and self.flags_to_repeat:
             raise UserError(
-                f"{run} names a reward file, which is never run on a run's word alone. If you trust it, give"
-                f"{self.flags_to_repeat} again."
+                f"{run} has a reward that is code, which is never run on a run's word alone. If you trust it, give"
+                f"{self.flags_to_repeat} again. In Python, pass `reward`."
             )
         names = sorted(each.name for each in self.rewards)
         others = sorted(each.name for each in GRPO(given.get("reward", self.reward)).rewards)
@@ -167,13 +166,13 @@ class GRPO(Objective):
     def why_nothing_was_learned(self, steps: Sequence[Mapping[str, float]]) -> str:
         if not steps or any(step.get("equal_groups") != 1 for step in steps):
             return ""
-        cut = all(step.get("cut_short") == 1 for step in steps)
+        remedy = "give partial credit, or start from SFT."
+        if all(step.get("cut_short") == 1 for step in steps):
+            remedy = "raise --max-new-tokens: all were cut short."
+        elif EXACT in self.reward:
+            remedy += f" `{EXACT}` finds an answer within a longer text only by its \\boxed{{}} or ####: ask for one."
         return (
             f"In {len(steps):,} step(s), the completions of each prompt have had equal rewards, which teach the model "
             "nothing. Read the run's completions.jsonl. If they are all right, use harder prompts. If none is, "
-            + (
-                "raise --max-new-tokens: all were cut short."
-                if cut
-                else "give partial credit, or start from SFT."
-            )
+            + remedy
         )

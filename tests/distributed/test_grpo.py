@@ -167,6 +167,14 @@ def test_a_model_learns_a_reward_and_the_held_out_reward_picks_the_best_step(tra
     assert {"step": best["step"], **evaluation.row()} == pytest.approx(best, rel=1e-4)
 
 
+def test_a_reward_knows_the_runs_step_and_logs_as_under_trl(folder):
+    for name in ("metrics.jsonl", "eval.jsonl"):
+        rows, updates = read_metrics(folder / "learns", name), name == "metrics.jsonl"
+        assert column(rows, "logged/steps_left") == [8 - row["step"] + updates for row in rows]
+    samples = [e for row in read_metrics(folder / "learns", "completions.jsonl") for e in row["completions"]]
+    assert column(samples, "logged") == [{"characters": len(each["text"])} for each in samples]
+
+
 def test_equal_rewards_change_nothing_and_the_run_says_so(trained):
     folder, said = trained[0], trained[3]
     assert "equal rewards" in said and "Done" not in said

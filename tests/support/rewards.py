@@ -20,7 +20,9 @@ def write_prompts(path, count, start=0, **columns):
     return rows
 
 
-def digits(completions):
+def digits(completions, trainer_state, log_metric, log_extra):
+    log_metric("steps_left", trainer_state.max_steps - trainer_state.global_step)
+    log_extra("characters", [len(text) for text in completions])
     return [sum(each in "0123456789" for each in text) / max(len(text), 1) for text in completions]
 
 

@@ -1,6 +1,10 @@
 """GRPO's prompts, reward functions and options, before any rank starts."""
 
 import json
+import subprocess
+import sys
+import threading
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -13,7 +17,8 @@ from loftshard.data.settings import DataSettings
 from loftshard.data.sources import training_sources
 from loftshard.data.split import count_copies
 from loftshard.objectives.grpo import GRPO
-from loftshard.objectives.rewards import Reward, RewardError
+from loftshard.objectives.reward_code import sending
+from loftshard.objectives.rewards import Reward, RewardError, RewardLog, TrainerState
 from tests.support.random_shards import SHAPES, write_random_shards
 from train.cli import main
 from train.resolve import resolve_evaluation, resolve_training
@@ -21,6 +26,12 @@ from train.rollouts.groups import GroupSampler, Rollout
 
 ASKED = {"role": "user", "content": "2+2?"}
 SAID = {"role": "assistant", "content": "4"}
+
+
+@pytest.fixture(autouse=True)
+def own_imports(monkeypatch):
+    """Loading a reward adds to the path."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +121,7 @@ def test_exact_matches_as_eval_does_and_never_a_completion_that_was_cut_short(sh
     right, wrong = (groups.reader._tokenizer(text)["input_ids"] for text in (" 42", "41"))
     cases = [(0, [*right, 2]), (0, right), (0, [*wrong, 2]), (1, [*right, 2])]
     rollouts = [Rollout(example, ids, [], ids[-1] != 2) for example, ids in cases]
-    assert groups._scores(data, rollouts, 1, None) == [(1.0,), (0.0,), (0.0,), (None,)]
+    assert groups._scores(data, rollouts, 1, {}) == [(1.0,), (0.0,), (0.0,), (None,)]
 
 
 @pytest.mark.parametrize(
@@ -127,8 +138,9 @@ def test_exact_matches_as_eval_does_and_never_a_completion_that_was_cut_short(sh
         ({"prompt": "a" * 9000}, {}, "", "line 1: the prompt has 9,000 tokens"),
         ({"prompt": [ASKED, SAID]}, {}, "", "ends in a message of the assistant's"),
         ({"prompt": "a", "image": "a.png"}, {}, "", "image"),
-        ({"prompt": "a"}, {}, "\nimport absent", r"does not load: ModuleNotFoundError.*line 2"),
-        ({"prompt": "a"}, {}, "g = 1", "has no function `f`"),
+        ({"prompt": "a"}, {}, "\nfrom absent import f", r"does not load: ModuleNotFoundError.*line 2"),
+        ({"prompt": "a"}, {}, "f = 1", "has no function `f`"),
+        ({"prompt": "a"}, {"reward": "python:f"}, "", "function of a Python program.*FILE.py:f"),
         ({"prompt": "a"}, {}, "def f(completions, gold): ...", "takes `gold`, and there is no such column"),
     ],
 )
@@ -148,9 +160,79 @@ def test_a_function_may_give_an_array_and_anything_but_numbers_is_refused(tmp_pa
         return function.score(lambda _: {"given": given, "other": 0}, ["line 1", "line 2"], 1)
 
     assert score(np.array([True, False])) == [1, 0] and score([np.float32(2), None]) == [2, None]
+    assert score(np.array([[3], [4]])) == score(len(each) for each in ("abc", "abcd")) == [3, 4]
     for given, cause in ((1.0, "gave 1.0 for 2"), ([1], "gave 1 values"), ([1, "1"], "gave '1' for line 2")):
         with pytest.raises(RewardError, match=cause):
             score(given)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"), [("def f(:", "SyntaxError.*line 1"), ("ff = 1", "no function `f`")]
+)
+def test_a_typo_shows_before_a_model_is_prepared_and_without_running_the_file(tmp_path, code, cause):
+    (tmp_path / "own.py").write_text(f"{code}; 1 / 0")
+    with pytest.raises(UserError, match=cause):
+        GRPO(f"{tmp_path}/own.py:f").check()
+
+
+def test_a_file_imports_as_it_would_in_its_project(tmp_path):
+    files = {
+        "pack/__init__.py": "",
+        "pack/near.py": "ONE = 1",
+        "pack/own.py": "from .near import ONE\nfrom pack import near\nf = lambda: ONE + near.ONE",
+        "src/near.py": "ONE = 1",
+        "src/json.py": "import near, src.near, json\nf = lambda: near.ONE + src.near.ONE + json.loads('1')",
+        "pooled.py": "import multiprocessing\ndef twice(n): return 2 * n\ndef f():\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool: return pool.apply_async(twice, [2]).get(30)",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    code = f"import sys; sys.path[:] = {sys.path!r}; from loftshard.objectives.rewards import Reward\n"
+    code += "print([Reward.parse(f'{each}.py:f').load([]).function() for each in sys.argv[1:]])"
+    command = [sys.executable, "-c", code, "pack/own", "src/json", "pooled"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "[2, 3, 4]\n"
+
+
+def test_a_programs_functions_travel_with_what_they_use_and_leave_nothing_behind():
+    factor, lock = 3, threading.Lock()
+
+    def scaled(completions, offset=0):
+        return [factor * int(each) + offset for each in completions]
+
+    def score(reward, text):
+        return reward.load([]).score(lambda _: {"completions": [text]}, ["line 1"], 1)
+
+    with sending([scaled, "exact", partial(scaled, offset=1), lambda completions: [0]]) as values:
+        (objective := GRPO(values)).check()
+        first, _, second, third = objective.rewards
+        assert [score(each, "2") for each in (first, second, third)] == [[6], [7], [0]]
+        with pytest.raises(RewardError, match=r"`scaled` failed on line 1: ValueError.* line \d+\)"):
+            score(first, "a")
+    assert values == ["python:scaled", "exact", "python:scaled_3", "python:lambda"]
+    assert objective.flags_to_repeat.startswith(" --reward FILE.py:scaled --reward exact")
+    with pytest.raises(UserError, match="function of a Python program"):
+        objective.check()
+    with pytest.raises(UserError, match=r"cannot be sent.*lock"), sending(lambda: lock):
+        pass
+
+
+def test_trls_own_rewards_work_on_chats(shards, tmp_path):
+    (path := tmp_path / "theirs.py").write_text(
+        "from trl.rewards import get_soft_overlong_punishment, think_format_reward\n"
+        "overlong = get_soft_overlong_punishment(20, 10)"
+    )
+    (template := tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")
+    named = [f"{path}:{name}" for name in ("think_format_reward", "overlong")]
+    job = job_of(shards, written(tmp_path, {"prompt": [ASKED]}), reward=named, chat_template=str(template))
+    (data,) = job.tokenize()
+    groups = GroupSampler(job, job.settings.objective, [data])
+    texts = groups.reader._tokenizer(["<think></think>", "4"])["input_ids"]
+    rollouts, shared = (
+        [Rollout(0, ids, [], True) for ids in texts],
+        RewardLog(2).arguments(TrainerState(0, 1)),
+    )
+    assert groups._scores(data, rollouts, 2, shared) == [(1, -0.5), (0, 0)]
 
 
 def test_eval_still_takes_max_new_tokens_for_its_answers(shards, tmp_path):

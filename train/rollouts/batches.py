@@ -5,11 +5,11 @@ prompt, and the work is even however long each rank's own completions came out.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
-from types import SimpleNamespace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.data.tokenize.tasks import TokenizedTasks
 from loftshard.objectives.grpo import GRPO
-from loftshard.objectives.rewards import RewardError
+from loftshard.objectives.rewards import RewardError, TrainerState
 from loftshard.run.logs import Evaluation
 from train.batching import Batches
 from train.data.sampler import Sampler
@@ -61,7 +61,7 @@ class Rollouts(Batches):
 
     def step(self, index: int, engine: Engine) -> Step:
         examples, size = np.concatenate(self.sampler.rows(index)).tolist(), self._grpo.generations
-        seed, state = self._seed << 64 | index + 1, SimpleNamespace(global_step=index, max_steps=self.steps)
+        seed, state = self._seed << 64 | index + 1, TrainerState(index, self.steps)
         groups = self._groups.sample(engine, self._data, examples, size, seed, state)
         advantages = self._grpo.advantages(groups.rewards.reshape(-1, size))
         details = self._means(groups) | {
@@ -84,9 +84,11 @@ class Rollouts(Batches):
     def prepare(self, index: int) -> None:
         """Nothing can be made before the update."""
 
-    def evaluate(self, engine: Engine, interrupted: Callable[[], bool], step: int) -> Evaluation | None:
+    def evaluate(
+        self, engine: Engine, interrupted: Callable[[], bool], state: TrainerState
+    ) -> Evaluation | None:
         """The loss is minus the mean reward. Every evaluation makes the same draws, so only the model differs."""
-        world, state = engine.partitions.world, SimpleNamespace(global_step=step, max_steps=self.steps)
+        world = engine.partitions.world
         examples = sorted(
             int(each) for n in range(self.steps) for each in np.concatenate(self.sampler.rows(n))
         )
@@ -99,13 +101,12 @@ class Rollouts(Batches):
                 progress.update(len(some))
                 if world.sum(interrupted())[0]:
                     return None
-        rollouts = list(chain(*(each.rollouts for each in parts)))
-        groups = Groups(rollouts, np.concatenate([each.scores for each in parts]), 0.0)
+        groups = Groups.joined(parts)
         if np.isnan(groups.rewards).all():
             raise RewardError(
                 "The rewards gave None for every held-out completion, so no step could be judged."
             )
-        details, logprobs = self._means(groups), [p for each in rollouts for p in each.logprobs]
+        details, logprobs = self._means(groups), [p for each in groups.rollouts for p in each.logprobs]
         entropy = -sum(logprobs) / len(logprobs)
         loss = -details["reward"] if math.isfinite(entropy) else math.nan
         return Evaluation(loss, math.exp(entropy), len(logprobs), None, details=details)
@@ -132,9 +133,13 @@ class Rollouts(Batches):
         """A reward that gave only None is left out."""
         scored = groups.rewards[~np.isnan(groups.rewards)]
         apart = zip(self._grpo.rewards, groups.scores.T, strict=True)
+        logged = defaultdict(list)
+        for name, value in groups.metrics:
+            logged[f"logged/{name}"].append(value)
         return {
             "reward": float(scored.mean()) if len(scored) else 0.0,
             **{each.key: float(np.nanmean(own)) for each, own in apart if not np.isnan(own).all()},
+            **{key: fmean(values) for key, values in logged.items()},
             "completions": len(groups.rollouts),
             "completion_length": float(np.mean([len(each.tokens) for each in groups.rollouts])),
             "cut_short": float(np.mean([each.cut_short for each in groups.rollouts])),
@@ -155,6 +160,7 @@ class Rollouts(Batches):
                     for name, score in zip(names, groups.scores[index].tolist(), strict=True)
                 },
                 "advantage": float(advantages.flat[index]),
+                **({"logged": groups.extras[index]} if groups.extras[index] else {}),
             }
             for index in range(first, first + size)
         ]

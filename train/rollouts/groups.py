@@ -2,11 +2,10 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from loftshard.decode.request import Request
 from loftshard.hf.meta_model import load_config
 from loftshard.hf.text_config import TextConfig
 from loftshard.objectives.grpo import GRPO
-from loftshard.objectives.rewards import EXACT, STATE, RewardError, RewardFunction
+from loftshard.objectives.rewards import EXACT, RewardError, RewardFunction, RewardLog, TrainerState
 from train.generate.generator import own_stop_ids
 from train.job import Job
 from train.rollouts.policy import Policy
@@ -43,7 +42,19 @@ class Rollout(NamedTuple):
 class Groups:
     rollouts: list[Rollout]  # group after group
     scores: np.ndarray  # [rollouts, rewards], with NaN where one gave None
+    metrics: list[tuple[str, float]]  # that the rewards logged
+    extras: list[dict[str, Any]]  # that they logged of each rollout
     seconds: float  # that sampling took
+
+    @classmethod
+    def joined(cls, parts: Sequence["Groups"]) -> "Groups":
+        return cls(
+            [rollout for each in parts for rollout in each.rollouts],
+            np.concatenate([each.scores for each in parts]),
+            [metric for each in parts for metric in each.metrics],
+            [extra for each in parts for extra in each.extras],
+            sum(each.seconds for each in parts),
+        )
 
     @property
     def rewards(self) -> np.ndarray:
@@ -61,7 +72,7 @@ class GroupSampler:
         stop_ids = own_stop_ids(path, TextConfig.of(load_config(path, dataset.trust_remote_code)))
         self.reader = AnswerReader(tokenizer, Encoder(tokenizer, dataset, lambda _: None), stop_ids)
         shared = [name for name in data_sets[0].columns if all(name in each.columns for each in data_sets)]
-        self._functions = [each.load(shared) if each.path else None for each in objective.rewards]
+        self._functions = [each.load(shared) if each.origin else None for each in objective.rewards]
         for data in data_sets if None in self._functions else ():
             if all(task.reference is None for task in data.tasks):
                 raise UserError(
@@ -77,7 +88,7 @@ class GroupSampler:
         examples: Sequence[int],
         size: int,
         seed: int,
-        state: SimpleNamespace,
+        state: TrainerState,
     ) -> Groups:
         """`size` completions of each example. Each one's draws depend only on `seed`, its example and its number."""
         world, reader, began = engine.partitions.world, self.reader, time.perf_counter()
@@ -103,25 +114,30 @@ class GroupSampler:
         seconds = time.perf_counter() - began
         # A function always sees whole groups.
         groups = _own([rollouts[start : start + size] for start in range(0, len(rollouts), size)], world)
-        scores: list[tuple[float | None, ...]] | str
+        log = RewardLog(len(groups) * size)
+        found: tuple[list[Any], ...] | str
         try:
-            scores = self._scores(data, list(chain(*groups)), size, state) if groups else []
+            own_scores = (
+                self._scores(data, list(chain(*groups)), size, log.arguments(state)) if groups else []
+            )
+            found = own_scores, log.metrics, log.extras
         except UserError as error:
-            scores = str(error)
-        shares = _from_each_rank(scores, world)
+            found = str(error)
+        shares = _from_each_rank(found, world)
         if failures := [each for each in shares if isinstance(each, str)]:
             raise RewardError(failures[0])
-        return Groups(rollouts, np.array(list(chain(*shares)), dtype=np.float64), seconds)
+        scores, metrics, extras = (list(chain(*each)) for each in zip(*shares, strict=True))
+        return Groups(rollouts, np.array(scores, dtype=np.float64), metrics, extras, seconds)
 
     def _scores(
-        self, data: TokenizedTasks, rollouts: list[Rollout], size: int, state: SimpleNamespace
+        self, data: TokenizedTasks, rollouts: list[Rollout], size: int, shared: Mapping[str, Any]
     ) -> list[tuple[float | None, ...]]:
         places = [data.tasks[each.example].where for each in rollouts]
 
         def scores(function: RewardFunction | None) -> list[float | None]:
             if function is None:
                 return list(map(partial(self._exact, data), rollouts))
-            return function.score(lambda some: self._arguments(data, rollouts[some], state), places, size)
+            return function.score(lambda some: self._arguments(data, rollouts[some], shared), places, size)
 
         return list(zip(*map(scores, self._functions), strict=True))
 
@@ -132,7 +148,7 @@ class GroupSampler:
         return float(is_match(answer, self.reader.reference(reference)))
 
     def _arguments(
-        self, data: TokenizedTasks, rollouts: list[Rollout], state: SimpleNamespace
+        self, data: TokenizedTasks, rollouts: list[Rollout], shared: Mapping[str, Any]
     ) -> dict[str, Any]:
         """Copies, so that a function that changes them harms no later step."""
         tasks = [data.tasks[each.example] for each in rollouts]
@@ -146,7 +162,7 @@ class GroupSampler:
             ],
             "completion_ids": [list(each.tokens) for each in rollouts],
             "cut_short": [each.cut_short for each in rollouts],
-            STATE: copy.copy(state),
+            **shared,
         }
 
 
