@@ -98,6 +98,9 @@ def tensor_bytes():
     time.sleep(0.02)
     gc.collect()
     tensors = (thing for thing in gc.get_objects() if type(thing) in (torch.Tensor, torch.nn.Parameter))
+    tensors = filter(
+        torch.is_floating_point, tensors
+    )  # The next step's tokens are held too, and their number varies.
     return sum({(storage := t.untyped_storage()).data_ptr(): storage.nbytes() for t in tensors}.values())
 
 

@@ -84,9 +84,7 @@ def test_the_added_tokens_that_the_data_needs_are_trained_and_exported(job, run)
     root, shards = job[0], ModelFolder(job[0] / "added/shards")
     name, (read, written, unused) = "model.embed_tokens.weight", map(shards.manifest.added_tokens.get, TOKENS)
     rows = Run(root / run).record.info.token_rows
-    if run == "frozen":
-        assert {read, written} <= {*rows[name]} and unused not in rows[name]
-        assert written in rows["lm_head.weight"] and read not in rows["lm_head.weight"]
-    assert bool(rows) == (run == "frozen")
+    assert {read, written} <= {*rows[name]} and unused not in rows[name]
+    assert written in rows["lm_head.weight"] and read not in rows["lm_head.weight"]
     merged = export(ExportSettings(shards=shards.path, run=root / run, out=root / f"{run}-merged"))
     assert not torch.equal(load_file(merged / "model.safetensors")[name][read], shards.read(name)[read])

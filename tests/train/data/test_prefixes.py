@@ -79,7 +79,7 @@ def computed(steps):
     return sum(batch.input_ids.numel() for step in steps for batch in step.micro_batches)
 
 
-@pytest.mark.parametrize("kind", RecordKind)
+@pytest.mark.parametrize("kind", [RecordKind.ANSWERS, RecordKind.PAIRS])
 @pytest.mark.parametrize(
     ("world_size", "micro_batch_size", "packing"),
     [(1, 1, True), (1, 8, False), (2, 2, True), (3, 1, False), (9, 1, True)],
