@@ -51,6 +51,7 @@ _SHARED_OPTIONS = (
         "weight_decay",
     ),
     *("max_grad_norm", "eval_every", "eval_sequences", "save_every", "resume", "patience", "shard_size"),
+    "share_prefixes",
 )
 
 
@@ -176,7 +177,8 @@ class EvalJob(Job[EvalSettings]):
     @property
     def dataset(self) -> DataSettings:
         record = self.run.record if self.run and not self.settings.data else None
-        return replace(self.settings.dataset, as_in_version_1=bool(record and record.dataset.as_in_version_1))
+        as_begun = bool(record and record.dataset.as_in_version_1)
+        return replace(self.settings.dataset, as_in_version_1=as_begun, is_accepted=bool(record))
 
     def tokenize(self) -> list["TokenizedData"]:
         if self.run and not self.settings.data:
@@ -213,7 +215,7 @@ class TrainJob(Job[TrainSettings]):
     @property
     def dataset(self) -> DataSettings:
         as_begun = bool(self.began and self.began.reads_as_in_version_1 and not self.settings.output.relabel)
-        return replace(self.settings.dataset, as_in_version_1=as_begun)
+        return replace(self.settings.dataset, as_in_version_1=as_begun, is_accepted=bool(self.began))
 
     def sources(self, unseen: bool = False, taken: bool = False) -> list["Sources"]:
         from loftshard.data.sources import training_sources
@@ -254,7 +256,7 @@ class TrainJob(Job[TrainSettings]):
             return 0, 0
 
         def held_out(**how: bool) -> "TokenizedData":
-            return self.sources(**how)[1].whole(self.folder.path, settings.dataset)
+            return self.sources(**how)[1].whole(self.folder.path, self.dataset)
 
         given, unseen = held_out(), held_out(unseen=True)
         if len(unseen):

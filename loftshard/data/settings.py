@@ -106,6 +106,8 @@ class RecordSettings(Settings):
     # It is no option. A run that was begun in format version 1 goes on reading its data as that did: with no column
     # beside the prompt but Alpaca's, and with no refusal of what is in doubt or what the template leaves out.
     as_in_version_1: bool = False
+    # Nor is this one. Data that a stored run has trained on is not searched for lost images, whichever release took it.
+    is_accepted: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.chat_template_kwargs, dict):  # a TOML table

@@ -125,7 +125,7 @@ def parse_record(run: Path, document: Mapping[str, Any]) -> RunRecord:
         objective = from_values(OBJECTIVES[settings["objective"]], settings)
         dataset = objective.reading(from_values(DataSettings, settings))
         info, inputs = TypeAdapter(tuple[RunInfo, RunInputs]).validate_python((document, settings))
-        dataset = replace(dataset, as_in_version_1=info.reads_as_in_version_1)
+        dataset = replace(dataset, as_in_version_1=info.reads_as_in_version_1, is_accepted=True)
         return RunRecord(info, objective, dataset, inputs, settings, as_typed)
     except ValidationError as error:
         fault = "`{loc[1]}`: {msg}".format(**error.errors()[0])

@@ -21,6 +21,7 @@ from loftshard.data.record import images_in
 from loftshard.data.settings import DataSettings, RecordKind
 from loftshard.data.sources import training_sources
 from loftshard.data.tokenize.cache import tokenize
+from loftshard.data.tokenize.tokenizer import load_tokenizer
 from tests.support.images import CHATS, noise, said, save_vision_model, write_records
 from tests.support.models import save_tiny_model
 from train.data.show import show_data
@@ -142,7 +143,8 @@ def test_bad_input_is_named_with_its_line(model, tmp_path):
             pair | {"prompt": "<image>", "images": ["0.png", "1.png"]},
             r"1 placeholder\(s\) for an image, but 2",
         ),
-        (pair | {"prompt": "<image> What?"}, r"1 placeholder\(s\) for an image, but 0"),
+        (pair | {"prompt": "<image> What?"}, "a placeholder for an image, but no image"),
+        (pair | {"prompt": "Is <image> a cat?", "images": []}, "a placeholder for an image, but no image"),
         (asking({"type": "image"}), r"1 placeholder\(s\) for an image, but 0"),
         (pair | {"prompt": "<|image_pad|>", "image": "0.png"}, "Remove that token"),
         ([said("user", "Draw."), said("assistant", "Here:", 0)], "an answer holds an image"),
@@ -165,6 +167,21 @@ def test_bad_input_is_named_with_its_line(model, tmp_path):
         UserError, match=r"line 1: .*Use a --chat-template that prints a part of the type `image`"
     ):
         tokenize(source, model, DataSettings(chat_template=str(template)))
+
+
+def test_text_that_mentions_a_placeholder_stays_text(model, tmp_path):
+    mention, opening = (
+        {"prompt": each, "completion": "A tag."} for each in ("What is <image> in SVG?", "<image> is what?")
+    )
+    for records in ([CHATS[0], mention], [mention | {"images": []}], [opening]):
+        data = tokenize(write_records(tmp_path / "data.jsonl", records), model, DataSettings())
+        text = load_tokenizer(model).decode(data.sequences(len(records) - 1)[0].ids)
+        assert records[-1]["prompt"] in text
+    for records in ([opening, CHATS[0]], [opening | {"images": []}]):
+        with pytest.raises(
+            UserError, match="line 1: the record has a placeholder for an image, but no image"
+        ):
+            tokenize(write_records(tmp_path / "data.jsonl", records), model, DataSettings())
 
 
 def test_an_image_is_never_cut(model, tmp_path, capsys):

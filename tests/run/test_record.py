@@ -121,6 +121,14 @@ def test_a_stored_run_whose_data_is_refused_goes_on_with_mended_data(stored):
     job.out.check_same_data(job.settings, mended)
 
 
+def test_a_stored_run_keeps_the_placeholders_that_it_took_for_text(stored):
+    stored("v1", began_in_version=2, encoder_version=7)
+    Path("pairs.jsonl").write_text('{"prompt": "<image>1+1=", "completion": "2", "images": []}')
+    with pytest.raises(UserError, match="no image to fill it"):
+        resolve_training({"shards": "shards", "data": ("pairs.jsonl",), "out": "new"}).tokenize()
+    assert len(resolve_training({"out": "run", "resume": True}).tokenize()[0]) == 1
+
+
 def test_a_stored_run_reads_its_data_as_it_began_to_until_it_is_relabelled(stored):
     stored("v1")
     rows = map(json.loads, Path("pairs.jsonl").read_text().splitlines())

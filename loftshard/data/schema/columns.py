@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from loftshard.base.errors import UserError
-from loftshard.data.record import Chat, Record, Unlearned, record_images
+from loftshard.data.record import Chat, Record, Unlearned
 from loftshard.data.schema import images, marks, media
 from loftshard.data.schema.cells import is_missing
 from loftshard.data.schema.layouts import (
@@ -53,10 +53,7 @@ class Columns:
         self._reported: set[str] = set()
         self._verdicts = marks.Verdicts()
         self.folder: Path | None = None
-        self._has_images, self._bare_placeholder = (
-            False,
-            "",
-        )  # in any record so far; and the first place of one
+        self._lost_images = None if settings.is_accepted else images.LostImages()
         self.chat_column = settings.messages_column or "messages"
         self._layouts: tuple[Layout, ...] = (*CHATS, *PAIRS, TEXT, SEGMENTS)
         if settings.text_column:
@@ -188,7 +185,8 @@ class Columns:
                 raise media.refusal(where, f"`{name}`", plain)
         listed = images.listed_images(cells, held, where) if held else []
         record = images.with_images(self._record(layout, where, cells), listed, self.folder)
-        self._check_placeholders(record, "images" in signals or "image" in signals)
+        if self._lost_images:
+            self._lost_images.check(record, "images" in signals or "image" in signals)
         if signals and self._refuses_doubts:
             self._check_answer(record, layout, where, cells)
         for plain, name in signals.items():
@@ -204,15 +202,6 @@ class Columns:
     def finish(self) -> None:
         """Called after the last row, for what only the whole source shows."""
         self._verdicts.check()
-
-    def _check_placeholders(self, record: Record, has_column: bool) -> None:
-        """In a source with images, a placeholder in a record with none means that its image is lost."""
-        self._has_images = self._has_images or bool(record_images(record))
-        if not self._bare_placeholder and images.has_bare_placeholder(record):
-            self._bare_placeholder = record.where
-            self._has_images |= has_column and not self._in_version_1
-        if self._has_images and self._bare_placeholder:
-            raise images.mismatch(self._bare_placeholder, 1, 0)
 
     def _check_answer(self, record: Record, layout: Layout, where: str, cells: Mapping[str, Any]) -> None:
         """Refuse a row whose other columns say that its answer is not the one to learn."""

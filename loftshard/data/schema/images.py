@@ -14,11 +14,12 @@ from urllib.parse import unquote
 
 from loftshard.base.errors import UserError
 from loftshard.data.images.image import Image
-from loftshard.data.record import IMAGE_MARK, IMAGES, Chat, Pair, Preference, Record, Unlearned
+from loftshard.data.record import IMAGE_MARK, IMAGES, Chat, Pair, Preference, Record, Unlearned, record_images
 from loftshard.data.schema import media
 from loftshard.data.schema.cells import cell_list
 
 PLACEHOLDER = "<image>"  # LLaVA's, LLaMA-Factory's and ms-swift's
+_AT_AN_EDGE = re.compile(f"^{PLACEHOLDER}|{PLACEHOLDER} *$", re.MULTILINE)
 # Where TRL, OpenAI, Anthropic, Axolotl and `datasets` keep an image, in a part or in an object within it.
 _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "data", "source", "value")
 _MAIN_COLUMNS = ("decoded_image", "images", "image")
@@ -95,13 +96,38 @@ def without_embedded(cell: Any) -> Any:
     return None if isinstance(cell, bytes) or (isinstance(cell, str) and _is_base64(cell)) else cell
 
 
-def has_bare_placeholder(record: Record) -> bool:
-    """Whether a prompt with no image has `PLACEHOLDER`. In data that is all text, that is only text."""
+class LostImages:
+    """Tells a `PLACEHOLDER` whose image is lost from text that mentions one, as a question about SVG may.
+
+    It takes two of three signs: other records have images, this one has an empty column for them, or the
+    placeholder opens or ends a line.
+    """
+
+    def __init__(self) -> None:
+        self._has_images = False
+        self._suspect = ""  # the first record with one sign
+
+    def check(self, record: Record, has_column: bool) -> None:
+        signs = 0
+        if record_images(record):
+            self._has_images = True
+        elif PLACEHOLDER in (asked := _asked(record)):
+            signs = has_column + bool(_AT_AN_EDGE.search(asked))
+        if signs > 1 or (signs and not self._suspect):
+            self._suspect = record.where
+        if self._suspect and (self._has_images or signs > 1):
+            raise UserError(
+                f"{self._suspect}: the record has a placeholder for an image, but no image to fill it. Give one in "
+                f"`images`. If {PLACEHOLDER} is only text, put it in quotes, and leave that column out or null."
+            )
+
+
+def _asked(record: Record) -> str:
     if isinstance(record, Preference):
-        return has_bare_placeholder(record.chosen)
-    if isinstance(record, Chat) and not record.images:
-        return any(PLACEHOLDER in each["content"] for each in record.messages if each["role"] == "user")
-    return isinstance(record, Pair) and PLACEHOLDER in record.prompt
+        return _asked(record.chosen)
+    if isinstance(record, Chat):
+        return "\n".join(each["content"] for each in record.messages if each["role"] == "user")
+    return record.prompt if isinstance(record, Pair) else ""
 
 
 def mismatch(where: str, places: int, images: int) -> UserError:
