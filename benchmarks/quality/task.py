@@ -55,11 +55,12 @@ def final_number(text: str) -> float | None:
     return float(found[1].replace(",", "")) if found else None
 
 
-def held_out_examples(options: argparse.Namespace, tokenizer_folder: Path) -> list[Example]:
-    """The test set, encoded as `train` encodes its data."""
-    data = tokenize(str(options.gsm8k / "test.jsonl"), tokenizer_folder, DataSettings())
-    encoded = map(data.example, range(min(len(data), options.problems)))
-    return [(torch.tensor(ids.tolist()), int(supervised.argmax())) for ids, supervised in encoded]
+def held_out_examples(path: Path, tokenizer_folder: Path) -> list[Example]:
+    """Encoded as `train` encodes its data, without what a template puts after the stop token."""
+    data = tokenize(str(path), tokenizer_folder, DataSettings())
+    encoded = (data.sequences(index)[0] for index in range(len(data)))
+    labelled = ((ids, supervised.nonzero()[0]) for ids, supervised in encoded)
+    return [(torch.tensor(ids[: labels[-1] + 1].tolist()), int(labels[0])) for ids, labels in labelled]
 
 
 def answer_loss(model: Any, examples: list[Example]) -> float:
@@ -121,7 +122,7 @@ def score(
     if adapter:
         model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
         model.generation_config = GenerationConfig.from_pretrained(adapter)
-    examples = held_out_examples(options, shards)
+    examples = held_out_examples(options.gsm8k / "test.jsonl", shards)[: options.problems]
     right = right_answers(model, AutoTokenizer.from_pretrained(shards), examples, options)
     scores = {
         "loss": answer_loss(model, examples),
