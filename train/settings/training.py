@@ -1,7 +1,4 @@
-"""The options of `train` and of its `data`, `eval` and `generate`. Nothing heavy is imported here.
-
-`train/resolve.py` makes these, and fits the defaults to the job.
-"""
+"""The options of `train` itself."""
 
 import sys
 from dataclasses import dataclass
@@ -9,21 +6,16 @@ from pathlib import Path
 from typing import Literal
 
 from loftshard.base.errors import UserError
-from loftshard.base.options import Group, Settings, choice, option, part, trust_remote_code_option
-from loftshard.data.settings import DataSettings, RecordKind, RecordSettings
-from loftshard.export.settings import ORIGINAL, QUANTIZED
+from loftshard.base.options import Group, Settings, choice, option, part
+from loftshard.data.settings import RecordKind
 from loftshard.objectives.objective import Objective
 from loftshard.objectives.sft import SFT
 from loftshard.objectives.table import OBJECTIVES
 from loftshard.run.settings import StepChoice, check_step, step_option
-from train.generate.settings import AnswerSettings, SamplingSettings
+from train.settings.shared import JobSettings
 
 Layers = int | Literal["auto", "all", "none"]
 
-_OBJECTIVE_BY_DATA = (
-    "The objective to read the data for. Default: the one that suits its records; if several do, the run's, "
-    "or sft."
-)
 _DEFAULT_LRS = "; ".join(
     f"under {name}, {each.lora_lr:g} for LoRA and {each.full_lr:g} for full fine-tuning"
     for name, each in OBJECTIVES.items()
@@ -33,91 +25,6 @@ _DEFAULT_LRS = "; ".join(
 def count_layers(layers: Layers, total: int) -> int | None:
     """None for auto."""
     return layers if isinstance(layers, int) else {"auto": None, "all": total, "none": 0}[layers]
-
-
-@dataclass(frozen=True)
-class ModelSettings(Settings):
-    shards: Path = option(
-        Path("out"),
-        "The shard folder that `prep pack` wrote, or hf:OWNER/NAME[@REVISION] for one on the Hugging Face hub. "
-        "Default: those of the run that the command starts from, or else out.",
-        group=Group.MODEL,
-        fitted=True,
-        metavar="DIR",
-    )
-    compute: str = option(
-        "auto",
-        "Compute precision. auto is bf16 on a GPU and fp32 on CPU. fp8 and int8 run the GEMMs of the frozen "
-        "weights in 8 bits and the rest in bf16. fp8 needs compute capability 8.9 or later, and int8 8.0. "
-        "int8 is the more accurate.",
-        group=Group.PERFORMANCE,
-        choices=("auto", "bf16", "fp32", "fp8", "int8"),
-    )
-    trust_remote_code: bool = trust_remote_code_option()
-
-
-@dataclass(frozen=True)
-class RankSettings(Settings):
-    """How a job is spread over ranks. None of it changes the result."""
-
-    world_size: int | None = option(
-        None,
-        "Number of ranks to start, one per GPU. The shards may be packed for any number. Default: the number "
-        "of GPUs, or of the ranks that torchrun, srun or mpirun has started. With no GPU, one per shard file, up to 4.",
-        group=Group.HARDWARE,
-        minimum=1,
-        metavar="N",
-        alias="gpus",
-    )
-    timeout: float = option(
-        1800.0,
-        "End the job, and name the rank, if one does not respond or keeps the others waiting for this long.",
-        group=Group.HARDWARE,
-        minimum=1,
-        maximum=10**7,
-        metavar="SECONDS",
-    )
-    micro_batch_size: int | None = option(
-        None,
-        "Sequences per forward pass on each GPU. Gradient accumulation makes up the batch, so this "
-        "changes speed and memory but not the result. Default: as many as hold 4,096 tokens on a GPU, and more "
-        "if a slow link calls for it; or one full sequence on CPU.",
-        group=Group.PERFORMANCE,
-        minimum=1,
-    )
-    offload: bool = option(
-        False,
-        "Offload the frozen weights to pinned CPU memory, and copy each layer to the GPU when it is needed.",
-        group=Group.PERFORMANCE,
-    )
-    shard_size: int | None = option(
-        None,
-        "Partition the frozen weights over each N neighbouring ranks, so that only the adapter's traffic crosses "
-        "between such groups. Default: the ranks of one machine if the model fits them, and otherwise all.",
-        group=Group.PERFORMANCE,
-        minimum=1,
-        metavar="N",
-    )
-    deepspeed_config: Path | None = option(
-        None,
-        "A DeepSpeed JSON config to merge over the generated ZeRO-3 config, for example to set bucket sizes.",
-        group=Group.PERFORMANCE,
-        metavar="FILE",
-    )
-
-
-@dataclass(frozen=True)
-class JobSettings(Settings):
-    """What the ranks need in training and in evaluation alike."""
-
-    model: ModelSettings = part(ModelSettings)
-    ranks: RankSettings = part(RankSettings)
-    objective: Objective = choice(OBJECTIVES, _OBJECTIVE_BY_DATA, group=Group.DATA, fitted=True)
-    dataset: DataSettings = part(DataSettings)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "dataset", self.objective.reading(self.dataset))
 
 
 @dataclass(frozen=True)
@@ -448,121 +355,3 @@ class PipelineSettings(Settings):
         metavar="ID_OR_DIR",
     )
     training: TrainSettings = part(TrainSettings)
-
-
-@dataclass(frozen=True)
-class WeightsSettings(Settings):
-    """Which trained weights `eval` and `generate` lay over the shards."""
-
-    run: Path | None = option(
-        None,
-        "The training run whose adapter to load. Default: none, which uses the untrained adapter init.",
-        group=Group.MODEL,
-        metavar="RUN",
-    )
-    step: StepChoice = step_option()
-    base: str = option(
-        QUANTIZED,
-        "The weights to put the run's result on. quantized: those that it was trained on. original: the source "
-        "model's own, which gives the model that `train export` writes by default.",
-        group=Group.MODEL,
-        choices=(QUANTIZED, ORIGINAL),
-    )
-    model: str | None = option(
-        None,
-        "Where the source model is, for --base original, if it has moved. Default: where `prep loftq` found it.",
-        group=Group.MODEL,
-        metavar="ID_OR_DIR",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_step(self.step, self.run)
-        if self.model is not None and self.base != ORIGINAL:
-            raise UserError(
-                "--model says where the original weights are. Add --base original, or leave it out."
-            )
-
-
-@dataclass(frozen=True)
-class EvalSettings(JobSettings):
-    data: tuple[str, ...] = option(
-        (),
-        "Data file or Hugging Face dataset to evaluate on. Repeat the flag for several. Default: the "
-        "held-out data of --run, with the run's data options.",
-        group=Group.DATA,
-        metavar="FILE",
-    )
-    weights: WeightsSettings = part(WeightsSettings)
-    generate: bool = option(
-        False,
-        "Also answer each prompt, write the answers, and report exact match. This holds the whole quantized model "
-        "on one device.",
-        group=Group.GENERATION,
-    )
-    answers: AnswerSettings = part(AnswerSettings)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.answers.output and not self.generate:
-            raise UserError("--output is for the answers of --generate. Add that, or leave --output out.")
-        if self.ranks.shard_size and self.weights.base == ORIGINAL:
-            raise UserError("--base original spreads its weights over all ranks. Leave --shard-size out.")
-
-
-@dataclass(frozen=True)
-class GenerateSettings(Settings):
-    model: ModelSettings = part(ModelSettings)
-    weights: WeightsSettings = part(WeightsSettings)
-    records: RecordSettings = part(
-        RecordSettings,
-        only=(
-            "prompt_column",
-            "chat_template",
-            "chat_template_kwargs",
-            "text_unit",
-            "encoding",
-            "dataset_config",
-        ),
-    )
-    answers: AnswerSettings = part(AnswerSettings)
-    prompt: str | None = option(
-        None,
-        "The prompt. It is sent as a user message if there is a chat template.",
-        group=Group.GENERATION,
-        metavar="TEXT",
-    )
-    image: tuple[str, ...] = option(
-        (),
-        "An image that --prompt asks about. Repeat the flag for several. They stand at each `<image>` in the prompt, "
-        "or else before it.",
-        group=Group.GENERATION,
-        metavar="FILE",
-    )
-    input: str | None = option(
-        None,
-        "Prompts to answer, instead of --prompt: a text file with one on each line, or a data file or dataset, which "
-        "needs no answers.",
-        group=Group.GENERATION,
-        metavar="FILE",
-    )
-    system: str | None = option(
-        None, "The system prompt, where a record has none of its own.", group=Group.GENERATION, metavar="TEXT"
-    )
-    sampling: SamplingSettings = part(SamplingSettings)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.prompt is not None and self.input is not None:
-            raise UserError("--prompt and --input both say what to answer. Give one of them.")
-        if self.image and not self.prompt:
-            raise UserError("--image needs a --prompt. The records of --input name their own images.")
-
-
-@dataclass(frozen=True)
-class PreviewSettings(Settings):
-    """Those of `train data`."""
-
-    model: ModelSettings = part(ModelSettings, only=("shards",))
-    objective: str | None = option(None, _OBJECTIVE_BY_DATA, group=Group.DATA, choices=tuple(OBJECTIVES))
-    dataset: DataSettings = part(DataSettings)
