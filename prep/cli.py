@@ -59,7 +59,7 @@ def pack(config: Path | None, **values: Any) -> None:
     Each file holds one rank's ZeRO-3 partitions. Give shards as --from to reshard them for another
     number of GPUs.
     """
-    click.echo(run_pack(PackSettings(**read_job(config).values(PACK, PackSettings) | typed_values(values))))
+    click.echo(run_pack(PackSettings(**read_job(config).values(PACK, PackSettings, typed_values(values)))))
 
 
 @main.command()

@@ -9,7 +9,7 @@ import click
 
 from loftshard.base.distributed import is_main_process
 from loftshard.base.errors import UserError
-from loftshard.base.job_file import EXPORT, config_option, read_job
+from loftshard.base.job_file import EXPORT, config_option, is_of_the_shards, read_job
 from loftshard.base.options import GroupedCommands, click_options, from_values, typed_values, user_path
 from loftshard.export.settings import ExportSettings
 from loftshard.objectives.table import OBJECTIVES
@@ -19,8 +19,21 @@ _JSON = click.option("--json", "as_json", is_flag=True, help="Print the result a
 _MATCH_RESULT = "Exact match {exact_match:.1%}, {matches:,} of {prompts:,}. The answers are in {answers}."
 
 
+class _Train(GroupedCommands):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if is_of_the_shards(flag := error.option_name):
+                ctx.fail(
+                    f"{flag} is a flag of `prep`. Put it under [loftq] in a job's file, for --config. Or give it to "
+                    "`prep run --model ...` first, and `train` takes those shards."
+                )
+            raise
+
+
 @click.group(
-    cls=GroupedCommands,
+    cls=_Train,
     invoke_without_command=True,
     subcommand_metavar="[COMMAND [ARGS]...]",
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -131,9 +144,8 @@ def generate(**values: Any) -> None:
 @config_option
 def export_model(config: Path | None, **values: Any) -> None:
     """Export a run: as an adapter, a merged model, GGUF or W4A16."""
-    settings = ExportSettings(
-        **_with_shards(read_job(config).values(EXPORT, ExportSettings) | typed_values(values))
-    )
+    given = read_job(config).values(EXPORT, ExportSettings, typed_values(values))
+    settings = ExportSettings(**_with_shards(given))
     from loftshard.export.command import export
 
     click.echo(export(settings))

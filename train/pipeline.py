@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +13,11 @@ from loftshard.base.child import child_process
 from loftshard.base.console import note, quoted
 from loftshard.base.distributed import is_main_process, world_from_environment
 from loftshard.base.documents import read_json, write_json
-from loftshard.base.errors import UserError
+from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.job_file import EXPORT, LOFTQ, PACK, TRAIN, JobFile, read_job
-from loftshard.base.options import Group, from_values, options_of, plain_values
+from loftshard.base.options import Group, Option, from_values, options_of, plain_values, user_path
 from loftshard.data.locate import locate_data, split_weight
+from loftshard.export.destination import check_export_folder
 from loftshard.export.settings import ExportSettings
 from loftshard.format.hub import HUB_PREFIX
 from train.job import TrainJob
@@ -24,9 +26,10 @@ from train.resolve import layered_training, resolve_training
 from train.run.folder import RunFolder
 from train.settings import PipelineSettings, TrainSettings
 
-# A job that is run again may differ in these from its run, since they do not change what was learned so far.
+# A job that is run again may differ from its run in these, unless they are fixed: they leave what was learned as it is.
 _FREE_GROUPS = (Group.HARDWARE, Group.PERFORMANCE, Group.OUTPUT, Group.EVALUATION)
-_FREE_OPTIONS = ("steps", "epochs", "shards", "data", "chat_template", "init_from", "trust_remote_code")
+_FREE_OPTIONS = ("steps", "epochs", "share_prefixes", "trust_remote_code")
+_PATHS = ("shards", "data", "chat_template", "init_from")  # The run checks what these lead to.
 
 
 @dataclass(frozen=True)
@@ -42,24 +45,39 @@ class Pipeline:
             data = ", ".join(job.settings.data) or "the packaged sample (give --data for your own)"
             into = f", into {job.out}" if job.out else ""
             note(f"Training the shards in {job.settings.model.shards} on {data}{into}.")
-        return Path(run) if (run := run_job(job)) else None
+        try:
+            return Path(run) if (run := run_job(job)) else None
+        except SystemExit:
+            if self._exports:
+                note("Or run the job again, which also makes its export.")
+            raise
 
     def export(self, run: Path) -> Path | None:
         """If the file has a table for it."""
-        if EXPORT not in self.file.tables:
-            return None
-        if _has_peers():
-            note(
-                f"Next, with no launcher: train export --config {quoted(self.file.path)} --run {quoted(run)}"
-            )
+        command = f"train export --config {quoted(self.file.path)} --run {quoted(run)}"
+        if not self._exports:
+            if EXPORT in self.file.tables:
+                note(f"Next, with no launcher: {command}")
             return None
         from loftshard.export.command import export
 
-        return export(from_values(ExportSettings, RunFolder(run).with_shards(self._export_values(run))))
+        try:
+            with explain_os_errors():
+                return export(self._export_settings(RunFolder(run)))
+        except UserError as error:
+            raise UserError(f"{error}\nThe run is saved. Those flags belong to: {command}") from error
 
     @cached_property
     def file(self) -> JobFile:
         return read_job(self.config)
+
+    @property
+    def trusts_remote_code(self) -> bool:
+        return self._values.get("trust_remote_code") is True
+
+    @property
+    def _exports(self) -> bool:
+        return EXPORT in self.file.tables and not _has_peers()
 
     @cached_property
     def _values(self) -> dict[str, Any]:
@@ -67,23 +85,54 @@ class Pipeline:
         typed = {name: value for name, value in self.typed.items() if value is not None}
         return {name: value for name, value in stored.items() if not _replaced(name, typed)} | typed
 
-    def _export_values(self, run: Path) -> dict[str, Any]:
-        trust = {"trust_remote_code": self._values.get("trust_remote_code")}
-        return trust | self.file.values(EXPORT, ExportSettings) | {"run": run}
+    def _export_settings(self, run: RunFolder) -> ExportSettings:
+        own = {"run": run.path, "trust_remote_code": self._values.get("trust_remote_code")}
+        return from_values(ExportSettings, run.with_shards(self.file.values(EXPORT, ExportSettings, own)))
 
     def resolve(self) -> TrainJob:
         values = dict(self._values)
         model = PipelineSettings(values.pop("model", None)).model
-        if self.file.tables and not self.file.is_flat and "resume" not in values:
-            _check_same_job(RunFolder(from_values(TrainSettings, values).output.out or Path()), values)
+        if is_whole := self.file.is_job and "resume" not in values:
             values["resume"] = True
-        if EXPORT in self.file.tables:
-            from_values(ExportSettings, self._export_values(Path()))
+        layered, out = layered_training(values, is_whole)
+        export = self._export_settings(out) if out and EXPORT in self.file.tables else None
+        if out and export and self._exports:
+            self._check_export_folder(export, out, layered.get("shards"))
         if model or self.loftq or self.file.rules or self.file.tables.keys() & {LOFTQ, PACK}:
-            values["shards"] = self._provide(model, *layered_training(values))
-        return resolve_training(values)
+            values["shards"] = self._provide(model, layered, out, export and export.out)
+        job = resolve_training(values, is_whole)
+        if is_whole:
+            _check_same_job(job)
+        if export and self._exports:
+            from loftshard.export.command import FORMATS
 
-    def _provide(self, model: str | None, values: Mapping[str, Any], out: RunFolder | None) -> str:
+            with self._about_export():
+                FORMATS[export.format, export.chosen_base].check(job.folder, export)
+        return job
+
+    def _check_export_folder(self, export: ExportSettings, run: RunFolder, shards: Any) -> None:
+        assert export.out
+        with self._about_export():
+            for other in (run.path, *([user_path(str(shards))] if shards else [])):
+                if other.resolve().is_relative_to(export.out.resolve()):
+                    raise UserError(f"{export.out} would hold {other} too. Choose another --out.")
+            if check_export_folder(export.out) is not None and not run.has_work():
+                raise UserError(
+                    f"{export.out} holds an export, and {run} is a new run. Move it away, or choose another --out."
+                )
+
+    @contextmanager
+    def _about_export(self) -> Iterator[None]:
+        """To `train`, --out is the run's."""
+        try:
+            yield
+        except UserError as error:
+            message = str(error).replace("--out", "`out` in that table")
+            raise UserError(f"{self.file.path}, [{EXPORT}]: {message}") from error
+
+    def _provide(
+        self, model: str | None, values: Mapping[str, Any], out: RunFolder | None, export: Path | None
+    ) -> str:
         """Whatever can be refused without the shards is, since preparing them may take hours."""
         settings, shards = from_values(TrainSettings, values), values.get("shards")
         if str(shards).startswith(HUB_PREFIX):
@@ -95,12 +144,13 @@ class Pipeline:
             locate_data(name)
         if out and is_main_process():
             out.check_free(settings)
-        loftq = {"model": model, "trust_remote_code": settings.model.trust_remote_code or None, **self.loftq}
+        loftq = {"model": model, "trust_remote_code": self._values.get("trust_remote_code"), **self.loftq}
         request = {
-            "config": str(self.file.path) if self.file.tables and not self.file.is_flat else None,
+            "config": str(self.file.path) if self.file.is_job else None,
             "loftq": {name: value for name, value in loftq.items() if value is not None},
             "train": plain_values(settings),
-            "shards": shards and str(shards),
+            "shards": str(settings.model.shards) if shards else None,
+            "taken": [str(each) for each in (out, export) if each],
             "may_prepare": not _has_peers(),
         }
         return _ask_prep(request)
@@ -117,20 +167,26 @@ def _has_peers() -> bool:
     return bool((world := world_from_environment()) and world.world_size > 1)
 
 
-def _check_same_job(out: RunFolder, values: Mapping[str, Any]) -> None:
+def _check_same_job(job: TrainJob) -> None:
     """A job goes on by itself. After an edit, its run would then not be what the file says."""
-    if not (record := out.binding):
+    if not (job.out and (record := job.out.binding)):
         return
-    saved = plain_values(from_values(TrainSettings, record.settings))
-    wanted = plain_values(from_values(TrainSettings, values))
+    saved, wanted = plain_values(from_values(TrainSettings, record.settings)), plain_values(job.settings)
     for spec in options_of(TrainSettings):
-        is_chosen = spec.name in values or not (spec.fitted or spec.default is None)
-        is_free = spec.group in _FREE_GROUPS or spec.name in _FREE_OPTIONS
-        if is_chosen and not is_free and wanted[spec.name] != saved[spec.name]:
+        old, new = saved[spec.name], wanted[spec.name]
+        is_free = (spec.group in _FREE_GROUPS and not spec.fixed) or spec.name in _FREE_OPTIONS
+        if not is_free and (bool(old) != bool(new) if spec.name in _PATHS else old != new):
             raise UserError(
-                f"{out} was trained with {spec.flag} {saved[spec.name]}, and the job now has {wanted[spec.name]}. "
+                f"{job.out} was trained with {_shown(spec, old)}, and the job now has {_shown(spec, new)}. "
                 "Choose another --out for a new run, or add --resume to go on with this one."
             )
+
+
+def _shown(spec: Option, value: Any) -> str:
+    if value is None or value is False or value == []:
+        return f"no {spec.flag}"
+    items = value if isinstance(value, list) else [value]
+    return spec.flag if value is True else " ".join(f"{spec.flag} {each}" for each in items)
 
 
 def _ask_prep(request: Mapping[str, Any]) -> str:

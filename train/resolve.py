@@ -25,34 +25,41 @@ from train.settings import EvalSettings, OutputSettings, TrainSettings, WeightsS
 from train.zero.config import INERT_SECTIONS
 
 
-def layered_training(typed: Mapping[str, Any]) -> tuple[dict[str, Any], RunFolder | None]:
-    """The given values over a resumed run's own, and the run's folder if it is known."""
+def layered_training(
+    typed: Mapping[str, Any], is_whole: bool = False
+) -> tuple[dict[str, Any], RunFolder | None]:
+    """The given values over a resumed run's own, and the run's folder if it is known.
+
+    Where the given ones are the whole job, what they leave out has its default, and the run adds only its shards.
+    """
     values = _given(TrainSettings, typed)
     output = from_values(OutputSettings, values | {"out": values.get("out") or None})
     path = output.out or (latest_run_path() if output.resume else None)
     out = RunFolder(path) if path else None
     if out and output.resume and out.record:
         out.check_unchanged(values)
-        out.record.objective.check_reused(values, str(out), is_binding=out.has_work())
-        values = _layered(_carried_over(out.record, values, out), values)
+        if not is_whole:
+            out.record.objective.check_reused(values, str(out), is_binding=out.has_work())
+            values = _layered(_carried_over(out.record, values, out), values)
+        elif out.has_work():
+            values = out.with_shards(values)
     if first := values.get("init_from"):
         values = Run(user_path(str(first))).with_shards(values)
     return values | {"out": path}, out
 
 
-def resolve_training(typed: Mapping[str, Any]) -> TrainJob:
+def resolve_training(typed: Mapping[str, Any], is_whole: bool = False) -> TrainJob:
     """In order of precedence: the given values, a resumed run's own settings, and the defaults."""
-    values, out = layered_training(typed)
+    values, out = layered_training(typed, is_whole)
     job = TrainJob.open(from_values(TrainSettings, values), out)
-    resumed, given = out and job.settings.output.resume and out.record, _given(TrainSettings, typed)
-    config = None if "deepspeed_config" in given else job.deepspeed_config
+    config = None if "deepspeed_config" in _given(TrainSettings, typed) else job.deepspeed_config
     if config and (active := sorted(config.values.keys() - INERT_SECTIONS)):
         raise UserError(
             f"{out} names the DeepSpeed config {config.path}, whose `{active[0]}` could act outside the run. If you "
             f"trust it, give --deepspeed-config {quoted(config.path)} again."
         )
-    # A second stage writes its chats as the first did. Once it has started, it has that on record.
-    if job.run and not resumed:
+    # A second stage writes its chats as the first did. Once it has started, `job.run` is that stage itself.
+    if job.run:
         job = replace(job, settings=replace(job.settings, dataset=job.run.as_trained(job.settings.dataset)))
     if job.run and not job.began and is_main_process():
         for held_out in job.sources()[1:]:

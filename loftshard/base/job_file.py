@@ -1,5 +1,6 @@
 """A job's file: TOML with a table of flags for each command. A recipe is one that has no more than `prep`'s."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from loftshard.base.options import refuse_unknown_keys, table_values, user_path
 
 LOFTQ, PACK, TRAIN, EXPORT = TABLES = ("loftq", "pack", "train", "export")
 _RULE, _DESCRIPTION = "rule", "description"
+# Of `prep loftq`'s options, those that other trainers take with the rest.
+_OF_THE_SHARDS = ("bits", "rank", "alpha", "target_modules", "calibration", "revision", "add_tokens")
 
 config_option = click.option(
     "--config",
@@ -30,26 +33,40 @@ class JobFile:
     description: str = ""
     is_flat: bool = False  # It has no tables, and only `train`'s flags.
 
-    def values(self, table: str, settings_class: type) -> dict[str, Any]:
-        """A command's own table, over the names that the other tables imply."""
+    @property
+    def is_job(self) -> bool:
+        return bool(self.tables or self.rules) and not self.is_flat
+
+    def values(
+        self, table: str, settings_class: type, typed: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The `typed` flags over a command's own table, and that over what the other tables imply."""
         if self.is_flat and table != TRAIN:
             key = next(iter(self.tables[TRAIN]))
             raise UserError(f"{self.path}: `{key}` belongs under [{table}]. Write that on a line above it.")
         where = str(self.path) if self.is_flat else f"{self.path}, [{table}]"
-        return self._implied(table) | table_values(settings_class, self.tables.get(table, {}), where)
+        own = self.tables.get(table, {})
+        for key in filter(is_of_the_shards, own if table == TRAIN else ()):
+            raise UserError(
+                f"{where}: `{key}` belongs under [{LOFTQ}], and the flags of `train` under [{TRAIN}]."
+            )
+        typed = {name: value for name, value in (typed or {}).items() if value is not None}
+        return self._implied(table, typed.get("run")) | table_values(settings_class, own, where) | typed
 
-    def _implied(self, table: str) -> dict[str, Any]:
-        """What one stage writes, the next reads, so a job names each folder once."""
-        if self.is_flat or not self.tables:
+    def _implied(self, table: str, typed_run: Any) -> dict[str, Any]:
+        """What one stage writes, the next reads, so a job names each folder once, and trusts its model once."""
+        if not self.is_job:
             return {}
-        shards, run = self._named((PACK, "out"), (TRAIN, "shards")), self._named((TRAIN, "out"))
+        shards = self._named((PACK, "out"), (TRAIN, "shards"))
         stage_one = self._named((LOFTQ, "out"), (PACK, "from")) or (shards and f"{shards}/loftq")
-        run = run or f"runs/{self.path.stem}"
+        run = typed_run or self._named((TRAIN, "out"), (EXPORT, "run")) or f"runs/{self.path.stem}"
+        keys = ("trust_remote_code", "trust-remote-code")
+        trust = {keys[0]: any(each.get(key) is True for each in self.tables.values() for key in keys)}
         implied: dict[str, dict[str, Any]] = {
-            LOFTQ: {"model": self._named((LOFTQ, "model"), (TRAIN, "model")), "out": stage_one},
+            LOFTQ: {"model": self._named((LOFTQ, "model"), (TRAIN, "model")), "out": stage_one, **trust},
             PACK: {"from_": stage_one, "out": shards},
-            TRAIN: {"shards": shards, "out": run},
-            EXPORT: {"run": run, "out": f"exports/{self.path.stem}"},
+            TRAIN: {"shards": shards, "out": run, **trust},
+            EXPORT: {"run": run, "out": f"exports/{os.path.basename(os.path.abspath(run))}", **trust},
         }
         return {name: value for name, value in implied[table].items() if value}
 
@@ -59,6 +76,11 @@ class JobFile:
             both = " and ".join(f"`{key}` under [{table}]" for table, key in places)
             raise UserError(f"{self.path}: {both} name the same thing, and differ. Remove one of them.")
         return found[0] if found else None
+
+
+def is_of_the_shards(name: str) -> bool:
+    """Whether a flag or a key that was given to `train` is one of `prep loftq`'s."""
+    return name.lstrip("-").replace("-", "_") in _OF_THE_SHARDS
 
 
 def read_job(path: Path | None) -> JobFile:
@@ -73,7 +95,9 @@ def read_job(path: Path | None) -> JobFile:
         )
     document = read_toml(path)
     description = str(document.pop(_DESCRIPTION, ""))
-    if document and not (document.keys() & {*TABLES, _RULE} or any(map(_is_table, document.values()))):
+    # That option's value may be a table, too.
+    others = (value for key, value in document.items() if key.replace("-", "_") != "chat_template_kwargs")
+    if document and not (document.keys() & {*TABLES, _RULE} or any(map(_is_table, others))):
         return JobFile(path, {TRAIN: document}, description=description, is_flat=True)
     rules = document.pop(_RULE, [])
     for name, table in document.items():

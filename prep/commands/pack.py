@@ -12,7 +12,7 @@ from loftshard.format.writer import write_shards
 from prep.settings import PackSettings
 
 
-def run_pack(settings: PackSettings) -> Path:
+def run_pack(settings: PackSettings, says_next: bool = True) -> Path:
     origin = open_folder(settings.from_)
     manifest, out = origin.manifest, settings.out
     old = check_destination(out, SHARDS)
@@ -28,7 +28,7 @@ def run_pack(settings: PackSettings) -> Path:
     ):
         packed = write_shards(origin, work, world_size, progress.update)
     size = size_text(packed.files_with(WEIGHTS)[0].size)
-    note(f"Each rank's file is {size}. Next: train --shards {quoted(out)}")
+    note(f"Each rank's file is {size}." + f" Next: train --shards {quoted(out)}" * says_next)
     return out
 
 

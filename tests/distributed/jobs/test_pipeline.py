@@ -12,11 +12,13 @@ from safetensors.torch import load_file
 import loftshard
 from loftshard.format.manifest import read_manifest
 from loftshard.run.logs import read_log
+from prep.provide import Request
 from tests.support.commands import wait_for_steps
 from tests.support.forked import forked
 from tests.support.images import CHATS, save_vision_model, write_records
 from tests.support.models import save_tiny_model
 from tests.support.runs import write_pairs
+from train import pipeline
 
 PIPELINES = Path(__file__).parents[3] / "pipelines"
 JOB = """
@@ -30,6 +32,7 @@ out = "shards"
 [train]
 data = ["pairs.jsonl@0.5"]
 steps = 40
+lr = 0.001
 batch-size = 2
 seq-len = 32
 eval-split = 0.1
@@ -80,17 +83,93 @@ def test_a_run_knows_its_shards_from_any_directory(project, tmp_path):
     command(tmp_path, f"train generate --run {project}/runs/job --prompt 1 --max-new-tokens 2")
 
 
+@pytest.fixture
+def resolved(project, tmp_path, monkeypatch):
+    """The job with an edit, in a copy of its project, as far as its ranks would start. `prep` runs in this process."""
+    shutil.copytree(project, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MODEL", raising=False)
+    monkeypatch.setattr(pipeline, "_ask_prep", lambda request: str(Request(**request).provide()))
+
+    def resolve(old="", new="", job=JOB, **flags):
+        assert old in job
+        Path("job.toml").write_text(job.replace(old, new, 1))
+        return pipeline.Pipeline(flags, Path("job.toml")).resolve().settings
+
+    return resolve
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("steps = 40", "steps = 40\nlr = 0.1", "the job now has 0.1"),
+        ("lr = 0.001", "lr = 0.1", "with --lr 0.001, and the job now has --lr 0.1"),
+        ("lr = 0.001", "", "with --lr 0.001, and the job now has --lr 0.0002"),
+        ("batch-size = 2", "", "now has no --batch-size"),
+        ("eval-split = 0.1", "", "now has no --eval-split"),
+        ('data = ["pairs.jsonl@0.5"]', "", "now has no --data"),
         ("rank = 4", "rank = 8", "with --rank 4"),
+        ("rank = 4\ncalibration-tokens = 256", "", "with --rank 4"),
+        (
+            "rank = 4",
+            'rank = 4\ncalibration = "source/config.json"\ntext-column = "model_type"',
+            "calibration tokens",
+        ),
+        ("steps = 40", "rank = 4", r"`rank` belongs under \[loftq\]"),
     ],
 )
-def test_an_edited_job_is_not_taken_for_done(project, old, new, words):
-    (project / "edited").mkdir(exist_ok=True)
-    (project / "edited/job.toml").write_text(JOB.replace(old, new))
-    assert words in command(project, "train --config edited/job.toml", status=1)[1]
+def test_an_edited_job_is_not_taken_for_done(resolved, old, new, words):
+    with pytest.raises(loftshard.UserError, match=words):
+        resolved(old, new)
+
+
+def test_a_job_takes_no_setting_from_its_run_unless_it_is_told_to_resume(resolved):
+    assert resolved("steps = 40").schedule.steps is None
+    assert resolved("lr = 0.001", resume=True).schedule.lr == 0.001
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [
+        ('out = "exports/job"', "holds an export, and runs/new is a new run"),
+        ('out = "source"', "`out` in that table"),
+        ('out = "runs"', "would hold runs/new"),
+        ('format = "bnb"\nbase = "original"', "has no --base original"),
+    ],
+)
+def test_an_export_that_would_be_refused_is_refused_before_training(resolved, key, words):
+    resolved(out="runs/new")
+    with pytest.raises(loftshard.UserError, match=words):
+        resolved("[export]", f"[export]\n{key}", out="runs/new")
+
+
+def test_a_job_that_names_no_model_takes_its_shards_and_never_the_default_model(resolved):
+    assert resolved('model = "source"').model.shards == Path("shards")
+    with pytest.raises(loftshard.UserError, match="names no model"):
+        resolved('model = "source"', shards="other", job=JOB.replace('out = "shards"', ""))
+
+
+def test_the_default_rank_gives_way_to_a_tiny_model(resolved):
+    job = JOB.replace('out = "shards"', "").replace("rank = 4", "")
+    assert [resolved(job=job, out="new").model.shards for _ in range(2)] == [Path("out")] * 2
+    manifest = read_manifest(Path("out"))
+    assert {each.lora_rank for each in manifest.matrices} == {min(each.rows for each in manifest.matrices)}
+
+
+def test_runs_that_start_at_once_prepare_their_shards_once(project, tmp_path):
+    (tmp_path / "job.toml").write_text("[loftq]\nrank = 4\ncalibration-tokens = 256")
+    line = f"train --config job.toml --model {project}/source --data {project}/pairs.jsonl --steps 1 --out"
+    with forked(*line.split(), "first", cwd=tmp_path) as first:
+        said = command(tmp_path, f"{line} second")[1] + first.communicate(timeout=240)[1]
+    assert first.returncode == 0 and said.count("Preparing ") == said.count("Using the shards") == 1
+
+
+def test_a_named_calibration_file_gives_no_held_out_record_and_the_shards_avoid_the_run(resolved):
+    job = JOB.replace('out = "shards"', "").replace("rank = 4", 'rank = 4\ncalibration = "./pairs.jsonl"')
+    assert resolved(job=job, out="out").model.shards == Path("out-2")
+    assert read_manifest(Path("out-2")).model_id == read_manifest(Path("shards")).model_id
+    write_pairs(Path("other.jsonl"))
+    with pytest.raises(loftshard.UserError, match="is held out"):
+        resolved(job=job, out="new", shards="third", data="other.jsonl", eval_data="pairs.jsonl")
 
 
 def test_a_model_gets_its_own_shards_and_its_held_out_records_are_not_calibrated_on(project, tmp_path):
@@ -98,7 +177,7 @@ def test_a_model_gets_its_own_shards_and_its_held_out_records_are_not_calibrated
         shutil.copytree(project / name, tmp_path / copy)
     shutil.copy(project / "pairs.jsonl", tmp_path)
     line = "train --model source --steps 1 --gpus 1 --data"
-    assert "Using the shards of source in out." in command(tmp_path, f"{line} pairs.jsonl")[1]
+    assert "Using the shards of source in out: 4 bits, rank 4." in command(tmp_path, f"{line} pairs.jsonl")[1]
 
     config = json.loads((tmp_path / "source/config.json").read_text())
     (tmp_path / "source/config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
@@ -153,6 +232,7 @@ def test_the_packaged_job_for_images_gives_a_run_that_sees_them(tmp_path, monkey
         ("--config job.yaml", 1, "is not TOML"),
         ("job.yaml", 2, "train --config FILE"),
         ("--objective kto", 2, "TRL"),
+        ("--model source --rank 8", 2, "under [loftq]"),
         ("--model source --data missing.jsonl", 1, "no such file"),
         ("--model source --data pairs.jsonl@0", 1, "a weight must be above 0"),
         ("--model source --data pairs.jsonl --out runs/job", 1, "already holds a run"),
