@@ -2,19 +2,15 @@
 
 import base64
 import gc
-import hashlib
-import io
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loftshard.base.atomic import atomic_file
-from loftshard.base.cache import cache_folder
+from loftshard.api.records import Data, PathLike, data_files, png_bytes
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.options import from_values, options_of, plain_values, table_values, user_path
 from loftshard.export.settings import ExportSettings
@@ -28,8 +24,6 @@ from train.settings import GenerateSettings, PipelineSettings
 if TYPE_CHECKING:
     from train.generate.generator import Generator
 
-PathLike = str | os.PathLike[str]
-Data = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -46,8 +40,8 @@ def finetune(
     loftq = {name: options.pop(name) for name in only_loftq & options.keys()}
     with _as_a_command():
         checked = plain_values(from_values(LoftqSettings, loftq))
-        options |= {"model": model and os.fspath(model), "data": _files(data)}
-        options |= {"eval_data": _files(options.get("eval_data"))}
+        options |= {"model": model and os.fspath(model), "data": data_files(data)}
+        options |= {"eval_data": data_files(options.get("eval_data"))}
         pipeline = Pipeline(
             table_values(PipelineSettings, options, "finetune"),
             None if config is None else Path(config),
@@ -56,7 +50,7 @@ def finetune(
         if (run := pipeline.train()) is None:
             raise UserError("`finetune` starts its own ranks. Run this program with no launcher.")
         pipeline.export(run)
-    return TrainedRun(run, trust_remote_code=bool(options.get("trust_remote_code")))
+    return TrainedRun(run, trust_remote_code=pipeline.trusts_remote_code)
 
 
 def open_run(
@@ -84,7 +78,7 @@ class TrainedRun:
         from train.generate.answers import Scorer
 
         with _as_a_command():
-            job = checked_job(lambda: resolve_evaluation(self._values(options | {"data": _files(data)})))
+            job = checked_job(lambda: resolve_evaluation(self._values(options | {"data": data_files(data)})))
             scorer = Scorer(job) if job.settings.generate else None
             return run_job(job) | (scorer.score() if scorer else {})
 
@@ -155,41 +149,7 @@ def _as_a_command() -> Iterator[None]:
         raise KeyboardInterrupt("Stopped. A run goes on from its last checkpoint with resume=True.") from stop
 
 
-def _files(data: Data | None) -> list[str] | None:
-    """Records are written to a private file, named by their hash, so that the same ones resume a run."""
-    if data is None or isinstance(data, str | os.PathLike):
-        return None if data is None else [os.fspath(data)]
-    items: list[Any] = list(data)
-    if items and all(isinstance(item, str | os.PathLike) for item in items):
-        return [os.fspath(item) for item in items] if not isinstance(data, Mapping) else _refuse(data)
-    try:
-        content = "".join(json.dumps(dict(record), default=_data_url) + "\n" for record in items).encode()
-    except (TypeError, ValueError):
-        return _refuse(data)
-    folder = cache_folder() / "records"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with atomic_file(path := folder / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl") as temporary:
-        temporary.write_bytes(content)
-    return [str(path)]
-
-
 def _image_source(image: Any) -> str:
-    return os.fspath(image) if isinstance(image, str | os.PathLike) else _data_url(image)
-
-
-def _data_url(image: Any) -> str:
-    """Of a Pillow image, as a dataset's image column gives them."""
-    if not hasattr(image, "getexif"):
-        raise TypeError(f"{type(image).__name__} is no image")
-    file = io.BytesIO()
-    (image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image).save(
-        file, "PNG", exif=image.getexif()
-    )
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _refuse(data: object) -> list[str]:
-    raise UserError(
-        f"A {type(data).__name__} is not files' names, or records that JSON can hold. Give one split of a dataset, or "
-        "save it as Parquet and give that file."
-    )
+    if isinstance(image, str | os.PathLike):
+        return str(os.fspath(image))
+    return f"data:image/png;base64,{base64.b64encode(png_bytes(image)).decode()}"

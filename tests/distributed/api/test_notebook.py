@@ -43,8 +43,6 @@ def test_it_trains_scores_answers_and_exports_with_progress_widgets(tmp_path, mo
     [
         (lambda: loftshard.finetune("m", "a.jsonl", learning_rate=1), "unknown key `learning_rate`"),
         (lambda: loftshard.finetune("m", "a.jsonl", bits=11), "--bits must be"),
-        (lambda: loftshard.finetune("m", {"train": [{"text": "a"}]}), "one split of a dataset"),
-        (lambda: loftshard.finetune("m", [{"text": b"a"}]), "Parquet"),
         (lambda: loftshard.open_run("nowhere"), "does not exist"),
     ],
 )
