@@ -10,11 +10,14 @@ from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING
 
 # Without torchvision, transformers 5.17 has only a placeholder under the short name.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.models.auto.processing_auto import processor_class_from_name
 from transformers.utils import is_torchvision_available
 
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError, first_line
 from loftshard.hf.meta_model import load_config
+
+_NAMING_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json", "config.json")
 
 
 def load_processor(folder: Path, tokenizer: Any) -> tuple[Any, Any]:
@@ -26,7 +29,7 @@ def load_processor(folder: Path, tokenizer: Any) -> tuple[Any, Any]:
             "Remove them from the data."
         )
     try:
-        family = _importable(PROCESSOR_MAPPING[type(config)])
+        family = _importable(_named_class(folder) or PROCESSOR_MAPPING[type(config)])
         stated, _ = family.get_processor_dict(folder, local_files_only=True)
         accepted = inspect.signature(family.__init__).parameters
         images = AutoImageProcessor.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
@@ -42,6 +45,13 @@ def load_processor(folder: Path, tokenizer: Any) -> tuple[Any, Any]:
         raise UserError(
             f"No image processor can be loaded from {folder} ({first_line(error)}). {remedy}"
         ) from error
+
+
+def _named_class(folder: Path) -> Any:
+    """As for `AutoProcessor`, the files come before the model's type: Pixtral is a `llava` with its own processor."""
+    stated = (read_json(folder / name) for name in _NAMING_FILES if (folder / name).is_file())
+    name = next(filter(None, (each.get("processor_class") for each in stated)), None)
+    return name and processor_class_from_name(name)
 
 
 def _importable(family: Any) -> Any:
