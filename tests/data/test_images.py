@@ -103,7 +103,13 @@ def test_any_mode_and_orientation_gives_what_its_rgb_png_gives():
     grey, palette, clear = picture.convert("L"), picture.convert("P"), picture.convert("RGBA")
     clear.putpixel((0, 0), (9, 9, 9, 0))
     (white := picture.copy()).putpixel((0, 0), (255, 255, 255))
+    # The same orientation, beside a resolution that is text.
+    odd = b"Exif\0\0II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
     cases = [
+        (encoded(picture.rotate(90, expand=True), exif=odd), picture),
+        (encoded(picture, exif=b"Exif\0\0unreadable"), picture),
+        (encoded(grey.convert("I"), "TIFF"), grey),
+        (encoded(picture, "WEBP", lossless=True, save_all=True, append_images=[white]), picture),
         *((encoded(picture, name, lossless=True), picture) for name in ("BMP", "TIFF", "WEBP")),
         (encoded(picture.rotate(90, expand=True), exif=exif), picture),
         (encoded(grey), grey),
@@ -113,7 +119,8 @@ def test_any_mode_and_orientation_gives_what_its_rgb_png_gives():
         (encoded(clear), white),
     ]
     for content, expected in cases:
-        assert np.array_equal(Image(content).decode(), expected.convert("RGB"))
+        decoded = Image(content).decode()
+        assert np.array_equal(decoded, expected.convert("RGB")) and not decoded.getexif()
     assert Image(encoded(picture, "JPEG", exif=exif)).decode().size == (4, 6)
 
 
@@ -182,6 +189,17 @@ def test_text_that_mentions_a_placeholder_stays_text(model, tmp_path):
             UserError, match="line 1: the record has a placeholder for an image, but no image"
         ):
             tokenize(write_records(tmp_path / "data.jsonl", records), model, DataSettings())
+
+
+def test_the_processor_that_the_files_name_comes_before_that_of_the_models_type(tmp_path):
+    """Pixtral's model type is `llava`."""
+    folder = save_vision_model(tmp_path / "model", "mistral3")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "llava"}))
+    (folder / "processor_config.json").write_text('{"processor_class": "PixtralProcessor", "patch_size": 8}')
+    data = tokenize(write_records(tmp_path / "data.jsonl", CHATS[:1]), folder, DataSettings())
+    text = load_tokenizer(folder).decode(data.sequences(0)[0].ids)
+    assert "[INST][IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]What is it?" in text
 
 
 def test_an_image_is_never_cut(model, tmp_path, capsys):

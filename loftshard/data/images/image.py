@@ -4,7 +4,7 @@ import hashlib
 import io
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,9 +63,12 @@ class Image:
             if header.width * header.height > MAX_PIXELS:
                 raise self.fault(too_large)
             header.verify()  # Decoding alone skips a PNG's checksums.
-            return _in_rgb(
-                pillow, operations.exif_transpose(pillow.open(io.BytesIO(content), formats=formats))
-            )
+            image = pillow.open(io.BytesIO(content), formats=formats)
+            image.load()
+            # It turns the pixels first. Then it writes the EXIF anew, which fails on many a camera's other tags.
+            with suppress(Exception):
+                operations.exif_transpose(image, in_place=True)
+            return _in_rgb(pillow, image)
         except UserError:
             raise
         except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
@@ -111,7 +114,11 @@ def _in_rgb(pillow: Any, image: Any) -> Any:
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
             raise ValueError("its values are not integers of 8 or 16 bits")
-        image = pillow.fromarray(((values.astype(np.uint32) + 128) // 257).astype(np.uint8))
+        if values.max() > 255:  # Otherwise they are of 8 bits in a wider type, and would all become black.
+            values = (values.astype(np.uint32) + 128) // 257
+        image = pillow.fromarray(values.astype(np.uint8))
     if image.has_transparency_data:
         image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    plain = image.convert("RGB")
+    plain.info.clear()  # so that no processor turns it again
+    return plain
