@@ -5,7 +5,7 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from loftshard.api.records import Data, PathLike, data_files, png_bytes
 from loftshard.base.errors import UserError, explain_os_errors
 from loftshard.base.options import from_values, options_of, plain_values, table_values, user_path
 from loftshard.export.settings import ExportSettings
+from loftshard.objectives.reward_code import sending
 from loftshard.quantize.settings import LoftqSettings
 from loftshard.run.folder import Run
 from train.launcher.spawn import checked_job, run_job
@@ -33,15 +34,15 @@ def finetune(
     """Prepare `model` if its shards are not there, and train it, as `train --model` does.
 
     `data` and `eval_data` are files, or records such as a `datasets.Dataset` holds. `options` are the flags of
-    `train`, and those that only `prep loftq` has, such as `bits` and `rank`.
+    `train`, and those that only `prep loftq` has, such as `bits` and `rank`. A `reward` may be a function.
     """
     own = {spec.name for spec in options_of(PipelineSettings)}
     only_loftq = {spec.name for spec in options_of(LoftqSettings)} - own - {"overwrite"}
     loftq = {name: options.pop(name) for name in only_loftq & options.keys()}
-    with _as_a_command():
+    with _as_a_command(), sending(reward := options.get("reward")) as reward_names:
         checked = plain_values(from_values(LoftqSettings, loftq))
         options |= {"model": model and os.fspath(model), "data": data_files(data)}
-        options |= {"eval_data": data_files(options.get("eval_data"))}
+        options |= {"eval_data": data_files(options.get("eval_data")), "reward": reward_names}
         pipeline = Pipeline(
             table_values(PipelineSettings, options, "finetune"),
             None if config is None else Path(config),
@@ -50,7 +51,7 @@ def finetune(
         if (run := pipeline.train()) is None:
             raise UserError("`finetune` starts its own ranks. Run this program with no launcher.")
         pipeline.export(run)
-    return TrainedRun(run, trust_remote_code=pipeline.trusts_remote_code)
+    return TrainedRun(run, trust_remote_code=pipeline.trusts_remote_code, reward=reward)
 
 
 def open_run(
@@ -69,6 +70,7 @@ class TrainedRun:
     path: Path
     shards: Path | None = None
     trust_remote_code: bool = False
+    reward: Any = field(default=None, compare=False)  # as `finetune` was given it, to evaluate with
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -77,8 +79,10 @@ class TrainedRun:
         """What `train eval --json` prints, by default for the run's held-out data."""
         from train.generate.answers import Scorer
 
-        with _as_a_command():
-            job = checked_job(lambda: resolve_evaluation(self._values(options | {"data": data_files(data)})))
+        own = self.reward if options.get("objective") in (None, "grpo") else None
+        with _as_a_command(), sending(options.get("reward", own)) as reward_names:
+            options |= {"data": data_files(data), "reward": reward_names}
+            job = checked_job(lambda: resolve_evaluation(self._values(options)))
             scorer = Scorer(job) if job.settings.generate else None
             return run_job(job) | (scorer.score() if scorer else {})
 
