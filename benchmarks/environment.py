@@ -13,6 +13,7 @@ _PACKAGES = (
     "deepspeed",
     "peft",
     "bitsandbytes",
+    "trl",
     "unsloth",
     "liger-kernel",
     "fla-core",

@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prep-flags", default="--bits 4 --rank 16")
-    parser.add_argument("--train-flags", default="--steps 60 --lr 1e-4 --max-new-tokens 48 --eval-every 20")
+    parser.add_argument("--train-flags", default="--steps 120 --lr 1e-4 --max-new-tokens 48 --eval-every 30")
     parser.add_argument("--held-out", type=int, default=64, help="prompts")
     parser.add_argument(
         "--work", type=Path, default=Path("out/answer-format"), help="keeps the shards and the run"

@@ -42,6 +42,7 @@ BITS = {
     "2-bit": 2,
 }  # ours are calibrated on GSM8K train
 BASES = {"on_quantized": "on Q", "on_original": "on the original"}
+SFT_FLAGS = "--epochs 1 --batch-size 4 --seq-len 1024 --recompute none"
 _FINAL_NUMBER = re.compile(r"####\s*\$?(-?\d[\d,]*(?:\.\d+)?)")
 _LOSS_BATCH = 16
 _ROUND_TOKENS = 64
@@ -198,7 +199,7 @@ def parse_options() -> argparse.Namespace:
     add("--methods", nargs="+", choices=(*BITS, UNTRAINED), default=(*BITS, UNTRAINED))
     add("--rank", type=int, default=16)
     add("--rates", type=float, nargs="+", default=[2e-4, 6e-4])
-    add("--train-flags", default="--epochs 1 --batch-size 4 --seq-len 1024 --recompute none")
+    add("--train-flags", default=SFT_FLAGS)
     add("--problems", type=int, default=1319, help="of the test set, from its start")
     add("--max-new-tokens", type=int, default=320)
     add("--cache-tokens", type=int, default=32768, help="in a batch of answers: 6 GiB for the default model")
