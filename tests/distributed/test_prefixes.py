@@ -4,6 +4,7 @@ import io
 import json
 import random
 from contextlib import redirect_stderr
+from unittest.mock import patch
 
 import pytest
 
@@ -13,6 +14,14 @@ from tests.support.runs import column
 from tests.support.shards import make_shards
 
 STEPS, SEQ_LEN = 3, 128
+# With tied tables, BAdam's last block has only the head's bias.
+BIAS_ALONE = {
+    "optimizer": "badam",
+    "block_order": "descending",
+    "train_head": True,
+    "train_embeddings": True,
+    "steps": 1,
+}
 PROMPTS = (
     "You add numbers, and answer with nothing but their sum. ",
     "Add them up, one after the other: ",
@@ -52,7 +61,16 @@ def on_ranks(world, folder):
     train("resumed", "sft.jsonl", 1, train_embeddings=True, share_prefixes=False)
     train("resumed", "sft.jsonl", resume=True, share_prefixes=True, micro_batch_size=1, recompute="all")
     train("dropout", "sft.jsonl", lora_dropout=0.1, steps=1)
+    with patch("loftshard.model.head.multiplies_plainly", return_value=False):
+        train("stock head", "sft.jsonl", steps=1)
     for sharing in (True, False):
+        train(
+            f"bias {sharing}",
+            "sft.jsonl",
+            shards=folder / "tied" / "shards",
+            **BIAS_ALONE,
+            share_prefixes=sharing,
+        )
         train(f"dpo {sharing}", "dpo.jsonl", objective="dpo", batch_size=3, share_prefixes=sharing)
         given = {"data": str(folder / "sft.jsonl"), "run": folder / "sft", "share_prefixes": sharing}
         found[f"evaluation {sharing}"] = runs.evaluate(world, **common, **given)
@@ -63,6 +81,7 @@ def on_ranks(world, folder):
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prefixes")
     shards = make_shards(folder, world_size=2)
+    make_shards(folder / "tied", "phi", 2, {"tie_word_embeddings": True, "num_hidden_layers": 1})
     data, _ = write(folder / "sft.jsonl", False), write(folder / "dpo.jsonl", True)
     return shards, data, run_ranks(2, on_ranks, folder)[0]
 
@@ -88,6 +107,16 @@ def test_preferences_and_evaluation_are_the_same_without_sharing(trained):
     shared, plain = found["evaluation True"], found["evaluation False"]
     assert (shared.tokens, shared.token_accuracy) == (plain.tokens, plain.token_accuracy)
     assert shared.loss == pytest.approx(plain.loss, rel=1e-6)
+
+
+def test_a_trained_bias_has_its_frozen_head_when_repeated_labels_are_weighed(trained):
+    (shared,), (plain,) = (trained[2][f"bias {sharing}"][0] for sharing in (True, False))
+    assert shared["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-5) and plain["grad_norm"] > 0
+
+
+def test_a_familys_own_head_finds_the_embedding_that_it_is_tied_to(trained):
+    (metrics, _, said), usual = trained[2]["stock head"], trained[2]["sft"][0]
+    assert metrics[0]["loss"] == pytest.approx(usual[0]["loss"], rel=1e-5) and "not a plain linear" in said
 
 
 def test_dropout_is_named_as_the_reason_not_to_share(trained):

@@ -5,7 +5,7 @@ A parameter is either whole for as long as an engine runs, or streamed:
 - Layers' flat parameters stream through two buffers, in turn. A layer has the same address in every pass, so a view
   of it that forward has saved is good again in its backward.
 - Frozen embeddings and heads, which are larger and have no backward, stream through new memory.
-- All the others are whole: what is kept gathered, the small ones, and embeddings and heads that are trained.
+- All the others are whole: what is kept gathered, the small ones, and a table of any other module, even a tied one.
 
 When a streamed module starts, so does the gather of the next. Between its uses, a streamed parameter is empty.
 """
@@ -221,13 +221,17 @@ def _streamed_modules(model: QuantizedCausalLM, candidates: Collection[nn.Parame
     inside = {module for layer in layers for module in layer.modules()}
     outside = [module for module in model.modules() if module not in inside]
     embeddings = [module for module in outside if isinstance(module, nn.Embedding)]
+    heads = [module for module in outside if isinstance(module, Head)]
+    # A table may be tied to a head with no hook here, or to one that reads it again for the gradient of its bias.
+    frozen = {each for each in (*embeddings, *heads) if not any(p.requires_grad for p in each.parameters())}
+    whole = {p for module in outside if module not in frozen for p in module.parameters(recurse=False)}
     found = []
-    for module in (*embeddings, *layers, *(module for module in outside if isinstance(module, Head))):
+    for module in (*embeddings, *layers, *heads):
         own = {name: p for name, p in module.named_parameters(recurse=False) if p in candidates}
         if is_layer := module in inside:
             own = {name: p for name, p in own.items() if name in _FLAT}
         else:
-            own = {name: p for name, p in own.items() if name == "weight" and not p.requires_grad}
+            own = {name: p for name, p in own.items() if name == "weight" and p not in whole}
         found += [_Streamed(module, own, is_layer)] * bool(own)
     return found
 
