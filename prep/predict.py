@@ -15,6 +15,7 @@ from loftshard.model.memory_estimate import (
     footprint,
     most_that_can_be_kept,
     offloaded_bytes,
+    pass_scales,
     sampling_bytes,
     split_batch,
     usable_bytes,
@@ -73,10 +74,18 @@ def predict(
 
     workloads = _workloads(shape, settings, settings.gpus)
     ways = [way(flags, work) for flags, work in workloads.items()]
-    # What `train` chooses on a slow link, if it fits.
-    rows = -(-settings.batch_size // settings.gpus)
-    whole = _workloads(shape, replace(settings, micro_batch_size=rows), settings.gpus)[""]
-    enlarges = settings.gpus > 1 and workloads[""].accumulates and not settings.micro_batch_size
+
+    def widest(flags: str) -> dict[str, Any] | None:
+        """The largest pass that `train` may choose on a slow link, if one beyond the default fits."""
+        work, row_len = workloads[flags], OBJECTIVES[settings.objective]().row_len(settings.seq_len)
+        if settings.micro_batch_size or (work.world_size == 1 and not work.offload):
+            return None
+        usual, share = work.tokens // row_len, -(-settings.batch_size // settings.gpus)
+        for scale in pass_scales(-(-share // usual))[:0:-1]:
+            rows = min(scale * usual, share)
+            if (wider := way(flags, replace(work, tokens=rows * row_len)))["fits"]:
+                return wider | {"micro_batch_size": rows}
+        return None
 
     def is_enough(gpus: int) -> bool:
         work = replace(_workloads(shape, settings, gpus)[""], shard_size=None)
@@ -95,7 +104,7 @@ def predict(
         "stage_one": _stage_one(shape, max(weights)),
         "usable_gpu_bytes": usable_bytes(memory_bytes),
         "training": ways,
-        "step_in_one_pass": way("", replace(whole, accumulates=True)) if enlarges else None,
+        "widest_pass": next((widest(way["flags"]) for way in ways if way["fits"]), None),
         "vision_tower_bytes": tower,
         "with_images": way("", replace(workloads[""], images=True)) if tower else None,
         "fits": any(way["fits"] for way in ways),

@@ -141,6 +141,11 @@ def split_batch(batch_size: int, micro_batch_size: int, world_size: int) -> tupl
     return rows, rows * world_size < batch_size
 
 
+def pass_scales(passes: int) -> list[int]:
+    """On a slow link, the sizes worth trying for a step of so many default passes, in those: all, half, and so on."""
+    return sorted({1, *(-(-passes // 2**n) for n in range(passes.bit_length()))})
+
+
 def head_groups(key_value_heads: int) -> int:
     """How many groups of heads tiled attention takes in turn."""
     return max(count for count in range(1, _MOST_HEAD_GROUPS + 1) if key_value_heads % count == 0)

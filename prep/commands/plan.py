@@ -74,8 +74,14 @@ def _as_text(plan: dict[str, Any], settings: PlanSettings) -> str:
         )
     for way in [way for way in plan["training"] if way["fits"] and "samples_with_whole_model" in way][:1]:
         lines += ["", _SAMPLING[way["samples_with_whole_model"]]]
-    if whole := plan["step_in_one_pass"]:
-        lines += ["", f"A whole step in one pass, for a slow link: {_verdict(whole, plan['layers'])}"]
+    if wider := plan["widest_pass"]:
+        command, peak = f"train {wider['flags']}".strip(), size_text(wider["gpu_bytes"])
+        lines += [
+            "",
+            f"On a slow link, `{command}` may widen a pass to {wider['micro_batch_size']} sequences. It then takes "
+            f"{peak} of each GPU, and {size_text(wider['ram_bytes_per_rank'])} of RAM per rank.",
+            f"Fits with that pass: {_verdict(wider, plan['layers'])}",
+        ]
     if seeing := plan["with_images"]:
         tower, peak = size_text(plan["vision_tower_bytes"]), size_text(seeing["gpu_bytes"])
         lines += [

@@ -94,6 +94,32 @@ def test_long_sequences_are_tiled_and_offloaded_as_far_as_the_ram_allows(tmp_pat
     assert "--ram must be a size" in plan(tmp_path, "--ram", "plenty")
 
 
+def test_a_slow_links_pass_is_the_widest_that_fits(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["llama-70b"] | {"num_hidden_layers": 16}))
+    flags = tmp_path, "--gpus", 8, "--seq-len", 2048, "--batch-size", 128, "--gpu-memory", 13, "--ram", 4
+    wider = plan(*flags, "--json")["widest_pass"]
+    given = [plan(*flags, "--micro-batch-size", rows, "--json") for rows in (8, 16)]
+    assert wider == given[0]["training"][0] | {"micro_batch_size": 8} and not given[0]["widest_pass"]
+    assert not given[1]["training"][0]["fits"]
+    # One GPU has no link, but for that to its host.
+    assert "slow link" not in plan(tmp_path, "--gpu-memory", 80)
+    assert "`train --offload` may widen a pass to 8 sequences" in plan(tmp_path, "--gpu-memory", 15)
+
+
+def test_predictions_are_within_a_tenth_of_each_simulated_rank(tmp_path):
+    rows = [row for row in json.loads((RESULTS / "ranks-h200.json").read_text())["steps"] if "ranks" in row]
+    assert rows
+    for row in rows:
+        (tmp_path / "config.json").write_text(json.dumps(SHAPES[row["shape"]]))
+        count, length = map(int, row["case"].partition(",")[0].split("x"))
+        flags = ("--gpus", row["ranks"], "--batch-size", count * row["ranks"], "--seq-len", length)
+        more = ("--micro-batch-size", -(-count // row["passes"]), "--expert-rank", row["expert_rank"])
+        memory = ("--gpu-memory", row["options"].get("gpu_gib", 140) - 1)
+        way = plan(tmp_path, *flags, *more, *memory, "--json")["training"][0]
+        planned = way["gpu_bytes" if row["case"].endswith("auto") else "gpu_bytes_all_recomputed"]
+        assert planned == pytest.approx(row["peak_memory_bytes"], rel=0.1)
+
+
 def recorded_runs(name):
     """Each measured step: its shape, the flags for `prep plan`, the way to train, what was recomputed, and its peak."""
     for row in json.loads((RESULTS / name).read_text())["steps"]:

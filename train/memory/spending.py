@@ -24,6 +24,7 @@ from loftshard.model.memory_estimate import (
     kept_layers,
     most_that_can_be_kept,
     offloaded_bytes,
+    pass_scales,
     usable_bytes,
     ways_to_keep,
     ways_to_save,
@@ -63,10 +64,8 @@ def spend_memory(
         savings = choose_savings(settings, shape, work, usual.longest, room, world.is_main)
     spending = Spending(1, savings, _kept(settings, shape, work, savings, room))
     if speeds := _measured(partitions, work):
-        halvings = range(0 if settings.ranks.micro_batch_size else count.bit_length())
-        works = {
-            s: replace(work, tokens=passes_at(s).tokens) for s in {1, *(-(-count // 2**n) for n in halvings)}
-        }
+        scales = [1] if settings.ranks.micro_batch_size else pass_scales(count)
+        works = {scale: replace(work, tokens=passes_at(scale).tokens) for scale in scales}
         tokens = max(world.each(sum(batch.input_ids.numel() for batch in step.micro_batches)))
 
         def seconds(each: Spending) -> float:
@@ -212,12 +211,13 @@ def _shard_frozen_weights(
 ) -> None:
     """By default over one machine, if the machines are alike, each has neighbouring ranks, and a step fits."""
     world, size = partitions.world, settings.shard_size
+    if trains_full_weights(partitions.folder.manifest):
+        return
     if not size or world.world_size % size:
         size = world.local_world_size if world.local_world_size > 1 else world.ranks_per_host
         fits = first_that_fits(shape, replace(work, shard_size=size), [leanest], room.device_bytes)
         pinned = work.offload * sum(layer.packed_bytes for layer in shape.layers) * 4 // 3 // size
         in_order = world.world_size % size == 0 and (world.process_rank - world.local_rank) % size == 0
-        full = trains_full_weights(partitions.folder.manifest)
-        sizes = {*world.each(size if fits and pinned <= room.host_bytes and in_order and not full else 0)}
+        sizes = {*world.each(size if fits and pinned <= room.host_bytes and in_order else 0)}
         size = size if sizes == {size} else world.world_size
     partitions.shard_over(size, collective_timeout(settings.timeout))
