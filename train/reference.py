@@ -32,8 +32,9 @@ _SAVE_SECONDS = 120
 
 
 def unscored_steps(batches: Batches) -> list[int]:
-    reference = batches.reference
-    steps = range(min(batches.steps, batches.sampler.steps_per_epoch) if reference.size else 0)
+    reference, mix = batches.reference, batches.sampler.data.mix
+    with_new_examples = batches.sampler.steps_per_epoch * (mix.turns if mix else 1)
+    steps = range(min(batches.steps, with_new_examples) if reference.size else 0)
     return [step for step in steps if np.isnan(reference[_examples(batches, step)]).any()]
 
 

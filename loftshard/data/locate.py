@@ -70,6 +70,11 @@ def locate_data(source: str) -> DataSource:
     location, _, split = name.removeprefix(HUB_PREFIX).partition(":")
     if not forced and os.path.isdir(location):
         return DataSource("folder", location, split or "train")
+    if (ending := Path(name).name.partition("@")[2]) and not _FILE_SUFFIX.fullmatch(ending):
+        raise UserError(
+            f"{source}: no such file or folder. What follows @ can only be the weight of training data, such as @0.3 "
+            "or @2. For a revision of a hub data set, give the folder from `hf download --revision`."
+        )
     looks_local = _FILE_SUFFIX.fullmatch(location) or os.path.isdir(location.partition("/")[0])
     if forced or (not looks_local and is_hub_id(location)):
         return DataSource("hub", location, split or "train", hub_revision(location))

@@ -1,7 +1,6 @@
 """A job's data: one source or several, or one side of their --eval-split."""
 
 import hashlib
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,12 +12,13 @@ from loftshard.base.console import note
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
 from loftshard.data.locate import split_weight
+from loftshard.data.mixing import Mix, copies
 from loftshard.data.read import read_records
 from loftshard.data.record import Record, Tokens
 from loftshard.data.settings import SAMPLE_PATH, USUAL_SEQ_LEN, DataSettings, RecordSettings
 from loftshard.data.split import Split, Taken, Unseen
 from loftshard.data.tokenize.cache import TokenCache
-from loftshard.data.tokenize.counts import Counts
+from loftshard.data.tokenize.counts import OF_EXAMPLES, Counts
 from loftshard.data.tokenize.encode import Encoded, Encoder
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.data.tokenize.tasks import TokenizedTasks
@@ -41,6 +41,8 @@ class JoinedData(TokenizedData):
         for name in _BY_EXAMPLE:
             setattr(self, name, np.concatenate([getattr(data, name) for data in self._data]))
         self._firsts = np.cumsum([0, *map(len, self._data)])
+        if any(data.mix for data in self._data):
+            self.mix = Mix.joined((data.mix, len(data)) for data in self._data)
 
     def description(self, title: str) -> str:
         each = [f"  {name}: {data.counts.summary()}." for name, data in self.parts]
@@ -56,29 +58,21 @@ class JoinedData(TokenizedData):
 
 
 class WeightedData(TokenizedData):
-    """Each example as often as the whole part of `weight` says, and a seeded choice of them once more for the rest."""
+    """One source, as many times as its weight needs."""
 
     def __init__(self, data: TokenizedData, weight: float, seed: int) -> None:
-        self._data, self.notes = data, data.notes
-        self._chosen = _chosen(len(data), weight, seed)
-        count = len(self._chosen)
-        self.fingerprint = hashlib.sha256(f"{data.fingerprint} {count} {seed}".encode()).hexdigest()
+        self._data, self.notes, self.fingerprint = data, data.notes, data.fingerprint
+        times, counts = copies(len(data), weight), data.counts
         for name in _BY_EXAMPLE:
-            setattr(self, name, getattr(data, name)[self._chosen])
-        sums = {"tokens": int(self.lengths.sum()), "supervised_tokens": int(self.label_counts.sum())}
-        sums["images"] = -(-data.counts.images * count // max(len(data), 1))  # about
-        self.counts = replace(data.counts, examples=count, pairs=data.counts.pairs and count, **sums)
+            setattr(self, name, np.tile(getattr(data, name), times))
+        self.counts = replace(counts, **{name: times * getattr(counts, name) for name in OF_EXAMPLES})
+        self._weigh(Mix.of(data.lengths, weight, seed))
 
     def example(self, index: int) -> Encoded:
-        return self._data.example(int(self._chosen[index]))
+        return self._data.example(index % len(self._data))
 
     def _scan(self) -> Iterator[Tokens]:
         return self._data._scan()
-
-
-def _chosen(total: int, weight: float, seed: int) -> np.ndarray:
-    count = min(total, 1) and max(round(weight * total), 1)
-    return np.sort(np.resize(np.random.RandomState(seed).permutation(total), count))
 
 
 def _total(parts: list[Counts]) -> Counts:
@@ -123,11 +117,11 @@ class Sources:
     def _tasks(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedTasks:
         notes, trust = list[str](), settings.trust_remote_code
         parts = zip(
-            map(list, self.records(settings, notes.append)), self.weights or itertools.repeat(1), strict=False
+            self.records(settings, notes.append), self.weights or [1.0] * len(self.names), strict=True
         )
-        records = [part[index] for part, weight in parts for index in _chosen(len(part), weight, self.seed)]
         encoder = Encoder(load_tokenizer(tokenizer_folder, trust), settings, notes.append)
-        return TokenizedTasks(records, encoder, settings, _most_positions(tokenizer_folder, trust), notes)
+        positions = _most_positions(tokenizer_folder, trust)
+        return TokenizedTasks(parts, self.seed, encoder, settings, positions, notes)
 
     def _some_tasks(self, tokenizer_folder: Path, settings: DataSettings) -> TokenizedTasks:
         if len(data := self._tasks(tokenizer_folder, settings)):

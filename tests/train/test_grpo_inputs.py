@@ -103,7 +103,7 @@ def test_a_second_stage_holds_out_what_sft_did_and_weighs_its_sources(shards, tm
         for settings in (DataSettings(), GRPO().reading(DataSettings()))
     ]
     assert count_copies(*sides) == (5, 5)
-    assert as_chat or len(job_of(shards, [f"{source}@2", f"{source}@0.5"]).tokenize()[0]) == 50
+    assert as_chat or job_of(shards, [f"{source}@2", f"{source}@0.5"]).tokenize()[0].counts.prompts == 50
 
 
 def test_seq_len_limits_a_prompt_with_its_completion(shards, tmp_path):

@@ -36,11 +36,11 @@ class Order:
         self._seed = seed
         self._shuffle = shuffle
         self._row_len = data.counts.sequences_per_example * seq_len
-        self._sizes = np.minimum(data.lengths, self._row_len)
+        self._sizes = np.minimum(data.slot_lengths, self._row_len)
         self._plan = (
             plan_rows(self._sizes, self._row_len)
             if self._fills_rows
-            else RowPlan(self._sizes, np.arange(len(data) + 1))
+            else RowPlan(self._sizes, np.arange(len(self._sizes) + 1))
         )
         self._current: tuple[int, np.ndarray, np.ndarray] | None = None
         self.rows_per_epoch = self._plan.rows
@@ -69,10 +69,10 @@ class Order:
             random = np.random.RandomState([self._seed % 2**32, (self._seed >> 32) % 2**32, epoch % 2**32])
             arrange = random.permutation if self._shuffle else np.arange
             order = arrange(self.rows_per_epoch)
-            examples = np.arange(len(self.data))
+            examples = np.arange(len(self._sizes))
             if self._fills_rows:
-                drawn = arrange(len(self.data))
+                drawn = arrange(len(self._sizes))
                 drawn = drawn[np.argsort(self._sizes[drawn], kind="stable")]
                 examples[np.argsort(self._plan.slot_lengths, kind="stable")] = drawn
-            self._current = (epoch, examples, order)
+            self._current = (epoch, self.data.epoch(epoch)[examples], order)
         return self._current[1:]

@@ -123,8 +123,9 @@ def _prefix_saving(data: TokenizedData, settings: DataSettings) -> float:
 
 def _report(data: TokenizedData, settings: DataSettings) -> dict[str, Any]:
     counts = data.counts
-    sizes = np.minimum(data.lengths, row_len := _row_len(data, settings))
-    sequences = plan_rows(sizes, row_len).rows if settings.packing else len(data)
+    lengths, row_len = data.lengths[data.epoch(0)], _row_len(data, settings)
+    slots, sizes = np.minimum(data.slot_lengths, row_len), np.minimum(lengths, row_len)
+    sequences = plan_rows(slots, row_len).rows if settings.packing else len(lengths)
     return {
         "examples": counts.examples,
         **({"pairs": counts.pairs} if settings.reads_pairs else {}),

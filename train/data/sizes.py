@@ -33,8 +33,12 @@ class BatchSize:
         if settings.batch_size:
             return usual
         sides = data.counts.sequences_per_example
-        tokens = int(np.minimum(data.lengths, sides * usual.packed_len).sum()) // sides
-        rows = next(rows for rows in (USUAL_ROWS, 4, 2, 1) if len(data) >= rows * _FEWEST_STEPS or rows == 1)
+        tokens = int(np.minimum(data.slot_lengths, sides * usual.packed_len).sum()) // sides
+        rows = next(
+            rows
+            for rows in (USUAL_ROWS, 4, 2, 1)
+            if data.counts.examples >= rows * _FEWEST_STEPS or rows == 1
+        )
         return cls(rows, min(max(tokens // (rows * _ENOUGH_STEPS), 1), usual.packed_len))
 
 

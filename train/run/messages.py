@@ -50,9 +50,10 @@ def print_opening(
     if job.run and job.run is not job.out:
         note(f"Starting from the weights of {job.run} at its step {job.run.step_number(job.step)}.")
     data, steps = sampler.data, sampler.steps_per_epoch
+    examples = data.counts.examples / steps
     note(
-        batches.objective.description(len(data) / steps)
-        or f"A step has about {len(data) / steps:,.0f} example(s) and {data.counts.tokens / steps:,.0f} tokens."
+        batches.objective.description(examples)
+        or f"A step has about {examples:,.0f} example(s) and {data.counts.tokens / steps:,.0f} tokens."
     )
     if info.token_rows:
         note(

@@ -147,7 +147,7 @@ class OptimizerSettings(Settings):
 
 @dataclass(frozen=True)
 class MemorySettings(Settings):
-    """What `auto` comes to depends on a rank's free memory, so `train/recompute.py` settles it."""
+    """What `auto` comes to depends on a rank's free memory, so `train/memory/spending.py` settles it."""
 
     recompute: Layers = option(
         "auto",
@@ -301,9 +301,8 @@ class TrainSettings(JobSettings):
     data: tuple[str, ...] = option(
         (),
         "Training data: a JSONL, JSON, CSV, TSV, Parquet or text file, or a Hugging Face dataset as "
-        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. FILE@0.3 takes that share of one, and FILE@2 takes it "
-        "twice. Default: a resumed run's own, or in a "
-        "new run a built-in sample of 100 examples.",
+        "OWNER/NAME[:SPLIT]. Repeat the flag to mix several. FILE@0.3 takes that share of one in each epoch, and "
+        "FILE@2 takes it twice. Default: a resumed run's own, or in a new run a built-in sample of 100 examples.",
         group=Group.DATA,
         metavar="FILE",
     )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+OF_EXAMPLES = ("examples", "pairs", "prompts", "images", "split_chats")  # These grow with a source's weight.
+
 
 @dataclass(frozen=True)
 class Counts:

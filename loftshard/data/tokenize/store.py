@@ -28,8 +28,9 @@ import numpy as np
 
 from loftshard.base.errors import UserError
 from loftshard.data.images.store import INDEX_NAME, KEYS_NAME, LINES_NAME, ImageWriter, StoredImages
+from loftshard.data.mixing import Mix
 from loftshard.data.record import Tokens, images_in, sequence_of
-from loftshard.data.tokenize.counts import Counts
+from loftshard.data.tokenize.counts import OF_EXAMPLES, Counts
 from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.pieces import shared_length
 from loftshard.format.safetensors_io import file_sha256
@@ -139,6 +140,10 @@ class TokenizedData:
     many stay open as a quarter of the limit on open files.
     """
 
+    mix: Mix | None = (
+        None  # With one, an epoch may take only some examples, and `counts` are the first epoch's.
+    )
+
     def __init__(
         self, folder: Path, counts: Counts, fingerprint: str, notes: list[str], opening: list[int]
     ) -> None:
@@ -165,6 +170,25 @@ class TokenizedData:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def epoch(self, number: int) -> np.ndarray:
+        """The example in each of its slots. Every epoch has as many."""
+        return self.mix.epoch(number) if self.mix else np.arange(len(self))
+
+    @property
+    def slot_lengths(self) -> np.ndarray:
+        """Of the longest example that each slot ever gets."""
+        return self.lengths[self.mix.longest()] if self.mix else self.lengths
+
+    def _weigh(self, mix: Mix) -> None:
+        """`counts` and `fingerprint` are those of all the examples until then."""
+        self.mix, first, counts = mix, mix.epoch(0), self.counts
+        self.fingerprint = hashlib.sha256(
+            self.fingerprint.encode() + first.astype("<i8").tobytes()
+        ).hexdigest()
+        about = {name: -(-getattr(counts, name) * len(first) // max(len(self), 1)) for name in OF_EXAMPLES}
+        tokens, labels = int(self.lengths[first].sum()), int(self.label_counts[first].sum())
+        self.counts = dataclasses.replace(counts, **about, tokens=tokens, supervised_tokens=labels)
 
     def description(self, title: str) -> str:
         return "\n".join([f"{title}: {self.counts.summary()}.", *self.notes])
