@@ -273,14 +273,7 @@ class TrainJob(Job[TrainSettings]):
         settings, folder, out = self.settings, self.folder, self.out
         _check_model_files(folder)
         _check_against_shards(settings, folder)
-        for tracker in settings.output.trackers:
-            if not importlib.util.find_spec(tracker):
-                import_extra(tracker, tracker, f"Logging to {tracker}")
-        if out and settings.init_from and settings.init_from.resolve() == out.path.resolve():
-            raise UserError(
-                f"--init-from starts a new run, and --out is {out} itself. Choose another --out, or "
-                "continue that run with --resume and no --init-from."
-            )
+        check_without_shards(settings, out, world.is_main)
         if out and out.path.resolve() == folder.path.resolve():
             raise UserError(f"--out is the shard folder {folder.path}. Choose another, such as runs/NAME.")
         if out and world.is_main:
@@ -290,15 +283,29 @@ class TrainJob(Job[TrainSettings]):
             raise UserError(
                 f"The settings.json of {out} lists token rows that {folder.path} lacks. Restore it."
             )
-        resumes = settings.output.resume
-        if world.is_main and not settings.data and not (out and resumes and out.record):
-            if resumes:
-                raise UserError(
-                    f"{out} holds no run to resume. Check --out, or give --data FILE to start one there."
-                )
-            if self.run:
-                self.run.find_weights(self.step)  # A mistake in that flag comes first.
-                raise UserError("--init-from starts a new run, which needs its own data. Give --data FILE.")
+
+
+def check_without_shards(settings: TrainSettings, out: RunFolder | None, is_main: bool) -> None:
+    """What `train --model` can refuse before it prepares them."""
+    for tracker in settings.output.trackers:
+        if not importlib.util.find_spec(tracker):
+            import_extra(tracker, tracker, f"Logging to {tracker}")
+    if out and settings.init_from and settings.init_from.resolve() == out.path.resolve():
+        raise UserError(
+            f"--init-from starts a new run, and --out is {out} itself. Choose another --out, or "
+            "continue that run with --resume and no --init-from."
+        )
+    if out and is_main:
+        out.check_free(settings)
+    resumes = settings.output.resume
+    if not is_main or (out and resumes and out.record):
+        return
+    if settings.init_from:
+        Run(settings.init_from, "--init-from", "--init-step").find_weights(settings.init_step)
+    if resumes and not settings.data:
+        raise UserError(f"{out} holds no run to resume. Check --out, or give --data FILE to start one there.")
+    if settings.init_from and not settings.data:
+        raise UserError("--init-from starts a new run, which needs its own data. Give --data FILE.")
 
 
 def _check_against_shards(settings: TrainSettings, folder: ModelFolder) -> None:

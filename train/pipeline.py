@@ -20,11 +20,12 @@ from loftshard.data.locate import locate_data, split_weight
 from loftshard.export.destination import check_export_folder
 from loftshard.export.settings import ExportSettings
 from loftshard.format.hub import HUB_PREFIX
-from train.job import TrainJob
+from train.job import TrainJob, check_without_shards
 from train.launcher.spawn import checked_job, run_job
 from train.resolve import layered_training, resolve_training
 from train.run.folder import RunFolder
 from train.settings import PipelineSettings, TrainSettings
+from train.zero.config import read_user_config
 
 # A job that is run again may differ from its run in these, unless they are fixed: they leave what was learned as it is.
 _FREE_GROUPS = (Group.HARDWARE, Group.PERFORMANCE, Group.OUTPUT, Group.EVALUATION)
@@ -142,8 +143,9 @@ class Pipeline:
         settings.objective.check()
         for name in (*(split_weight(each)[0] for each in settings.data), *settings.held_out.eval_data):
             locate_data(name)
-        if out and is_main_process():
-            out.check_free(settings)
+        check_without_shards(settings, out, is_main_process())
+        if settings.ranks.deepspeed_config:
+            read_user_config(settings.ranks.deepspeed_config)
         loftq = {"model": model, "trust_remote_code": self._values.get("trust_remote_code"), **self.loftq}
         request = {
             "config": str(self.file.path) if self.file.is_job else None,

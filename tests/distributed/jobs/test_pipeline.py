@@ -235,6 +235,8 @@ def test_the_packaged_job_for_images_gives_a_run_that_sees_them(tmp_path, monkey
         ("--model source --rank 8", 2, "under [loftq]"),
         ("--model source --data missing.jsonl", 1, "no such file"),
         ("--model source --data pairs.jsonl@0", 1, "a weight must be above 0"),
+        ("--model source --data pairs.jsonl --init-from runs/none", 1, "does not exist"),
+        ("--model source --resume --out runs/none", 1, "no run to resume"),
         ("--model source --data pairs.jsonl --out runs/job", 1, "already holds a run"),
         ("--model source --data pairs.jsonl --shards hf:owner/name", 1, "Give one of them"),
     ],
