@@ -35,7 +35,11 @@ def finetune(
 
     `data` and `eval_data` are files, or records such as a `datasets.Dataset` holds. `options` are the flags of
     `train`, and those that only `prep loftq` has, such as `bits` and `rank`. A `reward` may be a function.
+    `init_from` may be a run.
     """
+    options = {
+        name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in options.items()
+    }
     own = {spec.name for spec in options_of(PipelineSettings)}
     only_loftq = {spec.name for spec in options_of(LoftqSettings)} - own - {"overwrite"}
     loftq = {name: options.pop(name) for name in only_loftq & options.keys()}

@@ -9,6 +9,7 @@ from nbclient import NotebookClient
 from transformers import AutoModelForCausalLM
 
 import loftshard
+from loftshard.api.finetune import TrainedRun
 from loftshard.run.logs import read_log
 from tests.support.models import save_tiny_model
 
@@ -43,6 +44,10 @@ def test_it_trains_scores_answers_and_exports_with_progress_widgets(tmp_path, mo
     [
         (lambda: loftshard.finetune("m", "a.jsonl", learning_rate=1), "unknown key `learning_rate`"),
         (lambda: loftshard.finetune("m", "a.jsonl", bits=11), "--bits must be"),
+        (
+            lambda: loftshard.finetune("m", [{"text": "a"}], init_from=TrainedRun(Path("gone"))),
+            "gone does not",
+        ),
         (lambda: loftshard.open_run("nowhere"), "does not exist"),
     ],
 )
