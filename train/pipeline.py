@@ -30,7 +30,7 @@ from train.zero.config import read_user_config
 # A job that is run again may differ from its run in these, unless they are fixed: they leave what was learned as it is.
 _FREE_GROUPS = (Group.HARDWARE, Group.PERFORMANCE, Group.OUTPUT, Group.EVALUATION)
 _FREE_OPTIONS = ("steps", "epochs", "share_prefixes", "trust_remote_code")
-_PATHS = ("shards", "data", "chat_template", "init_from")  # The run checks what these lead to.
+_PATHS = ("shards", "data", "chat_template", "init_from", "reward")  # The run checks what these lead to.
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Pipeline:
         if out and export and self._exports:
             self._check_export_folder(export, out, layered.get("shards"))
         if model or self.loftq or self.file.rules or self.file.tables.keys() & {LOFTQ, PACK}:
-            values["shards"] = self._provide(model, layered, out, export and export.out)
+            values["shards"] = self._provide(model, layered, out, export.out if export else None)
         job = resolve_training(values, is_whole)
         if is_whole:
             _check_same_job(job)

@@ -38,8 +38,9 @@ def layered_training(
     out = RunFolder(path) if path else None
     if out and output.resume and out.record:
         out.check_unchanged(values)
-        if not is_whole:
+        if out.has_work() or not is_whole:
             out.record.objective.check_reused(values, str(out), is_binding=out.has_work())
+        if not is_whole:
             values = _layered(_carried_over(out.record, values, out), values)
         elif out.has_work():
             values = out.with_shards(values)
