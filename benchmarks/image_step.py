@@ -168,7 +168,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder, steps = Path(name), _WARM_UP + given.steps
         _apart(write_inputs, folder, steps, given.tiny)
-        seconds = {"loftshard": time_ours(folder, steps), given.peer: _apart(time_peer, given.peer, folder)}
+        seconds = {"loftshard": time_ours(folder, steps)}
+        print(json.dumps(seconds), flush=True)  # It is not lost if the peer fails.
+        seconds[given.peer] = _apart(time_peer, given.peer, folder)
     rows = [[stack, round(_BATCH / statistics.mean(each[_WARM_UP:]), 2)] for stack, each in seconds.items()]
     result = {
         "model": "tiny" if given.tiny else "Gemma-3-4B",

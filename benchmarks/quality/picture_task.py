@@ -24,7 +24,7 @@ from benchmarks.quality.real_model import command
 _COLOURS = {"red": "K", "green": "M", "blue": "T", "yellow": "W"}
 _CORNERS = {0: "2", 3: "5", 4: "8"}  # A circle has none.
 _QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is the code?"}]}]
-_SIDE = 256
+_SIDE, _BATCH = 256, 16
 
 
 def draw_pictures(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
@@ -44,20 +44,23 @@ def draw_pictures(folder: Path, name: str, count: int) -> list[dict[str, Any]]:
 
 
 @torch.no_grad()
-def exact_match(
-    source: str | Path, folder: Path, rows: list[dict[str, Any]], shuffled: bool = False
-) -> float:
+def answers(source: str | Path, folder: Path, rows: list[dict[str, Any]]) -> list[str]:
     dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
     model = AutoModelForImageTextToText.from_pretrained(source, dtype=dtype).to(DEVICE)
-    processor, matches = AutoProcessor.from_pretrained(source), 0
+    processor, found = AutoProcessor.from_pretrained(source), []
     prompt = processor.apply_chat_template(_QUESTION, add_generation_prompt=True)
-    for row, shown in zip(rows, random.Random(0).sample(rows, len(rows)) if shuffled else rows, strict=True):
-        picture = Image.open(folder / shown["images"][0])
-        inputs = processor(text=prompt, images=[picture], add_special_tokens=False, return_tensors="pt")
+    for start in range(0, len(rows), _BATCH):  # All pictures have one size, so no prompt is padded.
+        pictures = [[Image.open(folder / row["images"][0])] for row in rows[start : start + _BATCH]]
+        texts = [prompt] * len(pictures)
+        inputs = processor(text=texts, images=pictures, add_special_tokens=False, return_tensors="pt")
         written = model.generate(**inputs.to(DEVICE, dtype), max_new_tokens=6, do_sample=False)
-        answer = processor.decode(written[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        matches += answer.strip() == row["messages"][-1]["content"]
-    return matches / len(rows)
+        found += processor.batch_decode(written[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return found
+
+
+def exact_match(found: list[str], rows: list[dict[str, Any]]) -> float:
+    both = zip(found, rows, strict=True)
+    return sum(answer.strip() == row["messages"][-1]["content"] for answer, row in both) / len(rows)
 
 
 def main() -> None:
@@ -78,18 +81,17 @@ def main() -> None:
         command("prep", f"run default --world-size 1 {given.prep_flags}", *paths)
         command("train", given.train_flags, "--shards", shards, "--data", data, "--out", run)
         command("train", "export --format merged", "--shards", shards, "--run", run, "--out", merged)
+        tuned = answers(merged, folder, rows)
         scored = {
-            "The source": (given.model, False),
-            "The export": (merged, False),
-            "The export, with the pictures shuffled": (merged, True),
+            "The source": answers(given.model, folder, rows),
+            "The export": tuned,
+            # The question is the same for all, so shuffling the pictures only shuffles the answers.
+            "The export, with the pictures shuffled": random.Random(0).sample(tuned, len(tuned)),
         }
         result = {
             "setting": f"{given.model}, {given.prep_flags}, {given.train_flags}, {given.pictures} pictures",
             "columns": ["Model", f"Exact match on {given.held_out} held-out pictures"],
-            "rows": [
-                [title, f"{exact_match(model, folder, rows, mixed):.1%}"]
-                for title, (model, mixed) in scored.items()
-            ],
+            "rows": [[title, f"{exact_match(found, rows):.1%}"] for title, found in scored.items()],
         }
     print(json.dumps(result))
     given.out.write_text(json.dumps(result | environment(), indent=1) + "\n")
