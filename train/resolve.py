@@ -44,6 +44,11 @@ def layered_training(
             values = _layered(_carried_over(out.record, values, out), values)
         elif out.has_work():
             values = out.with_shards(values)
+    elif out and output.resume and "reward" in values and "objective" not in values and is_main_process():
+        # The run was to say that it is GRPO. Without this, the blame would fall on --reward.
+        raise UserError(
+            f"{out} holds no run to resume. Check --out, or add --objective grpo to start one there."
+        )
     if first := values.get("init_from"):
         values = Run(user_path(str(first))).with_shards(values)
     return values | {"out": path}, out

@@ -133,6 +133,7 @@ def test_exact_matches_as_eval_does_and_never_a_completion_that_was_cut_short(sh
         ({"prompt": "a"}, {"reward": ["a.py:f", "b.py:f"]}, "", "Two rewards are called `f`"),
         ({"prompt": "a"}, {"temperature": 0}, "", "completions that differ"),
         ({"prompt": "a"}, {"objective": "sft"}, "", "--reward belongs to --objective grpo"),
+        ({"prompt": "a"}, {"objective": None, "resume": True, "out": "absent"}, "", "holds no run to resume"),
         ({"prompt": "a"}, {}, "", "needs answers to match"),
         ({"prompt": "a"}, {"completion_column": "gold"}, "", "gold"),
         ({"prompt": "a" * 9000}, {}, "", "line 1: the prompt has 9,000 tokens"),
