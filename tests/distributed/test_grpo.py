@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import loftshard
 from loftshard.base.errors import UserError
 from loftshard.export.command import export
 from loftshard.export.settings import ExportSettings
@@ -219,3 +220,10 @@ def test_a_received_run_exports_and_its_reward_file_is_not_run(folder, tmp_path)
     card = (export(settings) / "README.md").read_text()
     assert "(GRPO)" in card and "tokens of the training data" in card and "reward.py" not in card
     assert not (tmp_path / "ran").exists()
+
+
+def test_finetune_takes_a_function_with_the_values_that_it_uses(folder, tmp_path):
+    offset = 0.25
+    values = grpo(folder, "", reward=lambda number: [offset + each for each in number], steps=1, world_size=1)
+    run = loftshard.finetune(**values | {"out": tmp_path / "run"})
+    assert column(read_metrics(run.path), "rewards/lambda") == [1.25]
