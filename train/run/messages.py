@@ -36,9 +36,11 @@ def print_opening(
         f"{kept}{gathers} {size_text(info.gathered_bytes_per_step)} of layer weights, "
         f"{info.gathered_bytes_per_step / in_16_bits:.2f}× as much as in 16 bits."
     )
-    if partitions.shard_size < info.world_size:
+    if partitions.shard_size == 1 < info.world_size:
+        note("Each rank holds all the frozen weights, so only the adapter's traffic crosses between ranks.")
+    elif partitions.shard_size < info.world_size:
         note(
-            f"The frozen weights are partitioned over each {partitions.shard_size} neighbouring rank(s). "
+            f"The frozen weights are partitioned over each {partitions.shard_size} neighbouring ranks. "
             "Only the adapter's traffic crosses between those groups."
         )
     if enlarged:
