@@ -13,6 +13,7 @@ import PIL.Image
 import pyarrow
 import pyarrow.parquet
 import pytest
+from transformers.utils import is_torchvision_available
 
 from loftshard.base.errors import UserError
 from loftshard.data.images.image import Image
@@ -200,6 +201,14 @@ def test_the_processor_that_the_files_name_comes_before_that_of_the_models_type(
     data = tokenize(write_records(tmp_path / "data.jsonl", CHATS[:1]), folder, DataSettings())
     text = load_tokenizer(folder).decode(data.sequences(0)[0].ids)
     assert "[INST][IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]What is it?" in text
+
+
+@pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
+def test_a_processor_that_needs_torchvision_says_so(tmp_path):
+    needing = {"images": {"image_processor_type": "Llama4ImageProcessor"}}
+    folder = save_vision_model(tmp_path / "model", "gemma3", changes=needing)
+    with pytest.raises(UserError, match=r"needs torchvision\. Run `pip install torchvision torch==[\d.]+`"):
+        tokenize(write_records(tmp_path / "data.jsonl", CHATS[:1]), folder, DataSettings())
 
 
 def test_an_image_is_never_cut(model, tmp_path, capsys):

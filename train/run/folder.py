@@ -136,8 +136,8 @@ class RunFolder(Run):
         if saved.encoder_version >= info.encoder_version:
             raise UserError(
                 f"{self} was trained on other data: {data} does not give the "
-                "same tokens. Resume with the data, held-out data and data options it started with, or choose "
-                "another --out."
+                "same tokens, or an image has changed. Resume with the data, held-out data and data options it "
+                "started with, or choose another --out."
             )
         if not settings.output.relabel:
             raise UserError(

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING
+import torch
+from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, __version__
 
 # Without torchvision, transformers 5.17 has only a placeholder under the short name.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -37,10 +38,14 @@ def load_processor(folder: Path, tokenizer: Any) -> tuple[Any, Any]:
         lenient = type(family.__name__, (family,), {"check_argument_for_proper_class": lambda *_: None})
         return config, lenient(**{name: value for name, value in stated.items() if name in accepted} | parts)
     except Exception as error:  # A family's code may raise anything on files that are not its own.
+        if not is_torchvision_available() and "torchvision" in f"{error} {error.__cause__}".lower():
+            raise UserError(
+                f"In transformers {__version__}, the image processor of the model type {model_type!r} needs "
+                f"torchvision. Run `pip install torchvision torch=={torch.__version__.partition('+')[0]}`, with the "
+                "index that your torch came from."
+            ) from error
         remedy = "The source model needs its processor's files: add them there, and run `prep` again."
-        if "torchvision" in f"{error} {error.__cause__}".lower():
-            remedy = "It needs torchvision: install the build that matches your torch."
-        elif isinstance(error, ImportError):
+        if isinstance(error, ImportError):
             remedy = "Install that package, or run `pip install '.[images]'` in loftshard's folder."
         raise UserError(
             f"No image processor can be loaded from {folder} ({first_line(error)}). {remedy}"
