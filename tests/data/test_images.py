@@ -181,10 +181,11 @@ def test_text_that_mentions_a_placeholder_stays_text(model, tmp_path):
     mention, opening = (
         {"prompt": each, "completion": "A tag."} for each in ("What is <image> in SVG?", "<image> is what?")
     )
-    for records in ([CHATS[0], mention], [mention | {"images": []}], [opening]):
+    answer = opening | {"completion": "An <image> tag.", "image": "0.png"}
+    for records in ([CHATS[0], mention], [mention | {"images": []}], [opening], [answer]):
         data = tokenize(write_records(tmp_path / "data.jsonl", records), model, DataSettings())
         text = load_tokenizer(model).decode(data.sequences(len(records) - 1)[0].ids)
-        assert records[-1]["prompt"] in text
+        assert records[-1]["completion" if answer in records else "prompt"] in text
     for records in ([opening, CHATS[0]], [opening | {"images": []}]):
         with pytest.raises(
             UserError, match="line 1: the record has a placeholder for an image, but no image"

@@ -139,6 +139,9 @@ def mismatch(where: str, places: int, images: int) -> UserError:
 
 def mark_places(messages: list[dict[str, Any]], count: int, where: str) -> None:
     """At each `PLACEHOLDER`. With none, the images open the user's first message, as in TRL and ms-swift."""
+    fed = [message for message in messages if message["role"] != "assistant"]
+    if sum(each["content"].count(PLACEHOLDER) for each in fed) == count:
+        messages = fed  # So an answer only mentions it.
     marked = [message for message in messages if PLACEHOLDER in message["content"]]
     places = sum(each["content"].count(PLACEHOLDER) + len(each.get(IMAGES, ())) for each in messages)
     if places and (places != count or not marked):
