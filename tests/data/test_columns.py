@@ -7,7 +7,7 @@ import pytest
 
 from loftshard.base.errors import UserError
 from loftshard.data.read import read_records
-from loftshard.data.record import Chat, Pair, Text
+from loftshard.data.record import Chat, Pair, Text, record_images
 from loftshard.data.schema.columns import Columns
 from loftshard.data.settings import RecordSettings
 
@@ -193,7 +193,13 @@ def test_what_an_answer_rests_on_is_read_with_every_layout(cells):
             return [*filter(None, [found.system]), found.prompt, found.completion]
         return [message["content"] for message in found.messages]
 
-    for source in ({"Context": "Rota"}, {"input": "Rota"}, {"documents": ["Rota"]}, {"history": "Rota"}):
+    for source in (
+        {"Context": "Rota"},
+        {"input": "Rota"},
+        {"documents": ["Rota"]},
+        {"history": "Rota"},
+        {"retrieved_contexts": ["Rota"]},
+    ):
         assert said(**source) == ["Rota\n\nHi", "Hello"]
     assert said(context="Hello") == ["Hello\n\nHi", "Hello"]
     assert said(context="Hi") == said(context=None, history=[]) == said(history="[]") == ["Hi", "Hello"]
@@ -203,8 +209,34 @@ def test_what_an_answer_rests_on_is_read_with_every_layout(cells):
         [USER | {"content": "So"}, ASSISTANT | {"content": "Well"}],
     ):
         assert said(history=history, system_prompt="Be") == ["Be", "So", "Well", "Hi", "Hello"]
+        assert said(history=None, chat_history=history, system_message="Be") == [
+            "Be",
+            "So",
+            "Well",
+            "Hi",
+            "Hello",
+        ]
     with pytest.raises(UserError, match="may rest on `context`, which is not text"):
         said(context={"title": "Rota"})
+
+
+def test_a_file_name_is_an_image_only_if_the_images_are_there(tmp_path):
+    def read(*names, **cells):
+        rows = [(cells or {"question": "Hi", "answer": "Hello"}) | {"file_name": name} for name in names]
+        (path := tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        found = read_records(path, RecordSettings(), notes.append)
+        return [[image.source.name for image in record_images(each)] for each in found]
+
+    notes = []
+    (tmp_path / "a.PNG").touch(), (tmp_path / "a.pdf").touch()
+    assert read("a.PNG", None) == [["a.PNG"], []] and not notes
+    assert read("a.pdf") == read("gone.png") == read("a.PNG", text="Scanned") == [[]] and len(notes) == 3
+    own = [USER | {"content": [{"type": "image", "image": "b.png"}]}, ASSISTANT]
+    assert read("a.PNG", "gone.png", messages=own) == [["b.png"]] * 2
+    assert read("a.PNG", messages=[USER | {"content": [{"type": "image"}]}, ASSISTANT]) == [["a.PNG"]]
+    with pytest.raises(UserError, match="line 1: the image in `file_name` is not there"):
+        read("gone.png", "a.PNG")
+    assert record_images(record({"prompt": "a", "completion": "b", "Screenshot": {"bytes": b"PNG"}}))
 
 
 def test_a_history_that_the_chat_holds_is_not_repeated():
@@ -235,7 +267,10 @@ def test_a_label_that_may_mark_bad_answers_is_refused_and_a_class_is_not(tmp_pat
         assert list(records) == [Pair("a", "b")] * len(labels)
 
 
-@pytest.mark.parametrize(("column", "values"), [("Is correct", [True, False]), ("reward", [1.0, 0.0])])
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [("Is correct", [True, False]), ("reward", [1.0, 0.0]), ("feedback", ["up", "down"])],
+)
 def test_a_column_that_may_judge_the_answers_is_refused_unless_it_grades_them(column, values):
     def read(values):
         columns = Columns(RecordSettings(), print)

@@ -53,6 +53,7 @@ class Columns:
         self._reported: set[str] = set()
         self._verdicts = marks.Verdicts()
         self.folder: Path | None = None
+        self._loose_images = images.LooseImages(self._report_once)
         self._lost_images = None if settings.is_accepted else images.LostImages()
         self.chat_column = settings.messages_column or "messages"
         self._layouts: tuple[Layout, ...] = (*CHATS, *PAIRS, TEXT, SEGMENTS)
@@ -124,7 +125,8 @@ class Columns:
         read = [
             name
             for name, plain in self._signals(tuple(names)).items()
-            if plain not in (*TARGETS, *marks.VERDICTS)
+            if plain not in (*TARGETS, *marks.VERDICTS, *images.LOOSE_COLUMNS)
+            or (cells and not layout.text and images.loose_sources(plain, cells[name]))
             or (cells and plain == marks.LABEL and marks.rejects_record(plain, cells[name]))
         ]
         self._report_unused(held, layout.required + layout.optional, where, read)
@@ -183,8 +185,11 @@ class Columns:
         for plain, name in held.items():
             if media.kind_of(plain) != media.IMAGE:
                 raise media.refusal(where, f"`{name}`", plain)
+        record = self._record(layout, where, cells)
+        if not (held or self._in_version_1):
+            held = self._loose_images.held(record, signals, cells, self.folder)
         listed = images.listed_images(cells, held, where) if held else []
-        record = images.with_images(self._record(layout, where, cells), listed, self.folder)
+        record = images.with_images(record, listed, self.folder)
         if self._lost_images:
             self._lost_images.check(record, "images" in signals or "image" in signals)
         if signals and self._refuses_doubts:
@@ -243,10 +248,8 @@ def _spelled(layout: Layout, spelled: Callable[[str | None], str | None]) -> Lay
     required = set(map(plain_name, layout.required))
     parts: dict[str, Any] = {}
     for part, names in asdict(layout).items():
-        if part in ("inputs", "sources", "systems", "tools"):
+        if part in ("inputs", "sources", "histories", "systems", "tools"):
             parts[part] = tuple(filter(None, (spelled(name) for name in names if name not in required)))
-        elif part == "history" and names in required:
-            parts[part] = None
         else:
             parts[part] = tuple(map(spelled, names)) if part == "prompt" else spelled(names)
     return Layout(**parts)
@@ -263,5 +266,12 @@ def _preference_refusal(columns: Sequence[str], where: str) -> LayoutError:
 
 def _signals(names: tuple[str, ...]) -> dict[str, str]:
     """The columns that are not learned but decide whether a record is, with their plain names."""
-    known = (*marks.RECORD_KEYS, *marks.VERDICTS, *media.COLUMNS, *PREFERENCE_COLUMNS, *TARGETS)
+    known = (
+        *marks.RECORD_KEYS,
+        *marks.VERDICTS,
+        *media.COLUMNS,
+        *images.LOOSE_COLUMNS,
+        *PREFERENCE_COLUMNS,
+        *TARGETS,
+    )
     return {name: plain_name(name) for name in names if plain_name(name) in known}

@@ -6,7 +6,7 @@ A message with images has them under `IMAGES`, and an `IMAGE_MARK` in its text a
 import base64
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,20 @@ _SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "base64", "data", 
 _MAIN_COLUMNS = ("decoded_image", "images", "image")
 _ORIGIN_COLUMN = re.compile(r"image_(url|path|file|filepath|filename)s?")
 _UNREAD_COLUMN = re.compile(r"(chosen|rejected)_.*|.*\d")
+# Columns that hold an image only if their values say so. `file_name` is that of a Hugging Face image folder.
+_LOOSE_NAMES = (
+    "file_name",
+    "filename",
+    "file_path",
+    "path",
+    "picture",
+    "photo",
+    "screenshot",
+    "figure",
+    "chart",
+)
+LOOSE_COLUMNS = frozenset(name + ending for name in _LOOSE_NAMES for ending in ("", "s", "_path"))
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^\s,]*,", re.IGNORECASE)
 # The starts of PNG, JPEG, GIF, WebP and BMP in Base64, with too much after them for a path.
@@ -94,6 +108,56 @@ def without_embedded(cell: Any) -> Any:
     if isinstance(cell, list):
         return list(map(without_embedded, cell))
     return None if isinstance(cell, bytes) or (isinstance(cell, str) and _is_base64(cell)) else cell
+
+
+def loose_sources(column: str, cell: Any) -> list[Any]:
+    """Of a cell of `LOOSE_COLUMNS`, if each of its items is an image or is named like one's file."""
+    if column not in LOOSE_COLUMNS:
+        return []
+    sources = list(map(source_in, cell if isinstance(cell, list) else [cell]))
+    are_images = (
+        isinstance(each, bytes)
+        or (isinstance(each, str) and (each.lower().endswith(_SUFFIXES) or each.startswith("data:image/")))
+        for each in sources
+    )
+    return sources if all(are_images) else []
+
+
+class LooseImages:
+    """Reads `LOOSE_COLUMNS`. One whose files are not there only says where a text came from."""
+
+    def __init__(self, report: Callable[[str, str], None]) -> None:
+        self._report = report
+        self._first: dict[tuple[str, bool], str] = {}  # by column, and whether its image is there
+
+    def held(
+        self, record: Record, columns: Mapping[str, str], cells: Mapping[str, Any], folder: Path | None
+    ) -> dict[str, str]:
+        """Those of `columns`, by their plain names, that hold the images of a record which has none of its own."""
+        if not isinstance(record, Pair | Chat | Preference) or any(record_images(record)):
+            return {}
+        held = {}
+        for plain, name in columns.items():
+            if not (sources := loose_sources(plain, cells[name])):
+                continue
+            is_there = any(_is_there(each, folder) for each in sources)
+            self._first.setdefault((name, is_there), record.where)
+            if (name, not is_there) in self._first:
+                raise UserError(
+                    f"{self._first[name, False]}: the image in `{name}` is not there, though other records' are. "
+                    "Check its path, which is relative to the data file."
+                )
+            if is_there:
+                held[plain] = name
+            else:
+                self._report(record.where, f"`{name}` names images that are not there, so it is not used.")
+        return held
+
+
+def _is_there(source: str | bytes, folder: Path | None) -> bool:
+    if isinstance(source, bytes) or _is_base64(source):
+        return True
+    return folder is not None and os.path.isfile(folder / os.path.expanduser(source))
 
 
 class LostImages:

@@ -9,7 +9,11 @@ from loftshard.base.errors import UserError
 
 # Columns that hold what a prompt asks about. An answer that is learned without them is made up.
 _INPUTS = ("input", "context")
-_CHAT_SOURCES = (*_INPUTS, "contexts", "passage", "passages", "document", "documents", "article", "evidence")
+_CHAT_SOURCES = (
+    *_INPUTS,
+    *("contexts", "passage", "passages", "document", "documents", "article", "evidence", "docs"),
+    *(f"retrieved_{kind}" for kind in ("context", "contexts", "passages", "documents", "docs", "chunks")),
+)
 # Beside a chat, these are more often notes on how it was made.
 _SOURCES = (
     *_CHAT_SOURCES,
@@ -49,8 +53,14 @@ class Layout:
     rejected: str | None = None  # the other answer of a preference pair
     inputs: tuple[str, ...] = ()  # Alpaca's, which follow the prompt
     sources: tuple[str, ...] = ()  # put before the prompt, unless it quotes them
-    history: str | None = "history"
-    systems: tuple[str, ...] = ("system", "system_prompt")
+    histories: tuple[str, ...] = (
+        "history",
+        "chat_history",
+        "conversation_history",
+        "dialogue_history",
+        "dialog_history",
+    )
+    systems: tuple[str, ...] = ("system", "system_prompt", "system_message", "system_instruction")
     tools: tuple[str, ...] = ("tools", "functions")
     arguments: str | None = "chat_template_kwargs"
     thinking: str | None = "enable_thinking"
@@ -62,14 +72,14 @@ class Layout:
 
     @functools.cached_property
     def optional(self) -> tuple[str, ...]:
-        parts = (*self.inputs, *self.sources, self.history, *self.systems, *self.tools)
+        parts = (*self.inputs, *self.sources, *self.histories, *self.systems, *self.tools)
         return tuple(name for name in (*parts, self.arguments, self.thinking) if name)
 
 
 def in_version_1(layout: Layout) -> Layout:
     """With only the columns that a run of format version 1 has read."""
-    history = layout.history if layout.inputs else None
-    return replace(layout, sources=(), history=history, systems=layout.systems[:1])
+    histories = layout.histories[:1] if layout.inputs else ()
+    return replace(layout, sources=(), histories=histories, systems=layout.systems[:1])
 
 
 def prompted(prompt: str, completion: str | None = None) -> Layout:
@@ -78,7 +88,7 @@ def prompted(prompt: str, completion: str | None = None) -> Layout:
     return Layout(prompt=(prompt,), completion=completion, inputs=inputs, sources=sources)
 
 
-TEXT = Layout(text="text", history=None, systems=(), tools=(), arguments=None, thinking=None)
+TEXT = Layout(text="text", histories=(), systems=(), tools=(), arguments=None, thinking=None)
 SEGMENTS = replace(TEXT, text=None, segments="segments")
 ALPACA = prompted("instruction", "output")
 PAIRS = (

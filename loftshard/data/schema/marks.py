@@ -21,14 +21,56 @@ RECORD_KEYS = (*_KEYS, LABEL, "kto_tag")
 VERDICTS = (
     *(LABEL, "correct", "is_correct", "correctness", "desirable", "is_desirable", "good", "is_good"),
     *("accepted", "is_accepted", "passed", "verdict", "reward", "score", "rating"),
+    *(
+        "thumbs",
+        "thumbs_up",
+        "liked",
+        "approved",
+        "is_approved",
+        "helpful",
+        "is_helpful",
+        "feedback",
+        "success",
+    ),
 )
 CONTENT_DETAILS = ("train_detail", "training_detail")
 REASONING_DETAILS = ("reasoning_train_detail", "reasoning_training_detail")
 _WORDS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
 # Words for a verdict on an answer. A column with nothing else may be a class, or may mark the bad answers.
-_BAD = ("0", "0.0", "-1", "-1.0", "false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
-_GOOD = ("1", "1.0", "true", "yes", "good", "right", "correct", "chosen", "accepted", "desirable")
+_BAD = (
+    "0",
+    "0.0",
+    "-1",
+    "-1.0",
+    "false",
+    "no",
+    "bad",
+    "wrong",
+    "incorrect",
+    "rejected",
+    "undesirable",
+    "down",
+    "thumbs_down",
+    "fail",
+    "failed",
+)
+_GOOD = (
+    "1",
+    "1.0",
+    "true",
+    "yes",
+    "good",
+    "right",
+    "correct",
+    "chosen",
+    "accepted",
+    "desirable",
+    "up",
+    "thumbs_up",
+    "pass",
+    "passed",
+)
 # Flags that data sets and APIs put on an answer, and that say nothing against it when they are false.
 _HARMLESS_FLAGS = (
     *("prefix", "partial", "refusal", "toxic", "redacted", "flagged", "deleted", "synthetic", "hidden"),

@@ -47,9 +47,11 @@ class RowReader:
 
     def after_sources(self, text: str, quoted: str = "") -> str:
         """`text` after those of the row's sources that neither it nor `quoted` holds already."""
-        columns, history = self.layout.sources, self.layout.history
-        if history and not self._history():
-            columns = (history, *columns)  # It may be prose, such as a patient's history.
+        # A history may be prose, such as a patient's.
+        columns = (
+            *(each for each in self.layout.histories if not self._exchanges(each)),
+            *self.layout.sources,
+        )
         if not (columns and text.strip()):
             return text
         missing = [each for each in map(self._source, columns) if each.strip() not in text + quoted]
@@ -66,9 +68,11 @@ class RowReader:
         return "\n".join(cell_text(item, column, self.where) for item in items)
 
     def _history(self) -> list[Turn]:
+        return next(filter(None, map(self._exchanges, self.layout.histories)), [])
+
+    def _exchanges(self, column: str) -> list[Turn]:
         """Earlier turns, as [prompt, answer] pairs or as messages."""
-        column = self.layout.history
-        if not column or not isinstance(value := self.cells[column], list | str):
+        if not isinstance(value := self.cells[column], list | str):
             return []
         if isinstance(value, str) and not value.lstrip(' "').startswith("["):
             return []
