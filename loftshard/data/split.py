@@ -2,12 +2,13 @@
 
 A record's side depends on a hash of its prompt, or of its texts if it has none. So it is the same in any order, file
 format and world size, the answers to one prompt stay together, and no long text or preference pair is cut in two.
+Two files may write one record differently, so those are compared by its `_likeness`.
 """
 
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any
@@ -18,11 +19,13 @@ from loftshard.base.errors import UserError
 from loftshard.data.images.image import Image, digest_of
 from loftshard.data.locate import locate_data
 from loftshard.data.read import read_records
-from loftshard.data.record import IMAGES, Chat, Pair, Preference, Record, Task
+from loftshard.data.record import IMAGES, REASONING, Chat, Pair, Preference, Record, Task
 from loftshard.data.settings import RecordSettings
 
 _ANSWERS_TO_A_PROMPT = 16  # Sampled answers and ranked pairs seldom come in larger groups.
 _TAKEN_SHARE = 0.05
+
+Hashes = tuple[int, int] | None  # of a record's prompt and of all of it; None if it has no text
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Split:
 
         Such a prompt, as "Write a poem.", has so many answers that holding them all out would miss the share by far.
         """
-        prompts, wholes = _all_hashes(self.sources, self.settings, self.seed).T
+        prompts, wholes = _all_hashes(_hashes, self.sources, self.settings, self.seed).T
         count = max(round(self.share * len(prompts)), 1)
         distinct, sizes = np.unique(prompts, return_counts=True)
         common = distinct[sizes > max(min(max(count, _ANSWERS_TO_A_PROMPT), len(prompts) // 3), 1)]
@@ -93,14 +96,16 @@ class Unseen:
 
     def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
         for record in records:
-            hashes = _hashes(record)
+            hashes = _likeness(record)
             if (hashes is None or hashes[1] not in self._seen) == held_out:
                 yield record
 
     @cached_property
     def _seen(self) -> set[int]:
         """By the hash of the whole record. Where no prompt is new, it is the answers that are meant to be held out."""
-        trained, held_out = (_all_hashes(side, self.settings) for side in (self.trained, self.held_out))
+        trained, held_out = (
+            _all_hashes(_likeness, side, self.settings) for side in (self.trained, self.held_out)
+        )
         distinct, sizes = np.unique(trained[:, 0], return_counts=True)
         is_copy = np.isin(held_out[:, 1], trained[:, 1])
         is_alike = is_copy | np.isin(held_out[:, 0], distinct[sizes <= _ANSWERS_TO_A_PROMPT])
@@ -123,14 +128,16 @@ class Taken(Unseen):
     def side(self, records: Iterable[Record], held_out: bool) -> Iterator[Record]:
         common, taken = self._choice
         for record in records:
-            prompt, whole = _hashes(record, self.seed) or (None, None)
+            prompt, whole = _likeness(record, self.seed) or (None, None)
             if ((whole if prompt in common else prompt) in taken) == held_out:
                 yield record
 
     @cached_property
     def _choice(self) -> tuple[set[int], set[int]]:
         """The prompts whose records are placed one by one, and the hashes that are held out."""
-        sides = [_all_hashes(side, self.settings, self.seed) for side in (self.trained, self.held_out)]
+        sides = [
+            _all_hashes(_likeness, side, self.settings, self.seed) for side in (self.trained, self.held_out)
+        ]
         distinct, sizes = np.unique(sides[0][:, 0], return_counts=True)
         common = distinct[sizes > max(min(_ANSWERS_TO_A_PROMPT, len(sides[0]) // 3), 1)]
         trained, held_out = (np.where(np.isin(each[:, 0], common), each[:, 1], each[:, 0]) for each in sides)
@@ -146,17 +153,24 @@ class Taken(Unseen):
 
 def count_copies(records: Iterable[Record], others: Iterable[Record]) -> tuple[int, int]:
     """How many of `records` are among `others`, and how many there are."""
-    counts = Counter(filter(None, map(_hashes, records)))
+    counts = Counter(filter(None, map(_likeness, map(_as_in_sft, records))))
     total = counts.total()
-    return sum(counts.pop(hashes, 0) for hashes in filter(None, map(_hashes, others))), total
+    return sum(
+        counts.pop(hashes, 0) for hashes in filter(None, map(_likeness, map(_as_in_sft, others)))
+    ), total
 
 
-def _all_hashes(sources: Sequence[str], settings: RecordSettings, seed: int = 0) -> np.ndarray:
+def _all_hashes(
+    hashes_of: Callable[[Record, int], Hashes],
+    sources: Sequence[str],
+    settings: RecordSettings,
+    seed: int = 0,
+) -> np.ndarray:
     """int64 [records, 2]."""
     found = []
     for source in sources:
         hashes = (
-            _hashes(each, seed) for each in read_records(source, settings, lambda _: None, to_learn=False)
+            hashes_of(each, seed) for each in read_records(source, settings, lambda _: None, to_learn=False)
         )
         found.append(np.fromiter(filter(None, hashes), dtype=(np.int64, 2)))
         if not len(found[-1]):
@@ -164,15 +178,47 @@ def _all_hashes(sources: Sequence[str], settings: RecordSettings, seed: int = 0)
     return np.concatenate(found)
 
 
-def _hashes(record: Record, seed: int = 0) -> tuple[int, int] | None:
-    """Of its prompt and of all of it. A record with no text is dropped, and must not take a held-out place."""
-    if (
-        isinstance(record, Task) and record.reference
-    ):  # so that SFT and GRPO hold out the same records of a file
-        record = record.answered
-    if not (whole := "\0".join(_texts(record))):
-        return None
-    return _hash("\0".join(_texts(_prompt(record))) or whole, seed), _hash(whole, seed)
+def _hashes(record: Record, seed: int) -> Hashes:
+    """Stored runs' splits depend on these."""
+    record = _as_in_sft(record)
+    return _both(*("\0".join(_texts(each)) for each in (_prompt(record), record)), seed)
+
+
+def _likeness(record: Record, seed: int = 0) -> Hashes:
+    """The same for columns and for a chat, with any spacing and any ids in its messages."""
+    prompt, whole = (" ".join("\0".join(_texts(each)).split()) for each in (_prompt(record), _said(record)))
+    return _both(prompt, whole, seed)
+
+
+def _both(prompt: str, whole: str, seed: int) -> Hashes:
+    """A record with no text is dropped, and must not take a held-out place."""
+    return (_hash(prompt or whole, seed), _hash(whole, seed)) if whole else None
+
+
+def _as_in_sft(record: Record) -> Record:
+    """So that SFT and GRPO hold out the same records of a file."""
+    return record.answered if isinstance(record, Task) and record.reference else record
+
+
+def _said(record: Record) -> Any:
+    """All that the model reads of a record. Under GRPO that is the prompt, however its answer is written."""
+    if isinstance(record, Task):
+        return _said(record.prompt)
+    if isinstance(record, Preference):
+        return [_said(record.chosen), _said(record.rejected)]
+    if isinstance(record, Pair):
+        return [record.system, record.prompt, record.completion]
+    if not isinstance(record, Chat):
+        return record
+    return [
+        (
+            each.get(REASONING),
+            each["content"],
+            each.get(IMAGES),
+            [c["function"] for c in each.get("tool_calls", ())],
+        )
+        for each in record.messages
+    ]
 
 
 def _hash(text: str, seed: int) -> int:

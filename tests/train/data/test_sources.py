@@ -9,8 +9,8 @@ import pytest
 
 from loftshard.base.errors import UserError
 from loftshard.data.settings import DataSettings, RecordKind
-from loftshard.data.sources import Sources
-from loftshard.data.split import Split
+from loftshard.data.sources import Sources, training_sources
+from loftshard.data.split import Split, count_copies
 from tests.support.models import tiny_tokenizer
 from train.data.show import show_data
 
@@ -100,6 +100,28 @@ def test_the_answers_to_one_prompt_stay_together_in_any_form(jsonl):
     assert list(found.values()) == [4] * 4
     # So a second stage is not evaluated on prompts that the first was trained on.
     assert held_out([jsonl(ranked)], DataSettings(kind=RecordKind.PAIRS)) == dict.fromkeys(found, 3)
+
+
+@pytest.mark.parametrize("kind", [RecordKind.ANSWERS, RecordKind.PROMPTS])
+@pytest.mark.parametrize("question", ["Line\n{}?", "A poem:"])
+def test_given_held_out_data_is_found_among_the_trained_in_any_form(jsonl, kind, question):
+    rows = [(question.format(n), f"It is\n{n}") for n in range(20)]
+    settings, is_task = DataSettings(kind=kind), kind is RecordKind.PROMPTS
+    trained = jsonl([{"prompt": asked, "completion": said} for asked, said in rows], "trained.jsonl")
+
+    def turn(role, text):
+        return {"role": role, "content": text.replace("\n", "\r\n"), "id": "m1"}
+
+    chats = [{"messages": [turn("user", asked), turn("assistant", said)]} for asked, said in rows[:4]]
+    held_out = jsonl(chats, "held-out.jsonl")
+
+    def sides(**how):
+        found = training_sources([trained], [held_out], None, 0, settings, **how)
+        return [list(itertools.chain(*each.records(settings))) for each in found]
+
+    assert sides(unseen=True)[1] == [] and count_copies(*reversed(sides())) == (4, 4)
+    if "{}" in question or not is_task:
+        assert list(map(len, sides(taken=True))) == [16, 4]
 
 
 def test_a_prompt_that_many_records_share_does_not_upset_the_share(jsonl, sides):
