@@ -20,6 +20,7 @@ from typing import IO, Any
 import numpy as np
 
 from loftshard.base.cache import cache_folder
+from loftshard.data.held_file import HeldFile
 from loftshard.data.images.image import Image, PlacedImage
 from loftshard.data.record import Tokens, images_in
 
@@ -77,16 +78,10 @@ class Spool:
 
 
 class StoredImages:
-    """Its files stay open, so a run outlives the deletion of its cache."""
-
     def __init__(self, folder: Path) -> None:
         self._examples, starts = np.fromfile(folder / INDEX_NAME, dtype="<i8").reshape(-1, 2).T
         self._edges = np.append(starts, (folder / LINES_NAME).stat().st_size)
-        self._lines, self._embedded = (
-            os.open(folder / name, os.O_RDONLY) for name in (LINES_NAME, _EMBEDDED_NAME)
-        )
-        for descriptor in (self._lines, self._embedded):
-            weakref.finalize(self, os.close, descriptor)
+        self._lines, self._embedded = HeldFile(folder / LINES_NAME), HeldFile(folder / _EMBEDDED_NAME)
 
     def of(self, example: int) -> list[tuple[PlacedImage, ...]]:
         """For each of its sequences; or nothing, if it has no image."""
@@ -96,11 +91,10 @@ class StoredImages:
         first, last = self._edges[line : line + 2].tolist()
         return [
             tuple(PlacedImage(start, end, self._image(source, digest)) for start, end, digest, source in own)
-            for own in json.loads(os.pread(self._lines, last - first, first))
+            for own in json.loads(self._lines.read(first, last - first))
         ]
 
     def _image(self, source: str | list[int], digest: str) -> Image:
-        return Image(Path(source) if isinstance(source, str) else partial(self._read, *source), digest=digest)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._embedded, size, offset)
+        return Image(
+            Path(source) if isinstance(source, str) else partial(self._embedded.read, *source), digest=digest
+        )

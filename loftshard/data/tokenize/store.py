@@ -16,8 +16,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import resource
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -26,7 +24,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from loftshard.base.errors import UserError
+from loftshard.data.held_file import HeldFile
 from loftshard.data.images.store import INDEX_NAME, KEYS_NAME, LINES_NAME, ImageWriter, StoredImages
 from loftshard.data.mixing import Mix
 from loftshard.data.record import Tokens, images_in, sequence_of
@@ -39,7 +37,6 @@ _WORD = np.dtype("<u4")
 _LABEL_BIT, _REJECTED_BIT, _SEQUENCE_BIT = (np.uint32(1 << bit) for bit in (31, 30, 29))
 _VALUE = np.uint32((1 << 29) - 1)
 _SCAN_WORDS = 1 << 18
-_HELD_OPEN: "weakref.WeakSet[TokenizedData]" = weakref.WeakSet()
 
 
 def write_examples(folder: Path, examples: Iterable[Encoded]) -> Counter[str]:
@@ -133,12 +130,7 @@ def _digest_if_there(path: Path) -> str:
 
 
 class TokenizedData:
-    """Examples by index. `fingerprint` hashes the tokens, labels and images, and nothing about the source file.
-
-    Tokens are read with `pread` and not mapped: mapped pages would count as the process's memory until it held the
-    whole file. The file stays open, so a run outlives the deletion of its cache. But of very many sources, only so
-    many stay open as a quarter of the limit on open files.
-    """
+    """Examples by index. `fingerprint` hashes the tokens, labels and images, and nothing about the source file."""
 
     mix: Mix | None = (
         None  # With one, an epoch may take only some examples, and `counts` are the first epoch's.
@@ -161,12 +153,7 @@ class TokenizedData:
         self.is_text: np.ndarray = layout[:, 3] > 0  # plain text, which a shorter length only splits
         self._edges = np.concatenate([[0], np.cumsum(layout[:, 0], dtype=np.int64)])
         self._images = StoredImages(folder) if counts.images else None
-        self._path, self._descriptor = folder.absolute() / "tokens.bin", None
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if most == resource.RLIM_INFINITY or len(_HELD_OPEN) < most // 4:
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            _HELD_OPEN.add(self)
+        self._tokens = HeldFile(folder / "tokens.bin")
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -235,19 +222,7 @@ class TokenizedData:
             yield _decoded(words[words & _SEQUENCE_BIT == 0])
 
     def _read(self, start: int, end: int) -> np.ndarray:
-        size, offset = (end - start) * _WORD.itemsize, start * _WORD.itemsize
-        try:
-            if self._descriptor is None:
-                with self._path.open("rb", buffering=0) as file:
-                    raw = os.pread(file.fileno(), size, offset)
-            else:
-                raw = os.pread(self._descriptor, size, offset)
-        except FileNotFoundError:
-            raw = b""
-        if len(raw) != size:
-            raise UserError(
-                "The token cache was cut or deleted while in use. Run again, and it will be rebuilt."
-            )
+        raw = self._tokens.read(start * _WORD.itemsize, (end - start) * _WORD.itemsize)
         return np.frombuffer(raw, dtype=_WORD)
 
 
