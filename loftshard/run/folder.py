@@ -57,10 +57,17 @@ class Run:
     @property
     def chat_template(self) -> str | None:
         """The --chat-template that it was trained with: its own copy of that file, or `none`."""
-        record = self.record
-        if (self.path / CHAT_TEMPLATE_NAME).is_file():
-            return str(self.path / CHAT_TEMPLATE_NAME)
-        return NO_TEMPLATE if record and record.dataset.chat_template == NO_TEMPLATE else None
+        named, copy = (
+            self.record.dataset.chat_template if self.record else None,
+            self.path / CHAT_TEMPLATE_NAME,
+        )
+        if copy.is_file():
+            return str(copy)
+        if named not in (None, NO_TEMPLATE):
+            raise FormatError(
+                f"{copy} is missing, and the run was trained with that template. Copy its --chat-template file there."
+            )
+        return named
 
     def as_trained(self, settings: AnyRecordSettings) -> AnyRecordSettings:
         """The settings with the run's chat template and its arguments, where they give no others."""

@@ -1,6 +1,7 @@
 """A run's held-out data, which is read again from its files: whether it is still the same, and still held out."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -56,19 +57,29 @@ def _are_older(sources: "Sources", record: Path) -> bool:
 
 
 def check_not_trained_on(first: Run, held_out: "Sources", settings: DataSettings) -> None:
-    """For a second stage. Records that the first has learned would score too well, and best before any step."""
+    """For a later stage. Records that an earlier one has learned would score too well, and best before any step."""
     from loftshard.data.split import count_copies
 
-    if not first.record:
-        return
-    sides = ((held_out, settings), (first.record.sources()[0], first.record.dataset))
-    try:
-        seen, total = count_copies(*(chain(*each.records(read, lambda _: None)) for each, read in sides))
-    except UserError:  # The first stage's data is gone. Any fault in the second's is refused later.
-        return
-    if seen > _STRAY_COPIES * total:
-        raise UserError(
-            f"{first} was trained on {seen:,} of the {total:,} records that this run would hold out. Hold out "
-            "others: give --eval-data new records, or repeat that run's own --eval-split and --seed on its data. Or "
-            "train with no held-out data."
-        )
+    for stage in _stages(first):
+        assert stage.record
+        sides = ((held_out, settings), (stage.record.sources()[0], stage.record.dataset))
+        try:
+            seen, total = count_copies(*(chain(*each.records(read, lambda _: None)) for each, read in sides))
+        except UserError:  # That stage's data is gone. Any fault in the new one's is refused later.
+            continue
+        if seen > _STRAY_COPIES * total:
+            raise UserError(
+                f"{stage} was trained on {seen:,} of the {total:,} records that this run would hold out. Hold out "
+                "others: give --eval-data new records, or repeat that run's own --eval-split and --seed on its data. "
+                "Or train with no held-out data."
+            )
+
+
+def _stages(last: Run) -> list[Run]:
+    """The run and those that it started from, as far as their records are still there."""
+    stages: dict[str, Run] = {}
+    run = last
+    with suppress(UserError, OSError):
+        while run.record and stages.setdefault(os.path.realpath(run.path), run) is run:
+            run = Run(run.record.inputs.init_from or run.path)
+    return list(stages.values())

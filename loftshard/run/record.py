@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 SETTINGS_NAME = "settings.json"
 CHAT_TEMPLATE_NAME = "chat_template.jinja"
 RUN_FORMAT_VERSIONS = (1, 2)  # The last is written.
-_PATH_SETTINGS = ("shards", "init_from", "chat_template", "deepspeed_config")
+_PATH_SETTINGS = ("shards", "init_from", "deepspeed_config")
 _DATA_SETTINGS = ("data", "eval_data")
 _REMEDY = "Restore it. To use the run's weights without its settings, move the file away."
 
@@ -165,14 +165,14 @@ def _located(settings: Mapping[str, Any], directory: Path, run: Path) -> dict[st
             values[name] = _found_in(directory, values[name])
         for name in values.keys() & _DATA_SETTINGS:
             values[name] = [_found_in(directory, source) for source in values[name]]
-    if values.get("chat_template") not in (None, NO_TEMPLATE) and (run / CHAT_TEMPLATE_NAME).is_file():
+    if values.get("chat_template") not in (None, NO_TEMPLATE):  # Only its own copy may get into an export.
         values["chat_template"] = str(run / CHAT_TEMPLATE_NAME)
     return values
 
 
 def _found_in(directory: Path, name: str) -> str:
     """A name that is no path in `directory`, such as a hub dataset's, is kept. It may end in :SPLIT or @WEIGHT."""
-    if not name or name == NO_TEMPLATE or name.startswith(HUB_PREFIX):
+    if not name or name.startswith(HUB_PREFIX):
         return name
     found = any(
         os.path.exists(directory / part)

@@ -17,6 +17,7 @@ from loftshard.objectives.sft import SFT
 from loftshard.run import record
 from loftshard.run.folder import Run
 from loftshard.run.logs import read_log
+from tests.support.records import write_record
 from train.cli import main
 from train.resolve import resolve_evaluation, resolve_training
 
@@ -157,8 +158,22 @@ def test_a_second_stage_holds_out_nothing_that_the_first_was_trained_on(stored):
             resolve_training(second | held_out)
     Path("new.jsonl").write_text('{"prompt": "1=", "completion": "new"}')
     resolve_training(second | {"eval_data": ["new.jsonl"]})
+    Path("between").mkdir()
+    write_record(Path("between"), init_from="run", data="new.jsonl", out="between")
+    with pytest.raises(UserError, match="run was trained on"):
+        resolve_training(second | {"init_from": "between", "eval_split": 0.5})
     Path("pairs.jsonl").rename("moved.jsonl")
     resolve_training(second | {"data": ["moved.jsonl"], "eval_data": ["new.jsonl"]})
+
+
+@pytest.mark.parametrize("command", ["--resume --out run", "export --run run --base quantized --out export"])
+def test_no_other_template_takes_the_place_of_a_runs_lost_one(stored, command):
+    stored("v2", {"chat_template": "private.txt"})
+    Path("run/chat_template.jinja").rename("private.txt")
+    result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+    assert (
+        result.exit_code == 1 and "run/chat_template.jinja" in result.stderr and not Path("export").exists()
+    )
 
 
 def test_a_stored_run_keeps_the_defaults_that_it_began_with(stored):
