@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -118,8 +119,9 @@ def find_images(
 ) -> list[PlacedImage]:
     """Where the images' `ids` stand in a sequence, in order, as far as it holds them."""
     placed, done = [], 0
+    places = cache(lambda token: np.flatnonzero(sequence == token))
     for image, own in zip(images, ids, strict=True):
-        starts = (done + np.flatnonzero(sequence[done:] == own[0])).tolist()
+        starts = map(int, (found := places(own[0]))[np.searchsorted(found, done) :])
         start = next((each for each in starts if np.array_equal(sequence[each : each + len(own)], own)), None)
         if start is None:
             break
