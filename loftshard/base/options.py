@@ -254,6 +254,8 @@ def with_values(settings: AnySettings, **values: Any) -> AnySettings:
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """No shell has expanded a `~` that comes from a settings file, from make or from a program."""
+    if "\0" in os.fspath(path):
+        raise UserError(f"The path {os.fspath(path)!r} has a zero byte. Remove it.")
     return Path(os.path.expanduser(path))
 
 

@@ -18,6 +18,7 @@ from loftshard.base.options import (
     part,
     plain_values,
     typed_values,
+    user_path,
     with_values,
 )
 
@@ -84,3 +85,8 @@ def test_plain_values_give_the_same_settings_back():
 def test_a_wrong_value_in_any_part_is_named(values, cause):
     with pytest.raises(UserError, match=cause):
         from_values(Whole, values)
+
+
+def test_a_path_with_a_zero_byte_is_refused():
+    with pytest.raises(UserError, match="has a zero byte"):
+        user_path("a\0")
