@@ -8,6 +8,7 @@ SymPy in C code for ever, where no timeout of Python's reaches it.
 """
 
 import atexit
+import cmath
 import functools
 import json
 import logging
@@ -18,27 +19,38 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from loftshard.base.errors import UserError
 from loftshard.data.answers import Answer
 
 _SECONDS = 5.0  # of CPU time for one answer, which a busy machine does not stretch
 _MEMORY_BYTES = 1 << 30
-_GSM8K_MARK = re.compile(r"(?<!#)#### *([^#\s].*?)(?:(?<=\d)(?: +[A-Za-z]{2,})+)?\.?\Z")
+# On the last line it may mark any text. Elsewhere only a number, or it would be a heading.
+_GSM8K_MARK = re.compile(
+    r"(?<!#)#### *(?:([-$]*\d[\d,./]*?)((?: +[A-Za-z]{2,})*)\.? *$|([^#\s].*?)\.?\Z)", re.MULTILINE
+)
+_BOLD = re.compile(r"(?<!\w)\*\*(\S.*?)\*\*")
+_FLOAT = re.compile(r"-?\d(\.\d+)?e[-+]?\d+")  # math-verify would take a small e for Euler's number.
+_DATE_OR_TIME = re.compile(r"\d+([-/.:])\d+\1\d+|\d+:\d\d")
+# What math-verify takes for a unit, or passes over, though it multiplies: the ends of 7t, 2\pi r h and 7\text{i}.
+_FACTOR = re.compile(r"(?:(?<!\d) )?(?:[^\W\d_]\b|\\(?!text|math|mbox)[a-z]+)|\s*\\text{[ei]}")
+_SMALL = 1e-3  # math-verify rounds to six decimals, which makes all tiny numbers equal.
 _BOXED = "\\boxed"
 _lock = threading.Lock()
 
 
 def is_match(answer: Answer, reference: str) -> bool:
     """`reference` has no reasoning. An answer that was cut short, or that is too hard to compare, is no match."""
-    if not answer.finished:
+    if not (answer.finished and answer.text.strip()):
         return False
     if answer.text.split() == reference.split():
         return True
     if not any(_BOXED in _boxed(text) for text in (answer.text, reference)):
         return False
-    # A reference that marks nothing is the final answer itself.
-    expected = _boxed(reference) if _BOXED in _boxed(reference) else f"{_BOXED}{{{reference.strip()}}}"
+    if _BOXED not in (expected := _boxed(reference).strip()):  # Then it is the final answer itself.
+        expected = f"{_BOXED}{{{expected.upper() if _FLOAT.fullmatch(expected) else expected}}}"
     with _lock:
         process = _verifier()
         assert process.stdin and process.stdout
@@ -54,9 +66,13 @@ def is_match(answer: Answer, reference: str) -> bool:
 
 
 def _boxed(text: str) -> str:
-    """GSM8K's mark, in the form that math-verify knows. A unit may follow the number."""
-    marked = _GSM8K_MARK.search(text.strip())
-    return f"{_BOXED}{{{marked[1]}}}" if marked else text
+    """With its mark in the form that math-verify knows. A unit may follow GSM8K's number."""
+    text = _BOLD.sub(r"\1", text).replace("\\fbox", _BOXED).strip()
+    marks = list(_GSM8K_MARK.finditer(text))
+    if not marks or _BOXED in text[marks[-1].start() :]:
+        return text
+    number, unit, other = marks[-1].groups()
+    return f"{_BOXED}{{{other or number}" + (f"\\text{{{unit}}}}}" if unit else "}")
 
 
 @functools.cache
@@ -91,15 +107,51 @@ def _serve() -> None:
         print(json.dumps(_verify(reference, answer)), file=verdicts, flush=True)
 
 
-def _verify(reference: str, answer: str) -> bool:
-    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+class _Final(NamedTuple):
+    parsed: list[Any]  # math-verify's: the expression if it could be read, and its text
+    unit: str = ""
 
-    # A box comes before all else. If it cannot be read, no other number is taken in its place.
-    targets = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
-    expected, given = (
-        parse(text, targets, extraction_mode="first_match", parsing_timeout=0) for text in (reference, answer)
-    )
-    words = ["".join(str(each[-1]).casefold().split()) for each in (expected, given) if each]
-    if len(words) == 2 and all(map(str.isalpha, words)):  # As products of letters, `no` would equal `on`.
-        return words[0] == words[1]
-    return verify(expected, given, timeout_seconds=None)
+    @property
+    def text(self) -> str:
+        return "".join(str(self.parsed[-1]).casefold().split()) if self.parsed else ""
+
+
+def _verify(reference: str, answer: str) -> bool:
+    from math_verify import verify
+
+    expected, given = _final(reference), _final(answer)
+    if expected.unit and given.unit and expected.unit != given.unit:
+        return False
+    # As products of letters, `no` would equal `on`. As differences, two dates may be equal.
+    if (expected.text.isalpha() and given.text.isalpha()) or _DATE_OR_TIME.fullmatch(expected.text):
+        return expected.text == given.text
+    if not verify(expected.parsed, given.parsed, timeout_seconds=None):
+        return False
+    try:
+        first, second = complex(expected.parsed[0]), complex(given.parsed[0])
+    except (TypeError, ValueError, ArithmeticError):
+        return True
+    return not max(abs(first), abs(second)) < _SMALL or cmath.isclose(first, second, rel_tol=_SMALL)
+
+
+def _final(text: str) -> _Final:
+    """A box comes before all else. If it cannot be read, no other number is taken in its place."""
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
+
+    def parsed(units: bool) -> list[Any]:
+        latex = LatexExtractionConfig(boxed_match_priority=0)
+        latex = replace(latex, normalization_config=replace(latex.normalization_config, units=units))
+        targets = [latex] if _BOXED + "{" in text else [latex, ExprExtractionConfig()]
+        return parse(text, targets, extraction_mode="first_match", parsing_timeout=0)
+
+    if not ((bare := parsed(units=True)) and (whole := parsed(units=False))):
+        return _Final([])
+    value, with_unit = str(bare[-1]), str(whole[-1])
+    if with_unit == value:
+        found = text.rfind(value) if _BOXED not in text else -1
+        return _Final([] if found >= 0 and _FACTOR.match(text, found + len(value)) else bare)
+    if not with_unit.startswith(value):
+        return _Final(bare)
+    if _FACTOR.match(with_unit, len(value)):
+        return _Final(whole)
+    return _Final(bare, re.sub(r"\\[a-z]+|\W|s\b", "", with_unit[len(value) :].casefold()))
