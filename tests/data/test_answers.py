@@ -53,6 +53,45 @@ def test_a_model_that_writes_its_training_text_gives_its_answer(path, capsys):
             assert capsys.readouterr() == (f"{SAID}\n", f"{THOUGHT}\n\n")
 
 
+@pytest.mark.parametrize(
+    ("opening", "closing", "in_prompt", "after"),
+    [
+        ("◁think▷", "◁/think▷", False, ""),
+        ("Thought: ", "\nAnswer: ", False, ""),
+        ("```thinking\n", "\n```\n", False, ""),
+        ("## Thinking\n", "\n## Answer\n", True, ""),
+        ("<|part|>think\n", "<|shut|>", True, ""),
+        ("", "<|say|>", False, ""),
+        ("<think>", "</think>Reply(", False, ")"),
+    ],
+)
+def test_reasoning_is_parted_by_marks_of_any_form(opening, closing, in_prompt, after):
+    reasoned = f"{opening}{{{{ m.thinking }}}}{closing}{{{{ m.content }}}}{after}"
+    template = PLAIN.replace(
+        "{{ m.content }}", f"{{% if m.thinking %}}{reasoned}{{% else %}}{{{{ m.content }}}}{{% endif %}}"
+    )
+    encoder, reader = reading(
+        tokenizer_for(template.replace("'<|assistant|>'", repr("<|assistant|>" + opening * in_prompt)))
+    )
+    said = "Low.\nAnswer: so\n```\nGo."
+    assert reader.read(*learned(encoder, content=said)) == Answer(said, True)
+    prompt, written = learned(encoder, content=said, **{REASONING: THOUGHT})
+    assert reader.read(prompt, written) == Answer(said, True, THOUGHT)
+    assert not opening or reader.read(prompt, written[:60]).text == ""
+    # A reward function must be able to tell the two apart.
+    whole = opening * (not in_prompt) + THOUGHT + closing + said + after
+    parts = {"content": said, REASONING: THOUGHT} if "<" in closing else {"content": whole}
+    assert reader.as_message(prompt, written) == {"role": "assistant", **parts}
+
+
+def test_a_mark_at_which_the_template_cuts_earlier_answers_ends_the_reasoning():
+    cut = "m.content if loop.last else m.content.split('</plan>')[-1]"
+    encoder, reader = reading(tokenizer_for(PLAIN.replace("m.content", cut)))
+    prompt, written = learned(encoder, content="<plan>Hm.</plan>low")
+    assert reader.read(prompt, written) == Answer("low", True, "Hm.")
+    assert reader.read(prompt, written[:8]).text == ""
+
+
 def test_an_end_of_turn_that_is_no_special_token_is_no_part_of_the_answer():
     tokenizer = tokenizer_for("")
     tokenizer.add_tokens(["<|over|>"])
@@ -77,6 +116,12 @@ def test_an_end_of_turn_that_is_no_special_token_is_no_part_of_the_answer():
         (r"So \boxed{\frac{1}{2}}.", [r"\boxed{ 0.5 }", r"\frac{1}{2}"], [r"\boxed{\frac{1}{3}}", "2"]),
         (r"\boxed{7}", [r"\boxed{\sqrt{49}}"], [r"\boxed{7\pi}", r"\boxed{\sqrt{7}}", r"7, so \boxed{(}",
                                                 r"#### 7\pi"]),
+        ("#### 7", ["It is **7**.", r"\fbox{7}", r"\boxed{7\text{ m}}", "It is 7km", "#### 7\nThat took 2 steps"],
+         [r"\boxed{7t}", r"\boxed{7\mathrm{i}}", r"It is 7\pi", "It is 7x", r"\boxed{} 7", "#### 8\nOr 7"]),
+        (r"\boxed{2\pi r h}", [r"\boxed{2h\pi r}"], [r"\boxed{2\pi r}", r"\boxed{2\pi r t}"]),
+        (r"\boxed{5\text{ cm}}", [r"\boxed{5}", r"\boxed{5\,\mathrm{cm}}"], [r"\boxed{5\text{ km}}", "#### 5 miles"]),
+        ("1.6e-19", [r"\boxed{16\times10^{-20}}"], [r"\boxed{3.2\times10^{-19}}", r"\boxed{0}"]),
+        ("2024-01-05", [r"\boxed{2024-01-05}"], [r"\boxed{2024-05-01}", r"\boxed{2018}"]),
     ],
 )  # fmt: skip
 def test_exact_match(reference, right, wrong):

@@ -17,7 +17,7 @@ import torch
 
 from loftshard.base.console import Progress, warn
 from loftshard.data.batch import MicroBatch, Sampled, Step, filler
-from loftshard.data.record import Tokens
+from loftshard.data.record import REASONING, Message, Tokens
 from loftshard.data.tokenize.counts import Counts
 from loftshard.data.tokenize.encode import Encoded
 from loftshard.data.tokenize.store import TokenizedData
@@ -153,7 +153,7 @@ class Rollouts(Batches):
         task = self._data.tasks[groups.rollouts[first].example]
         completions = [
             {
-                "text": self._groups.reader.as_written(groups.rollouts[index].tokens),
+                **_logged(self._groups.message(self._data, groups.rollouts[index])),
                 "cut_short": groups.rollouts[index].cut_short,
                 "rewards": {
                     name: None if math.isnan(score) else score
@@ -165,6 +165,10 @@ class Rollouts(Batches):
             for index in range(first, first + size)
         ]
         return {"prompt": shown_prompt(task), "reference": task.reference, "completions": completions}
+
+
+def _logged(message: Message) -> dict[str, str]:
+    return {"text": message["content"]} | ({"reasoning": message[REASONING]} if REASONING in message else {})
 
 
 class _Completions(TokenizedData):

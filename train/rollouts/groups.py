@@ -15,7 +15,7 @@ from loftshard.base.errors import UserError
 from loftshard.data.answers import AnswerReader
 from loftshard.data.match import is_match
 from loftshard.data.prompts import ANSWER_COLUMNS, Prompt
-from loftshard.data.record import Chat, Task
+from loftshard.data.record import Chat, Message, Task
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tasks import TokenizedTasks
 from loftshard.data.tokenize.tokenizer import load_tokenizer
@@ -129,6 +129,9 @@ class GroupSampler:
         scores, metrics, extras = (list(chain(*each)) for each in zip(*shares, strict=True))
         return Groups(rollouts, np.array(scores, dtype=np.float64), metrics, extras, seconds)
 
+    def message(self, data: TokenizedTasks, rollout: Rollout) -> Message:
+        return self.reader.as_message(data.prompts[rollout.example].tolist(), rollout.tokens)
+
     def _scores(
         self, data: TokenizedTasks, rollouts: list[Rollout], size: int, shared: Mapping[str, Any]
     ) -> list[tuple[float | None, ...]]:
@@ -152,13 +155,13 @@ class GroupSampler:
     ) -> dict[str, Any]:
         """Copies, so that a function that changes them harms no later step."""
         tasks = [data.tasks[each.example] for each in rollouts]
-        texts = [self.reader.as_written(each.tokens) for each in rollouts]
+        messages = [self.message(data, each) for each in rollouts]
         columns = {name: [copy.deepcopy(task.columns.get(name)) for task in tasks] for name in data.columns}
         return columns | {
             "prompts": [copy.deepcopy(shown_prompt(task)) for task in tasks],
             "completions": [
-                [{"role": "assistant", "content": text}] if isinstance(task.prompt, Chat) else text
-                for task, text in zip(tasks, texts, strict=True)
+                [message] if isinstance(task.prompt, Chat) else message["content"]
+                for task, message in zip(tasks, messages, strict=True)
             ],
             "completion_ids": [list(each.tokens) for each in rollouts],
             "cut_short": [each.cut_short for each in rollouts],

@@ -78,11 +78,14 @@ class Endings:
 
     @cached_property
     def thought(self) -> tuple[str, str]:
-        """The tag that opens the reasoning, and the text between the reasoning and the answer."""
+        """The mark that opens the reasoning, and the text between the reasoning and the answer."""
         before, found, after = self._dialect.trial(ASKED, REASONED).partition(THOUGHT)
         tags, closing = self.tag.findall(before), _head(after)
         if found and tags and before.rstrip().endswith(tags[-1]) and self.tag.search(closing):
             return tags[-1], closing
+        in_words = before[len(self._shared(before, self._dialect.trial(ASKED, ANSWERED))) :].strip()
+        if found and in_words and closing.strip() and ANSWER in after:
+            return in_words, closing
         return "<think>", "\n</think>\n\n"
 
     def ends_thought(self, prompt: str) -> bool:

@@ -36,7 +36,7 @@ from loftshard.data.tokenize.pieces import Pieces, Speller, shared_length
 from loftshard.data.tokenize.tokenizer import listed_ids, media_placeholders, stored_config, takes_images
 
 # Raise this with any change that gives a file other tokens, labels, counts or notes.
-ENCODER_VERSION = 9
+ENCODER_VERSION = 10
 
 
 @dataclass
@@ -142,6 +142,10 @@ class Encoder:
     @property
     def has_template(self) -> bool:
         return bool(self._sources)
+
+    @property
+    def template_text(self) -> str:
+        return self._sources.get(DEFAULT, "")
 
     def chat_prompt(self, chat: Chat) -> str:
         """The chat as a server feeds it to the model, ending in the generation prompt."""
