@@ -7,7 +7,7 @@ import json
 import pytest
 import sentencepiece
 import transformers
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers.models.auto import tokenization_auto
 
 from loftshard.data.tokenize.tokenizer import load_tokenizer, write_tokenizer
@@ -142,6 +142,16 @@ def test_files_that_load_alike_are_written_unchanged(tmp_path):
         {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("source", "out")
     )
     assert source == out and b"GPT2Tokenizer" in out["tokenizer_config.json"]
+
+
+def test_a_rule_that_few_texts_meet_is_kept(tmp_path):
+    vocabulary = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path)
+    core, text = Tokenizer.from_file(str(tmp_path / "tokenizer.json")), "see https://tide.example now"
+    core.normalizer = normalizers.Replace(Regex(r"https://\S+"), "URL")
+    core.save(str(tmp_path / "tokenizer.json"))
+    write_tokenizer(load_tokenizer(tmp_path), tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == core.encode(text).ids
 
 
 def test_a_model_type_whose_class_transformers_insists_on_loads_right_from_shards_and_exports(tmp_path):

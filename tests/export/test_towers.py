@@ -71,7 +71,8 @@ def test_an_export_is_the_whole_model_and_sees_an_image(prepared, tmp_path, form
     assert before.keys() == {key for key in after if ".weight." not in key}  # bitsandbytes adds its scales
     for key in (key for key in before if before[key].dtype is torch.float32):
         assert after[key].dtype is torch.float32 and torch.equal(after[key], before[key]), key
-    assert all((base / name).read_bytes() == (source / name).read_bytes() for name in PROCESSOR_FILES)
+    for folder in (base, out):
+        assert all((folder / name).read_bytes() == (source / name).read_bytes() for name in PROCESSOR_FILES)
     assert json.loads((base / "config.json").read_text())["architectures"] == [type(merged).__name__]
 
     assert "AutoModelForImageTextToText.from_pretrained" in (out / "README.md").read_text()

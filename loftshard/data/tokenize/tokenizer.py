@@ -4,6 +4,7 @@ transformers 5 rebuilds a tokenizer from the class that its config names, and ma
 That file is what the model was made with, and what other runtimes read, so it decides here.
 """
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +28,7 @@ class GenericTokenizer({_GENERIC}):
     pass
 '''
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
-_MODELS_OWN = re.compile(r"config\.json|generation_config\.json|.*processor.*\.json")
+_MODELS_OWN = ("config.json", "generation_config.json")
 # Model-written, to meet each rule by which tokenizers differ.
 PROBE = (
     "It's 1234567 o'clock, I'LL say:  3.14 camelCase snake_case\t\n\n    if (a>=b) {\r\n  return;}/\n "
@@ -72,9 +73,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
     """Put a tokenizer from `load_tokenizer` in `folder`, which may be its own, so that it loads to the same ids.
 
-    Its files are copied and not saved anew, which would lose what older releases and other runtimes read. Only if
-    the class that they name gives other ids is the generic one named in its place. Call this once `folder` has its
-    config.json, if it gets one.
+    Its files, and any processor's, are copied and not saved anew, which would lose what older releases and other
+    runtimes read. Only if the class that they name gives other ids is the generic one named in its place. Call this
+    once `folder` has its config.json, if it gets one.
     """
     import transformers
 
@@ -82,7 +83,7 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
         Path(tokenizer.name_or_path),
         not type(tokenizer).__module__.startswith("transformers."),
     )
-    names = [name for name in model_files_in(source) if not _MODELS_OWN.fullmatch(name)]
+    names = [name for name in model_files_in(source) if name not in _MODELS_OWN]
     names += [path.name for path in source.glob("*.py")] if has_own_code else []
     for name in names if source.resolve() != folder.resolve() else ():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -137,7 +138,10 @@ def _auto(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
-    """Compared on texts, since two definitions may spell the same rules in different ways."""
+    """Compared on texts, since two definitions may spell the same rules in different ways.
+
+    But no text is sure to meet a pattern, so the other must have each of those, except SentencePiece's for a space.
+    """
     sample = range(0, len(tokenizer), len(tokenizer) // 2000 + 1)
     words = tokenizer.batch_decode([[index] for index in sample])
     texts = [PROBE, f" {PROBE}", f"{tokenizer.eos_token}{PROBE}", "".join(words), " ".join(words)]
@@ -147,7 +151,21 @@ def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
         return False
     ours, theirs = (each(texts, verbose=False)["input_ids"] for each in (tokenizer, other))
     same_roles = all(getattr(tokenizer, role) == getattr(other, role) for role in _ROLES[:2])
-    return ours == theirs and same_roles and tokenizer.decode(ours[0]) == other.decode(ours[0])
+    same_text = tokenizer.decode(ours[0]) == other.decode(ours[0])
+    return ours == theirs and same_roles and same_text and _patterns(tokenizer) - {" "} <= _patterns(other)
+
+
+def _patterns(tokenizer: Any) -> set[str]:
+    """The texts and regular expressions that its normalizer replaces, and at which its pre-tokenizer splits."""
+    backend, found = getattr(tokenizer, "backend_tokenizer", None), set[str]()
+    for stage in (backend.normalizer, backend.pre_tokenizer) if backend else ():
+        if stage is not None:
+            json.loads(stage.__getstate__(), object_hook=lambda part: found.update(_pattern_of(part)))
+    return found
+
+
+def _pattern_of(part: dict[str, Any]) -> list[str]:
+    return [part[kind] for kind in ("String", "Regex") if kind in part]
 
 
 def _stored(path: Path) -> dict[str, Any]:
