@@ -10,6 +10,8 @@ from loftshard.base.errors import UserError
 
 _SAVE = "Call `loftshard.save_adapter(model, RUN)`, and then"
 _EXPORT = f"{_SAVE} `train export --run RUN --out DIR`, which writes a model that transformers loads."
+# Those that their instances have, and their classes do not show.
+_OF_INSTANCES = ("model", "lm_head", "transformer", "generation_config", "name_or_path", "hf_device_map")
 
 
 class _MissingError(UserError, AttributeError):
@@ -26,6 +28,10 @@ def _refusing(name: str, remedy: str) -> Callable[..., NoReturn]:
 class RefusesOtherMethods(nn.Module):
     generate = _refusing("generate", f"{_SAVE} `train generate --run RUN`.")
     save_pretrained = _refusing("save_pretrained", _EXPORT)
+    save_pretrained_merged = _refusing("save_pretrained_merged", _EXPORT)  # Unsloth's, like the next
+    save_pretrained_gguf = _refusing(
+        "save_pretrained_gguf", f"{_SAVE} `train export --run RUN --format gguf`."
+    )
     push_to_hub = _refusing("push_to_hub", f"{_EXPORT} Upload that folder with `hf upload`.")
     merge_and_unload = _refusing("merge_and_unload", _EXPORT)
     resize_token_embeddings = _refusing(
@@ -43,8 +49,7 @@ class RefusesOtherMethods(nn.Module):
         except AttributeError:
             from peft import PeftModel
 
-            if name.startswith("_") or not any(
-                hasattr(each, name) for each in (PreTrainedModel, GenerationMixin, PeftModel)
-            ):
+            is_theirs = any(hasattr(each, name) for each in (PreTrainedModel, GenerationMixin, PeftModel))
+            if name.startswith("_") or not (is_theirs or name in _OF_INSTANCES):
                 raise
             raise _MissingError(f"A loftshard model has no `{name}`. {_EXPORT}") from None

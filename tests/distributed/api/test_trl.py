@@ -102,6 +102,7 @@ def on_ranks(world, folder, example):
         "save_pretrained",
         "merge_and_unload",
         "get_decoder",
+        "lm_head",
         "print_trainable_parameters",
     ):
         with pytest.raises(loftshard.UserError, match=f"no `{name}`. Call `loftshard.save_adapter"):
