@@ -8,10 +8,10 @@ from typing import Any
 
 from loftshard.base.errors import UserError
 from loftshard.data.chat.dialect import ANSWER, ANSWERED, ASKED, QUESTION, REASONED, THOUGHT, calling, said
+from loftshard.data.chat.endings import TAG
 from loftshard.data.record import REASONING, Chat, Message
 from loftshard.data.tokenize.encode import Encoder
 
-_TAG = r"<[^<>\s]+>|\[/?[A-Za-z_]+\]"
 _SPLIT = re.compile(r"""split\(\s*(['"])([^'"\\\s][^'"\\\n]+)\1""")
 
 
@@ -37,7 +37,7 @@ class AnswerReader:
         stops = [added[index].content for index in self.stop_ids if index in added]
         self._stop = _any_of([*stops, self.stop_text])
         tokens = _any_of([each.content for each in added.values() if each.content.strip()])
-        self._tag = re.compile(f"{_TAG}|{tokens.pattern}")
+        self._tag = re.compile(f"{TAG.pattern}|{tokens.pattern}")
         self._atom = re.compile(rf"{self._tag.pattern}|\w+|\S")
 
         # Each mark is a list of tags and words. Models write <think> under templates that know nothing of it.

@@ -29,7 +29,7 @@ from loftshard.data.chat.dialect import (
 )
 from loftshard.data.record import Message
 
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Endings:
     ) -> None:
         """`tokens` are the tokenizer's added ones, and `stops` those at which the model stops already."""
         self._dialect, self._stops, self._eos = dialect, stops, eos
-        unusual = sorted((each for each in tokens if not _TAG.fullmatch(each)), key=len, reverse=True)
-        self.tag = re.compile("|".join([*map(re.escape, unusual), _TAG.pattern]))
+        unusual = sorted((each for each in tokens if not TAG.fullmatch(each)), key=len, reverse=True)
+        self.tag = re.compile("|".join([*map(re.escape, unusual), TAG.pattern]))
         self._atom = re.compile(self.tag.pattern + r"|\w+|.", re.DOTALL)
 
         answered = dialect.require([ASKED, ANSWERED])

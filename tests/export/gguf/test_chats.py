@@ -36,7 +36,8 @@ SPACED = (
 LATE_SYSTEM = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[Q] "
     "{% if loop.last and messages[0].role == 'system' %}"
-    "{{ messages[0].content }}\n\n{% endif %}{{ m.content }} [A]{% elif m.role == 'assistant' %}{{ m.content }}</s>"
+    "{{ messages[0].content }}\n\n{% endif %}{{ m.content | trim }} [A]"
+    "{% elif m.role == 'assistant' %}{{ m.content }}</s>"
     "{% endif %}{% endfor %}"
 )
 ODD_TEXT = (
@@ -131,13 +132,29 @@ def test_ollama_prompts_as_in_training(case, export_of, ollama, llama_cpp):
     folder, tokenizer = export_of(case)
     ask, history = ollama(folder), [CHAT[1], {"role": "assistant", "content": "Low."}, CHAT[3]]
     with llama_cpp(folder) as server:
-        for chat in ([CHAT[0], *history], history, CHAT[1:2]):
+        padded = [{**each, "content": f"\n {each['content']} é\t\n"} for each in (CHAT[0], *history)]
+        for chat in ([CHAT[0], *history], history, CHAT[1:2], padded):
             prompt = ask("/api/chat", messages=chat, _debug_render_only=True)["_debug_info"][
                 "rendered_template"
             ]
             assert server.tokenize(prompt) == trained_ids(tokenizer, chat)
     reply = ask("/api/chat", messages=history, options={"num_predict": 1, "num_thread": 1})
     assert reply["prompt_eval_count"] == len(trained_ids(tokenizer, history))
+
+
+@pytest.mark.parametrize("case", ["thinking on by default", "thinking turned off"])
+def test_ollama_keeps_reasoning_apart_where_the_model_writes_any(case, export_of, ollama):
+    folder, tokenizer = export_of(case)
+    ask, thinks = ollama(folder), case == "thinking on by default"
+    assert ("thinking" in ask("/api/show")["capabilities"]) == thinks
+    if thinks:
+        chat = [
+            CHAT[1],
+            {"role": "assistant", "content": "Low.", "thinking": "Hm.\n", "reasoning_content": "Hm."},
+            CHAT[3],
+        ]
+        prompt = ask("/api/chat", messages=chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        assert "Hm." in prompt and prompt == tokenizer.decode(trained_ids(tokenizer, chat))
 
 
 def test_every_kind_of_stop_reaches_both_servers(tmp_path, llama_cpp, ollama):

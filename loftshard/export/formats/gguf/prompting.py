@@ -1,8 +1,14 @@
 """How a prompt starts and an answer ends: the special tokens and the chat template, as they were trained."""
 
+from contextlib import suppress
 from typing import Any
 
+from loftshard.base.errors import UserError
+from loftshard.data.chat.anchors import THOUGHT_ENDS
+from loftshard.data.chat.dialect import ANSWER, ANSWERED, ASKED, REASONED, REASONED_IN_TAGS, THOUGHT
+from loftshard.data.chat.endings import TAG
 from loftshard.data.chat.source import DEFAULT, templates_in_force
+from loftshard.data.record import Chat, Message
 from loftshard.data.settings import NO_TEMPLATE, RecordSettings
 from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.tokenizer import listed_ids
@@ -49,6 +55,7 @@ class Prompting:
             for name, text in templates_in_force(tokenizer, RecordSettings()).items()
         }
         self.template = self._templates.get(DEFAULT) if use_template else None
+        self.thought_marks = _thought_marks(tokenizer, encoder) if self.template else None
 
         stops = list(dict.fromkeys([*encoder.stop_ids, *listed_ids(generation.get("eos_token_id"))]))
         stops = [token for token in stops if 0 <= token < vocabulary.size]
@@ -94,3 +101,23 @@ class Prompting:
                     "Send a prompt that holds one as token ids."
                 )
                 return
+
+
+def _thought_marks(tokenizer: Any, encoder: Encoder) -> tuple[str, str] | None:
+    """What opens and closes the reasoning that the model learns to write. None if the template has it write none."""
+
+    def learned(answer: Message) -> tuple[str, str]:
+        with suppress(UserError):
+            for ids, supervised in encoder.encode(Chat((ASKED, answer), (1,))).sequences:
+                return tokenizer.decode(ids[: supervised.argmax()]), tokenizer.decode(ids[supervised])
+        return "", ""
+
+    prompt, written = learned(REASONED)
+    if THOUGHT not in written and THOUGHT_ENDS in encoder.template_text:
+        prompt, written = learned(REASONED_IN_TAGS)
+    opening, _, rest = written.partition(THOUGHT)
+    closing, found, _ = (each.strip() for each in rest.partition(ANSWER))
+    closing = tag[0] if (tag := TAG.match(closing)) else closing
+    if not opening.strip() and closing in learned(ANSWERED)[1]:  # The prompt opens every thought.
+        opening = "".join(tag for tag in TAG.findall(prompt)[-1:] if prompt.rstrip().endswith(tag))
+    return (opening.strip(), closing) if found and opening.strip() and closing else None
