@@ -1,5 +1,7 @@
 """Reasoning is parted from the answer under every template, and only right answers match."""
 
+import json
+
 import pytest
 
 from loftshard.base.errors import UserError
@@ -8,6 +10,7 @@ from loftshard.data.answers import Answer, AnswerReader
 from loftshard.data.record import REASONING, Chat
 from loftshard.data.settings import RecordSettings
 from loftshard.data.tokenize.encode import Encoder
+from loftshard.data.tokenize.tokenizer import load_tokenizer
 from tests.data.test_encode import answers, listed
 from tests.data.test_published_templates import TEMPLATES, tokenizer_for
 from train.generate.printer import Printer
@@ -90,6 +93,20 @@ def test_a_mark_at_which_the_template_cuts_earlier_answers_ends_the_reasoning():
     prompt, written = learned(encoder, content="<plan>Hm.</plan>low")
     assert reader.read(prompt, written) == Answer("low", True, "Hm.")
     assert reader.read(prompt, written[:8]).text == ""
+
+
+def test_a_spelled_end_of_turn_does_not_cut_an_answer_that_only_resembles_it():
+    encoder, reader = reading(tokenizer_for(PLAIN.replace("<|over|>", "\n###\n")))
+    prompt, written = learned(encoder, content=SOLVED)
+    ends = [count for count in range(1, len(written) + 1) if reader.spells_stop(written[:count])]
+    assert ends == [len(written)] and reader.read(prompt, written) == Answer(SOLVED + "\n", True)
+
+
+def test_generation_stops_where_the_template_for_images_does(tmp_path):
+    tokenizer_for(PLAIN + "{# <|seen|> #}").save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": PLAIN.replace("over", "seen")}))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.decode(reading(tokenizer)[1].stop_ids) == "<|over|><|seen|></s>"
 
 
 def test_an_end_of_turn_that_is_no_special_token_is_no_part_of_the_answer():

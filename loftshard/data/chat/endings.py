@@ -129,6 +129,8 @@ class Endings:
         following = self.tag.findall(earlier, len(shared))
         if not answer_stop and not self.tag.search(own):
             stop = shared.strip().partition("\n")[0].strip()  # It is spelled out, if there is any.
+            if re.fullmatch(r'[^\w"]+', stop) and f"{stop}\n" in shared:
+                stop += "\n"  # Alone, ### would also end an answer at a heading or at GSM8K's mark.
         elif answer_stop and stop not in self._stops and (answer_stop in own or answer_stop in following[:1]):
             stop = answer_stop  # A call's closing tag ends the turn only if nothing else does.
         if stop and stop in own:

@@ -172,11 +172,13 @@ class Encoder:
 
     @functools.cached_property
     def _stops(self) -> list[str]:
-        stops = []
-        for has_tools in (False, True) if self._sources else ():
-            # It may insist on tools, or refuse them.
-            with suppress(TemplateRefusalError), _naming("A trial chat"):
-                endings = self._templates(has_tools, "{}", False).chat.endings
+        stops, kinds = [], [(False, False), (True, False)]
+        if templates_in_force(self._tokenizer, self._settings, images=True) != self._sources:
+            kinds.append((False, True))
+        for has_tools, has_images in kinds if self._sources else ():
+            # It may insist on tools, or refuse them. One for images must not fail data that has none.
+            with suppress(UserError if has_images else TemplateRefusalError), _naming("A trial chat"):
+                endings = self._templates(has_tools, "{}", has_images).chat.endings
                 stops += [endings.answer.stop, endings.call.stop]
         return stops
 
