@@ -229,7 +229,7 @@ def test_a_file_name_is_an_image_only_if_the_images_are_there(tmp_path):
 
     notes = []
     (tmp_path / "a.PNG").touch(), (tmp_path / "a.pdf").touch()
-    assert read("a.PNG", None) == [["a.PNG"], []] and not notes
+    assert read("a.PNG", None) == [["a.PNG"], []] and "read as the prompt's image" in notes.pop()
     assert read("a.pdf") == read("gone.png") == read("a.PNG", text="Scanned") == [[]] and len(notes) == 3
     own = [USER | {"content": [{"type": "image", "image": "b.png"}]}, ASSISTANT]
     assert read("a.PNG", "gone.png", messages=own) == [["b.png"]] * 2

@@ -149,6 +149,9 @@ class LooseImages:
                 )
             if is_there:
                 held[plain] = name
+                self._report(
+                    record.where, f"`{name}` is read as the prompt's image. If it is none, rename it."
+                )
             else:
                 self._report(record.where, f"`{name}` names images that are not there, so it is not used.")
         return held
