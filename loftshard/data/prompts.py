@@ -27,8 +27,9 @@ from loftshard.data.schema.layouts import CHATS, PAIRS, TEXT, Layout, listed, pl
 from loftshard.data.settings import RecordSettings
 
 _NO_ANSWER = "\0"  # a column that no file has
+_SAID_COLUMNS = ("completion", "response", "output")
 # A task's reference is the first of these that it has.
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reference", "completion", "response", "output")
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "reference", *_SAID_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -130,11 +131,14 @@ class PromptColumns(Columns):
 
 
 class TaskColumns(PromptColumns):
-    """A prompt, and every other column as it is. No column drops a row: a `label` is for the rewards."""
+    """A prompt, and every other column as it is. No column drops a row: a `label` is for the rewards.
+
+    But an answer for SFT is no reference if the file marks it as bad.
+    """
 
     def __init__(self, settings: RecordSettings, report: Callable[[str], None]) -> None:
         super().__init__(settings, report)
-        self._answer_column = settings.completion_column
+        self._answer_column, self._matches_answers = settings.completion_column, settings.matches_answers
 
     def useful(self, names: Sequence[str], where: str) -> list[str]:
         super().useful(names, where)  # It refuses a table with no prompts.
@@ -145,7 +149,7 @@ class TaskColumns(PromptColumns):
         record = super().record(where, unmarked)
         if not (prompt := unanswered(record)):
             return Text("", where)
-        reference = self._reference(where, cells)
+        reference, is_said = self._reference(where, cells)
         if isinstance(record, Chat) and isinstance(prompt.record, Chat):
             closing = record.messages[len(prompt.record.messages) :]
             if closing[1:] and not closing[-1]["content"]:  # The last is the empty one of `_record`.
@@ -153,24 +157,41 @@ class TaskColumns(PromptColumns):
                     f"{where}: the prompt ends in a message of the assistant's, and a completion starts a new one. "
                     "Remove that message."
                 )
-            reference = reference or (closing[-1]["content"] if closing else "")
+            if not reference and len(record.messages) - 1 in record.learned:
+                reference, is_said = record.messages[-1]["content"], True
+        if is_said and reference and self._is_marked(where, cells):
+            reference = ""
         columns = {name: cell for name, cell in cells.items() if name != "prompt"}
         columns = without_embedded(columns) if record_images(record) else columns
         return Task(prompt.record, reference if reference.strip() else None, columns)
 
-    def _reference(self, where: str, cells: Mapping[str, Any]) -> str:
-        """A column that is not named, and holds no text, is only for the user's rewards."""
+    def _is_marked(self, where: str, cells: Mapping[str, Any]) -> bool:
+        """As a bad answer. A mark that is in doubt matters only if a match with that answer is rewarded."""
+        given = [
+            (name, plain_name(name), cell)
+            for name, cell in cells.items()
+            if not (is_missing(cell) or cell == "")
+        ]
+        for name, plain, cell in given if self._matches_answers else ():
+            if plain in marks.VERDICTS:
+                self._verdicts.add(name, plain, cell, where)
+        return any(
+            plain in marks.RECORD_KEYS and marks.rejects_record(plain, cell) for _, plain, cell in given
+        )
+
+    def _reference(self, where: str, cells: Mapping[str, Any]) -> tuple[str, bool]:
+        """And whether it is an answer for SFT. An unnamed column that holds no text is only for the user's rewards."""
         spelled = {plain_name(name): name for name in cells}
         if wanted := self._answer_column:
             if plain_name(wanted) not in spelled:
                 raise UserError(
                     f"{where}: expected `{wanted}`, but the columns are {listed(cells)}. Check --completion-column."
                 )
-            return cell_text(cells[spelled[plain_name(wanted)]], wanted, where)
+            return cell_text(cells[spelled[plain_name(wanted)]], wanted, where), False
         for name in filter(None, map(spelled.get, ANSWER_COLUMNS)):
             if not (is_missing(cells[name]) or isinstance(cells[name], list | Mapping | bytes)):
-                return cell_text(cells[name], name, where)
-        return ""
+                return cell_text(cells[name], name, where), plain_name(name) in _SAID_COLUMNS
+        return "", False
 
     def _report_unused(self, *_: Any, **__: Any) -> None:
         """The rewards get them all."""

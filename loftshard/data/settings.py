@@ -108,6 +108,7 @@ class RecordSettings(Settings):
     as_in_version_1: bool = False
     # Nor is this one. Data that a stored run has trained on is not searched for lost images, whichever release took it.
     is_accepted: bool = False
+    matches_answers: bool = False  # Nor this: whether GRPO rewards a match with the records' own answers.
 
     def __post_init__(self) -> None:
         if isinstance(self.chat_template_kwargs, dict):  # a TOML table

@@ -181,7 +181,8 @@ def _all_hashes(
 def _hashes(record: Record, seed: int) -> Hashes:
     """Stored runs' splits depend on these."""
     record = _as_in_sft(record)
-    return _both(*("\0".join(_texts(each)) for each in (_prompt(record), record)), seed)
+    prompt, whole = ("\0".join(_texts(each)) for each in (_prompt(record), record))
+    return _both(prompt, whole, seed)
 
 
 def _likeness(record: Record, seed: int = 0) -> Hashes:

@@ -83,7 +83,10 @@ class GRPO(Objective):
 
     def reading(self, settings: DataSettings) -> DataSettings:
         return replace(
-            super().reading(settings), group_size=self.generations, completion_tokens=self.max_new_tokens
+            super().reading(settings),
+            group_size=self.generations,
+            completion_tokens=self.max_new_tokens,
+            matches_answers=EXACT in self.reward,
         )
 
     def check(self) -> None:

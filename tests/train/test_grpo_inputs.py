@@ -57,6 +57,9 @@ def job_of(shards, data, **values):
         ({"question": "2+2?", "solution": "It is 4", "Answer": 4}, {}, "4"),
         ({"prompt": [ASKED], "solution": "4"}, {}, "4"),
         ({"messages": [ASKED, SAID]}, {}, "4"),
+        ({"messages": [ASKED, SAID], "weight": 0}, {}, None),
+        ({"prompt": "2+2?", "completion": "5", "label": False}, {}, None),
+        ({"prompt": "2+2?", "response": "5", "label": False, "answer": "4"}, {}, "4"),
         (
             {"problem": "2+2?", "gold": 4, "answer": 5},
             {"prompt_column": "problem", "completion_column": "gold"},
@@ -68,6 +71,20 @@ def test_a_row_is_a_prompt_with_its_answer_and_every_other_column(tmp_path, row,
     (task,) = read_records(written(tmp_path, row), GRPO().reading(DataSettings(**options)))
     assert getattr(task.prompt, "prompt", None) == "2+2?" or list(task.prompt.messages) == [ASKED]
     assert task.reference == reference and task.columns == {k: v for k, v in row.items() if k != "prompt"}
+
+
+def test_exact_rewards_no_answer_that_may_be_marked_as_bad(tmp_path):
+    def references(*rows, reward="exact"):
+        tasks = read_records(written(tmp_path, *rows), GRPO((reward,)).reading(DataSettings()))
+        return [task.reference for task in tasks]
+
+    chats = ({"messages": [ASKED, SAID, ASKED, SAID | {"weight": each}]} for each in (0, 1))
+    assert references(*chats) == [None, "4"]
+    assert references(*({"prompt": "2+2?", "answer": "4", "correct": n} for n in (0, 1))) == ["4", "4"]
+    judged = [{"prompt": "2+2?", "response": "4", "correct": n} for n in (0, 1)]
+    assert references(*judged, reward="own.py:f") == ["4", "4"]
+    with pytest.raises(UserError, match="line 1: `correct` is 0, which may mark a bad answer"):
+        references(*judged)
 
 
 def test_parquet_keeps_every_column(tmp_path):
