@@ -115,8 +115,9 @@ def build_meta_model(
         details["attn_implementation"] = dict.fromkeys(("", "text_config"), details["attn_implementation"])
     model = build_with_towers(config, dtype, trust_remote_code, **details)
     model.tie_weights()  # moving a parameter to meta copies it, which unties it
+    experts_per_token = TextConfig.of(config).experts_per_token
     for module in model.modules():
-        adopt_dense_experts(module, TextConfig.of(config).experts_per_token)
+        adopt_dense_experts(module, experts_per_token)
     for mixer in find_mixers(model):
         route_kernels(mixer)
     if is_multimodal(config):
@@ -132,7 +133,7 @@ def build_with_towers(config: Any, dtype: torch.dtype, trust_remote_code: bool, 
         with (
             _without_zero3_init(),
             init_empty_weights(include_buffers=False),
-            _StacksOnMeta(),
+            _WithoutValues(),
             towers_optional(config),
         ):
             return auto_class(config).from_config(
@@ -145,13 +146,18 @@ def build_with_towers(config: Any, dtype: torch.dtype, trust_remote_code: bool, 
         ) from error
 
 
-class _StacksOnMeta(TorchFunctionMode):
+class _WithoutValues(TorchFunctionMode):
     """A parameter moves to meta only after it is made, and some families fill a stack of experts with zeros first.
 
-    That can be tens of GiB. No buffer has three real dimensions at such a size.
+    That can be tens of GiB. No buffer has three real dimensions at such a size. And on meta, a random init writes
+    nothing, but would take most of the time of a build.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
         if func in (torch.empty, torch.zeros, torch.ones, torch.randn) and args:
             shape = args if isinstance(args[0], int) else args[0]
             if sum(size > 1 for size in shape) > 2 and math.prod(shape) >= 2**24:
