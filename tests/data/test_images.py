@@ -249,6 +249,14 @@ def test_the_cache_and_the_split_know_records_by_their_images(model, tmp_path):
     assert images_in(chosen) == images_in(rejected) != ()
 
 
+def test_images_that_arrive_after_their_records_were_cached_are_read(model, tmp_path):
+    source = tmp_path / "metadata.jsonl"
+    source.write_text(json.dumps({"file_name": "late.png", "question": "What?", "answer": "A cat."}))
+    assert not images_in(tokenize(str(source), model, DataSettings()).sequences(0)[0])
+    noise(0, (24, 16)).save(tmp_path / "late.png")
+    assert len(images_in(tokenize(str(source), model, DataSettings()).sequences(0)[0])) == 1
+
+
 def test_only_a_few_pieces_are_made_ahead():
     started, fifth = [], threading.Event()
     ahead = Lookahead(

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +77,10 @@ class TokenCache:
         located = locate_data(str(source))
         identity = located.identity()
         key = [self._key, identity, *([split.identity, held_out] if split else [])]
-        # An entry under that key is of data that names no image file, so such data is not read again.
-        if takes_images(self._tokenizer_folder) and not os.path.isdir(self._entry_folder(key)):
+        # An entry under that key is of data with no image file. That is not read again, unless its files have come.
+        if takes_images(self._tokenizer_folder) and (
+            not os.path.isdir(self._entry_folder(key)) or any(self._image_stamps(located, limit=1))
+        ):
             key += self._image_files(split.sources if split else [str(source)])
 
         def read(report: Callable[[str], None]) -> Iterator[Record]:
@@ -122,20 +125,18 @@ class TokenCache:
         """For each source that names image files, a hash that changes whenever one of those may have."""
         for name in sources:
             if name not in self._stamps:
-                located, digest = locate_data(name), hashlib.sha256()
-                quiet = (
-                    ()
-                    if located.kind == "hub"
-                    else read_records(located, self._settings, lambda _: None, to_learn=False)
-                )
-                found = False
-                for stamp in filter(
-                    None, (image.stamp() for record in quiet for image in record_images(record))
-                ):
+                digest, found = hashlib.sha256(), False
+                for stamp in self._image_stamps(locate_data(name)):
                     digest.update(json.dumps(stamp).encode())
                     found = True
                 self._stamps[name] = digest.hexdigest() if found else ""
         return [self._stamps[name] for name in sources if self._stamps[name]]
+
+    def _image_stamps(self, source: DataSource, limit: int | None = None) -> Iterator[Any]:
+        """Of the image files that its first `limit` records name."""
+        if source.kind != "hub":
+            for record in islice(read_records(source, self._settings, lambda _: None, to_learn=False), limit):
+                yield from filter(None, (image.stamp() for image in record_images(record)))
 
     def _prepare(self) -> None:
         if not self._is_prepared:
