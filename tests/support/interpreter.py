@@ -73,3 +73,15 @@ def _skip_idle_work(interpreter, replace):
 
     replace(block_type, "__init__", build_once)
     replace(interpreter, "_get_np_dtype", numpy_type)
+
+    # It builds a tensor's shape anew too, out of Triton's own tuples and constants.
+    tensor, sizes = interpreter.tl.tensor, {}
+
+    def size_once(self, handle, kind, stock=tensor.__init__):
+        if kind.name not in sizes:
+            stock(self, handle, kind)
+            sizes[kind.name] = self.shape, self.numel
+        self.handle, self.type, self.dtype = handle, kind, kind.scalar
+        self.shape, self.numel = sizes[kind.name]
+
+    replace(tensor, "__init__", size_once)
