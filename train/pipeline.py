@@ -54,11 +54,17 @@ class Pipeline:
             raise
 
     def export(self, run: Path) -> Path | None:
-        """If the file has a table for it."""
+        """If the file has a table for it. `train` has said why a run is no better, if it is not."""
         command = f"train export --config {quoted(self.file.path)} --run {quoted(run)}"
+        if EXPORT not in self.file.tables:
+            return None
+        if RunFolder(run).why_no_better():
+            raise UserError(
+                f"{run} has not improved the model, so the job does not export it. The run is saved. "
+                f"To export it all the same: {command}"
+            )
         if not self._exports:
-            if EXPORT in self.file.tables:
-                note(f"Next, with no launcher: {command}")
+            note(f"Next, with no launcher: {command}")
             return None
         from loftshard.export.command import export
 

@@ -1,6 +1,7 @@
 """A run's folder, for the job that writes it: its name, its lock, and the checks before it is written or resumed."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from loftshard.base.errors import UserError
 from loftshard.base.options import from_values, options_of, plain_values
 from loftshard.run.adapter import own_shards_remedy
 from loftshard.run.folder import ADAPTER_NAME, START_NAME, Run
-from loftshard.run.logs import METRICS_NAME
+from loftshard.run.logs import METRICS_NAME, read_log
 from loftshard.run.record import RUN_FORMAT_VERSIONS, SETTINGS_NAME, RunInfo, RunRecord, parse_record
 from train.settings import TrainSettings
 
@@ -156,6 +157,20 @@ class RunFolder(Run):
         if saved.eval_fingerprint not in (None, info.eval_fingerprint):
             return step + 1
         return min(saved.first_compared_step, step + 1)
+
+    def why_no_better(self) -> str:
+        """For a run that has ended. Empty unless its logs show that it has not improved the model."""
+        assert self.record
+        objective = from_values(TrainSettings, self.record.settings).objective
+        if reason := objective.why_nothing_was_learned(list(read_log(self.path / METRICS_NAME).values())):
+            return reason
+        losses, best = self.held_out_losses(), self.best_checkpoint()
+        if best is None or losses[best] < losses.get(0, math.inf):
+            return ""
+        return (
+            f"No step has {objective.improved} the held-out {objective.headline} of {objective.score_text(losses[0])} "
+            f"that the run started with, so it has not improved the model. {objective.if_no_better}"
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,10 +1,8 @@
 """What `train` says as a run starts, and as it ends."""
 
-import math
-
 from loftshard.base.console import note, quoted, size_text, warn
 from loftshard.format.layout import round_up
-from loftshard.run.logs import METRICS_NAME, evaluations_since_best, read_log
+from loftshard.run.logs import evaluations_since_best
 from loftshard.run.record import RunInfo
 from train.batching import Batches
 from train.job import TrainJob
@@ -104,14 +102,8 @@ def print_closing(run: RunWriter, done: int, total: int, has_ended: bool) -> Non
             f"Stopped early, after step {done} of {total}: {evaluations_since_best(losses)} evaluation(s) in a "
             f"row have not {objective.improved} the {figure}. To go on, use --resume with a higher --patience."
         )
-    if reason := objective.why_nothing_was_learned(list(read_log(run.folder.path / METRICS_NAME).values())):
+    if reason := run.folder.why_no_better():
         warn(reason)
-        return
-    if best in losses and losses[best] >= losses.get(0, math.inf):
-        warn(
-            f"No step has {objective.improved} the {figure} of {score(losses[0])} that the run started with, so it has "
-            f"not improved the model. {objective.if_no_better}"
-        )
         return
     note(
         f"Done. {verdict}Next: train export --run {out} --out DIR\n"

@@ -76,6 +76,16 @@ def test_a_job_goes_on_where_it_stopped_and_each_command_reads_its_own_table(pro
     assert read_manifest(project / "repacked") == manifest
 
 
+def test_a_job_does_not_replace_its_export_with_a_run_that_got_worse(project, tmp_path):
+    shutil.copytree(project, tmp_path, dirs_exist_ok=True)
+    log, weights = tmp_path / "runs/job/eval.jsonl", tmp_path / "exports/job/model.safetensors"
+    log.write_text("".join(json.dumps(row | {"loss": 1.0 + n}) + "\n" for n, row in read_log(log).items()))
+    written = weights.stat().st_mtime_ns
+    output, errors = command(tmp_path, "train --config job.toml", status=1)
+    assert "held-out loss of 1.0000" in errors and "train export --config" in errors
+    assert output == ["runs/job"] and weights.stat().st_mtime_ns == written
+
+
 def test_a_run_knows_its_shards_from_any_directory(project, tmp_path):
     output, _ = command(tmp_path, f"train eval --json --gpus 1 --run {project}/runs/job")
     best = min(row["loss"] for row in read_log(project / "runs/job/eval.jsonl").values())
@@ -206,8 +216,12 @@ def test_the_packaged_jobs_follow_each_other(tmp_path):
     problems = ({"question": f"{n}?", "answer": n} for n in range(20))
     (tmp_path / "problems.jsonl").write_text("".join(json.dumps(each) + "\n" for each in problems))
     for name, file in (("chat", "model"), ("dpo", "adapter_model"), ("grpo", "adapter_model")):
-        short = "--max-new-tokens 2" * (name == "grpo")
-        command(tmp_path, f"train --config {PIPELINES}/{name}.toml --steps 2 {short}")
+        line = f"train --config {PIPELINES}/{name}.toml --steps 2"
+        if name == "grpo":  # A random model solves no problem, so it learns nothing.
+            errors = command(tmp_path, f"{line} --max-new-tokens 2", status=1)[1]
+            assert "equal rewards" in errors and not (tmp_path / "exports/grpo").exists()
+            line = errors.split("all the same: ")[1]
+        command(tmp_path, line)
         assert (tmp_path / "exports" / name / f"{file}.safetensors").is_file()
 
 
