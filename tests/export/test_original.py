@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +31,15 @@ MIXED = (
     Rule("*.1.*v_proj", lora_rank=0),
     Rule("*.0.*down_proj", bits=2, lora_rank=3),
 )
+
+
+@pytest.fixture
+def train(train, request):
+    """Weights that no other test has, since the search accepts any true copy of a source that it comes to."""
+    seed = zlib.crc32(request.node.name.encode())
+    return lambda *args, model_details=(), **settings: train(
+        *args, model_details={"seed": seed, **dict(model_details)}, **settings
+    )
 
 
 def config_of(folder):
