@@ -169,8 +169,9 @@ def test_every_kind_of_stop_reaches_both_servers(tmp_path, llama_cpp, ollama):
     with llama_cpp(folder, *shlex.split(command)[3:]) as server:
         for token in (*ids, tokenizer.convert_tokens_to_ids("x")):
             assert forced(server, token)[:2] == ("stop", "")
-        settings = server.ask("/completion", prompt="a", n_predict=1)["generation_settings"]
-        assert settings["stop"] == [*ordinary[4:], *texts]
+        # A byte that is no whole character would be an error, so the grammar picks the token.
+        reply = server.ask("/completion", prompt="a", n_predict=1, grammar='root ::= "a"')
+        assert reply["generation_settings"]["stop"] == [*ordinary[4:], *texts]
     shown = ollama(folder)("/api/show")["parameters"].splitlines()
     assert [json.loads(line.split(maxsplit=1)[1]) for line in shown] == [
         "</s>",
