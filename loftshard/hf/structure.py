@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from transformers import Conv1D
 
-from loftshard.base.console import warn
 from loftshard.base.errors import UserError
 from loftshard.hf.dry_run import TOKENS, counting_calls, dry_run
 from loftshard.hf.layer.mixers import find_mixers
@@ -83,9 +82,6 @@ def read_structure(model: Any) -> ModelStructure:
     if not text.has_attention_heads:
         raise _refusal(model, "has only recurrent or state-space layers, and no attention heads")
     _check_weights(model, layers)
-    _check_forward(model, layers)
-    if is_multimodal(model.config):
-        _check_wrapper(model)
     stored = model.state_dict().keys()
     buffers = tuple(name for name, _ in model.named_buffers() if name in stored)
     return ModelStructure(text, stack_name, layers, outer, aliases, buffers)
@@ -105,31 +101,33 @@ def _check_weights(model: Any, layers: tuple[LayerSite, ...]) -> None:
         raise _refusal(model, f"keeps many of its weights where they cannot be quantized (such as {largest})")
 
 
-def _check_forward(model: Any, layers: tuple[LayerSite, ...]) -> None:
-    """Each layer must run once, and another last token must leave the logits before it as they were."""
+def check_forward(model: Any, layers: tuple[LayerSite, ...]) -> None:
+    """Each layer must run once, and another last token must leave the logits before it as they were.
+
+    It is for a model that is about to be prepared. Stored shards open without it.
+    """
     with counting_calls(model.get_submodule(layer.name) for layer in layers) as calls:
         first = dry_run(model)
     if max(calls.values(), default=0) > 1:
         raise _refusal(model, "runs some layers more than once in a pass")
     second = dry_run(model, last_token=TOKENS + 1)
     if first.logits is None or second.logits is None:
-        warn(
-            f"The model type {model.config.model_type!r} could not be checked: a dry run without weights failed "
-            f"({first.failure or second.failure}). Make sure that it is a causal decoder that runs each layer "
-            "once, or its results will be wrong."
+        raise UserError(
+            f"The model type {model.config.model_type!r} cannot be shown to be a causal decoder: a dry run on the "
+            f"CPU without weights failed ({first.failure or second.failure}). Check config.json, or upgrade "
+            "transformers. If transformers knows this type, leave out --trust-remote-code."
         )
-    elif (first.logits[:-1] - second.logits[:-1]).norm() > 1e-3 * first.logits[:-1].norm():
+    if (first.logits[:-1] - second.logits[:-1]).norm() > 1e-3 * first.logits[:-1].norm():
         raise _refusal(model, "lets each token see the later ones, as an encoder does")
+    if is_multimodal(model.config):
+        _check_positions(model, first.logits)
 
 
-def _check_wrapper(model: Any) -> None:
-    """It must run without its towers, and count positions from 0, as training does for each packed example."""
-    plain = dry_run(model)
-    if plain.logits is None:
-        raise _refusal(model, f"does not run without its towers ({plain.failure})")
+def _check_positions(model: Any, logits: torch.Tensor) -> None:
+    """A wrapper must count positions from 0, as training does for each packed example."""
     if "position_ids" in inspect.signature(model.forward).parameters:
         counted = dry_run(model, position_ids=torch.arange(TOKENS, device="cpu")[None]).logits
-        if counted is None or (counted - plain.logits).norm() > 0.02 * plain.logits.norm():
+        if counted is None or (counted - logits).norm() > 0.02 * logits.norm():
             raise _refusal(model, "does not count its positions from 0")
 
 

@@ -38,6 +38,7 @@ from loftshard.format.safetensors_io import TensorEntry
 from loftshard.format.writer import describe_file, describe_parameter, write_carried, write_tensors
 from loftshard.hf.hub import locate, model_files_in
 from loftshard.hf.source import SourceModel
+from loftshard.hf.structure import check_forward
 from loftshard.quantize.calibration.samples import PROBE_TOKENS, Samples, calibration_windows
 from loftshard.quantize.fingerprint import FINGERPRINT, Inputs, plain_difference, recorded_settings
 from loftshard.quantize.layers import QuantizeJob, quantize_layers
@@ -67,6 +68,7 @@ def quantize_model(
     world.from_main(lambda: earlier.read(shards))
     location = locate(str(settings.model), settings.revision, settings.trust_remote_code)
     source = SourceModel(location, settings.trust_remote_code)
+    check_forward(source.meta_model, source.structure.layers)
     if settings.add_tokens:
         _add_tokens(source, settings, world)
     layers = plan_layers(source.structure, settings)

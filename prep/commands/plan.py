@@ -27,6 +27,7 @@ def run_plan(settings: PlanSettings, as_json: bool) -> str:
 def read_shape(name: str, settings: PlanSettings) -> ModelShape:
     from loftshard.hf.hub import locate
     from loftshard.hf.source import SourceModel
+    from loftshard.hf.structure import check_forward
     from loftshard.hf.vision.tower import vision_elements
     from loftshard.quantize.plan import wanted_rank
 
@@ -34,6 +35,7 @@ def read_shape(name: str, settings: PlanSettings) -> ModelShape:
         locate(name, trust_remote_code=settings.trust_remote_code), settings.trust_remote_code
     )
     sites = source.structure.layers
+    check_forward(source.meta_model, sites)
     # An average between two widths is modelled as some layers at each.
     lower = max(bits for bits in BIT_WIDTHS if bits <= settings.bits)
     upper = min(bits for bits in BIT_WIDTHS if bits >= settings.bits)

@@ -182,6 +182,14 @@ def test_an_adapter_is_refused_for_a_source_whose_config_has_changed(train, tmp_
     trained.export(tmp_path / "merged", base="original")
 
 
+def test_a_stored_run_exports_though_its_source_fails_the_dry_run(family_run, tmp_path, monkeypatch):
+    """0.1.0 prepared such a model, with a warning."""
+    trained = family_run("llama")
+    expected = (trained.export(tmp_path / "before", base="original") / "model.safetensors").read_bytes()
+    monkeypatch.setattr("transformers.LlamaForCausalLM.forward", lambda *_, **__: 1 / 0)
+    assert (trained.export(tmp_path / "out", base="original") / "model.safetensors").read_bytes() == expected
+
+
 def test_another_model_is_refused_by_name(family_run, tmp_path):
     trained = family_run("llama")
     others = {

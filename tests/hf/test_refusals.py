@@ -59,6 +59,7 @@ def edit_config(folder, **changes):
             "lets each token see the later ones",
         ),
         ("dory", {}, "runs some layers more than once"),
+        ("deepseek_v2", TWO_LAYERS | {"num_experts_per_tok": None}, "cannot be shown to be a causal decoder"),
         ("jetmoe", TWO_LAYERS, "keeps many of its weights where"),
         ("dbrx", {"n_layers": 2, "attn_config": {"rope_theta": 1e4}}, "keeps many of its weights where"),
     ],

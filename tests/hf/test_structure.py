@@ -7,9 +7,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig
 
+from loftshard.base.errors import UserError
 from loftshard.hf.dry_run import TOKENS, dry_run, replaced_forward
 from loftshard.hf.meta_model import build_meta_model
-from loftshard.hf.structure import MatrixSite, read_structure
+from loftshard.hf.structure import MatrixSite, check_forward, read_structure
 from loftshard.hf.text_config import TextConfig
 from tests.support.models import FAMILIES, OTHER_FAMILIES
 
@@ -28,6 +29,7 @@ def test_the_matrices_are_the_layers_weights_but_for_norms_biases_and_routers(fa
     model = meta_model(family)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     structure = read_structure(model)
+    check_forward(model, structure.layers)
     # Expected from names and shapes alone, which the product does not go by.
     in_layers = {name: found[0] for name in parameters if (found := re.match(r"[a-z_.]+\.\d+(?=\.)", name))}
     expected = {
@@ -72,11 +74,11 @@ def test_a_meta_model_has_real_float32_frequencies_and_keeps_its_tie():
     assert read_structure(model).aliases == {"model.embed_tokens.weight": ("lm_head.weight",)}
 
 
-def test_a_failed_dry_run_is_reported_with_its_reason(capsys):
+def test_a_failed_dry_run_is_refused_with_its_reason():
     model = meta_model("llama")
-    with replaced_forward(model.model.norm, lambda _: 1 / 0):
-        read_structure(model)
-    assert "failed (ZeroDivisionError: division by zero)" in capsys.readouterr().err
+    with replaced_forward(model.model.norm, lambda _: 1 / 0), pytest.raises(UserError) as refusal:
+        check_forward(model, read_structure(model).layers)
+    assert "failed (ZeroDivisionError: division by zero)" in str(refusal.value)
 
 
 def test_replaced_forwards_nest_and_are_undone_after_an_error():
@@ -111,7 +113,8 @@ def test_sizes_may_differ_from_layer_to_layer():
 def test_a_real_layers_structure_is_read_without_large_allocations(family, sizes):
     config = AutoConfig.for_model(family, num_hidden_layers=1, **sizes)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        read_structure(build_meta_model(config))
+        model = build_meta_model(config)
+        check_forward(model, read_structure(model).layers)
     # The largest of those that are written to; `empty` only reserves addresses.
     written = (event.cpu_memory_usage for event in recording.events() if event.name != "aten::empty")
     assert max(written) < 2**24
