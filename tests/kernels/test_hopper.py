@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from loftshard.kernels.hopper import nvrtc
-from loftshard.kernels.hopper.config import FEW_TOKENS, INTEGERS, MANY_PAIRS, MANY_TOKENS, Variant
+from loftshard.kernels.hopper.config import FEW_TOKENS, INTEGERS, MANY_PAIRS, MANY_TOKENS, ROUNDING, Variant
 from loftshard.kernels.hopper.plan import best_plan
 
 
@@ -19,8 +19,9 @@ from loftshard.kernels.hopper.plan import best_plan
         Variant(replace(MANY_PAIRS, sizes=(256,)), 3, True, True, 4, grouped=True),
         Variant(FEW_TOKENS, 2, False, True, 1),
         Variant(replace(INTEGERS, sizes=(256,)), 8, True, False, 4),
+        Variant(ROUNDING, 4, True, True, 1),
     ],
-    ids=["forward", "grouped backward", "few tokens", "INT8"],
+    ids=["forward", "grouped backward", "few tokens", "INT8", "rounding"],
 )
 def test_nvrtc_neither_spills_registers_nor_serializes_wgmma(variant):
     cubin, report = nvrtc.compile_cubin(variant.sources())

@@ -53,3 +53,9 @@ def error(actual, expected):
     """Relative, in the norm. Any comparison with it fails if `actual` holds a NaN."""
     assert actual.shape == expected.shape
     return float((actual.detach().double() - expected.detach()).norm() / expected.detach().norm())
+
+
+def rotated(matrix):
+    """In float64, by a Hadamard matrix that is built another way than the kernels'."""
+    h = torch.tensor([[(-1) ** (i & j).bit_count() / 8 for j in range(64)] for i in range(64)])
+    return (matrix.double().unflatten(1, (-1, 64)) @ h.to(matrix.device, torch.float64)).flatten(1)

@@ -1,4 +1,4 @@
-"""The variants of gemm.cu: what is fixed when it is compiled. A matrix's sizes are not."""
+"""The variants of gemm.cu and round.cu: what is fixed when they are compiled. A matrix's sizes are not."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ FEW_TOKENS = TileConfig((16, 32, 64), 1, 8, 12, 16)
 MANY_TOKENS = TileConfig((96, 128, 160, 192, 224, 256), 2, 5, 4, 32)
 MANY_PAIRS = TileConfig((64, 96, 128, 144, 160, 192, 224, 256), 1, 5, 4, 32)
 INTEGERS = TileConfig((128, 192, 256), 2, 4, 3, 32)
+ROUNDING = TileConfig((64,), 1, 3, 8, 16)  # selects round.cu
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Variant:
     grouped: bool = False  # over experts
 
     @property
+    def function(self) -> str:
+        return "round_weights" if self.tiles == ROUNDING else "lowbit_gemm"
+
+    @property
     def shared_bytes(self) -> int:
         tiles = self.tiles
         panel, table = OUTPUTS * 2 * (8 * self.bits + 2), 4**self.bits * 128
@@ -48,12 +53,13 @@ class Variant:
 
     def sources(self) -> dict[str, str]:
         """By name. The first is the one to compile."""
-        tiles = self.tiles
+        tiles, rounding = self.tiles, self.tiles == ROUNDING
         macros = {
             "BITS": self.bits,
             "INT8_SCALES": int(self.int8_scales),
             "BACKWARD": int(self.backward),
             "GROUPED": int(self.grouped),
+            "ROUNDING": int(rounding),
             "LORA_MMAS": self.lora_mmas,
             "TILE_SIZES": ", ".join(map(str, tiles.sizes)),
             "MOST_TOKENS": tiles.sizes[-1],
@@ -63,7 +69,8 @@ class Variant:
             "BOX": tiles.box,
             "SHARED_BYTES": self.shared_bytes,
         }
-        main = "".join(f"#define {name} {value}\n" for name, value in macros.items()) + '#include "gemm.cu"\n'
+        main = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        main += '#include "round.cu"\n' if rounding else '#include "gemm.cu"\n'
         mmas = "".join(
             _mma(size, in_int8) for size in tiles.sizes for in_int8 in sorted({False, self.bits == 8})
         )

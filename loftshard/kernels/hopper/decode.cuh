@@ -166,8 +166,8 @@ template <int TOKENS> struct IntegerScales {
     const u32 thread = fresh_thread_index(), output = tile.first_output + thread / 4 * 2;
 #pragma unroll
     for (int i = 0; i < TOKENS / 32; i++)
-      of_tokens[i] = static_cast<const float*>(in.block_scales)[min(tile.first_token + 32 * i + lane_index(), in.tokens - 1)];
-    for (int i = 0; i < 2; i++) of_outputs[i] = output < width_of(in) ? in.row_scales[output + i] : 0;
+      of_tokens[i] = in.token_scales[min(tile.first_token + 32 * i + lane_index(), in.tokens - 1)];
+    for (int i = 0; i < 2; i++) of_outputs[i] = output < width_of(in) ? in.output_scales[output + i] : 0;
   }
 
   DEVICE void apply(float* sums) const {

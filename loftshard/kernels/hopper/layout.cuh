@@ -2,18 +2,20 @@
 #pragma once
 #include "ptx.cuh"
 
-// gemm.py packs these in the same order.
+// kernel.py packs these in the same order.
 struct Arguments {
   TensorMap x, y, shrunk;
   TensorMap codes, high_bits;  // The second is the plane of a 3-bit code's last bit.
-  const void* block_scales;    // INT8: a float for each token
-  const float* row_scales;     // INT8: for each output
+  const void* block_scales;
+  const float* row_scales;
   const u32* table;    // the pair of values for each pair of codes
   const u16* factor;   // B [rows, lora_rank] for forward, and A [lora_depth, columns] for backward
   const int* bounds;   // GROUPED: expert e has the tokens from bounds[e] up to bounds[e + 1]
-  u16* y_rows;
+  void* y_rows;
   float* partial_sums;
   u32* counters;  // zero between launches: the next tile, the finished workers, and a flag for each warp
+  const float *token_scales, *output_scales;  // of integers
+  const u16* row_sizes;                       // r, in round.cu
   int rows, columns, blocks, experts;
   int lora_rank, lora_depth, second_part, third_part;  // Joined matrices have a rank each, and start at these rows.
   int tokens, across, tile_tokens, shared_tiles, sharers;  // not GROUPED: see plan.py

@@ -55,6 +55,7 @@ DEVICE void load_panel(const Arguments& in, const Tile& tile, int stage, const R
   const u32 first = u32(stacked_row + row) * in.blocks + first_block + block;
   float scales[ROUNDS] = {};
   int levels[ROUNDS] = {};
+  u32 sizes[ROUNDS] = {};
 #pragma unroll
   for (int i = 0; i < ROUNDS; i++) {
     const u32 at = first + i * ROWS_AT_ONCE * in.blocks;
@@ -62,6 +63,7 @@ DEVICE void load_panel(const Arguments& in, const Tile& tile, int stage, const R
     if (INT8_SCALES) levels[i] = static_cast<const signed char*>(in.block_scales)[at];
     scales[i] = INT8_SCALES ? in.row_scales[stacked_row + row + i * ROWS_AT_ONCE]
                             : static_cast<const float*>(in.block_scales)[at];
+    if (ROUNDING && BACKWARD) sizes[i] = in.row_sizes[first_row + row + i * ROWS_AT_ONCE];
   }
   ring.wait_free(WEIGHTS_FREE);
   if (elected()) {
@@ -75,7 +77,8 @@ DEVICE void load_panel(const Arguments& in, const Tile& tile, int stage, const R
   for (int i = 0; i < ROUNDS; i++) {
     pin(reinterpret_cast<u32&>(levels[i])), pin(scales[i]);  // The codes are on their way by now.
     const float level = levels[i], scale = INT8_SCALES ? scales[i] * (level * fabsf(level)) : scales[i];
-    store_half(to + scale_offset(i * ROWS_AT_ONCE, 0), make_pair(scale, 0));
+    const float inverse_size = __int_as_float((0x7f00 - sizes[i]) << 16);  // r is a power of two, in bf16.
+    store_half(to + scale_offset(i * ROWS_AT_ONCE, 0), make_pair(ROUNDING && BACKWARD ? scale * inverse_size : scale, 0));
   }
   __syncwarp();
   if (lane_index() == 0) arrive(ring.at(WEIGHTS_FULL));

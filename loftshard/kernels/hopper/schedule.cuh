@@ -187,12 +187,13 @@ class Scheduler {
       if (elected())
 #pragma unroll 1
         for (int row = 0; row < boxed; row += BOX) store_box(from + row * 128, in.y, output, tile.first_token + row);
+      u16* const y = static_cast<u16*>(in.y_rows);
       if (const int column = output + lane_index() % 8 * 8; column < width)
 #pragma unroll 2
         for (int row = boxed + lane_index() / 8; row < tile.tokens; row += 4) {
           float4 chunk;
           load_4_words(reinterpret_cast<u32*>(&chunk), from + swizzled<128>(row * 128 + lane_index() % 8 * 16));
-          *reinterpret_cast<float4*>(in.y_rows + u64(tile.first_token + row) * width + column) = chunk;
+          *reinterpret_cast<float4*>(y + u64(tile.first_token + row) * width + column) = chunk;
         }
       wait_until_boxes_are_read();
       __syncwarp();

@@ -14,12 +14,13 @@ from loftshard.kernels.dispatch import is_hopper
 from loftshard.kernels.hopper.config import FEW_TOKENS, INTEGERS, MANY_PAIRS, MANY_TOKENS
 from loftshard.kernels.hopper.gemm import FusedGemm, IntegerGemm
 from loftshard.kernels.hopper.plan import plans
+from loftshard.kernels.hopper.round import RoundWeights
 from loftshard.kernels.launch import multiprocessors
 from loftshard.kernels.linear.projection import Projection
 from loftshard.kernels.moe.hopper_path import HopperGroupedGemms
 from loftshard.kernels.moe.routing import Routing
 from tests.support.hopper import emulating_hopper
-from tests.support.matrices import draw, error, stored
+from tests.support.matrices import draw, error, rotated, stored
 
 BF16 = torch.bfloat16
 # The table, the scale, their product and the result are each rounded, by at most 2⁻⁹ in the norm, and independently.
@@ -119,6 +120,26 @@ def test_integers_are_multiplied_exactly_and_scaled_before_lora_is_added(hopper,
         y = kernel(x, x_scales, w, w_scales, (shrunk, torch.cat(a if backward else b)), plan)
         assert error(y, expected) < 2.0**-9, plan
         y.fill_(torch.nan)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("bits", "scale_format"), FORMATS)
+def test_weights_are_rotated_and_rounded_to_integers_that_saturate(hopper, bits, scale_format, backward):
+    rows, columns = (4160, 2944) if hopper.type == "cuda" else (704, 896) if bits == 4 else (192, 128)
+    columns += 64 * (bits != 3)  # TMA needs rows of whole 16 bytes.
+    matrix = stored(rows, columns, bits, 0, hopper, BF16, scale_format=scale_format)
+    sizes = (2 * draw(rows)).round().exp2().to(hopper, BF16)
+    weight = (matrix.base() / sizes[:, None]).T if backward else matrix.base()
+    exact = rotated(weight)
+    scales = exact.abs().amax(1) / 127 * torch.tensor([1, 0.5], device=hopper).repeat(len(exact) // 2)
+    codes = RoundWeights(matrix.spec, hopper, backward)(matrix.packed, scales.float(), sizes)
+    exact = exact / scales[:, None]
+    missed = (codes - exact.clamp(-127, 127)).unflatten(1, (-1, 64))
+    # Half a step, and the decoder's three roundings to bf16 if they all went the same way in each of 64 terms.
+    terms = (weight.abs() / 8 / scales[:, None]).unflatten(1, (-1, 64)).sum(2, keepdim=True)
+    assert (missed.abs() < 0.501 + 3 * 2.0**-8 * terms).all()
+    assert missed.square().mean() < 1 / 12 + BOUND**2 * exact.square().mean()
+    assert codes.min() == -127 and codes.max() == 127
 
 
 def test_the_shrink_gemm_copies_each_pairs_row(hopper, dtype, rounding):

@@ -10,16 +10,10 @@ pytest.importorskip("triton")
 from loftshard.format.matrix import view_lora, view_matrix
 from loftshard.kernels.linear.int8.gemm import Int8Gemm
 from loftshard.kernels.linear.int8.matrix import Int8Matrix
-from loftshard.kernels.linear.int8.quantize import QuantizeActivations
+from loftshard.kernels.linear.int8.quantize import QuantizeActivations, UnpackWeights
 from loftshard.kernels.linear.projection import Projection
 from loftshard.kernels.linear.triton_path import CROSSOVER_TOKENS
-from tests.support.matrices import draw, error, stored
-
-H = torch.tensor([[(-1) ** (i & j).bit_count() / 8 for j in range(64)] for i in range(64)]).double()
-
-
-def rotated(matrix):
-    return (matrix.double().unflatten(1, (-1, 64)) @ H.to(matrix.device)).flatten(1)
+from tests.support.matrices import draw, error, rotated, stored
 
 
 def assert_rounded(codes, scales, exact):
@@ -55,7 +49,8 @@ def test_the_weights_are_rotated_and_rounded_in_both_directions(device, dtype, b
     int8, weight = Int8Matrix(matrix.spec, [rows], device, dtype), matrix.base(dtype)
     scales = int8.scales(matrix.packed)
     for backward, operand in enumerate((weight, (weight / scales.row_sizes[:, None]).T)):
-        codes = int8.directions[backward][0](matrix.packed, scales.outputs[backward], scales.row_sizes)
+        unpack = UnpackWeights(matrix.spec, device, dtype, bool(backward))
+        codes = unpack(matrix.packed, scales.outputs[backward], scales.row_sizes)
         assert_rounded(codes, scales.outputs[backward], rotated(operand))
 
 

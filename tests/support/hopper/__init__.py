@@ -16,7 +16,7 @@ _ENTRY = """
 extern "C" bool launch(int blocks, const void* packed) {
   Arguments in;
   memcpy(&in, packed, sizeof in);
-  return run_grid(blocks, THREADS, [&] { lowbit_gemm(in); });
+  return run_grid(blocks, THREADS, [&] { FUNCTION(in); });
 }
 """
 
@@ -24,7 +24,7 @@ extern "C" bool launch(int blocks, const void* packed) {
 class _Kernel:
     def __init__(self, variant):
         sources = variant.sources() | {"ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text()}
-        sources["variant.cu"] += _ENTRY
+        sources["variant.cu"] += _ENTRY.replace("FUNCTION", variant.function)
         with tempfile.TemporaryDirectory() as folder:
             for name, text in sources.items():
                 Path(folder, name).write_text(text)
@@ -50,8 +50,8 @@ _load_kernel = cache(lambda variant, device: _Kernel(variant))
 @contextmanager
 def emulating_hopper():
     with (
-        patch("loftshard.kernels.hopper.gemm.load_kernel", _load_kernel),
-        patch("loftshard.kernels.hopper.gemm.start_compiling", lambda variant: None),
+        patch("loftshard.kernels.hopper.kernel.load_kernel", _load_kernel),
+        patch("loftshard.kernels.hopper.kernel.start_compiling", lambda variant: None),
         patch("loftshard.kernels.hopper.driver.tensor_map", _tensor_map),
     ):
         yield

@@ -79,6 +79,8 @@ inline bool __all_sync(u32, u32 value) { return __ballot_sync(0, value) == ~0u; 
 inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline int __float_as_int(float value) { return reinterpret_cast<int&>(value); }
 inline float __int_as_float(int bits) { return reinterpret_cast<float&>(bits); }
+inline float __saturatef(float value) { return value > 0 ? min(value, 1.f) : 0; }
+inline int __popc(u32 value) { return __builtin_popcount(value); }
 inline int __ffs(u32 value) { return __builtin_ffs(value); }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 by) { return (u64(high) << 32 | low) >> by % 32; }
 inline u32 __byte_perm(u32 low, u32 high, u32 choice) {

@@ -65,9 +65,17 @@ class Int8Matrix:
         self, spec: MatrixSpec, part_rows: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> None:
         self._dtype, self._dequantize = dtype, Dequantize(spec, device)
+        on_hopper = hopper.multiplies_integers(spec, device, dtype)
+
+        def unpack(backward: bool) -> Any:
+            if on_hopper and hopper.serves(spec, device, dtype):
+                from loftshard.kernels.hopper.round import RoundWeights
+
+                return RoundWeights(spec, device, backward)
+            return UnpackWeights(spec, device, dtype, backward)
 
         def gemm(backward: bool) -> Any:
-            if hopper.multiplies_integers(spec, device, dtype):
+            if on_hopper:
                 from loftshard.kernels.hopper.gemm import IntegerGemm
 
                 return IntegerGemm(spec, part_rows, device, backward)
@@ -75,7 +83,7 @@ class Int8Matrix:
 
         self.directions = [
             (
-                UnpackWeights(spec, device, dtype, backward),
+                unpack(backward),
                 QuantizeActivations(spec.rows if backward else spec.columns, device, dtype, backward),
                 gemm(backward),
             )
