@@ -53,7 +53,7 @@ _KINDS = {
     "linear attention": ("delta_rule_", "_short_convolution", "_gated_norm", "chunk_"),
     "MoE routing and gates": ("_route", "_sort_pairs", "_collect_rows", "_expert_gate", "_shared_gate"),
     "LoRA's small products": ("_lora_shrink", "_lora_expand", "_lora_gradients", "grouped_weight_gradient"),
-    "dequantization": ("_dequantize", "_unpack"),
+    "dequantization": ("_dequantize", "_unpack", "round_weights"),
     "8-bit casts": ("_quantize_fp8", "_quantize_int8"),
     "norm, rotary, SwiGLU, loss": (
         "_norm_",

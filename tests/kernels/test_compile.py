@@ -37,12 +37,13 @@ from loftshard.kernels.moe.gate import Gate, WeightedGate
 from loftshard.kernels.moe.permute import collect_rows, sort_pairs
 from loftshard.kernels.moe.router import Router, RouterRule
 from loftshard.kernels.moe.routing import Routing
-from loftshard.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, GroupedGemm, GroupedWeightGradient
+from loftshard.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, NARROW_TILES, GroupedGemm, GroupedWeightGradient
 from loftshard.kernels.rms_norm import RmsNorm
 from loftshard.kernels.rope import Rotary
 from loftshard.kernels.swiglu import SwiGlu
 from loftshard.quantize.solver.gptq_triton import gptq_block_triton
 from loftshard.quantize.solver.rtn import lookup_table
+from tests.support.pipelining import rings_overwritten_while_read
 from tests.support.prefixes import tree_of
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
@@ -125,6 +126,7 @@ def check(compiled, architecture, tensor_cores=False, any_size=True):
         # A pointer so marked reaches only 2 GiB. The first one is to a tensor that may be larger.
         assert ("pointer_range" not in first_argument(compiled)) == any_size, compiled.name
         return
+    assert not rings_overwritten_while_read(compiled.asm["ttgir"]), compiled.name
     # A kernel that is launched early must wait for the one before it, before it touches memory.
     first = re.search(r"griddepcontrol\.wait|\b(ld|st|atom)\.global|cp\.async", code).group()
     assert compiled.metadata.launch_pdl == (first == "griddepcontrol.wait"), compiled.name
@@ -162,6 +164,11 @@ def test_the_grouped_gemms_use_tensor_cores(architecture):
         ]
     for kernel in kernels:
         check(kernel.compile(BF16), architecture, tensor_cores=True)
+
+
+@on(90)
+def test_the_shrink_gemm_that_copies_its_rows_waits_for_each_product(architecture):
+    check(GroupedGemm((8, 64, 1024), False, 0, NARROW_TILES, spreads=True).compile(BF16), architecture, True)
 
 
 @on(86, 90, AMD)
@@ -232,7 +239,7 @@ def test_the_gptq_kernel_compiles(architecture, compiled):
     check(kernel, architecture, any_size=False)  # Triton's own launcher compiles again for large tensors.
 
 
-@on(86, 100, AMD)
+@on(86, 90, 100, AMD)
 def test_the_lora_gemms_fit_at_the_largest_rank(architecture):
     dropout = 0.1 if architecture == 86 else 0.0
     for compiled in TritonLoraGemms(spec_of(lora_rank=128), [2048, 1024, 1024], CPU, dropout).compile(BF16):

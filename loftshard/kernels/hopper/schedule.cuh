@@ -54,7 +54,7 @@ class Scheduler {
     Tile tile = {};
     if (GROUPED) wait_for_previous_kernel();
     for (bool first = true; first || tile.tokens; first = false) {
-      const Tile following = next(first);
+      const Tile following = next();
       announce(following);
       if (first && !GROUPED) wait_for_previous_kernel();  // The first tile needs nothing from memory.
       if (tile.tokens) store(tile);
@@ -71,14 +71,17 @@ class Scheduler {
   const int worker, workers, stages, down;
   int share_begin = 0, share_end = 0;      // this worker's stages of the shared tiles, laid end to end
   int passed_experts = 0, passed_tiles = 0;
+  bool has_fixed_tile = worker >= first_with_fixed_tile();
   u32 x_stage = 0, staged_phases = 0;
   Ring<QUEUED_TILES> queue;
   Ring<MAILBOXES> mail;
 
-  DEVICE int first_counted() const { return in.shared_tiles + workers - in.sharers; }
+  // A number is taken a tile ahead. If there were only one for each worker, some would get two at once, and others none.
+  DEVICE int first_with_fixed_tile() const { return in.across * down <= in.shared_tiles + workers ? 0 : in.sharers; }
+  DEVICE int first_counted() const { return in.shared_tiles + workers - first_with_fixed_tile(); }
   DEVICE bool counts() const { return GROUPED || first_counted() < in.across * down; }
 
-  DEVICE Tile next(bool first) {
+  DEVICE Tile next() {
     Tile tile = {};
     tile.end_stage = stages;
     int index;
@@ -90,8 +93,8 @@ class Scheduler {
       tile.first_stage = max(share_begin - start, 0), tile.end_stage = share_end - start;
       tile.peers = worker - divide((start + 1) * in.sharers - 1, in.shared_tiles * stages);
       share_end = start;
-    } else if (first) {
-      index = in.shared_tiles + worker - in.sharers;
+    } else if (has_fixed_tile) {
+      index = in.shared_tiles + worker - first_with_fixed_tile(), has_fixed_tile = false;
     } else if (counts()) {
       index = first_counted() + take_number();
     } else {

@@ -53,7 +53,7 @@ def _accumulate(
 ):  # fmt: skip
     """total[tokens, outputs] + x Wᵀ. One expert's W is stored [WIDTH, DEPTH], or the other way round.
 
-    The rows of x are also written to the pointers `copies`, if there are any.
+    The rows of x are also written to the pointers `copies`, if there are any. Then `total` must be zero.
     """
     for start in range(0, DEPTH, STEP):
         along = start + tl.arange(0, STEP)
@@ -61,10 +61,14 @@ def _accumulate(
         inputs = tl.load(x + row * DEPTH + along[None, :], live & inside[None, :], other=0.0)
         at = along[:, None] * WIDTH + output if TRANSPOSED else output * DEPTH + along[:, None]
         tile = tl.load(weights + at, inside[:, None] & (output < WIDTH), other=0.0)
-        total = tl.dot(inputs, tile.to(inputs.dtype), total)
-        if copies is not None:
+        if copies is None:
+            total = tl.dot(inputs, tile.to(inputs.dtype), total)
+        else:
+            # Triton gives a tile with two uses no spare buffer, and would load the next over it while `wgmma` still
+            # reads. It must wait for a product that is subtracted, whereas it folds an addition into the product.
+            total -= tl.dot(inputs, tile.to(inputs.dtype))
             tl.store(copies + along[None, :], inputs, live & inside[None, :])
-    return total
+    return total if copies is None else -total
 
 
 @triton.jit(do_not_specialize=["by_token"])

@@ -154,6 +154,19 @@ def test_the_shrink_gemm_copies_each_pairs_row(hopper, dtype, rounding):
     )
 
 
+@pytest.mark.parametrize("lora_rank", [16, 64])
+def test_the_shrink_gemm_repeats_to_the_bit_on_a_full_gpu(lora_rank):
+    device = needs_hopper()
+    stack = stored(128, 2048, 4, lora_rank, device, BF16, experts=128)
+    gemms, a = HopperGroupedGemms(stack.spec, device, BF16), view_lora(stack.lora, stack.spec)[0]
+    for tokens in (3, 4096):
+        x = draw(tokens, 2048, device=device, dtype=BF16)
+        routing = Routing(draw(tokens, 128, device=device).topk(8).indices, 128)
+        first = gemms._shrink(x, a, routing, True)[1]
+        assert error(first, gemms.multiply(x, a, routing, by_token=True)) < 2.0**-9
+        assert all(torch.equal(gemms._shrink(x, a, routing, True)[1], first) for _ in range(200))
+
+
 def test_training_takes_it_and_its_results_repeat_beside_other_work():
     """Another stream holds multiprocessors, as NCCL does, so that the workers start late and in any order."""
     device, other = needs_hopper(), torch.cuda.Stream()
