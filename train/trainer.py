@@ -28,7 +28,7 @@ from train.data.sizes import BatchSize, Passes
 from train.evaluate import evaluate
 from train.job import TrainJob
 from train.load import LoadRequest, PartitionedModel, load_partitioned
-from train.memory.room import peak_memory_bytes
+from train.memory.room import avoid_fragmentation, peak_memory_bytes
 from train.memory.spending import Spending, slowdown, spend_memory
 from train.optim import Schedule
 from train.reference import keep_reference
@@ -56,6 +56,7 @@ class Trainer:
         eval_data: TokenizedData | None = None,
         loader: ShardLoader | None = None,
     ) -> None:
+        avoid_fragmentation(world)
         self.job, self.world = job, world
         self.settings = settings = job.settings
         if world.is_main:

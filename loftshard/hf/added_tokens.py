@@ -61,7 +61,9 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str], config: Any) -> AddedToken
     pieces = {token: tokenizer(token, add_special_tokens=False)["input_ids"] for token in tokens}
     vocabulary = tokenizer.get_vocab()
     for token, ids in list(pieces.items()):
-        if token in vocabulary or (len(ids) == 1 and tokenizer.decode(ids) == token):
+        if token in vocabulary or (
+            len(ids) == 1 and tokenizer.decode(ids, clean_up_tokenization_spaces=False) == token
+        ):
             warn(f"--add-tokens {token!r} is in the vocabulary already, so it is left as it is.")
             del pieces[token]
     if not pieces:

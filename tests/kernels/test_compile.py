@@ -37,7 +37,13 @@ from loftshard.kernels.moe.gate import Gate, WeightedGate
 from loftshard.kernels.moe.permute import collect_rows, sort_pairs
 from loftshard.kernels.moe.router import Router, RouterRule
 from loftshard.kernels.moe.routing import Routing
-from loftshard.kernels.moe.triton_path import DENSE_TILES, LOWBIT_TILES, NARROW_TILES, GroupedGemm, GroupedWeightGradient
+from loftshard.kernels.moe.triton_path import (
+    DENSE_TILES,
+    LOWBIT_TILES,
+    NARROW_TILES,
+    GroupedGemm,
+    GroupedWeightGradient,
+)
 from loftshard.kernels.rms_norm import RmsNorm
 from loftshard.kernels.rope import Rotary
 from loftshard.kernels.swiglu import SwiGlu

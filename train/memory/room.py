@@ -1,5 +1,7 @@
 """The memory that this rank can use, on its device and on the host, and how much it has used."""
 
+import os
+import platform
 import resource
 import sys
 from contextlib import suppress
@@ -26,6 +28,19 @@ class Room(NamedTuple):
     @classmethod
     def of(cls, world: World) -> Self:
         return cls(_memory_for_this_rank(world), _host_memory(world), world.device.type != "cpu")
+
+
+def avoid_fragmentation(world: World) -> None:
+    """Have torch's allocator grow its segments, unless the user has set it up. It holds for the whole process.
+
+    Otherwise tensors of many sizes can strand a quarter of a GPU, far more than the estimates allow for.
+    The driver lacks what it needs under WSL and on an integrated GPU, and it has not been tried on other makers' GPUs.
+    """
+    if world.device.type != "cuda" or torch.version.hip or "microsoft" in platform.release().lower():
+        return
+    given = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ)
+    if not (given or torch.cuda.get_device_properties(world.device).is_integrated):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def peak_memory_bytes(world: World) -> int:

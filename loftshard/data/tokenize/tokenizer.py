@@ -143,7 +143,7 @@ def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
     But no text is sure to meet a pattern, so the other must have each of those, except SentencePiece's for a space.
     """
     sample = range(0, len(tokenizer), len(tokenizer) // 2000 + 1)
-    words = tokenizer.batch_decode([[index] for index in sample])
+    words = tokenizer.batch_decode([[index] for index in sample], clean_up_tokenization_spaces=False)
     texts = [PROBE, f" {PROBE}", f"{tokenizer.eos_token}{PROBE}", "".join(words), " ".join(words)]
     try:
         other = load()
@@ -151,7 +151,9 @@ def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
         return False
     ours, theirs = (each(texts, verbose=False)["input_ids"] for each in (tokenizer, other))
     same_roles = all(getattr(tokenizer, role) == getattr(other, role) for role in _ROLES[:2])
-    same_text = tokenizer.decode(ours[0]) == other.decode(ours[0])
+    same_text = (
+        len({each.decode(ours[0], clean_up_tokenization_spaces=False) for each in (tokenizer, other)}) == 1
+    )
     return ours == theirs and same_roles and same_text and _patterns(tokenizer) - {" "} <= _patterns(other)
 
 
