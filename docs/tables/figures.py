@@ -277,3 +277,22 @@ def eight_bit_loss() -> Rows:
         base = losses[f"bf16, {run}"]["in bf16"]
         others = (loss for kind in ("int8", "fp8") for loss in losses[f"{kind}, {run}"].values())
         yield [run.capitalize(), f"{base:.4f}", *(f"{loss:.4f} ({loss / base - 1:+.2%})" for loss in others)]
+
+
+@table
+def expert_rank() -> Rows:
+    yield ["Bits", "Experts' rank", "Trained values", "Loss before", "After", "Of the export", "Peak memory"]
+    for run in _read("expert-rank-h200.json")["cases"]:
+        losses = (f"{run[f'loss_{key}']:.4f}" for key in ("before", "after", "of_export"))
+        sizes = run["bits"], run["expert_rank"], f"{run['trained_values'] / 1e6:.0f}M"
+        yield [*sizes, *losses, _gib(run["peak_memory_bytes"])]
+
+
+@table
+def grpo_learning() -> Rows:
+    yield ["Model", "Held-out score", "Steps", "Before GRPO", "After"]
+    (_, before), *_, (steps, after) = _read("answer-format-h200.json")["held_out"].items()
+    yield ["SmolLM2-135M-Instruct", "Ends with `Answer: NUMBER`", steps, f"{before:.1%}", f"{after:.1%}"]
+    results = _read("task-grpo-h200.json")
+    scores = (f"{results[stage]['exact_match']:.1%}" for stage in ("sft", "grpo"))
+    yield ["SmolLM2-1.7B, after SFT", "Exact match on GSM8K", list(results["grpo"]["rewards"])[-1], *scores]
