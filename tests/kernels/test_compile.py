@@ -177,6 +177,13 @@ def test_the_shrink_gemm_that_copies_its_rows_waits_for_each_product(architectur
     check(GroupedGemm((8, 64, 1024), False, 0, NARROW_TILES, spreads=True).compile(BF16), architecture, True)
 
 
+@on(90)
+def test_a_ring_with_no_spare_buffer_is_found(architecture):
+    ttgir = GroupedGemm((8, 64, 1024), False, 0, NARROW_TILES).compile(BF16).asm["ttgir"]
+    assert not rings_overwritten_while_read(ttgir)
+    assert len(rings_overwritten_while_read(ttgir.replace("memdesc<3x", "memdesc<2x"))) == 2
+
+
 @on(86, 90, AMD)
 def test_the_elementwise_kernels_compile(architecture, monkeypatch):
     monkeypatch.setattr(

@@ -13,6 +13,8 @@ def rings_overwritten_while_read(ttgir):
     ring_of, spare, reading, raced = {}, {}, [], set()
     for line in ttgir.splitlines():
         values = re.findall(_VALUE, line)
+        if re.match(rf"\s*{_VALUE}(:\d+)? = ", line):
+            ring_of.pop(values[0], None)  # Loops that follow each other use the same names.
         rings = [ring_of[value] for value in values if value in ring_of]
         if size := re.search(r"ttg\.local_alloc : \(\) -> !ttg\.memdesc<(\d+)x", line):
             ring_of[values[0]], spare[values[0]] = values[0], int(size[1])

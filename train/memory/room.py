@@ -1,5 +1,6 @@
 """The memory that this rank can use, on its device and on the host, and how much it has used."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -16,6 +17,7 @@ from loftshard.model.memory_estimate import usable_host_bytes
 from train.zero.init import accelerator
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_VIRTUAL_MEMORY_SUPPORTED = 102  # a device attribute, in cuda.h
 
 
 class Room(NamedTuple):
@@ -34,12 +36,16 @@ def avoid_fragmentation(world: World) -> None:
     """Have torch's allocator grow its segments, unless the user has set it up. It holds for the whole process.
 
     Otherwise tensors of many sizes can strand a quarter of a GPU, far more than the estimates allow for.
-    The driver lacks what it needs under WSL and on an integrated GPU, and it has not been tried on other makers' GPUs.
+    It fails under WSL, on an integrated GPU and on some virtual ones, and has not been tried on other makers' GPUs.
     """
     if world.device.type != "cuda" or torch.version.hip or "microsoft" in platform.release().lower():
         return
     given = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ)
-    if not (given or torch.cuda.get_device_properties(world.device).is_integrated):
+    if given or torch.cuda.get_device_properties(world.device).is_integrated:
+        return
+    supported, driver = ctypes.c_int(), ctypes.CDLL("libcuda.so.1")
+    driver.cuDeviceGetAttribute(ctypes.byref(supported), _VIRTUAL_MEMORY_SUPPORTED, world.device.index)
+    if supported.value:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
