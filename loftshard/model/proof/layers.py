@@ -82,6 +82,8 @@ def _with_random_weights(layer: QuantizedLayer, text: TextConfig) -> Iterator[No
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
+            # Autograd's own thread has no CUDA context yet, of which cuBLAS would warn.
+            torch.autograd.set_multithreading_enabled(False),
             evaluating(layer.module),
             random_weights(layer, text.hidden_size, torch.Generator(device).manual_seed(0)),
         ):

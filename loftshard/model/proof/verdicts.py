@@ -47,9 +47,7 @@ def verdict(device: torch.device, subject: str, check: Check) -> str | None:
     if path in _known:
         return _known[path]
     try:
-        # Autograd's own thread has no CUDA context yet, of which cuBLAS would warn.
-        with torch.autograd.set_multithreading_enabled(False):
-            failure = check()
+        failure = check()
     except (torch.OutOfMemoryError, UserError, SlowPathWarning):
         raise
     except NoReference as error:
