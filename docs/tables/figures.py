@@ -42,16 +42,21 @@ def _gib(size_bytes: float) -> str:
 
 _SHAPES = {
     "llama-8b": "Llama-3-8B",
+    "llama-70b": "Llama-3-70B",
     "olmo2-7b": "OLMo-2-7B",
+    "phi4-14b": "Phi-4",
     "gemma3-4b": "Gemma-3-4B",
     "gemma4-e4b": "Gemma-4-E4B",
+    "gemma4-12b": "Gemma-4-12B",
     "qwen3.5-9b": "Qwen3.5-9B",
     "glm4.7-flash-12": "GLM-4.7-Flash, 12 layers",
     "gpt-oss-20b": "gpt-oss-20b",
     "qwen3-30b-a3b": "Qwen3-30B-A3B",
     "qwen3.5-35b-a3b": "Qwen3.5-35B-A3B",
+    "qwen3-235b-a22b": "Qwen3-235B-A22B",
+    "deepseek-v3": "DeepSeek-V3",
 }
-_HEADLINE = ("Llama-3-8B", "OLMo-2-7B", "GLM-4.7-Flash, 12 layers", "gpt-oss-20b", "Qwen3-30B-A3B")
+_HEADLINE = ("Llama-3-8B", "Llama-3-8B, `--compute int8`", "OLMo-2-7B", "gpt-oss-20b", "Qwen3-30B-A3B")
 
 
 def _cells(run: Any) -> list[str]:
@@ -73,7 +78,7 @@ def step() -> Rows:
     ours = [run for run in runs if run["stack"] == "ours"]
     yield ["Model", "Recomputed", "Tokens/s", "Peak memory", "Unsloth's tokens/s", "Its peak memory", "Ratio"]
     for run in sorted(ours, key=lambda run: (list(_SHAPES).index(run["shape"]), _label(run))):
-        peer = peers.get((run["shape"], run["case"]))
+        peer = None if "lora_dropout" in run["options"] else peers.get((run["shape"], run["case"]))
         ratio = f"{run['tokens_per_second'] / peer['tokens_per_second']:.2f}×" if peer else ""
         yield [_label(run), run["case"].split(", ")[1].split()[1], *_cells(run), *_cells(peer), ratio]
 
@@ -84,8 +89,17 @@ def step_headline() -> Rows:
     for label, recomputed, speed, peak, *_, ratio in step():
         if label in _HEADLINE and recomputed == "all":
             yield [label, speed, peak, ratio or "not measured"]
-    *_, (label, size, _, _, speed, peak, share) = many_ranks()
-    yield [f"{label}, each of 8 simulated GPUs, {size} tokens", f"{speed}, {share} of one GPU's", peak, ""]
+    for label, gpu, *_, speed, peak, share in many_ranks():
+        if label in ("Qwen3-30B-A3B", "DeepSeek-V3"):
+            speed += f", {share} of one GPU's" if share else ""
+            yield [f"{label}, each of 8 simulated {gpu}s", speed, peak, ""]
+
+
+@table
+def step_h100() -> Rows:
+    yield ["Model", "Recomputed", "Tokens/s", "Peak memory"]
+    for run in _read("step-h100.json")["steps"]:
+        yield [_label(run), run["case"].split()[-1], *_cells(run)]
 
 
 @table
@@ -103,7 +117,7 @@ def step_peft() -> Rows:
 @table
 def gemm() -> Rows:
     cases: dict[tuple[str, str], dict[int, str]] = {}
-    for run in _read("gemm-h200.json")["gemms"]:
+    for run in _read("gemm-h100.json")["gemms"]:
         case = f"{run['rows']}×{run['columns']}", "input gradient" if run["backward"] else "forward"
         cases.setdefault(case, {})[run["tokens"]] = f"{run['cublas_us'] / run['ours_us']:.2f}"
     yield ["Matrix", "Direction", *(f"{tokens:,}" for tokens in next(iter(cases.values())))]
@@ -141,26 +155,44 @@ def prefixes() -> Rows:
 
 @table
 def many_ranks() -> Rows:
-    runs = _read("ranks-h200.json")["steps"]
-    alone = {run["case"]: run["tokens_per_second"] for run in runs if run["options"]["ranks"] == 1}
-    yield [
-        "Model",
-        "Each rank's tokens",
-        "Recomputed",
-        "Kept gathered",
-        "Tokens/s per GPU",
-        "Peak memory",
-        "Of one rank's speed",
-    ]
-    for run in sorted(
-        (run for run in runs if run.get("simulated")), key=lambda run: run["tokens_per_second"]
-    ):
-        layers = (f"{run[key]} layers" for key in ("recomputed_layers", "kept_gathered_layers"))
-        size, share = (
-            run["case"].split(",")[0].replace("x", "×"),
-            run["tokens_per_second"] / alone[run["case"]],
-        )
-        yield [_SHAPES[run["shape"]], size, *layers, *_cells(run), f"{share:.2f}"]
+    layers = "Layers recomputed", "Kept gathered"
+    speeds = "Tokens/s per GPU", "Peak memory", "Of one rank's speed"
+    yield ["Model", "GPU", "Link", "Each rank's tokens", *layers, *speeds]
+    for card in ("H200", "H100"):
+        runs = _read(f"ranks-{card.lower()}.json")["steps"]
+        for run in (run for run in runs if run.get("simulated")):
+            options = run["options"]
+            alone = [each for each in runs if each["shape"] == run["shape"] and "simulated" not in each]
+            alone = [each for each in alone if each["case"] == run["case"]] or alone
+            yield [
+                _SHAPES[run["shape"]],
+                f"{card}, held to {options['gpu_gib']} GiB" if "gpu_gib" in options else card,
+                f"{options.get('link', 330)} GB/s",
+                run["case"].split(",")[0].replace("x", "×"),
+                run["recomputed_layers"],
+                run["kept_gathered_layers"],
+                *_cells(run),
+                f"{run['tokens_per_second'] / alone[0]['tokens_per_second']:.2f}" if alone else "",
+            ]
+
+
+@table
+def decode() -> Rows:
+    yield ["Model", "Batch", "New tokens", "Tokens/s", "A step"]
+    for run in _read("decode-h100.json")["decodes"]:
+        shape, size = run["row"].split(":")
+        yield [_SHAPES[shape], *size.split("x"), f"{run['tokens_per_second']:,}", f"{run['step_ms']:.1f} ms"]
+
+
+@table
+def grpo_step() -> Rows:
+    runs = _read("grpo-step-h200.json")["steps"]
+    yield ["Stack", "A step", "Peak memory", "Times as long"]
+    for run in runs:
+        batching = ", with continuous batching and CUDA graphs" if run["trl_options"] else ""
+        label = f"TRL 1.15 with bitsandbytes{batching}" if run["stack"] == "trl" else "loftshard"
+        ratio = run["step_seconds"] / runs[0]["step_seconds"]
+        yield [label, f"{run['step_seconds']:.1f} s", f"{run['peak_gib']} GiB", f"{ratio:.1f}"]
 
 
 @table

@@ -107,14 +107,19 @@ def test_a_slow_links_pass_is_the_widest_that_fits(tmp_path):
 
 
 def test_predictions_are_within_a_tenth_of_each_simulated_rank(tmp_path):
-    rows = [row for row in json.loads((RESULTS / "ranks-h200.json").read_text())["steps"] if "ranks" in row]
-    assert rows
-    for row in rows:
+    cards = {
+        gib: json.loads((RESULTS / f"ranks-{card}.json").read_text())
+        for card, gib in (("h100", 79), ("h200", 140))
+    }
+    rows = [(gib, row) for gib, results in cards.items() for row in results["steps"] if "ranks" in row]
+    assert len(rows) >= 6
+    for gib, row in rows:
         (tmp_path / "config.json").write_text(json.dumps(SHAPES[row["shape"]]))
         count, length = map(int, row["case"].partition(",")[0].split("x"))
         flags = ("--gpus", row["ranks"], "--batch-size", count * row["ranks"], "--seq-len", length)
+        flags += ("--rank", row["lora_rank"])
         more = ("--micro-batch-size", -(-count // row["passes"]), "--expert-rank", row["expert_rank"])
-        memory = ("--gpu-memory", row["options"].get("gpu_gib", 140) - 1)
+        memory = ("--gpu-memory", row["options"].get("gpu_gib", gib) - 1)
         way = plan(tmp_path, *flags, *more, *memory, "--json")["training"][0]
         planned = way["gpu_bytes" if row["case"].endswith("auto") else "gpu_bytes_all_recomputed"]
         assert planned == pytest.approx(row["peak_memory_bytes"], rel=0.1)
@@ -124,6 +129,8 @@ def recorded_runs(name):
     """Each measured step: its shape, the flags for `prep plan`, the way to train, what was recomputed, and its peak."""
     for row in json.loads((RESULTS / name).read_text())["steps"]:
         size, recompute, *_ = row["case"].split(", ")
+        if "lora_dropout" in row.get("options", {}):
+            continue  # `prep plan` has no such option.
         if row["stack"] == "ours" and (recompute.endswith("all") or not row["recomputed_layers"]):
             (rows, length), rank, options = size.split("x"), row["lora_rank"], row.get("options", {})
             flags = f"--bits {options.get('bits', 4)} --rank {rank} --batch-size {rows} --seq-len {length}"
