@@ -11,6 +11,7 @@ from loftshard.data.chat.dialect import ANSWER, ANSWERED, ASKED, QUESTION, REASO
 from loftshard.data.chat.endings import TAG
 from loftshard.data.record import REASONING, Chat, Message
 from loftshard.data.tokenize.encode import Encoder
+from loftshard.hf.detokenize import detokenize
 
 _SPLIT = re.compile(r"""split\(\s*(['"])([^'"\\\s][^'"\\\n]+)\1""")
 
@@ -107,7 +108,7 @@ class AnswerReader:
         return self.parted(self._stop.split(text)[0], True).text
 
     def spell(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return detokenize(self._tokenizer, list(ids))
 
     def opens_thought(self, prompt: Sequence[int]) -> bool:
         return bool(self._ends_in_opening.search(self.spell(prompt[-self.longest_mark - 8 :])))

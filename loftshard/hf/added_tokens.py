@@ -19,6 +19,7 @@ from torch import Tensor
 from loftshard.base.console import warn
 from loftshard.base.documents import read_json
 from loftshard.base.errors import UserError
+from loftshard.hf.detokenize import detokenize
 from loftshard.hf.meta_model import build_meta_model
 from loftshard.hf.stored.files import StoredTensor
 from loftshard.hf.text_config import TextConfig
@@ -61,9 +62,7 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str], config: Any) -> AddedToken
     pieces = {token: tokenizer(token, add_special_tokens=False)["input_ids"] for token in tokens}
     vocabulary = tokenizer.get_vocab()
     for token, ids in list(pieces.items()):
-        if token in vocabulary or (
-            len(ids) == 1 and tokenizer.decode(ids, clean_up_tokenization_spaces=False) == token
-        ):
+        if token in vocabulary or (len(ids) == 1 and detokenize(tokenizer, ids) == token):
             warn(f"--add-tokens {token!r} is in the vocabulary already, so it is left as it is.")
             del pieces[token]
     if not pieces:

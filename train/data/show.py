@@ -21,6 +21,7 @@ from loftshard.data.tokenize.encode import Encoder
 from loftshard.data.tokenize.store import TokenizedData
 from loftshard.data.tokenize.tasks import TokenizedTasks
 from loftshard.data.tokenize.tokenizer import load_tokenizer
+from loftshard.hf.detokenize import detokenize
 from train.data.order import USUAL_ROWS, Order
 from train.data.packing import plan_rows
 from train.data.prefixes import Branches
@@ -155,7 +156,7 @@ def _shown(sequence: Tokens, tokenizer: Any) -> str:
 
 def _marked(ids: np.ndarray, supervised: np.ndarray, first: int, last: int, tokenizer: Any) -> str:
     def decoded(start: int, end: int) -> str:
-        text = tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+        text = detokenize(tokenizer, ids[start:end].tolist())
         return text.rstrip("\ufffd") if end < len(ids) else text
 
     pieces, edges = [], [first, *(np.flatnonzero(np.diff(supervised[first:last])) + first + 1).tolist(), last]

@@ -13,6 +13,7 @@ from typing import Any
 from loftshard.base.atomic import copy_file
 from loftshard.base.documents import read_json, write_json
 from loftshard.base.errors import UserError, explain_os_errors, first_line
+from loftshard.hf.detokenize import detokenize
 from loftshard.hf.hub import model_files_in
 
 _DEFINITION, _CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -143,7 +144,7 @@ def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
     But no text is sure to meet a pattern, so the other must have each of those, except SentencePiece's for a space.
     """
     sample = range(0, len(tokenizer), len(tokenizer) // 2000 + 1)
-    words = tokenizer.batch_decode([[index] for index in sample], clean_up_tokenization_spaces=False)
+    words = [detokenize(tokenizer, [index]) for index in sample]
     texts = [PROBE, f" {PROBE}", f"{tokenizer.eos_token}{PROBE}", "".join(words), " ".join(words)]
     try:
         other = load()
@@ -151,9 +152,7 @@ def _loads_alike(tokenizer: Any, load: Callable[[], Any]) -> bool:
         return False
     ours, theirs = (each(texts, verbose=False)["input_ids"] for each in (tokenizer, other))
     same_roles = all(getattr(tokenizer, role) == getattr(other, role) for role in _ROLES[:2])
-    same_text = (
-        len({each.decode(ours[0], clean_up_tokenization_spaces=False) for each in (tokenizer, other)}) == 1
-    )
+    same_text = detokenize(tokenizer, ours[0]) == detokenize(other, ours[0])
     return ours == theirs and same_roles and same_text and _patterns(tokenizer) - {" "} <= _patterns(other)
 
 

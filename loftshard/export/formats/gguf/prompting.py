@@ -17,6 +17,7 @@ from loftshard.export.formats.gguf.template import served_template
 from loftshard.export.formats.gguf.vocabulary import Vocabulary
 from loftshard.export.formats.gguf.writer import Metadata
 from loftshard.export.model_files import listed_strings
+from loftshard.hf.detokenize import detokenize
 
 # The keys whose tokens end generation in llama.cpp, which has no list for them.
 _STOP_KEYS = tuple(f"{name}_token_id" for name in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
@@ -60,7 +61,7 @@ class Prompting:
         stops = list(dict.fromkeys([*encoder.stop_ids, *listed_ids(generation.get("eos_token_id"))]))
         stops = [token for token in stops if 0 <= token < vocabulary.size]
         spelled = [encoder.stop_text, *listed_strings(generation.get("stop_strings"))]
-        self.stop_tokens: list[str] = [_text(tokenizer, [token]) for token in stops]
+        self.stop_tokens: list[str] = [detokenize(tokenizer, [token]) for token in stops]
         # What the file cannot hold, and a server must be told.
         self.stop_texts = list(dict.fromkeys(filter(None, [*self.stop_tokens[len(_STOP_KEYS) :], *spelled])))
         self.metadata: Metadata = {
@@ -103,17 +104,14 @@ class Prompting:
                 return
 
 
-def _text(tokenizer: Any, ids: Any) -> str:
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
-
 def _thought_marks(tokenizer: Any, encoder: Encoder) -> tuple[str, str] | None:
     """What opens and closes the reasoning that the model learns to write. None if the template has it write none."""
 
     def learned(answer: Message) -> tuple[str, str]:
         with suppress(UserError):
             for ids, supervised in encoder.encode(Chat((ASKED, answer), (1,))).sequences:
-                return _text(tokenizer, ids[: supervised.argmax()]), _text(tokenizer, ids[supervised])
+                before = ids[: supervised.argmax()]
+                return detokenize(tokenizer, before), detokenize(tokenizer, ids[supervised])
         return "", ""
 
     prompt, written = learned(REASONED)
