@@ -125,12 +125,12 @@ def test_predictions_are_within_a_tenth_of_each_simulated_rank(tmp_path):
         assert planned == pytest.approx(row["peak_memory_bytes"], rel=0.1)
 
 
-def recorded_runs(name):
+def recorded_runs(name, with_dropout=True):
     """Each measured step: its shape, the flags for `prep plan`, the way to train, what was recomputed, and its peak."""
     for row in json.loads((RESULTS / name).read_text())["steps"]:
         size, recompute, *_ = row["case"].split(", ")
-        if "lora_dropout" in row.get("options", {}):
-            continue  # `prep plan` has no such option.
+        if "lora_dropout" in row.get("options", {}) and not with_dropout:
+            continue
         if row["stack"] == "ours" and (recompute.endswith("all") or not row["recomputed_layers"]):
             (rows, length), rank, options = size.split("x"), row["lora_rank"], row.get("options", {})
             flags = f"--bits {options.get('bits', 4)} --rank {rank} --batch-size {rows} --seq-len {length}"
@@ -162,5 +162,7 @@ def test_predictions_are_as_close_to_measured_runs_as_the_docs_say(tmp_path):
         assert 0.98 <= ratio(*run) <= (1.11 if family.startswith("qwen3_5") else 1.045), run
     assert families >= {"llama", "gpt_oss", "qwen3_moe", "qwen3_5_text"}
     # The plan does not know the kind of GPU, so it leaves room for matrices that Hopper never dequantizes.
-    for run in recorded_runs("step-h200.json"):
-        assert 1 <= ratio(*run) <= 1.15, run
+    # It has no option for dropout, which needs a little more.
+    for name in ("step-h100.json", "step-h200.json"):
+        for run in recorded_runs(name, with_dropout=False):
+            assert 1 <= ratio(*run) <= 1.15, run
