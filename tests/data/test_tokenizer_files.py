@@ -134,6 +134,17 @@ def test_tokenizer_json_decides_the_ids_in_training_and_wherever_the_tokenizer_i
         assert "PreTrainedTokenizerFast" in written and "extra_special_tokens" not in written
 
 
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "TokenizersBackend"])
+def test_bpe_dropout_is_off_in_training_and_in_serving(tmp_path, name):
+    core, text = with_own_rules(tmp_path / "source", {"tokenizer_class": name, **EOS}), "123 1234 " * 50
+    expected = core.encode(text).ids
+    core.model.dropout = 0.5
+    core.save(str(tmp_path / "source" / "tokenizer.json"))
+    write_tokenizer(tokenizer := load_tokenizer(tmp_path / "source"), tmp_path / "out")
+    assert tokenizer.encode(text) == expected != core.encode(text).ids
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == expected
+
+
 def test_files_that_load_alike_are_written_unchanged(tmp_path):
     vocabulary = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(tmp_path / "source")

@@ -40,6 +40,15 @@ _MEDIA = {"image": "an image", "boi": "an image", "audio": "audio", "boa": "audi
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    """With no BPE dropout, which would give a text other ids each time."""
+    tokenizer = _as_defined(folder, trust_remote_code)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return tokenizer
+
+
+def _as_defined(folder: Path, trust_remote_code: bool) -> Any:
     """The tokenizer that tokenizer.json defines. Without that file, or with code of its own, transformers' choice."""
     import transformers
 
@@ -101,7 +110,8 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
         and all(_loads_alike(tokenizer, each) for each in loaders)
     ):
         return
-    if tokenizer.is_fast and _DEFINITION not in names:
+    copy_is_right = _DEFINITION in names and not read_json(folder / _DEFINITION)["model"].get("dropout")
+    if tokenizer.is_fast and not copy_is_right:
         (folder / _DEFINITION).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     config = {role: getattr(tokenizer, role) for role in _ROLES if getattr(tokenizer, role)} | config
     config.pop("auto_map", None)

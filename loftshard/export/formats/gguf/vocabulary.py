@@ -81,9 +81,7 @@ class Vocabulary:
         self._bpe = bpe = definition["model"]
         if bpe["type"] != "BPE":
             raise NotForGguf(f"its tokenizer is {bpe['type']}, not BPE")
-        if used := [
-            key for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix") if bpe[key]
-        ]:
+        if used := [key for key in ("continuing_subword_prefix", "end_of_word_suffix") if bpe[key]]:
             raise NotForGguf(f"its tokenizer sets {used[0]}")
         # A token with no embedding, such as a text model's leftover image token, is dropped.
         self._added = [token for token in definition["added_tokens"] if token["id"] < size]
