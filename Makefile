@@ -15,7 +15,8 @@ BIN := .venv/bin
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 LLAMA_CPP := 9222
 OLLAMA := 0.24.0
-PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --constraint constraints.txt
+# Most installed modules are never imported, and the others are compiled at their first import.
+PIP := DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 
 # Tests start many interpreters, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
