@@ -15,6 +15,8 @@ class TileConfig:
     x_stages: int
     weight_stages: int
     box: int  # tokens in one TMA copy
+    source: str = "gemm.cu"
+    function: str = "lowbit_gemm"
 
     @property
     def outputs(self) -> int:
@@ -23,11 +25,12 @@ class TileConfig:
 
 
 # Sharing x gains a tenth on a large matrix, and nothing on experts. Each size adds most of a second of compiling.
-FEW_TOKENS = TileConfig((16, 32, 64), 1, 8, 12, 16)
+# With more stages of weights, every block's first one waits behind the others' later ones.
+FEW_TOKENS = TileConfig((16, 32, 64), 1, 8, 6, 16)
 MANY_TOKENS = TileConfig((96, 128, 160, 192, 224, 256), 2, 5, 4, 32)
 MANY_PAIRS = TileConfig((64, 96, 128, 144, 160, 192, 224, 256), 1, 5, 4, 32)
 INTEGERS = TileConfig((128, 192, 256), 2, 4, 3, 32)
-ROUNDING = TileConfig((64,), 1, 3, 8, 16)  # selects round.cu
+ROUNDING = TileConfig((64,), 1, 3, 8, 16, "round.cu", "round_weights")
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,6 @@ class Variant:
     grouped: bool = False  # over experts
 
     @property
-    def function(self) -> str:
-        return "round_weights" if self.tiles == ROUNDING else "lowbit_gemm"
-
-    @property
     def shared_bytes(self) -> int:
         tiles = self.tiles
         panel, table = OUTPUTS * 2 * (8 * self.bits + 2), 4**self.bits * 128
@@ -53,13 +52,13 @@ class Variant:
 
     def sources(self) -> dict[str, str]:
         """By name. The first is the one to compile."""
-        tiles, rounding = self.tiles, self.tiles == ROUNDING
+        tiles = self.tiles
         macros = {
             "BITS": self.bits,
             "INT8_SCALES": int(self.int8_scales),
             "BACKWARD": int(self.backward),
             "GROUPED": int(self.grouped),
-            "ROUNDING": int(rounding),
+            "ROUNDING": int(tiles.source == ROUNDING.source),
             "LORA_MMAS": self.lora_mmas,
             "TILE_SIZES": ", ".join(map(str, tiles.sizes)),
             "MOST_TOKENS": tiles.sizes[-1],
@@ -70,7 +69,7 @@ class Variant:
             "SHARED_BYTES": self.shared_bytes,
         }
         main = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        main += '#include "round.cu"\n' if rounding else '#include "gemm.cu"\n'
+        main += f'#include "{tiles.source}"\n'
         mmas = "".join(
             _mma(size, in_int8) for size in tiles.sizes for in_int8 in sorted({False, self.bits == 8})
         )

@@ -3,7 +3,8 @@
 // A warpgroup has 64 outputs. Its thread 32w + 4g + t has two neighbouring ones, and of each 8 columns of depth the
 // pair 2t, 2t + 1. So for one step of 64 it needs 16 pairs of weights: weights[2n + i] is the output i at the depth
 // 8n + 2t. A pair costs three instructions: a dot product of bytes gives its place in the table, then comes the load,
-// and then the product with the scale.
+// and then the product with the scale. So a decoder has three parts, between which the tensor cores can be fed:
+// `fetch`, `look_up` and `write`.
 #pragma once
 #include "layout.cuh"
 
@@ -27,6 +28,9 @@ DEVICE u32 alternate_bytes(int b) { return 0x6420 + 0x1111 * b; }
 struct ForwardDecoder {
   struct Codes {
     u32 words[2][8], high[2][2], scales;
+  };
+  struct Values {
+    u32 pairs[16], scales;
   };
   u32 row, first_code, table, own_byte, t;
 
@@ -53,13 +57,14 @@ struct ForwardDecoder {
     return codes;
   }
 
-  DEVICE void decode(u32* weights, const Codes& codes) const {
+  DEVICE Values look_up(const Codes& codes) const {
     const auto& [words, high, scales] = codes;
+    Values values;
+    values.scales = scales;
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const u32 scale = __byte_perm(scales, 0, i ? 0x3232 : 0x1010);
+    for (int n = 0; n < 8; n++)
 #pragma unroll
-      for (int n = 0; n < 8; n++) {
+      for (int i = 0; i < 2; i++) {
         u32 place;
         if (BITS == 4) {
           place = dot_4_bytes(words[i][n], own_byte, table);
@@ -69,9 +74,15 @@ struct ForwardDecoder {
           if (BITS == 3) pairs |= __funnelshift_r(high[i][n / 4], high[i][n / 4], 2 * t + 28) & 0x30303030;
           place = dot_4_bytes(pairs, 128 << n % 4 * 8, table);
         }
-        weights[2 * n + i] = multiply_pairs(load_constant(place), scale);
+        values.pairs[2 * n + i] = load_word(place);
       }
-    }
+    return values;
+  }
+
+  static DEVICE void write(u32* weights, const Values& values) {
+#pragma unroll
+    for (int j = 0; j < 16; j++)
+      weights[j] = multiply_pairs(values.pairs[j], __byte_perm(values.scales, 0, j % 2 ? 0x3232 : 0x1010));
   }
 };
 
@@ -81,6 +92,9 @@ struct ForwardDecoder {
 struct BackwardDecoder {
   struct Codes {
     u32 words[8], high_words[8], scale_pairs[8];
+  };
+  struct Values {
+    u32 pairs[16], scale_pairs[8];
   };
   u32 low, high, scale, table, part, g, high_lane;
 
@@ -114,8 +128,9 @@ struct BackwardDecoder {
     return codes;
   }
 
-  DEVICE void decode(u32* weights, const Codes& codes) const {
+  DEVICE Values look_up(const Codes& codes) const {
     const auto& [words, high_words, scale_pairs] = codes;
+    Values values;
 #pragma unroll
     for (int n = 0; n < 8; n += 2) {
       // A byte for each of four rows. Its first column's code is at the bottom, and its second's at SHIFT.
@@ -133,15 +148,23 @@ struct BackwardDecoder {
       for (int j = 0; j < 4; j++) {
         const int i = j % 2, upper = j / 2;
         const u32 place = dot_2_bytes(columns[i], upper, (128 | 128u << BITS << 16) >> i * SHIFT, table);
-        weights[2 * (n + upper) + i] = multiply_pairs(load_constant(place), scale_pairs[n + upper]);
+        values.pairs[2 * (n + upper) + i] = load_word(place);
+        values.scale_pairs[n + upper] = scale_pairs[n + upper];
       }
     }
+    return values;
+  }
+
+  static DEVICE void write(u32* weights, const Values& values) {
+#pragma unroll
+    for (int j = 0; j < 16; j++) weights[j] = multiply_pairs(values.pairs[j], values.scale_pairs[j / 2]);
   }
 };
 
 // Integers need no decoding. Their sums are scaled at the end, by each token's scale and each output's.
 struct IntegerDecoder {
   using Codes = u32;  // where they lie
+  using Values = u32;
   u32 row;
 
   static DEVICE u32 output(u32 thread) { return ForwardDecoder::output(thread); }
@@ -153,7 +176,9 @@ struct IntegerDecoder {
 
   DEVICE Codes fetch(u32 panel, u32, int step) const { return panel + step * CODES_BYTES + row; }
 
-  DEVICE void decode(u32* weights, Codes at) const {
+  DEVICE Values look_up(Codes at) const { return at; }
+
+  static DEVICE void write(u32* weights, Values at) {
 #pragma unroll
     for (int j = 0; j < 4; j++) load_rows(weights + 4 * j, at ^ 32 * j);
   }

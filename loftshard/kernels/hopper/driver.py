@@ -14,7 +14,7 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _TYPE_BY_SIZE = {1: 0, 2: 9}  # uint8 and bfloat16
 _SWIZZLE_BY_BYTES = {16: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_256_BYTES = 3
+_L2_PROMOTION_128_BYTES = 2
 _Sizes, _Box = c_uint64 * 2, c_uint * 2
 
 
@@ -84,7 +84,7 @@ def tensor_map(
         _library().cuTensorMapEncodeTiled(
             byref(room, 8 * first), _TYPE_BY_SIZE[item_bytes], 2, c_void_p(address),
             _Sizes(*shape[::-1]), _Sizes(pitch), _Box(*box[::-1]), _Box(1, 1),
-            0, _SWIZZLE_BY_BYTES[box[1] * item_bytes], _L2_PROMOTION_256_BYTES, 0,
+            0, _SWIZZLE_BY_BYTES[box[1] * item_bytes], _L2_PROMOTION_128_BYTES, 0,
         )
     )  # fmt: skip
     if (shape[0] - 1) * pitch + shape[1] * item_bytes < 2**17 and _version() <= 13010:

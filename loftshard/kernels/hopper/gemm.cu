@@ -47,10 +47,13 @@ class Consumer {
     //
     // Shared memory answers slowly while wgmma reads it, so each step's codes and barriers are asked for a step ahead.
     // After the tile's last stage that decodes whatever lies there, to no effect.
+    //
+    // A wgmma holds its warp up, and lookups fill that time if they need not wait for the registers of `weights`.
+    constexpr bool EARLY = !BACKWARD || TOKENS <= 64;  // Backward's large tiles have no others to spare.
     panels.wait_full(WEIGHTS_FULL);
     Decoder::Codes codes = fetch(0);
     bool x_is_there = x.is_full(X_FULL);
-    decoder.decode(weights[0], codes);
+    Decoder::write(weights[0], decoder.look_up(codes));
     codes = fetch(1);
 #pragma unroll 1
     for (int left = tile.end_stage - tile.first_stage; left > 0; left--) {
@@ -58,16 +61,19 @@ class Consumer {
       panels.advance();
       const bool panel_is_there = panels.is_full(WEIGHTS_FULL) || left == 1;
       const u32 first = multiply<TOKENS, 4, INT8>(sums, weights[0], x_is_there);
+      Decoder::Values values = decoder.look_up(codes);
       x_is_there = x.is_full(X_FULL);
-      decoder.decode(weights[1], codes);
       if (!panel_is_there) panels.wait_full(WEIGHTS_FULL);
       codes = fetch(0);
+      Decoder::write(weights[1], values);
       const u32 second = multiply<TOKENS, 4, INT8>(sums, weights[1], x_is_there);
-      if (lane_index() == 0) arrive(panel);
+      if (EARLY) values = decoder.look_up(codes);
       x_is_there = x.is_full(X_FULL);
+      if (lane_index() == 0) arrive(panel);
+      if (EARLY) codes = fetch(1);
       finish<1>(first);
-      decoder.decode(weights[0], codes);
-      codes = fetch(1);
+      if (!EARLY) values = decoder.look_up(codes), codes = fetch(1);
+      Decoder::write(weights[0], values);
       finish<0>(second);
     }
     if (INT8) scales.apply(sums);

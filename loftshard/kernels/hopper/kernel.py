@@ -29,6 +29,8 @@ class MatrixKernel:
         self._sizes = (spec.rows, spec.columns, spec.blocks_per_row, spec.experts or 1)
         self._multiprocessors = multiprocessors(device)
         self._weights_at = lru_cache(maxsize=256)(self._describe)
+        # Integers need no table. It is made now, since a CUDA graph's capture cannot copy from the host.
+        self._table = 0
         if spec.codebook and variant.bits != 8:
             self._table = _pair_table(spec.codebook, spec.bits, variant.backward, device).data_ptr()
         start_compiling(variant)
@@ -63,7 +65,7 @@ def start_compiling(variant: Variant) -> Future[bytes]:
 def load_kernel(variant: Variant, device: torch.device) -> driver.Kernel:
     index = torch.cuda.current_device() if device.index is None else device.index
     cubin = start_compiling(variant).result()
-    return driver.Kernel(cubin, variant.function, index, THREADS, variant.shared_bytes)
+    return driver.Kernel(cubin, variant.tiles.function, index, THREADS, variant.shared_bytes)
 
 
 def aligned(x: Tensor) -> Tensor:

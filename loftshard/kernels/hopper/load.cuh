@@ -51,31 +51,34 @@ DEVICE void load_panel(const Arguments& in, const Tile& tile, int stage, const R
   const int first_row = BACKWARD ? stage * STAGE_DEPTH : tile.first_output;
   const int first_block = BACKWARD ? tile.first_output / 64 : 2 * stage;
   const int stacked_row = tile.expert * in.rows + first_row;
-  const int rows_left = first_block + block < in.blocks ? in.rows - first_row - row : 0;
-  const u32 first = u32(stacked_row + row) * in.blocks + first_block + block;
-  float scales[ROUNDS] = {};
-  int levels[ROUNDS] = {};
-  u32 sizes[ROUNDS] = {};
-#pragma unroll
-  for (int i = 0; i < ROUNDS; i++) {
-    const u32 at = first + i * ROWS_AT_ONCE * in.blocks;
-    if (i * ROWS_AT_ONCE >= rows_left) continue;
-    if (INT8_SCALES) levels[i] = static_cast<const signed char*>(in.block_scales)[at];
-    scales[i] = INT8_SCALES ? in.row_scales[stacked_row + row + i * ROWS_AT_ONCE]
-                            : static_cast<const float*>(in.block_scales)[at];
-    if (ROUNDING && BACKWARD) sizes[i] = in.row_sizes[first_row + row + i * ROWS_AT_ONCE];
-  }
   ring.wait_free(WEIGHTS_FREE);
-  if (elected()) {
+  if (elected()) {  // first, so that the codes and the scales are on their way together
     const u32 panel = ring.at(PANELS, PANEL_BYTES), full = ring.at(WEIGHTS_FULL);
     expect(full, PANEL_BYTES);
     load_box(panel, in.codes, first_block * (CODES_PITCH / PANEL_BLOCKS), stacked_row, full);
     if (BITS == 3) load_box(panel + CODES_BYTES, in.high_bits, first_block * 8, stacked_row, full);
   }
+  const u32 first = u32(stacked_row + row) * in.blocks + first_block + block;
+  float scales[ROUNDS] = {};
+  int levels[ROUNDS] = {};
+  u32 sizes[ROUNDS] = {};
+  const auto read = [&](int rows_left) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; i++) {
+      const u64 below = u64(u32(in.blocks)) * u32(i * ROWS_AT_ONCE);
+      if (i * ROWS_AT_ONCE >= rows_left) continue;
+      if (INT8_SCALES) levels[i] = (static_cast<const signed char*>(in.block_scales) + first)[below];
+      scales[i] = INT8_SCALES ? in.row_scales[stacked_row + row + i * ROWS_AT_ONCE]
+                              : (static_cast<const float*>(in.block_scales) + first)[below];
+      if (ROUNDING && BACKWARD) sizes[i] = in.row_sizes[first_row + row + i * ROWS_AT_ONCE];
+    }
+  };
+  // With few tokens this warp's instructions count, and a whole panel takes far fewer.
+  if (first_row + PANEL_ROWS <= in.rows && first_block + PANEL_BLOCKS <= in.blocks) read(PANEL_ROWS);
+  else read(first_block + block < in.blocks ? in.rows - first_row - row : 0);
   const u32 to = ring.at(SCALES, SCALES_BYTES) + scale_offset(row, block);
 #pragma unroll
   for (int i = 0; i < ROUNDS; i++) {
-    pin(reinterpret_cast<u32&>(levels[i])), pin(scales[i]);  // The codes are on their way by now.
     const float level = levels[i], scale = INT8_SCALES ? scales[i] * (level * fabsf(level)) : scales[i];
     const float inverse_size = __int_as_float((0x7f00 - sizes[i]) << 16);  // r is a power of two, in bf16.
     store_half(to + scale_offset(i * ROWS_AT_ONCE, 0), make_pair(ROUNDING && BACKWARD ? scale * inverse_size : scale, 0));

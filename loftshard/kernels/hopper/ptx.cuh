@@ -100,12 +100,6 @@ DEVICE u32 load_word(u32 address) {
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
   return word;
 }
-// From memory that no longer changes, so the compiler may move it.
-DEVICE u32 load_constant(u32 address) {
-  u32 word;
-  asm("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address));
-  return word;
-}
 DEVICE void load_2_words(u32* to, u32 address) {
   asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(address) : "memory");
 }
@@ -149,9 +143,11 @@ DEVICE u32 make_pair(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+// It stays where it is written, since it may overwrite what a wgmma reads until the wait before it.
 DEVICE u32 multiply_pairs(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
+  u32 product;
+  asm volatile("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b) : "memory");
+  return product;
 }
 // start + the dot product of the four bytes of each.
 DEVICE u32 dot_4_bytes(u32 bytes, u32 factors, u32 start) {

@@ -56,8 +56,10 @@ DEVICE void round_panels(const Arguments& in) {
     for (int i = 0; i < 2; i++) scales[i] = wanted ? in.output_scales[output + i] : 1;
     ring.wait_full(WEIGHTS_FULL);
 #pragma unroll
-    for (int step = 0; step < 2; step++)
-      decoder.decode(weights[step], decoder.fetch(ring.at(PANELS, PANEL_BYTES), ring.at(SCALES, SCALES_BYTES), step));
+    for (int step = 0; step < 2; step++) {
+      const auto codes = decoder.fetch(ring.at(PANELS, PANEL_BYTES), ring.at(SCALES, SCALES_BYTES), step);
+      Decoder::write(weights[step], decoder.look_up(codes));
+    }
 #pragma unroll
     for (int i = 0; i < STEP; i++) pin(sums[i % 2][i / 2]), pin(weights[i % 2][i / 4]);
     begin_mmas();

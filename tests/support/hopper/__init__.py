@@ -24,7 +24,7 @@ extern "C" bool launch(int blocks, const void* packed) {
 class _Kernel:
     def __init__(self, variant):
         sources = variant.sources() | {"ptx.cuh": Path(__file__).with_name("ptx.cuh").read_text()}
-        sources["variant.cu"] += _ENTRY.replace("FUNCTION", variant.function)
+        sources["variant.cu"] += _ENTRY.replace("FUNCTION", variant.tiles.function)
         with tempfile.TemporaryDirectory() as folder:
             for name, text in sources.items():
                 Path(folder, name).write_text(text)

@@ -153,7 +153,6 @@ inline void wait_until_boxes_are_read() { commit_mmas(), yield(), finish_all_but
 inline void show_stores_to_tma() {}
 
 inline u32 load_word(u32 address) { return *reinterpret_cast<u32*>(at(address)); }
-inline u32 load_constant(u32 address) { return load_word(address); }
 inline void load_2_words(u32* to, u32 address) { address % 8 ? abort() : void(memcpy(to, at(address), 8)); }
 inline void load_4_words(u32* to, u32 address) { address % 16 ? abort() : void(memcpy(to, at(address), 16)); }
 inline void load_rows(u32* to, u32 row) {
