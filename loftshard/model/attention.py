@@ -231,7 +231,7 @@ def _kernel_for_heads(
         whole_rows = (
             len(segments.lengths) == rows and not (window or capped) and kind.width == kind.value_width
         )
-        if whole_rows and cudnn_applies(query.device, kind.width, segments.lengths[0]):
+        if whole_rows and cudnn_applies(query, segments.lengths[0]):
             if not segments.by_head_groups:  # Beside a long pass, a pause to compile is nothing.
                 prepare(qkv, scale, softcap)  # so that a later, packed batch does not stop to compile
             return CudnnOperator(rows, scale)

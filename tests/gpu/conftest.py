@@ -43,6 +43,11 @@ def device(monkeypatch, request):
 
 
 @pytest.fixture
+def cudnn_for_small_passes(monkeypatch):
+    monkeypatch.setattr("loftshard.kernels.attention.operators._CUDNN_LEAST_WORK", 0)
+
+
+@pytest.fixture
 def dtype():
     """The interpreter computes with NumPy, which has no bf16."""
     return torch.float32 if INTERPRETED else torch.bfloat16

@@ -102,6 +102,7 @@ def backward_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("cudnn_for_small_passes")
 def test_loss_and_gradients_match_stock_transformers(request, tmp_path, device, dtype, backward_calls, name):
     family, settings = MODELS[name]
     if "shared" in name or "latent" in name or family.startswith(("gemma", "olmo")):

@@ -50,6 +50,7 @@ def triton_attention(monkeypatch, device):
 @pytest.mark.parametrize(
     ("width", "lengths", "window"), [(256, (700, 324), 100), (128, (1024,), None), (96, (700, 324), None)]
 )
+@pytest.mark.usefixtures("cudnn_for_small_passes")
 def test_an_images_tokens_see_each_other_both_ways(device, dtype, width, lengths, window):
     scale = 1 if device.type == "cuda" else 16
     runs = [(start // scale, end // scale) for start, end in ((16, 272), (272, 288), (400, 688), (720, 976))]

@@ -14,6 +14,7 @@ from loftshard.kernels.target import target_of
 USUAL_WIDTHS = (64, 128, 256)
 _CUDNN_LENGTH_MULTIPLE = 1024
 _CUDNN_ANY_LENGTH_FROM = 2**16
+_CUDNN_LEAST_WORK = 2**33  # the queries' elements times the length: two rows of 1,024 in Llama-3-8B
 
 
 def flash_takes(device: torch.device, dtype: torch.dtype, width: int, value_width: int) -> bool:
@@ -22,15 +23,17 @@ def flash_takes(device: torch.device, dtype: torch.dtype, width: int, value_widt
     return usual and fits and torch.backends.cuda.is_flash_attention_available()
 
 
-def cudnn_applies(device: torch.device, width: int, length: int) -> bool:
+def cudnn_applies(query: Tensor, length: int) -> bool:
     """Whether rows of one example each should go to cuDNN.
 
     On Hopper it is 1.7 times as quick as FlashAttention. But it compiles for 0.2 s at each new length, so it
     gets only the round lengths of full rows, never the endless variety of padded ones; and any length
-    at which attention takes far longer than that.
+    at which attention takes far longer than that. A call also costs the host over 0.1 ms, which is more than it
+    saves the GPU in a small pass.
     """
     worth_compiling = length % _CUDNN_LENGTH_MULTIPLE == 0 or length >= _CUDNN_ANY_LENGTH_FROM
-    return worth_compiling and width in USUAL_WIDTHS and _has_cudnn(device)
+    worth_calling = query.numel() * length >= _CUDNN_LEAST_WORK
+    return worth_compiling and worth_calling and query.shape[2] in USUAL_WIDTHS and _has_cudnn(query.device)
 
 
 @functools.cache

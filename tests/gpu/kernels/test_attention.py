@@ -59,6 +59,7 @@ def test_the_triton_kernels_match_float64(
         (512, (700, 324, 1024), None, None, False),
     ],
 )
+@pytest.mark.usefixtures("cudnn_for_small_passes")
 def test_both_layers_get_the_same_exact_attention(width, lengths, window, softcap, sinks):
     segments, shapes, scale = (
         segments_of(lengths, window, "cuda"),
