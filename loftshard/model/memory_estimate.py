@@ -50,8 +50,8 @@ class ModelShape:
         )
 
         text, parts = TextConfig.of(model.config), []
-        found = set(find_mixers(model))
-        mixers = {name for name, module in model.named_modules() if module in found}
+        found, modules = set(find_mixers(model)), dict(model.named_modules())
+        mixers = {name for name, module in modules.items() if module in found}
         for layer in layers:
             prefix = f"{layer.name}."
             own = {
@@ -59,7 +59,7 @@ class ModelShape:
                 for name, shape in ordinary.items()
                 if name.startswith(prefix)
             }
-            parts.append(layer_activations(layer, own, mixers, text))
+            parts.append(layer_activations(layer, own, modules, mixers, text))
         elements = sum(map(math.prod, ordinary.values()))
         inside = tuple(f"{layer.name}." for layer in layers)
         tables = tuple(math.prod(s) for name, s in ordinary.items() if s[1:] and not name.startswith(inside))

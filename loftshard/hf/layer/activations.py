@@ -28,9 +28,12 @@ class PartActivations:
 
 
 def layer_activations(
-    layer: LayerSpec, ordinary: Shapes, mixers: Collection[str], text: TextConfig
+    layer: LayerSpec, ordinary: Shapes, modules: Collection[str], mixers: Collection[str], text: TextConfig
 ) -> tuple[PartActivations, ...]:
-    """`ordinary` has the shapes of the layer's other parameters, by their paths within it."""
+    """`ordinary` has the shapes of the layer's other parameters, by their paths within it.
+
+    `modules` has the names of all the model's modules, since a norm may have no parameter.
+    """
     width = text.hidden_size
     children: dict[str, list[MatrixSpec]] = {}
     loose: list[MatrixSpec] = []  # Matrices that the layer holds itself are one part, under the first's name.
@@ -75,7 +78,8 @@ def layer_activations(
             if sum(matrix.columns != width for matrix in dense) > 1:
                 normed = max(rows) // 3  # Latent attention keeps its latents, and a shared key for each head.
             elif any("norm" in path for path in own):  # Normed heads are copies.
-                normed = mixed + (min(rows) if len(dense) > 2 else 0)
+                keys_and_values = 1 + (f"{layer.name}.{name}.v_norm" in modules)
+                normed = mixed + (keys_and_values * min(rows) if len(dense) > 2 else 0)
             fused, by_token = fused + mixed + normed, False
         else:
             known = matrices is loose or any(
