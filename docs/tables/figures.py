@@ -56,7 +56,7 @@ _SHAPES = {
     "qwen3-235b-a22b": "Qwen3-235B-A22B",
     "deepseek-v3": "DeepSeek-V3",
 }
-_HEADLINE = ("Llama-3-8B", "Llama-3-8B, `--compute int8`", "OLMo-2-7B", "gpt-oss-20b", "Qwen3-30B-A3B")
+_HEADLINE = ("Llama-3-8B", "Llama-3-8B, `--compute int8`", "OLMo-2-7B", "Gemma-4-12B", "Qwen3-30B-A3B")
 
 
 def _cells(run: Any) -> list[str]:
@@ -72,8 +72,8 @@ def _label(run: Any) -> str:
 
 
 @table
-def step() -> Rows:
-    runs = _read("step-h200.json")["steps"]
+def step(card: str) -> Rows:
+    runs = _read(f"step-{card}.json")["steps"]
     peers = {(run["shape"], run["case"]): run for run in runs if run["stack"] == "Unsloth"}
     ours = [run for run in runs if run["stack"] == "ours"]
     yield ["Model", "Recomputed", "Tokens/s", "Peak memory", "Unsloth's tokens/s", "Its peak memory", "Ratio"]
@@ -86,7 +86,7 @@ def step() -> Rows:
 @table
 def step_headline() -> Rows:
     yield ["Model", "Tokens/s", "Peak memory", "Speed against Unsloth"]
-    for label, recomputed, speed, peak, *_, ratio in step():
+    for label, recomputed, speed, peak, *_, ratio in step("h100"):
         if label in _HEADLINE and recomputed == "all":
             yield [label, speed, peak, ratio or "not measured"]
     for label, gpu, *_, speed, peak, share in many_ranks():
@@ -96,10 +96,11 @@ def step_headline() -> Rows:
 
 
 @table
-def step_h100() -> Rows:
-    yield ["Model", "Recomputed", "Tokens/s", "Peak memory"]
-    for run in _read("step-h100.json")["steps"]:
-        yield [_label(run), run["case"].split()[-1], *_cells(run)]
+def first_step() -> Rows:
+    yield ["Kernels", "Data read", "Model loaded", "First step done"]
+    for run in _read("first-step-h100.json")["launch_seconds"]:
+        label = {"cold": "Compiled and checked", "warm": "From the cache"}[run["caches"]]
+        yield [label, *(f"{run[key]} s" for key in ("data_read", "loaded", "first_step"))]
 
 
 @table
